@@ -1,9 +1,22 @@
-"""Measuring in metres."""
+"""Roads as lines, and measuring them in metres."""
 
+import numpy as np
+import pyarrow as pa
 import shapely
 from pyproj import Proj
 
 from garner_ray.arrays import Array
+
+
+def road_lines(roads: pa.Table) -> Array:
+    lines: Array = shapely.from_wkb(roads["geometry"].to_numpy(zero_copy_only=False))
+    return lines
+
+
+def street_numbers(lines: Array) -> Array:
+    """Equal for the two directions of a street, and counted in order of first appearance."""
+    numbers: dict[bytes, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in shapely.to_wkb(shapely.normalize(lines))])
 
 
 def plane_at(*, lon: float, lat: float) -> Proj:

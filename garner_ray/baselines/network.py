@@ -12,7 +12,7 @@ from scipy import sparse
 from torch import Tensor
 
 from garner_ray.arrays import Array
-from garner_ray.geometry import local_plane
+from garner_ray.geometry import local_plane, road_lines
 from garner_ray.graphs.features import Features
 from garner_ray.graphs.matrices import normalise, with_self_loops
 from garner_ray.model.propagation import Propagation
@@ -58,7 +58,7 @@ def read_network(city: CityStore, roads: Receipt, graphs: Receipt) -> Network:
     features, split = Features.of(roads, graphs), len(roads.facts["vocabulary"])
     rows = np.concatenate([features.rows(city, shard) for shard in range(len(features.attributes))])
     table = city.read_tables(roads.tables["roads"], ["highway", "geometry"])
-    lines = shapely.from_wkb(table["geometry"].to_numpy(zero_copy_only=False))
+    lines = road_lines(table)
     return Network(
         attributes=rows[:, :split].copy(),
         photos=rows[:, split:],

@@ -13,7 +13,7 @@ import shapely
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.evaluation.land_use import label_by_polygons, osm_land_use
-from garner_ray.geometry import local_plane
+from garner_ray.geometry import local_plane, road_lines
 from garner_ray.store import files
 from garner_ray.tables import columns
 from garner_ray.tables.formats import sniff
@@ -33,11 +33,6 @@ class Labels:
     column: str
     unmatched: int
     """Rows of the user's table that name no road of the city."""
-
-
-def road_lines(roads: pa.Table) -> Array:
-    lines: Array = shapely.from_wkb(roads["geometry"].to_numpy(zero_copy_only=False))
-    return lines
 
 
 def _is_header(names: Collection[str]) -> bool:

@@ -4,12 +4,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-import shapely
 from scipy import sparse
 
 from garner_ray.arrays import Array, vector_column, vector_matrix
 from garner_ray.cells import cell_numbers
 from garner_ray.errors import GarnerError, first_line
+from garner_ray.geometry import road_lines
 from garner_ray.graphs.matching import RoadMatcher
 from garner_ray.store import files
 from garner_ray.store.city import CityStore, StageStore
@@ -51,8 +51,7 @@ def match_and_pool(
 ) -> Receipt:
     """`pooled` has a row for each of the shard's roads that has photos."""
     roads = stage.city.read_table(road_shard, ["road_id", "h3", "geometry"])
-    lines = shapely.from_wkb(roads["geometry"].to_numpy(zero_copy_only=False))
-    matcher = RoadMatcher(lines, cell_numbers(roads["h3"].to_pylist()), radius_m)
+    matcher = RoadMatcher(road_lines(roads), cell_numbers(roads["h3"].to_pylist()), radius_m)
     near = _places_in(stage.city, matcher.halo, places, place_cells)
     photo, road, distance_m = matcher.match(
         lon=near["lon"].to_numpy(), lat=near["lat"].to_numpy(), cells=near["cell"].to_numpy()

@@ -85,10 +85,12 @@ class Garner(nn.Module):
         projection = torch.cat([self.road_projection.weight.T, self.road_projection.bias[None]])
         return torch.cat([projection @ weight[:split], weight[split:]])
 
-    def transform(self, features: Tensor, weight_sums: Tensor | None = None) -> dict[str, Tensor]:
+    def transform(
+        self, features: Tensor, weight_sums: Tensor | None = None, views: list[str] | None = None
+    ) -> dict[str, Tensor]:
         """`H·Θ` for each view; or `M·H·Θ`, given `M·features` and M's row sums, which scale the biases."""
         hidden = self._hidden(features, weight_sums)
-        return {view: linear(hidden, self._folded(view).T) for view in self.encoders}
+        return {view: linear(hidden, self._folded(view).T) for view in views or self.encoders}
 
     def _factors(self, batch: Batch) -> dict[str, tuple[Propagation, Tensor]]:
         """Two factors of each view's `M·H·Θ`. Without photos H is narrow and fixed, so `M·H` comes first."""

@@ -10,6 +10,7 @@ from pyproj import Geod
 
 from garner_ray.arrays import Array
 from garner_ray.cells import ROAD_RESOLUTION, cells_at
+from garner_ray.geometry import road_lines
 from garner_ray.roads import tags
 
 _EARTH = Geod(ellps="WGS84")
@@ -37,7 +38,7 @@ def _parse(column: pa.ChunkedArray, parser: Callable[[str | None], object], kind
 
 
 def describe_roads(raw: pa.Table) -> pa.Table:
-    length_m, lon, lat = measure(shapely.from_wkb(raw["geometry"].to_numpy(zero_copy_only=False)))
+    length_m, lon, lat = measure(road_lines(raw))
     lanes = _parse(raw["lanes"], tags.parse_lanes, pa.int32())
     maxspeed_kph = _parse(raw["maxspeed"], tags.parse_maxspeed_kph, pa.float64())
     return pa.table(

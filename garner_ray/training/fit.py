@@ -34,7 +34,7 @@ class Job:
 
     def new_model(self) -> Any:
         torch.manual_seed(self.settings.seed)
-        return recipe_named(self.settings.recipe).new_model(self.inputs, self.prepared)
+        return recipe_named(self.settings.recipe).new_model(self.inputs)
 
     def new_sampler(self, city: CityStore, device: torch.device) -> Callable[[int, int], Any]:
         return recipe_named(self.settings.recipe).new_sampler(city, self.inputs, self.prepared, self.settings, device)

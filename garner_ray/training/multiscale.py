@@ -43,7 +43,7 @@ def _shape(inputs: CityInputs) -> MultiscaleShape:
     return MultiscaleShape(len(inputs.vocabulary), min(inputs.image_dim, PHOTO_COMPONENTS), tuple(inputs.graphs))
 
 
-def new_model(inputs: CityInputs, prepared: Receipt) -> MultiscaleGarner:
+def new_model(inputs: CityInputs) -> MultiscaleGarner:
     return MultiscaleGarner(_shape(inputs))
 
 
@@ -88,7 +88,7 @@ def new_sampler(
 def encode_shard(
     stage: StageStore, shard: int, *, inputs: CityInputs, prepared: Receipt, model_file: StoredFile
 ) -> Receipt:
-    model = with_weights(new_model(inputs, prepared), stage.city.read_bytes(model_file))
+    model = with_weights(new_model(inputs), stage.city.read_bytes(model_file))
     tables = {}
     for name, tower in model.towers.items():
         rows = _view_rows(stage.city, inputs, prepared, name, shard)

@@ -22,7 +22,7 @@ def prepare(tasks: Tasks, inputs: CityInputs) -> Receipt:
     return Receipt()
 
 
-def new_model(inputs: CityInputs, prepared: Receipt) -> Garner:
+def new_model(inputs: CityInputs) -> Garner:
     return Garner(Shape(len(inputs.vocabulary), inputs.image_dim, views=tuple(inputs.graphs)))
 
 
@@ -42,12 +42,12 @@ def new_sampler(
 @torch.inference_mode()
 def embed_shard(stage: StageStore, shard: int, *, inputs: CityInputs, model_file: StoredFile) -> Receipt:
     city = stage.city
-    model = with_weights(new_model(inputs, Receipt()), city.read_bytes(model_file))
+    model = with_weights(new_model(inputs), city.read_bytes(model_file))
     graphs = [ShardedGraph(city, shards).shard(shard) for shards in inputs.graphs.values()]
     starts = shard_starts(inputs.features.attributes)
     rows = propagate(graphs, starts, lambda number: inputs.features.rows(city, number))
     propagated = {
-        view: model.transform(torch.from_numpy(features), torch.from_numpy(graph.sum(axis=1))[:, None])[view]
+        view: model.transform(torch.from_numpy(features), torch.from_numpy(graph.sum(axis=1))[:, None], [view])[view]
         for view, graph, features in zip(inputs.graphs, graphs, rows, strict=True)
     }
     table = pa.table({"embedding": vector_column(model.embed(propagated).numpy())})

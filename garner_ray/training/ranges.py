@@ -2,9 +2,9 @@
 
 import numpy as np
 import pyarrow as pa
-import shapely
 
 from garner_ray.arrays import vector_column
+from garner_ray.geometry import road_lines
 from garner_ray.graphs.diffusion import GraphRows, neighbourhood
 from garner_ray.graphs.smoothing import BothWays, smooth
 from garner_ray.graphs.streets import along_streets, headings
@@ -17,10 +17,7 @@ from garner_ray.training.rows import read_matrix
 
 
 def write_streets(stage: StageStore, roads: list[StoredFile], *, topology: list[StoredFile]) -> Receipt:
-    geometries = (
-        stage.city.read_table(file, ["geometry"])["geometry"].to_numpy(zero_copy_only=False) for file in roads
-    )
-    found = np.concatenate([headings(shapely.from_wkb(geometry)) for geometry in geometries])
+    found = np.concatenate([headings(road_lines(stage.city.read_table(file, ["geometry"]))) for file in roads])
     graph = along_streets(ShardedGraph(stage.city, topology).whole(), found)
     return Receipt(tables={"streets": write_graph(stage, "streets", graph, shard_starts(roads))})
 
