@@ -33,7 +33,7 @@ def bare_seconds_per_image(encoder: Encoder) -> float:
     size, on_gpu = encoder.framing.size, encoder.device.type == "cuda"
     batch = torch.randn(encoder.batch_size, size, size, 3, device=encoder.device).permute(0, 3, 1, 2)
     with torch.inference_mode(), torch.autocast(encoder.device.type, torch.float16, enabled=on_gpu):
-        return seconds(lambda: encoder.model(batch).cpu(), 11, warm_up=True) / len(batch)
+        return seconds(lambda: encoder.model(batch).cpu(), 41, warm_up=True) / len(batch)
 
 
 def measure(name: str = RESNET, photos: Sequence[bytes] = ()) -> Iterator[Result]:

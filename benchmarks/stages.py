@@ -22,6 +22,8 @@ from garner_ray.store import files
 from garner_ray.store.city import CityStore
 from garner_ray.store.sharded import ShardedGraph
 
+STEPS = 400
+
 
 def _osmnx_seconds(extract: Path, porto: CityStore) -> float:
     """OSMnx reads XML and does not filter it, so the drivable ways are written out for it first, untimed."""
@@ -61,7 +63,7 @@ def _diffusion(porto: CityStore) -> Iterator[Result]:
     yield Result("Diffusion over Porto, peak memory", f"{peak:.2f} GiB", "", "", "under 1 GiB", peak < 1)
 
 
-def _encoding(pipeline: Pipeline, london: CityStore, data: Path) -> Result:
+def _encoding(london: CityStore, data: Path) -> Result:
     from benchmarks.encoder import RESNET, bare_seconds_per_image
     from garner_ray.imagery.encoders import Encoder
 
@@ -71,7 +73,8 @@ def _encoding(pipeline: Pipeline, london: CityStore, data: Path) -> Result:
     ]
     files.write(table := f"{london.store}/photos.csv", "\n".join(["id,path,lon,lat", *lines]).encode())
     choices = {"roads.source": str(data / "london/roads.gpkg"), "images.source": table, "images.encoder": RESNET}
-    batches = pipeline.run(london, "images", choices)["images"].manifest.tables["vectors"]
+    with Pipeline() as pipeline:
+        batches = pipeline.run(london, "images", choices)["images"].manifest.tables["vectors"]
     # From the first stored batch to the last.
     times = sorted(Path(london.uri(batch.path)).stat().st_mtime for batch in batches)
     ours = (times[-1] - times[0]) / (2048 - batches[0].rows)
@@ -83,7 +86,7 @@ def _encoding(pipeline: Pipeline, london: CityStore, data: Path) -> Result:
     )
 
 
-def _ray_train(pipeline: Pipeline, city: CityStore) -> Result:
+def _ray_train(city: CityStore) -> Result:
     import torch
 
     from garner_ray.store.manifest import Receipt
@@ -91,14 +94,15 @@ def _ray_train(pipeline: Pipeline, city: CityStore) -> Result:
     from garner_ray.training.inputs import CityInputs
     from garner_ray.training.loop import Trainer
 
-    choices = {"train.recipe": "paper", "train.steps": 150, "train.workers": 1, "runtime.device": "cpu"}
-    ours = pipeline.run(city, "train", choices)["train"].manifest.facts["loop_seconds"]
+    choices = {"train.recipe": "paper", "train.steps": STEPS, "train.workers": 1, "runtime.device": "cpu"}
+    with Pipeline() as pipeline:
+        ours = pipeline.run(city, "train", choices)["train"].manifest.facts["loop_seconds"]
     inputs = CityInputs.of(finished(city, "roads"), finished(city, "graphs"), "none")
     job, cpu = Job(inputs, Receipt(), config.resolve(choices).train), torch.device("cpu")
-    trainer = Trainer(job.new_model(), steps=150, learning_rate=1e-3, patience=999, device=cpu)
+    trainer = Trainer(job.new_model(), steps=STEPS, learning_rate=1e-3, patience=999, device=cpu)
     sampler = job.new_sampler(city, cpu)
     bare = seconds(lambda: list(trainer.run(sampler)))
-    return within("A step under Ray Train, against the bare loop", ours / 150, bare / 150, 1.25)
+    return within("A step under Ray Train, against the bare loop", ours / STEPS, bare / STEPS, 1.25)
 
 
 def _idle_commands(city: CityStore) -> Iterator[Result]:
@@ -139,7 +143,7 @@ def measure(data: Path) -> Iterator[Result]:
         yield faster("`prepare-roads` on Porto, against OSMnx", finished(porto, "roads").seconds, peer, 3)
         yield faster("The same, with starting and stopping Ray", whole, peer, 3)
         yield from _diffusion(porto)
-        with Pipeline() as pipeline:
-            yield _encoding(pipeline, london, data)
-            yield _ray_train(pipeline, london)
+        # Each ends its Ray before it times the peer.
+        yield _encoding(london, data)
+        yield _ray_train(london)
         yield from _idle_commands(london)

@@ -34,10 +34,12 @@ def has_kernels(architectures: list[str], major: int, minor: int) -> bool:
 
 def keep_freed_memory() -> None:
     """glibc hands each large tensor back to the kernel, and faulting it in again takes a third of a CPU step."""
-    trim_threshold, mmap_threshold = -1, -3
+    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(mmap_threshold, 32 << 20)
         mallopt(trim_threshold, 512 << 20)
+        # Ray runs work off the main thread, whose 64 MiB heaps are unmapped when empty unless the pad is as large.
+        mallopt(top_pad, 64 << 20)
 
 
 def training_dtype(device: torch.device) -> torch.dtype:

@@ -9,6 +9,8 @@ from faiss.contrib import ivf_tools
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 
+_QUERIES_AT_ONCE = 4096
+
 
 def train_centroids(sample: Array, count: int) -> Array:
     kmeans = faiss.Kmeans(sample.shape[1], count, niter=10, seed=0, min_points_per_centroid=1)
@@ -20,6 +22,27 @@ def nearest_lists(vectors: Array, centroids: Array, count: int) -> Array:
     """For each vector, the `count` nearest centroids. It is stored in the first one's list."""
     lists: Array = faiss.knn(vectors, centroids, min(count, len(centroids)))[1]
     return lists
+
+
+def _grouped(lists: Array) -> dict[int, Array]:
+    """The places at which each list is named."""
+    order = np.argsort(lists, kind="stable")
+    names, firsts = np.unique(lists[order], return_index=True)
+    return dict(zip(names.tolist(), np.split(order, firsts[1:]), strict=True))
+
+
+def _search_list_by_list(queries: Array, asked: Array, vectors: Array, stored: Array, k: int) -> tuple[Array, Array]:
+    """FAISS's inverted file scans for one query at a time, and waits on memory. Here a list meets all its queries
+    in one matrix product."""
+    best, members = faiss.ResultHeap(len(queries), k), _grouped(stored)
+    for name, places in _grouped(asked.ravel()).items():
+        if name in members:
+            askers, own = places // asked.shape[1], vectors[members[name]]
+            for some in np.split(askers, range(_QUERIES_AT_ONCE, len(askers), _QUERIES_AT_ONCE)):
+                distances, found = faiss.knn(queries[some], own, min(k, len(own)))
+                best.add_result_subset(some, distances, members[name][found])
+    best.finalize()
+    return best.D, best.I
 
 
 class IndexShard:
@@ -34,31 +57,32 @@ class IndexShard:
         lists: Array | None = None,
         use_gpu: bool = False,
     ) -> None:
-        self._ids, self._use_gpu = ids, use_gpu
-        self._flat = faiss.IndexFlatL2(vectors.shape[1])
-        self._flat.add(vectors if centroids is None else centroids)
-        self._index: Any = self._flat
+        self._vectors, self._ids, self._lists = vectors, ids, lists
+        self._on_gpu: Any = None
+        if not use_gpu:
+            return
+        if not faiss.get_num_gpus():
+            raise GarnerError(
+                "This worker was given a GPU, but FAISS sees none. Check the NVIDIA driver, "
+                "or run with --set runtime.device=cpu."
+            )
+        flat = faiss.IndexFlatL2(vectors.shape[1])
+        flat.add(vectors if centroids is None else centroids)
+        index: Any = flat
         if centroids is not None and lists is not None:
-            self._index = faiss.IndexIVFFlat(self._flat, vectors.shape[1], len(centroids))
-            ivf_tools.add_preassigned(self._index, vectors, lists.astype(np.int64))
-        if use_gpu:
-            if not faiss.get_num_gpus():
-                raise GarnerError(
-                    "This worker was given a GPU, but FAISS sees none. Check the NVIDIA driver, "
-                    "or run with --set runtime.device=cpu."
-                )
-            self._resources = faiss.StandardGpuResources()
-            self._index = faiss.index_cpu_to_gpu(self._resources, 0, self._index)
+            index = faiss.IndexIVFFlat(flat, vectors.shape[1], len(centroids))
+            ivf_tools.add_preassigned(index, vectors, lists.astype(np.int64))
+        self._resources = faiss.StandardGpuResources()
+        self._on_gpu = faiss.index_cpu_to_gpu(self._resources, 0, index)
 
     def search(self, queries: Array, k: int, lists: Array | None = None) -> tuple[Array, Array]:
         """Ids and squared distances; the id is -1 where fewer than k are found. `lists` are those to look in."""
-        if lists is not None:
-            self._index.nprobe = lists.shape[1]
-        if lists is None or self._use_gpu:  # A GPU finds the nearest lists faster than they are copied to it.
-            distances, found = self._index.search(queries, k)
+        if self._on_gpu is not None:
+            if lists is not None:  # A GPU finds the nearest lists faster than they are copied to it.
+                self._on_gpu.nprobe = lists.shape[1]
+            distances, found = self._on_gpu.search(queries, k)
+        elif lists is None or self._lists is None:
+            distances, found = faiss.knn(queries, self._vectors, k)
         else:
-            # Queries that share lists go together, so that the lists stay in the cache.
-            order = np.argsort(lists[:, 0], kind="stable")
-            in_order = ivf_tools.search_preassigned(self._index, queries[order], k, lists[order].astype(np.int64))
-            distances, found = (values[np.argsort(order)] for values in in_order)
+            distances, found = _search_list_by_list(queries, lists, self._vectors, self._lists, k)
         return np.where(found < 0, -1, self._ids[found]), distances

@@ -57,10 +57,12 @@ class Part:
     lists: list[StoredFile] | None = None
     """For an approximate search: each block's nearest inverted lists."""
 
-    def read(self, city: CityStore, number: int, probes: int) -> tuple[Array, Array, Array | None]:
-        block = city.read_arrays(self.blocks[number])
-        lists = city.read_arrays(self.lists[number])["lists"][:, :probes] if self.lists else None
-        return block["rows"], block["vectors"], lists
+    def read(self, city: CityStore, probes: int) -> tuple[Array, Array, Array | None]:
+        """Its rows, their vectors and their nearest lists."""
+        blocks = [city.read_arrays(file) for file in self.blocks]
+        lists = [city.read_arrays(file)["lists"][:, :probes] for file in self.lists or []]
+        rows, vectors = (np.concatenate([block[name] for block in blocks]) for name in ("rows", "vectors"))
+        return rows, vectors, np.concatenate(lists) if lists else None
 
 
 def plan_parts(blocks: list[StoredFile], index_mib: float) -> list[Part]:
@@ -74,25 +76,21 @@ def plan_parts(blocks: list[StoredFile], index_mib: float) -> list[Part]:
 def search_part(
     stage: StageStore, parts: tuple[Part, Part], *, k: int, centroids: StoredFile | None, probes: int, use_gpu: bool
 ) -> Receipt:
-    """Indexes the second part, and streams the blocks of the first past it."""
+    """Looks up the first part's vectors in the second."""
     from garner_ray.graphs.index import IndexShard
 
     city, (queried, indexed) = stage.city, parts
-    ids, vectors, lists = zip(*(indexed.read(city, number, 1) for number in range(len(indexed.blocks))), strict=True)
+    ids, vectors, lists = indexed.read(city, 1)
     index = IndexShard(
-        np.concatenate(vectors),
-        np.concatenate(ids),
+        vectors,
+        ids,
         centroids=city.read_arrays(centroids)["vectors"] if centroids else None,
-        lists=np.concatenate(lists)[:, 0] if centroids else None,
+        lists=None if lists is None else lists[:, 0],
         use_gpu=use_gpu,
     )
-    del vectors
-    found = []
-    for number in range(len(queried.blocks)):
-        rows, queries, nearest_lists = queried.read(city, number, probes)
-        # One more than k, since a road may find itself.
-        found.append((rows, *index.search(queries, k + 1, nearest_lists)))
-    rows, hits, distances = map(np.concatenate, zip(*found, strict=True))
+    rows, queries, nearest_lists = queried.read(city, probes)
+    # One more than k, since a road may find itself.
+    hits, distances = index.search(queries, k + 1, nearest_lists)
     candidates = stage.write_arrays("candidates", rows=rows, hits=hits.astype(np.int32), distances=distances)
     return Receipt(tables={"candidates": [candidates]})
 

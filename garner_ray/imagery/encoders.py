@@ -1,7 +1,9 @@
 """Loads a pretrained image encoder, and runs it. Never with random weights, and never another than named."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ from garner_ray.arrays import Array
 from garner_ray.devices import keep_freed_memory, require_usable_gpu
 from garner_ray.errors import GarnerError, did_you_mean, first_line
 from garner_ray.imagery.pictures import Framing
+
+_MOST_LANES = 8
 
 
 def _load_timm(name: str) -> tuple[torch.nn.Module, dict[str, Any]]:
@@ -60,12 +64,10 @@ class _ImageTower(torch.nn.Module):
         return self.clip.encode_image(pictures, normalize=False)
 
 
-def _load(name: str) -> tuple[torch.nn.Module, dict[str, Any]]:
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
     try:
-        if name.startswith("timm/"):
-            return _load_timm(name.removeprefix("timm/"))
-        clip, _ = load_open_clip(name)
-        return _ImageTower(clip), clip.visual.preprocess_cfg
+        yield
     except GarnerError:
         raise
     except Exception as error:  # Hubs, HTTP clients and checkpoint readers each have their own.
@@ -73,6 +75,29 @@ def _load(name: str) -> tuple[torch.nn.Module, dict[str, Any]]:
             f"Cannot load the encoder {name!r}: {first_line(error)}\nCheck that its weights can be reached from "
             "every node, or choose another with --encoder, such as timm/resnet18.a1_in1k or an open_clip folder."
         ) from None
+
+
+def _load(name: str) -> tuple[torch.nn.Module, dict[str, Any]]:
+    with _loading(name):
+        if name.startswith("timm/"):
+            return _load_timm(name.removeprefix("timm/"))
+        clip, _ = load_open_clip(name)
+        return _ImageTower(clip), clip.visual.preprocess_cfg
+
+
+class TextEncoder:
+    """The other tower of a CLIP."""
+
+    def __init__(self, name: str) -> None:
+        import open_clip
+
+        with _loading(name):
+            self._clip, architecture = load_open_clip(name)
+            self._tokenise = open_clip.get_tokenizer(architecture)
+
+    @torch.inference_mode()
+    def encode(self, text: str) -> Array:
+        return np.asarray(self._clip.encode_text(self._tokenise([text])).float())
 
 
 def _framing(name: str, preprocess: dict[str, Any]) -> Framing:
@@ -99,6 +124,7 @@ class Encoder:
             255 * torch.tensor(preprocess[part], device=self.device).view(3, 1, 1) for part in ("mean", "std")
         )
         self._copies = torch.cuda.Stream() if use_gpu else None
+        self._map: Callable[..., Iterator[Any]] = map
 
     def _batches(self, pixels: Array) -> Iterator[torch.Tensor]:
         """On a GPU, a batch is copied on a stream of its own while the batch before it is being encoded."""
@@ -114,13 +140,19 @@ class Encoder:
             yield batch
 
     @torch.inference_mode()
+    def _forward(self, batch: torch.Tensor) -> Any:
+        with torch.autocast(self.device.type, torch.float16, enabled=self.device.type == "cuda"):
+            return self.model(batch.permute(0, 3, 1, 2).float().sub_(self._mean).div_(self._std))
+
+    def use_cpu_threads(self, threads: int) -> None:
+        """Several batches at once. Threads that share one batch all wait whenever a decoder displaces one."""
+        lanes = min(threads, _MOST_LANES) if self.device.type == "cpu" else 1
+        torch.set_num_threads(threads // lanes)
+        self._map = ThreadPoolExecutor(lanes).map if lanes > 1 else map
+
     def encode(self, pixels: Array, views: Sequence[int] | Array | None = None) -> Array:
         """`[pictures, size, size, 3]` bytes to float32 vectors. Each run of `views` pictures is averaged."""
-        with torch.autocast(self.device.type, torch.float16, enabled=self.device.type == "cuda"):
-            parts = [
-                self.model(batch.permute(0, 3, 1, 2).float().sub_(self._mean).div_(self._std))
-                for batch in self._batches(pixels)
-            ]
+        parts = list(self._map(self._forward, self._batches(pixels)))
         vectors: Array = torch.cat(parts).float().cpu().numpy()
         if not np.isfinite(vectors).all():
             raise GarnerError(

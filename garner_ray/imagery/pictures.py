@@ -7,8 +7,10 @@ from functools import cache
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from garner_ray.arrays import Array
+from garner_ray.imagery.scans import without_fine_scans
 
 MAX_PIXELS = 160_000_000
 MAX_FILE_BYTES = 256 << 20
@@ -110,6 +112,9 @@ def decode(data: bytes, framing: Framing, *, is_panorama: bool | None = None) ->
                 turned = picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
                 width, height = picture.size[::-1] if turned else picture.size
                 is_panorama = abs(width / height - 2) < 0.01
+            is_large = min(picture.size) >= 4 * (2 * framing.size if is_panorama else framing.scaled)
+            if is_large and isinstance(picture, JpegImageFile) and picture.info.get("progressive"):
+                picture = open_picture(without_fine_scans(data, picture))
             # Half as much again as is needed, so that the encoder's own filter does the last of the scaling.
             picture = _upright_rgb(picture, 2 * framing.size if is_panorama else framing.scaled * 3 // 2)
             return _panorama_views(picture, framing.size) if is_panorama else _frame(picture, framing)[None]

@@ -48,12 +48,11 @@ class _EncoderActor:
     @cached_property
     def _encoder(self) -> "Encoder":
         """Loaded by the first batch: Ray would restart an actor whose constructor fails, not report it."""
-        import torch
-
         from garner_ray.imagery.encoders import Encoder
 
-        torch.set_num_threads(self._workers.threads)
-        return Encoder(self._settings.encoder, use_gpu=self._workers.use_cuda, batch_size=self._settings.batch_size)
+        encoder = Encoder(self._settings.encoder, use_gpu=self._workers.use_cuda, batch_size=self._settings.batch_size)
+        encoder.use_cpu_threads(self._workers.threads)
+        return encoder
 
     def __call__(self, decoded: pa.Table) -> pa.Table:
         receipt = encode_batch(self._stage, decoded, self._encoder)

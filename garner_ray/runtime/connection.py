@@ -76,6 +76,8 @@ def connect() -> Iterator[None]:
     with ExitStack() as stack:
         if is_embedded():
             log.info("Starting Ray on this machine")
+            # One more process to start while training does, and no cloud takes this machine's Ray away.
+            os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
             home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="garner-home-")))
             stack.callback(ray.shutdown)
             os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))

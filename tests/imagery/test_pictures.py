@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from garner_ray.imagery.pictures import BadPictureError, Framing, decode
+from garner_ray.imagery.pictures import BadPictureError, Framing, decode, open_picture
+from garner_ray.imagery.scans import without_fine_scans
 from tests.made_up import picture
 
 FRAMING = Framing(size=32, scaled=32)
@@ -30,6 +31,18 @@ def test_every_colour_mode_gives_the_rgb_picture():
     pairs = [(colour.convert("RGBA"), "PNG", colour), (colour.convert("CMYK"), "TIFF", colour)]
     for image, kind, same in [*pairs, (grey, "PNG", grey), (sixteen_bit, "PNG", grey)]:
         np.testing.assert_array_equal(decode(saved(image, kind), FRAMING), decode(saved(same.convert("RGB")), FRAMING))
+
+
+@pytest.mark.parametrize(("quality", "is_cut"), [(85, True), (30, False)])
+def test_a_large_progressive_jpeg_loses_only_what_would_not_show(quality, is_cut):
+    grain = np.random.default_rng(0).normal(0, 12, (384, 512, 1))
+    image = Image.fromarray((np.asarray(picture(0, (512, 384))) + grain).clip(0, 255).astype(np.uint8))
+    data = saved(image, "JPEG", quality=quality, progressive=True)
+    assert (len(without_fine_scans(data, open_picture(data))) < len(data) / 2) == is_cut
+    in_full = decode(saved(Image.open(io.BytesIO(data))), FRAMING)
+    assert np.abs(decode(data, FRAMING).astype(int) - in_full).mean() < 1.5
+    with pytest.raises(BadPictureError, match="truncated"):
+        decode(data[:-500], FRAMING)
 
 
 def test_a_panorama_gives_four_perspective_views():
