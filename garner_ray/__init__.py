@@ -1,3 +1,26 @@
-"""Road embeddings from road networks and street-level photos. The subpackages are internal."""
+"""Road embeddings from road networks and street-level photos.
+
+The names in `__all__` are public. Every module below this one is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from garner_ray.errors import GarnerError
 
 __version__ = "0.1.0"
+__all__ = ["City", "GarnerError", "Prediction", "open_city"]
+
+if TYPE_CHECKING:
+    from garner_ray.api import City, open_city
+    from garner_ray.results.predict import Prediction
+else:
+
+    def __getattr__(name: str) -> object:
+        """GeoPandas takes a second to import, which `garner --help` and Ray's workers need not wait for."""
+        if name in __all__:
+            return getattr(import_module("garner_ray.api"), name)
+        raise AttributeError(f"module 'garner_ray' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

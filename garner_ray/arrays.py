@@ -19,6 +19,11 @@ def vector_matrix(column: pa.ChunkedArray) -> Array:
     return matrix
 
 
+def unit_rows(vectors: Array) -> Array:
+    scaled: Array = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-20)
+    return scaled
+
+
 def rank_within(groups: Array) -> Array:
     """0, 1, 2, ... along each run of equal values."""
     positions = np.arange(len(groups))

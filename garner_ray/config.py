@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.evaluation.settings import EvaluateSettings
+from garner_ray.fetching.settings import FetchSettings
 from garner_ray.graphs.settings import GraphSettings
 from garner_ray.imagery.settings import ImageSettings
 from garner_ray.roads.settings import RoadSettings
@@ -14,19 +15,29 @@ from garner_ray.runtime.settings import RuntimeSettings
 from garner_ray.section import Section
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
-from garner_ray.training.settings import TrainSettings
+from garner_ray.training.settings import TrainSettings, is_model_file
 
 Choices = dict[str, Any]
 """The settings that a user has set, by their dotted names. None takes a choice back."""
 
 FOR_ONE_RUN = ("evaluate.studies", "evaluate.seeds")
 _PATHS = (
-    "roads.source", "images.source", "graphs.road_vectors", "evaluate.function", "evaluate.speeds", "evaluate.queries"
+    "roads.source", "roads.boundary", "images.source", "graphs.road_vectors",
+    "evaluate.function", "evaluate.speeds", "evaluate.queries",
 )  # fmt: skip
+_AREAS = ("roads.place", "roads.bbox", "roads.boundary")
+# Within a row, choosing from one group takes back what the city remembers of the others.
+_ALTERNATIVES = (
+    tuple((name,) for name in _AREAS),
+    (("images.source",), ("fetch.source",)),
+    (("train.model",), ("train.with_cities", "train.recipe", "train.steps", "train.seed")),
+)
+_MAX_CONFIG_BYTES = 1 << 20
 
 
 class Settings(Section):
     roads: RoadSettings = RoadSettings()
+    fetch: FetchSettings = FetchSettings()
     images: ImageSettings = ImageSettings()
     graphs: GraphSettings = GraphSettings()
     train: TrainSettings = TrainSettings()
@@ -58,12 +69,12 @@ def resolve(choices: Choices) -> Settings:
     except ValidationError as error:
         problem = error.errors()[0]
         name = ".".join(map(str, problem["loc"][:2]))
-        raise GarnerError(f"{name} is {choices.get(name)!r}. {problem['msg']}.") from None
+        raise GarnerError(f"{name} is {choices.get(name)!r}. {problem['msg'].removeprefix('Value error, ')}.") from None
 
 
 def checked(choices: Choices, *, folder: str = ".") -> Choices:
     """With each value in its own type, and paths made absolute from `folder`."""
-    typed = resolve(choices).model_dump()
+    typed = resolve(choices).model_dump(mode="json")
     choices = {
         name: None if value is None else typed[name.partition(".")[0]][name.partition(".")[2]]
         for name, value in choices.items()
@@ -74,8 +85,21 @@ def checked(choices: Choices, *, folder: str = ".") -> Choices:
     encoder = (choices.get("images.encoder") or "").removeprefix("local-dir:")
     if encoder and not files.is_s3(encoder) and files.is_folder(local := files.absolute(encoder, folder)):
         choices["images.encoder"] = local
-    if choices.get("images.source"):
+    if is_model_file(choices.get("train.model") or ""):
+        choices["train.model"] = files.absolute(choices["train.model"], folder)
+    if choices.get("images.source") or choices.get("fetch.source"):
         choices.setdefault("images.enabled", True)
+    # A new map file is taken whole, unless an area comes with it.
+    return _without_alternatives(dict.fromkeys(_AREAS if choices.get("roads.source") else ()) | choices)
+
+
+def _without_alternatives(choices: Choices) -> Choices:
+    for groups in _ALTERNATIVES:
+        chosen = {name: group for group in groups for name in group if choices.get(name) is not None}
+        if len(set(chosen.values())) > 1:
+            raise GarnerError(f"{' and '.join(chosen)} contradict each other. Give one of them.")
+        if chosen:
+            choices = {name: None for group in groups if group not in chosen.values() for name in group} | choices
     return choices
 
 
@@ -95,7 +119,9 @@ def from_file(path: str) -> Choices:
     """Relative paths in the file start from its folder."""
     uri = files.absolute(path)
     try:
-        document = tomllib.loads(files.read(uri).decode("utf-8-sig"))
+        if len(text := files.read(uri, limit=_MAX_CONFIG_BYTES + 1)) > _MAX_CONFIG_BYTES:
+            raise GarnerError(f"--config {path} is larger than 1 MiB, so it cannot be settings. Check the path.")
+        document = tomllib.loads(text.decode("utf-8-sig"))
     except OSError as error:
         raise GarnerError(f"Cannot read --config {path}: {error.strerror or 'no such file'}.") from None
     except (ValueError, RecursionError) as error:

@@ -17,7 +17,8 @@ from garner_ray.store.city import CityStore
 CITY = "helsinki-demo"
 ENCODER = "timm/resnet18.a1_in1k"
 STEPS = 300
-NOTICE = "The roads are real (© OpenStreetMap contributors). The pictures are drawn by the demo: they are not photos."
+PICTURES_NOTICE = "The pictures are drawn by the demo: they are not photos."
+NOTICE = f"The roads are real (© OpenStreetMap contributors). {PICTURES_NOTICE}"
 
 _PICTURES = 400
 _WIDTH, _HEIGHT, _HORIZON = 320, 240, 130

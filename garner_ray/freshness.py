@@ -9,9 +9,12 @@ from garner_ray.imagery import sources
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Manifest, fingerprint
+from garner_ray.training.settings import TrainSettings
+from garner_ray.training.trained import model_uri
 
 COMMANDS = {
     "roads": "prepare-roads",
+    "fetch": "fetch-svi",
     "images": "embed-svi",
     "graphs": "build-graphs",
     "train": "train",
@@ -27,9 +30,11 @@ def uses_photos(settings: Settings) -> bool:
 
 def needs(stage: str, settings: Settings) -> list[str]:
     """The stages whose results this one is made from."""
+    if stage == "images":
+        return ["fetch"] if settings.fetch.source else []
     if stage == "graphs":
         return ["roads", "images"] if uses_photos(settings) else ["roads"]
-    return {"train": ["roads", "graphs"], "evaluate": ["roads", "graphs", "train"]}.get(stage, [])
+    return {"fetch": ["roads"], "train": ["roads", "graphs"], "evaluate": ["roads", "graphs", "train"]}.get(stage, [])
 
 
 def source_id(uri: str | None) -> str | None:
@@ -41,13 +46,30 @@ def source_id(uri: str | None) -> str | None:
     return ids[0] and fingerprint(ids)
 
 
+def photo_source(city: CityStore, settings: Settings, earlier: dict[str, Manifest]) -> str | None:
+    return city.uri(earlier["fetch"].file("photos").path) if "fetch" in earlier else settings.images.source
+
+
+def _train_inputs(city: CityStore, settings: TrainSettings) -> dict[str, str | None]:
+    if settings.model:
+        uri = model_uri(city.store, settings.model)
+        return {"source": uri and files.content_id(uri)}
+    others = [
+        CityStore(city.store, name).stage(stage) for name in settings.with_cities for stage in ("roads", "graphs")
+    ]
+    results = [other.manifest() for other in others]
+    return {"source": fingerprint([result.content_id() for result in results if result])} if others else {}
+
+
 def _source_inputs(stage: str, settings: Settings) -> dict[str, str | None]:
     if stage == "roads":
-        return {"source": source_id(settings.roads.source)}
+        return {"source": source_id(settings.roads.source), "boundary": source_id(settings.roads.boundary)}
     if stage == "graphs":
         return {"source": source_id(settings.graphs.road_vectors)} if settings.graphs.road_vectors else {}
     if stage == "evaluate":
         return {name: source_id(getattr(settings.evaluate, name)) for name in _LABEL_SOURCES}
+    if stage == "images" and settings.fetch.source:
+        return {"encoder": sources.encoder_id(settings.images.encoder)}
     source = settings.images.source
     if stage != "images" or source is None:
         return {}
@@ -58,17 +80,20 @@ def _source_inputs(stage: str, settings: Settings) -> dict[str, str | None]:
     return {"source": source_id(source), "encoder": sources.encoder_id(settings.images.encoder)}
 
 
-def stage_inputs(stage: str, settings: Settings, earlier: dict[str, Manifest]) -> dict[str, Any]:
+def stage_inputs(city: CityStore, stage: str, settings: Settings, earlier: dict[str, Manifest]) -> dict[str, Any]:
     """Everything that the result depends on. A source that is not there is None."""
     own = {
-        "roads": settings.roads.model_dump(exclude={"source"}),
+        "roads": settings.roads.model_dump(exclude={"source", "boundary"})
+        | {"files_given": [name for name in ("source", "boundary") if getattr(settings.roads, name)]},
+        "fetch": settings.fetch.model_dump(exclude={"requests_per_s", "source"}) | {"service": settings.fetch.source},
         "images": {},
         "graphs": settings.graphs.model_dump(exclude={"road_vectors"}),
-        "train": settings.train.model_dump(exclude={"checkpoint_s"}),
+        "train": settings.train.model_dump(mode="json", exclude={"checkpoint_s"}),
         "evaluate": settings.evaluate.model_dump(mode="json", exclude=set(_LABEL_SOURCES)),
     }[stage]
     upstream = {f"{name} result": earlier[name].content_id() for name in needs(stage, settings)}
-    return own | _source_inputs(stage, settings) | upstream
+    found = _train_inputs(city, settings.train) if stage == "train" else _source_inputs(stage, settings)
+    return own | found | upstream
 
 
 @dataclass(frozen=True)
@@ -81,8 +106,8 @@ class State:
 
 def _changed(manifest: Manifest, inputs: dict[str, Any]) -> list[str]:
     # A result outlives its source: a store that is copied elsewhere is not out of date for that.
-    absent = {name for name in ("source", "encoder") if inputs.get(name, "") is None}
-    absent |= {"encoder"} if absent else set()
+    absent = {name for name in ("source", "encoder", "boundary") if inputs.get(name, "") is None}
+    absent |= {"encoder"} if "source" in absent else set()
     names = sorted((inputs.keys() | manifest.inputs.keys()) - absent)
     return [name for name in names if inputs.get(name) != manifest.inputs.get(name)]
 
@@ -91,20 +116,22 @@ def stage_state(city: CityStore, stage: str, settings: Settings, earlier: dict[s
     """`earlier` holds the states of the stages that this one needs."""
     store = city.stage(stage)
     manifest = store.manifest()
-    if stage == "images" and not uses_photos(settings):
+    if stage in ("fetch", "images") and not uses_photos(settings):
         return State("skipped", "no photos are used", manifest)
+    if stage == "fetch" and not settings.fetch.source:
+        return State("skipped", "no --source is chosen", manifest)
     if manifest is None:
         finished = len(store.receipt_keys(""))
         return State("partial", f"{finished:,} tasks finished") if finished else State("not run")
     if waiting := [name for name in needs(stage, settings) if earlier[name].name != "done"]:
         return State("out of date", f"{COMMANDS[waiting[0]]} is {earlier[waiting[0]].name}", manifest)
-    manifests = {name: state.manifest for name, state in earlier.items() if state.manifest}
-    if changed := _changed(manifest, stage_inputs(stage, settings, manifests)):
+    manifests = {name: state.manifest for name, state in earlier.items() if state.manifest and state.name == "done"}
+    if changed := _changed(manifest, stage_inputs(city, stage, settings, manifests)):
         return State("out of date", f"{', '.join(changed)} changed", manifest)
     if damaged := store.damaged_files(manifest):
         return State("damaged", f"{damaged[0].path} is missing or has the wrong size", manifest)
     try:
-        if stage == "images" and sources.photos_changed(city, manifest, settings.images.source):
+        if stage == "images" and sources.photos_changed(city, manifest, photo_source(city, settings, manifests)):
             return State("out of date", "photos changed", manifest)
     except DamagedFileError as error:
         return State("damaged", f"{error.uri} differs from its checksum", manifest)

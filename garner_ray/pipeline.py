@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, Self
 from garner_ray import config
 from garner_ray.config import Choices, Settings
 from garner_ray.errors import DamagedFileError, GarnerError, find_garner_error
-from garner_ray.freshness import COMMANDS, State, city_states, stage_inputs, stage_state
+from garner_ray.freshness import COMMANDS, State, city_states, photo_source, stage_inputs, stage_state
+from garner_ray.prerequisites import check_choices, require_source, with_built_in_place
 from garner_ray.runtime.connection import connect
 from garner_ray.store import files
-from garner_ray.store.city import CityStore, discard_if_damaged
+from garner_ray.store.city import CityStore, StageStore, discard_if_damaged
 from garner_ray.store.claim import claimed
 from garner_ray.store.manifest import Manifest, Receipt, fingerprint
 
@@ -41,25 +42,6 @@ def _library_versions() -> dict[str, str]:
     return {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
 
 
-def _require_source(city: CityStore, stage: str, settings: Settings) -> list[str]:
-    """The user's files that the stage reads."""
-    if stage not in ("roads", "images"):
-        return []
-    source = settings.roads.source if stage == "roads" else settings.images.source
-    command = f"garner run {city.options()}"
-    if source is None and stage == "roads":
-        raise GarnerError(f"{city.name} has no roads yet. Give it a map file:\n  {command} --roads FILE")
-    if source is None:
-        raise GarnerError(
-            f"{city.name} has no photos. Choose one:\n"
-            f"  {command} --images FOLDER_OR_TABLE  # your own photos\n"
-            f"  {command} --no-images  # roads alone"
-        )
-    if not (files.info(source) or files.is_folder(source)):
-        raise GarnerError(f"--{stage} {source} does not exist. Check the path.")
-    return [source]
-
-
 def _compute(
     tasks: "Tasks",
     cluster: "Cluster",
@@ -77,7 +59,8 @@ def _compute(
             from garner_ray.imagery.stage import embed_svi
 
             area = earlier["roads"].facts["area"] if "roads" in earlier else []
-            return embed_svi(tasks, settings.images, inputs, area, cluster)
+            source = photo_source(tasks.stage.city, settings, earlier)
+            return embed_svi(tasks, settings.images.model_copy(update={"source": source}), inputs, area, cluster)
         case "graphs":
             from garner_ray.graphs.stage import build_graphs
 
@@ -115,17 +98,15 @@ class Pipeline:
     def run(self, city: CityStore, last: str, choices: Choices) -> dict[str, Outcome]:
         """Every stage up to `last`. The city remembers `choices` on top of what it had."""
         before = config.remembered(city)
+        choices = with_built_in_place(city, before, choices)
         settings = config.resolve(before | choices)
-        for stage in ("roads", "images"):
-            if choices.get(f"{stage}.source"):
-                _require_source(city, stage, settings)
-        for name in ("evaluate.function", "evaluate.speeds", "evaluate.queries"):
-            if (path := choices.get(name)) and not (files.info(path) or files.is_folder(path)):
-                raise GarnerError(f"--{name.partition('.')[2]} {path} does not exist. Check the path.")
-        if not before and last != "images":
-            _require_source(city, "roads", settings)
+        check_choices(city, last, settings, choices)
+        if last in ("train", "evaluate"):
+            for name in settings.train.with_cities:
+                machines = {name: value for name, value in choices.items() if name.startswith("runtime.")}
+                self.run(CityStore(city.store, name), "graphs", machines)
         # Only a worker may list a bucket, so photos found that way are looked for again when asked.
-        relist = (last == "images" or "images.source" in choices) and settings.images.enabled
+        relist = (last in ("fetch", "images") or bool(choices.get("images.source"))) and settings.images.enabled
         states = self._relevant(city_states(city, settings, last), last, settings)
         stale = [stage for stage, state in states.items() if self._is_stale(state, relist)]
         if not stale and config.lasting(before | choices) == before:
@@ -144,7 +125,7 @@ class Pipeline:
     @staticmethod
     def _relevant(states: dict[str, State], last: str, settings: Settings) -> dict[str, State]:
         """Photos can be encoded before the city has roads."""
-        without_roads = last == "images" and settings.roads.source is None
+        without_roads = last == "images" and not settings.roads.is_chosen
         return {
             stage: state
             for stage, state in states.items()
@@ -154,16 +135,19 @@ class Pipeline:
     @staticmethod
     def _is_stale(state: State, relist: bool) -> bool:
         listed = state.manifest.facts.get("listed_folder", "") if state.manifest else ""
-        return state.name != "done" or (relist and files.is_s3(listed))
+        has_gaps = bool(state.manifest and state.manifest.counts.get("photos_unavailable"))
+        return state.name != "done" or (relist and (files.is_s3(listed) or has_gaps))
 
     @staticmethod
     def _forget_failed(city: CityStore, before: Choices, choices: Choices, finished: set[str]) -> None:
         """A choice that failed must not make an earlier good result look out of date."""
         with suppress(GarnerError), files.impatient():
-            failed = tuple(f"{stage}." for stage in COMMANDS if stage not in finished and city.stage(stage).manifest())
-            config.remember(
-                city, before | {name: value for name, value in choices.items() if not name.startswith(failed)}
-            )
+            failed = [f"{stage}." for stage in COMMANDS if stage not in finished and city.stage(stage).manifest()]
+            # The two ways to get photos replace each other, so a new source and its fetching stand or fall together.
+            if "images." in failed:
+                failed.append("fetch.")
+            kept = {name: value for name, value in choices.items() if not name.startswith(tuple(failed))}
+            config.remember(city, before | kept)
 
     def _run_with_repairs(
         self, city: CityStore, last: str, settings: Settings, relist: bool, outcomes: dict[str, Outcome]
@@ -201,11 +185,16 @@ class Pipeline:
             elif state.manifest:
                 outcomes.setdefault(stage, Outcome(state.manifest, ran=False))
 
-    def _run_stage(
-        self, city: CityStore, stage: str, settings: Settings, earlier: dict[str, Manifest], will_train: bool
-    ) -> Manifest:
-        sources = _require_source(city, stage, settings)
-        inputs = stage_inputs(stage, settings, earlier)
+    def _run_on_ray(
+        self,
+        stage: StageStore,
+        settings: Settings,
+        inputs: dict[str, Any],
+        earlier: dict[str, Manifest],
+        will_train: bool,
+    ) -> tuple[Receipt, float, dict[str, Any]]:
+        """The result, when its work started, and a summary of its tasks."""
+        sources = require_source(stage.city, stage.name, settings)
         if not self._connected:
             self._stack.enter_context(connect())
             self._connected = True
@@ -213,11 +202,23 @@ class Pipeline:
         from garner_ray.runtime.tasks import Tasks
 
         started = time.monotonic()
-        tasks, cluster = Tasks(city.stage(stage)), Cluster(settings.runtime, city)
-        if will_train:  # Known now, not after hours of encoding.
+        tasks, cluster = Tasks(stage), Cluster(settings.runtime, stage.city)
+        if will_train and not settings.train.model:  # Known now, not after hours of encoding.
             cluster.capacity.trainers(settings.train.workers)
         with cluster.using(ONE_CPU, sources=sources):
-            result = _compute(tasks, cluster, settings, inputs, earlier)
+            return _compute(tasks, cluster, settings, inputs, earlier), started, tasks.summary()
+
+    def _run_stage(
+        self, city: CityStore, stage: str, settings: Settings, earlier: dict[str, Manifest], will_train: bool
+    ) -> Manifest:
+        inputs, store = stage_inputs(city, stage, settings, earlier), city.stage(stage)
+        if stage == "fetch":
+            from garner_ray.fetching.stage import fetch_svi
+
+            started, tasks = time.monotonic(), dict[str, Any]()
+            result = fetch_svi(store, settings.fetch, earlier["roads"])
+        else:
+            result, started, tasks = self._run_on_ray(store, settings, inputs, earlier, will_train)
         manifest = Manifest(
             **dict(result),
             stage=stage,
@@ -225,9 +226,9 @@ class Pipeline:
             fingerprint=fingerprint(inputs),
             finished_at=datetime.now(UTC).isoformat(timespec="seconds"),
             seconds=round(time.monotonic() - started, 1),
-            tasks=tasks.summary(),
+            tasks=tasks,
             libraries=_library_versions(),
             uses=earlier["roads"].tables | earlier["graphs"].tables if stage == "train" else {},
         )
-        tasks.stage.publish(manifest)
+        store.publish(manifest)
         return manifest

@@ -19,7 +19,18 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     DGLBACKEND="pytorch",
 )
-for inherited in ("RAY_ADDRESS", "GARNER_STORE", "AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
+# Without the `services` fixture, a download meets a closed port.
+os.environ.update(
+    {f"GARNER_{name}_URL": "http://127.0.0.1:9" for name in ("NOMINATIM", "GEOFABRIK", "PANORAMAX", "MAPILLARY")}
+)
+for inherited in (
+    "MAPILLARY_TOKEN",
+    "RAY_ADDRESS",
+    "GARNER_STORE",
+    "AWS_PROFILE",
+    "AWS_SESSION_TOKEN",
+    "AWS_ENDPOINT_URL_S3",
+):
     os.environ.pop(inherited, None)
 with socket.socket() as probe:
     probe.bind(("127.0.0.1", 0))
@@ -113,3 +124,15 @@ def flaky_s3(s3_server):
     server.start()
     yield server
     server.stop()
+
+
+@pytest.fixture
+def services(monkeypatch):
+    from tests.fake_services import FakeServices
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    fake = FakeServices()
+    for name, value in fake.environment().items():
+        monkeypatch.setenv(name, value)
+    yield fake
+    fake.stop()

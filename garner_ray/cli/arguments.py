@@ -1,11 +1,12 @@
 """From parsed options to cities and settings."""
 
+import re
 from argparse import Namespace
 
 from garner_ray import config
-from garner_ray.errors import GarnerError, did_you_mean
+from garner_ray.errors import GarnerError
 from garner_ray.store import files
-from garner_ray.store.city import CityStore, default_store, list_cities
+from garner_ray.store.city import CityStore, default_store, existing_city, list_cities
 
 
 def store_of(arguments: Namespace) -> str:
@@ -14,10 +15,17 @@ def store_of(arguments: Namespace) -> str:
 
 def choices_of(arguments: Namespace) -> config.Choices:
     options = {name: value for name, value in vars(arguments).items() if "." in name}
-    if options.get("images.source") and options.get("images.enabled") is False:
-        raise GarnerError("--images and --no-images contradict each other. Give one of them.")
+    for name, flag in (("images.source", "--images"), ("fetch.source", "--source")):
+        if options.get(name) and options.get("images.enabled") is False:
+            raise GarnerError(f"{flag} and --no-images contradict each other. Give one of them.")
     from_file = config.from_file(arguments.config) if arguments.config else {}
     return from_file | config.from_assignments(arguments.set) | config.checked(options)
+
+
+def city_name(arguments: Namespace, choices: config.Choices) -> str | None:
+    """Without `--city`, `--place 'Lyon, France'` makes the city `lyon`."""
+    from_place = re.sub(r"\W+", "-", (choices.get("roads.place") or "").partition(",")[0].lower()).strip("-")
+    return arguments.city if arguments.city is not None else from_place[:64] or None
 
 
 def stored_cities(arguments: Namespace) -> list[CityStore]:
@@ -25,12 +33,7 @@ def stored_cities(arguments: Namespace) -> list[CityStore]:
     store = store_of(arguments)
     if arguments.city is None:
         return [CityStore(store, name) for name in list_cities(store)]
-    city = CityStore(store, arguments.city)
-    if not files.info(city.uri("city.json")):
-        names = list_cities(store)
-        hint = did_you_mean(city.name, names) if names else "It is empty: check --store."
-        raise GarnerError(f"The store {store} has no city {city.name!r}. {hint}")
-    return [city]
+    return [existing_city(store, arguments.city)]
 
 
 def stored_city(arguments: Namespace) -> CityStore:

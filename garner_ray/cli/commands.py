@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 
 from garner_ray import config, freshness
-from garner_ray.cli import summaries
-from garner_ray.cli.arguments import choices_of, store_of, stored_cities, stored_city
+from garner_ray.cli import summaries, uses
+from garner_ray.cli.arguments import choices_of, city_name, store_of, stored_cities
 from garner_ray.cli.summaries import Summary
 from garner_ray.errors import GarnerError
 from garner_ray.evaluation.presentation import check_plot, plot_sweeps
@@ -19,16 +19,27 @@ from garner_ray.store.cleaning import unnamed_files
 
 log = logging.getLogger(__name__)
 
+_OF_ONE_CITY = (
+    "roads.source",
+    "roads.bbox",
+    "roads.boundary",
+    "images.source",
+    "fetch.source",
+    "train.model",
+    "train.with_cities",
+)
+
 
 def _run_every_city(last: str, arguments: Namespace, pipeline: Pipeline) -> Summary:
     choices, cities = choices_of(arguments), stored_cities(arguments)
-    if not cities or any(name.endswith(".source") for name in choices):
+    if not cities or any(choices.get(name) for name in _OF_ONE_CITY):
         raise GarnerError(f"Name the city with --city. The store {store_of(arguments)} has {len(cities)} so far.")
     done, failures = [], []
     for city in cities:
         try:
-            if last == "images" and not config.remembered(city).get("images.source"):
-                log.info(f"{city.name} has no photos to encode")
+            sources = {name.partition(".")[0] for name in config.remembered(city) if name.endswith(".source")}
+            if last in ("fetch", "images") and not sources & {"fetch", last}:
+                log.info(f"{city.name} has no photos to {'fetch' if last == 'fetch' else 'encode'}")
             else:
                 done.append(summaries.of_run(city, pipeline.run(city, last, choices)))
         except GarnerError as error:
@@ -40,14 +51,17 @@ def _run_every_city(last: str, arguments: Namespace, pipeline: Pipeline) -> Summ
 
 def _run(last: str, arguments: Namespace) -> Summary:
     with Pipeline() as pipeline:
-        if arguments.city is None:
+        choices = choices_of(arguments)
+        if (name := city_name(arguments, choices)) is None:
             return _run_every_city(last, arguments, pipeline)
-        city = CityStore(store_of(arguments), arguments.city)
-        return summaries.of_run(city, pipeline.run(city, last, choices_of(arguments)))
+        city = CityStore(store_of(arguments), name)
+        return summaries.of_run(city, pipeline.run(city, last, choices))
 
 
 def _demo(arguments: Namespace) -> Summary:
     from garner_ray import demo
+    from garner_ray.report.page import write_report
+    from garner_ray.results.embedded import EmbeddedCity
 
     city = CityStore(store_of(arguments), arguments.city or demo.CITY)
     if config.remembered(city) and not config.remembered(city).get("roads.source", "").endswith("Helsinki.osm.pbf"):
@@ -62,9 +76,10 @@ def _demo(arguments: Namespace) -> Summary:
     with Pipeline() as pipeline:
         roads = pipeline.run(city, "roads", choices)
         outcomes = pipeline.run(city, "train", {"images.source": demo.draw_pictures(city)} | choices) | roads
-    summary = summaries.of_run(city, outcomes)
-    hint = f"Next: garner export {city.options()} --out embeddings.parquet"
-    return Summary(summary.data | {"notice": demo.NOTICE}, f"{summary.text}\n{demo.NOTICE}\n{hint}")
+    summary, report = summaries.of_run(city, outcomes), city.uri("report.html")
+    write_report(EmbeddedCity(city), report, [demo.PICTURES_NOTICE])
+    text = f"{summary.text}\n{demo.NOTICE}\nOpen the map: {report}"
+    return Summary(summary.data | {"notice": demo.NOTICE, "report": report}, text)
 
 
 def _evaluate(arguments: Namespace) -> Summary:
@@ -89,12 +104,15 @@ def _paper_tables(arguments: Namespace) -> Summary:
     return summaries.of_cities(done, store_of(arguments))
 
 
-def _states(city: CityStore, arguments: Namespace, last: str = "evaluate") -> dict[str, freshness.State]:
+def _states(city: CityStore, arguments: Namespace) -> dict[str, freshness.State]:
     # An evaluation is not out of date for the studies that it included.
     evaluated = city.stage("evaluate").manifest()
     extras = {name: evaluated.inputs[name.partition(".")[2]] for name in config.FOR_ONE_RUN} if evaluated else {}
-    states = freshness.city_states(city, config.resolve(config.remembered(city) | extras | choices_of(arguments)), last)
-    return {stage: state for stage, state in states.items() if stage != "evaluate" or state.name != "not run"}
+    states = freshness.city_states(
+        city, config.resolve(config.remembered(city) | extras | choices_of(arguments)), "evaluate"
+    )
+    optional = (("fetch", "skipped"), ("evaluate", "not run"))
+    return {stage: state for stage, state in states.items() if (stage, state.name) not in optional}
 
 
 def _status(arguments: Namespace) -> Summary:
@@ -116,20 +134,6 @@ def _clean(arguments: Namespace) -> Summary:
     return found[0] if arguments.city else summaries.of_cities(found, store_of(arguments))
 
 
-def _export(arguments: Namespace) -> Summary:
-    from garner_ray.results.export import export
-    from garner_ray.results.tables import TABLE_STAGES
-
-    city, out, stage = stored_city(arguments), files.absolute(arguments.out), TABLE_STAGES[arguments.table]
-    rows = export(city, arguments.table, out)
-    if (state := _states(city, arguments, stage)[stage]).name == "out of date":
-        log.warning(f"This is the last finished result, and it is out of date: {state.why}")
-    return Summary(
-        {"city": city.name, "table": arguments.table, "rows": rows, "out": out},
-        f"Wrote {rows:,} rows to {out}",
-    )
-
-
 COMMANDS: dict[str, Callable[[Namespace], Summary]] = {
     **{command: partial(_run, stage) for stage, command in freshness.COMMANDS.items()},
     "run": partial(_run, "train"),
@@ -138,5 +142,8 @@ COMMANDS: dict[str, Callable[[Namespace], Summary]] = {
     "demo": _demo,
     "status": _status,
     "clean": _clean,
-    "export": _export,
+    "export": uses.export,
+    "search": uses.search,
+    "predict": uses.predict,
+    "report": uses.report,
 }

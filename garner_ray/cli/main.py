@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 
-from garner_ray.cli.parser import build_parser
+from garner_ray.cli.parser import parse
 from garner_ray.errors import DamagedFileError, GarnerError, find_garner_error
 
 
@@ -27,7 +27,7 @@ def _logging_to_stderr() -> Iterator[None]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """0 on success, 2 for a problem that the message explains, and 130 when interrupted."""
-    arguments = build_parser().parse_args(argv)
+    arguments = parse(sys.argv[1:] if argv is None else argv)
     from garner_ray.cli.commands import COMMANDS
     from garner_ray.store.city import discard_if_damaged
 

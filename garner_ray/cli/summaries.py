@@ -12,6 +12,7 @@ from garner_ray.store.manifest import Manifest
 
 _HEADLINES = {
     "roads": ["{roads:,} roads", "{length_km:,.0f} km", "{links:,} links"],
+    "fetch": ["{photos:,} photos"],
     "images": ["{images:,} images", "{rejected:,} rejected"],
     "graphs": [
         "{roads_with_photos:,} roads with photos",
@@ -26,6 +27,10 @@ _IF_ANY = {
     "unreadable_lanes": "unreadable lane counts",
     "ways_cut_at_absent_nodes": "ways cut at absent nodes",
     "features_without_a_line": "features without a line",
+    "segments_outside_the_network": "segments outside the network",
+    "photos_without_open_licence": "without an open licence",
+    "photos_withdrawn": "withdrawn",
+    "photos_unavailable": "unavailable",
     "photos_unmatched": "photos near no road",
 }
 

@@ -46,7 +46,7 @@ def _value_column(names: list[str], spellings: Collection[str], label: str) -> s
         return found
     raise GarnerError(
         f"{label} needs a column of values named {next(iter(spellings))!r}, and has {', '.join(others) or 'none'}. "
-        "Rename the right one."
+        "Rename the right one, or name it to `predict` with --column."
     )
 
 
@@ -129,6 +129,21 @@ def read_labels(uri: str, roads: pa.Table, spellings: Collection[str]) -> Labels
             "roads`, or that its positions are longitude and latitude in the same place."
         )
     return labels
+
+
+def labels_by_id(given: pd.Series, roads: pa.Table) -> Labels:
+    """From values that are indexed by `road_id`."""
+    given = given.dropna()
+    rows = pd.Index(roads["road_id"].to_pandas()).get_indexer(given.index)
+    if not (rows >= 0).any():
+        raise GarnerError(
+            "No label is indexed by a road_id of this city. Use, say, frame.set_index('road_id')['speed']."
+        )
+    values = pd.Series(list(map(cell_text, given.tolist())), rows, dtype="string")[rows >= 0].dropna()
+    is_categorical = isinstance(given.dtype, pd.CategoricalDtype)
+    return Labels(
+        values, "class" if is_categorical else columns.plain_name(given.name or "value"), int((rows < 0).sum())
+    )
 
 
 def as_classes(labels: Labels) -> pd.Series:

@@ -26,7 +26,7 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
-def _task_rows(results: list[dict[str, Any]]) -> list[list[str]]:
+def task_rows(results: list[dict[str, Any]]) -> list[list[str]]:
     cells: dict[tuple[str, str], dict[str, str]] = {}
     for result in results:
         heading = f"{METRIC_NAMES[result['metric']]}, {result['split']}"
@@ -49,7 +49,7 @@ def as_markdown(evaluation: dict[str, Any]) -> str:
         if "skipped" in facts:
             sections.append(f"{TITLES[task]}: skipped, because {facts['skipped']}.")
         else:
-            rows = _task_rows([result for result in evaluation["results"] if result["task"] == task])
+            rows = task_rows([result for result in evaluation["results"] if result["task"] == task])
             sections.append(f"{TITLES[task]} ({_describe(facts)})\n\n{markdown_table(rows)}")
     return "\n\n".join(sections)
 

@@ -42,7 +42,7 @@ def _train_here(stage: StageStore, inputs: CityInputs, settings: TrainSettings, 
     scratch = stage.city.stage(f"{stage.name}/scratch-{uuid.uuid4().hex}")
     tasks, recipe = Tasks(scratch, inline=True), recipe_named(settings.recipe)
     try:
-        job = Job(inputs, recipe.prepare(tasks, inputs), settings)
+        job = Job(inputs, recipe.prepare(tasks, inputs, recipe.basis(tasks, inputs, {})), settings)
         # Checkpoints outlive the scratch folder, so that a killed study goes on in mid-training.
         checkpoints = Checkpoints(stage, job.run_id())
         fitted = fit(job, checkpoints, device=device, into=scratch)

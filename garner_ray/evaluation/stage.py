@@ -61,11 +61,13 @@ def _truths(
     tasks: Tasks, settings: Settings, inputs: dict[str, Any], earlier: dict[str, Manifest], cluster: Cluster
 ) -> dict[str, Receipt]:
     roads, chosen = earlier["roads"].tables["roads"], settings.evaluate
+    extract = earlier["roads"].facts.get("extract")
+    road_file = f"{tasks.stage.city.store}/{extract}" if extract else settings.roads.source
     function = tasks.one(
         "labelling road function",
         ground_truth.function_truth,
-        chosen.function or settings.roads.source,
-        source_id=inputs["function"] if chosen.function else source_id(settings.roads.source),
+        chosen.function or road_file,
+        source_id=inputs["function"] if chosen.function else source_id(road_file),
         is_map=not chosen.function,
         roads=roads,
     )

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from scipy import sparse
 
-from garner_ray.arrays import Array
+from garner_ray.arrays import Array, unit_rows
 from garner_ray.evaluation import metrics
 from garner_ray.evaluation.metrics import Scores
 from garner_ray.evaluation.probe import deal_folds, fit_probe
@@ -57,11 +57,6 @@ class LabelTask:
         test = np.random.default_rng(repeat).permutation(len(features)) < len(features) // 5
         probe = fit_probe(features[~test], self.targets[~test], np.arange((~test).sum()))
         return self.measure(probe(features[test]), test)
-
-
-def unit_rows(vectors: Array) -> Array:
-    scaled: Array = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-20)
-    return scaled
 
 
 @dataclass(frozen=True)

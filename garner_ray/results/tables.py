@@ -1,10 +1,10 @@
 """The public tables of a city, a shard at a time."""
 
-import json
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from garner_ray.errors import GarnerError
 from garner_ray.freshness import COMMANDS
@@ -14,15 +14,12 @@ from garner_ray.store.manifest import Manifest, Receipt
 
 TABLE_STAGES = {
     "roads": "roads",
+    "credits": "fetch",
     "images": "images",
     "matches": "graphs",
     "rejects": "images",
     "embeddings": "train",
 }
-
-# With no `crs`, GeoParquet means longitude and latitude on WGS 84.
-_LINES = {"encoding": "WKB", "geometry_types": ["LineString"]}
-_GEOPARQUET = {"geo": json.dumps({"version": "1.1.0", "primary_column": "geometry", "columns": {"geometry": _LINES}})}
 
 
 def finished(city: CityStore, stage: str) -> Manifest:
@@ -50,10 +47,13 @@ def table_shards(city: CityStore, table: str) -> Iterator[pa.Table]:
             yield shard.replace_schema_metadata({ENCODER_KEY: manifest.facts["encoder_id"]})
     elif table == "embeddings":
         for roads, vectors in zip(manifest.uses["roads"], manifest.tables["embeddings"], strict=True):
-            joined = city.read_table(roads).add_column(1, "embedding", city.read_table(vectors)["embedding"])
-            yield joined.replace_schema_metadata(_GEOPARQUET)
+            yield city.read_table(roads).add_column(1, "embedding", city.read_table(vectors)["embedding"])
+    elif table == "credits":
+        photos = city.read_table(manifest.file("photos"))
+        paths = pc.replace_substring(photos["path"], "..", city.uri(), max_replacements=1)
+        yield photos.drop_columns("path").append_column("path", paths)
     elif table not in manifest.tables:
         raise GarnerError(f"{city.name} was built with --no-images, so it has no {table}.")
     else:
         for file in manifest.tables[table]:
-            yield city.read_table(file).replace_schema_metadata(_GEOPARQUET if table == "roads" else None)
+            yield city.read_table(file).replace_schema_metadata()

@@ -1,7 +1,9 @@
 """Reads roads from a GIS line layer, as they are: nothing is filtered or merged."""
 
+import ast
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 import geopandas as gpd
 import numpy as np
@@ -11,11 +13,12 @@ import shapely
 
 from garner_ray.arrays import Array, vector_column
 from garner_ray.errors import GarnerError
-from garner_ray.roads.osm import travel_direction
+from garner_ray.roads.networks import travel_direction
 from garner_ray.roads.streets import TAGS, DirectedLines
 
 # In OSMnx's files `from` and `to` give the direction, and `u` and `v` are in no order.
 _JUNCTION_COLUMNS = (("from", "to"), ("u", "v"), ("source", "target"), ("from_node", "to_node"))
+_LONGEST_LIST_TEXT = 10_000
 _OTHER_NAMES = {
     "highway": ("fclass", "class"),
     "maxspeed": ("maxspeed_kph",),
@@ -24,8 +27,11 @@ _OTHER_NAMES = {
 
 
 def _as_text(value: object) -> str | None:
+    if isinstance(value, str) and value.startswith(("['", '["', '[ "')) and len(value) < _LONGEST_LIST_TEXT:
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            value = ast.literal_eval(value)
     if isinstance(value, list | tuple | np.ndarray):
-        return ";".join(filter(None, map(_as_text, value))) or None
+        return ";".join(sorted(set(filter(None, map(_as_text, value))))) or None
     if value is None or pd.isna(value):
         return None
     if isinstance(value, float) and value.is_integer():
@@ -73,8 +79,8 @@ def _way_ids(texts: Iterable[str | None]) -> pa.Array:
     return pa.array(ids, pa.list_(pa.int64()))
 
 
-def read_gis(frame: gpd.GeoDataFrame, *, label: str, both_ways: bool = False) -> DirectedLines:
-    """`both_ways` ignores one-way rules, which do not bind pedestrians."""
+def read_gis(frame: gpd.GeoDataFrame, *, label: str, both_ways: bool, is_directed: bool = False) -> DirectedLines:
+    """`both_ways` ignores one-way rules, which do not bind pedestrians. Each row of a directed file is one road."""
     shapes = shapely.force_2d(np.array(frame.geometry.values))
     frame = pd.DataFrame(frame).rename(columns=lambda name: str(name).strip().lower())
     frame = frame.loc[:, ~frame.columns.duplicated()]
@@ -93,9 +99,10 @@ def read_gis(frame: gpd.GeoDataFrame, *, label: str, both_ways: bool = False) ->
     direction = np.zeros(len(lines), dtype=int) if both_ways else _directions(frame)
     # `garner export` writes such files, and so does the importer of the authors' release.
     is_ours = {"road_id", "u", "v", "length_m"} <= set(frame) and frame["road_id"].is_unique
-    forwards = np.flatnonzero((direction >= 0) | is_ours)
-    two_way = np.flatnonzero((direction == 0) & (not is_ours))
-    against = np.flatnonzero((direction < 0) & (not is_ours))
+    is_directed = is_ours or (is_directed and not both_ways)
+    forwards = np.flatnonzero((direction >= 0) | is_directed)
+    two_way = np.flatnonzero((direction == 0) & (not is_directed))
+    against = np.flatnonzero((direction < 0) & (not is_directed))
     backwards = np.concatenate([against, two_way[_lacks_its_reverse(lines[two_way])]])
     order = np.concatenate([forwards, backwards])
     columns = {tag: pa.array(_text_column(frame, tag), pa.string()) for tag in TAGS}

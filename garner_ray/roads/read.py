@@ -11,20 +11,29 @@ from garner_ray.arrays import Array, rank_within
 from garner_ray.roads.osm import read_osm
 from garner_ray.roads.settings import RoadSettings
 from garner_ray.roads.streets import DirectedLines
+from garner_ray.roads.ways import join_ways, outside_error
 from garner_ray.store import files
 from garner_ray.tables.formats import sniff
 
 
-def _read_lines(path: Path, label: str, settings: RoadSettings) -> DirectedLines:
-    file_format = sniff(path, label) if path.is_file() else "folder"
+def _read_lines(path: Path, label: str, settings: RoadSettings, area: shapely.Geometry | None) -> DirectedLines:
+    file_format, network = sniff(path, label) if path.is_file() else "folder", settings.network
     if file_format == "pbf" or file_format.startswith("osm"):
-        return read_osm(path, file_format, label=label, network=settings.network)
+        ways = read_osm(path, file_format, label=label, network=network)
+        return join_ways(ways, label=label, network=network, area=area)
     # GeoPandas and GDAL take a second to import, which an OSM file need not wait for.
     from garner_ray.roads.gis import read_gis
+    from garner_ray.roads.graphml import read_graphml
+    from garner_ray.roads.overture import is_overture, read_overture
     from garner_ray.tables.layers import read_layer
 
+    if file_format == "graphml":
+        frame, is_directed = read_graphml(path, label)
+        return read_gis(frame, label=label, both_ways=network == "walk", is_directed=is_directed)
     frame = read_layer(path, label=label, shape="LineString", layer=settings.layer, setting="roads.layer")
-    return read_gis(frame, label=label, both_ways=settings.network == "walk")
+    if is_overture(frame):
+        return read_overture(frame, label=label, network=network, area=area)
+    return read_gis(frame, label=label, both_ways=network == "walk")
 
 
 def _position_keys(points: Array) -> Array:
@@ -45,11 +54,14 @@ def _road_ids(start: pa.Array, end: pa.Array, geometry: pa.Array) -> pa.Array:
     return pc.binary_join_element_wise(stem, pa.array(parallel).cast(pa.string()), "_")
 
 
-def read_roads(settings: RoadSettings) -> tuple[pa.Table, dict[str, int]]:
-    """The roads with their tags still as text, and counts of what was cut or left out."""
+def read_roads(settings: RoadSettings, area: shapely.Geometry | None = None) -> tuple[pa.Table, dict[str, int]]:
+    """The roads with their tags still as text, and counts of what was cut or left out.
+
+    A road that touches `area` is kept whole.
+    """
     assert settings.source is not None
     with files.local_copy(settings.source) as path:
-        roads = _read_lines(path, settings.source, settings)
+        roads = _read_lines(path, settings.source, settings, area)
     if roads.u is None or roads.v is None:
         start, end = (pa.array(_position_keys(shapely.get_point(roads.lines, place))) for place in (0, -1))
         u = v = pa.nulls(len(start), pa.int64())
@@ -59,4 +71,9 @@ def read_roads(settings: RoadSettings) -> tuple[pa.Table, dict[str, int]]:
     ids = _road_ids(start, end, geometry) if roads.ids is None else roads.ids
     columns = {"road_id": ids, "u": u, "v": v, "start": start, "end": end}
     columns |= dict(zip(roads.columns.column_names, roads.columns.columns, strict=True))
-    return pa.table(columns | {"geometry": geometry}), roads.counts
+    table = pa.table(columns | {"geometry": geometry})
+    if area is not None:
+        shapely.prepare(area)
+        if not len(table := table.filter(shapely.intersects(area, roads.lines))):
+            raise outside_error(settings.source, area)
+    return table, roads.counts

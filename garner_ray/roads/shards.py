@@ -2,6 +2,7 @@
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import shapely
 
 from garner_ray.arrays import vector_column, vector_matrix
 from garner_ray.cells import cell_names, parents
@@ -20,9 +21,9 @@ _AREA_RESOLUTION = 5
 _PROBLEMS = ["unreadable_lanes", "unreadable_maxspeed"]
 
 
-def write_blocks(stage: StageStore, settings: RoadSettings, *, source_id: str) -> Receipt:
+def write_blocks(stage: StageStore, settings: RoadSettings, *, source_id: str, area_wkb: str | None) -> Receipt:
     """`source_id` is an argument so that a changed file does not find the old file's receipt."""
-    roads, counts = read_roads(settings)
+    roads, counts = read_roads(settings, shapely.from_wkb(area_wkb))
     starts = range(0, len(roads), _BLOCK_ROADS)
     blocks = [stage.write_table("block", roads.slice(start, _BLOCK_ROADS)) for start in starts]
     return Receipt(tables={"blocks": blocks}, counts=dict(counts))

@@ -19,7 +19,7 @@ import safetensors.numpy
 from pydantic import ValidationError
 
 from garner_ray.arrays import Array
-from garner_ray.errors import DamagedFileError, GarnerError
+from garner_ray.errors import DamagedFileError, GarnerError, did_you_mean
 from garner_ray.store import files
 from garner_ray.store.manifest import FORMAT_VERSION, Manifest, Receipt, StoredFile, checksum
 
@@ -30,6 +30,15 @@ def default_store() -> str:
 
 def list_cities(store: str) -> list[str]:
     return [name for name in files.subfolders(store) if files.info(f"{store}/{name}/city.json")]
+
+
+def existing_city(store: str, name: str) -> "CityStore":
+    city = CityStore(store, name)
+    if not files.info(city.uri("city.json")):
+        names = list_cities(store)
+        hint = did_you_mean(name, names) if names else "It is empty: check --store."
+        raise GarnerError(f"The store {store} has no city {name!r}. {hint}")
+    return city
 
 
 def discard_if_damaged(uri: str) -> bool:

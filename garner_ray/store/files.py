@@ -191,6 +191,16 @@ def writing(uri: str) -> Iterator[Path]:
             partial.unlink()
 
 
+def move_in(path: Path, uri: str) -> None:
+    """A finished local file becomes `uri`. A local `uri` must be on the same disk."""
+    if is_s3(uri):
+        _put(uri, lambda s3: s3.put_file(str(path), uri))
+        path.unlink()
+    else:
+        with writing(uri) as partial:
+            path.replace(partial)
+
+
 def remove(uri: str) -> None:
     try:
         if is_s3(uri):

@@ -2,16 +2,18 @@
 
 import warnings
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import geopandas as gpd
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pyogrio
+from shapely.errors import ShapelyError
 
 from garner_ray.errors import GarnerError, did_you_mean, first_line
-from garner_ray.tables.formats import sniff
+from garner_ray.tables.formats import refuse_zip_bomb, sniff
 
 Shape = Literal["Point", "LineString", "Polygon"]
 
@@ -29,11 +31,23 @@ def _choose_layer(path: Path, label: str, shape: Shape, layer: str | None, setti
     return fitting[0]
 
 
+def _read_parquet(path: Path, to_pandas: dict[str, Any]) -> gpd.GeoDataFrame:
+    schema = pq.read_schema(path)
+    if b"geo" in (schema.metadata or {}) or "geometry" not in schema.names:
+        return gpd.read_parquet(path, to_pandas_kwargs=to_pandas)
+    # Spark and DuckDB can write the geometry as plain WKB.
+    frame = pq.read_table(path).to_pandas(**to_pandas)
+    return gpd.GeoDataFrame(frame, geometry=gpd.GeoSeries.from_wkb(frame.pop("geometry")))
+
+
 def _read(path: Path, label: str, shape: Shape, layer: str | None, setting: str) -> gpd.GeoDataFrame:
     # Nullable types keep a long integer id exact when its column has gaps.
     exact = {"types_mapper": {pa.int64(): pd.Int64Dtype(), pa.int32(): pd.Int32Dtype()}.get}
-    if path.is_file() and sniff(path, label) == "parquet":
-        return gpd.read_parquet(path, to_pandas_kwargs=exact)
+    file_format = sniff(path, label) if path.is_file() else "folder"
+    if file_format == "parquet":
+        return _read_parquet(path, exact)
+    if file_format == "zip":
+        refuse_zip_bomb(path, label)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         chosen = _choose_layer(path, label, shape, layer, setting)
@@ -46,13 +60,17 @@ def read_layer(
     """`setting` is the name under which the user can choose among several layers."""
     try:
         frame = _read(path, label, shape, layer, setting)
-    except (RuntimeError, ValueError, OSError, RecursionError, pa.ArrowException) as error:
+    except (RuntimeError, ValueError, OSError, RecursionError, TypeError, ShapelyError, pa.ArrowException) as error:
         raise GarnerError(
             f"Cannot read {label} as a GIS layer: {first_line(error)} "
             "Check that the file is whole, or save it again as a GeoPackage."
         ) from None
     if not isinstance(frame, gpd.GeoDataFrame) or (frame.geometry.isna() | frame.geometry.is_empty).all():
         raise GarnerError(f"{label} holds no coordinates. Export it again with its {shape} geometry.")
+    return in_degrees(frame, label).reset_index(drop=not any(frame.index.names))
+
+
+def in_degrees(frame: gpd.GeoDataFrame, label: str) -> gpd.GeoDataFrame:
     if frame.crs is not None:
         try:
             frame = frame.to_crs(4326)
@@ -67,4 +85,4 @@ def read_layer(
             f"{label} {cause}: its coordinates reach ({east:.1f}, {north:.1f}), which are not degrees. "
             "Assign its true CRS, as in `ogr2ogr -a_srs EPSG:27700 fixed.gpkg FILE`."
         )
-    return frame.reset_index(drop=not any(frame.index.names))
+    return frame

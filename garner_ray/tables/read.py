@@ -28,7 +28,9 @@ def cell_text(cell: object) -> str | None:
         return None if math.isnan(cell) else str(int(cell)) if cell.is_integer() else str(cell)
     if cell is None or isinstance(cell, list | dict):
         return None
-    return str(cell).strip().strip("\u200b") or None
+    text = str(cell).strip().strip("\u200b")
+    # The apostrophe with which `garner export` and others keep a spreadsheet from running a cell.
+    return (text[1:] if text.startswith(("'=", "'+", "'-", "'@")) else text) or None
 
 
 def refuse_rounded_ids(ids: pa.ChunkedArray, label: str) -> None:

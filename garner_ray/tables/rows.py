@@ -11,13 +11,13 @@ from pathlib import Path
 
 from garner_ray.errors import GarnerError, first_line
 from garner_ray.tables.columns import plain_name
+from garner_ray.tables.formats import refuse_huge_document, refuse_zip_bomb
 
 Rows = Iterator[Sequence[object]]
 IsHeader = Callable[[Collection[str]], bool]
 
 MAX_TITLE_ROWS = 50
 MAX_LINE_CHARACTERS = 1_000_000
-MAX_UNPACKED_SHEET_BYTES = 2 << 30
 
 
 def _from_header(rows: Rows, is_header: IsHeader) -> Rows | None:
@@ -86,10 +86,8 @@ def sheet_rows(path: Path, label: str, is_header: IsHeader) -> Rows | None:
     """The first sheet that has the header."""
     import openpyxl
 
+    refuse_zip_bomb(path, label)
     try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_SHEET_BYTES:
-                raise GarnerError(f"{label} unpacks to more than 2 GiB. Save it as CSV or Parquet.")
         with path.open("rb") as file:
             found = []
             for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
@@ -108,6 +106,8 @@ def _json_objects(path: Path, label: str) -> Iterator[dict[str, object]]:
     encoding = text_encoding(path)
     with path.open(encoding=encoding, errors="replace") as file:
         is_array = re.match(r"\s*\[", file.read(4096))
+    if is_array:
+        refuse_huge_document(path, label, "JSON Lines")
     texts = [path.read_text(encoding, errors="replace")] if is_array else _lines(path, label, encoding)
     for number, text in enumerate(texts, start=1):
         try:

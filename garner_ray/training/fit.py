@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,17 +27,24 @@ class Job:
     inputs: CityInputs
     prepared: Receipt
     settings: TrainSettings
+    others: "dict[str, Job]" = field(default_factory=dict)
+    """The other cities to train on, by name."""
 
     def run_id(self) -> str:
         """The same with any number of workers, so that they share checkpoints."""
-        return fingerprint(self.inputs, self.settings.model_dump(exclude={"workers", "checkpoint_s"}))
+        others = [other.inputs for other in self.others.values()]
+        return fingerprint(self.inputs, others, self.settings.model_dump(exclude={"workers", "checkpoint_s"}))
 
     def new_model(self) -> Any:
         torch.manual_seed(self.settings.seed)
         return recipe_named(self.settings.recipe).new_model(self.inputs)
 
     def new_sampler(self, city: CityStore, device: torch.device) -> Callable[[int, int], Any]:
-        return recipe_named(self.settings.recipe).new_sampler(city, self.inputs, self.prepared, self.settings, device)
+        """A batch is of one city. Cities take turns, so each counts the same whatever its size."""
+        recipe = recipe_named(self.settings.recipe)
+        samplers = [recipe.new_sampler(city, self.inputs, self.prepared, self.settings, device)]
+        samplers += [other.new_sampler(CityStore(city.store, name), device) for name, other in self.others.items()]
+        return lambda step, rank: samplers[(step + rank) % len(samplers)](step, rank)
 
 
 def fit(
@@ -82,7 +89,7 @@ def fit(
 
     losses = trainer.losses()
     card: dict[str, Any] = {"format_version": FORMAT_VERSION, "recipe": settings.recipe, "shape": asdict(model.shape)}
-    card |= {"vocabulary": inputs.vocabulary, "encoder": inputs.encoder, "encoder_id": inputs.encoder_id}
+    card |= inputs.card() | {"ablation": settings.ablation, "cities": [stage.city.name, *job.others]}
     tables = stage.write_tables(losses=pa.table({"loss": pa.array(losses, pa.float32())}))
     basis = stage.city.read_bytes(job.prepared.file("basis")) if "basis" in job.prepared.tables else None
     data = model_bytes(trainer.best_weights(), basis, card)

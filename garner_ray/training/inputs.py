@@ -1,6 +1,7 @@
 """What a training run reads, in a form that is small enough to send to every worker."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from garner_ray.graphs.features import Features
 from garner_ray.store.manifest import Receipt, StoredFile
@@ -20,6 +21,11 @@ class CityInputs:
     @property
     def shards(self) -> range:
         return range(len(self.features.attributes))
+
+    def card(self) -> dict[str, Any]:
+        """What a model records of its inputs."""
+        names = ("vocabulary", "encoder", "encoder_id", "image_dim")
+        return {name: getattr(self, name) for name in names}
 
     @classmethod
     def of(cls, roads: Receipt, graphs: Receipt, ablation: str) -> "CityInputs":

@@ -24,11 +24,16 @@ from garner_ray.training.rows import PHOTO_COMPONENTS, fit_basis, gather_rows, r
 from garner_ray.training.settings import TrainSettings
 
 
-def prepare(tasks: Tasks, inputs: CityInputs) -> Receipt:
-    basis = tasks.one("finding principal components", fit_basis, inputs.features)
-    reduced = tasks.map(
-        "reducing features", reduce_shard, inputs.shards, features=inputs.features, basis_file=basis.file("basis")
-    )
+def basis(tasks: Tasks, inputs: CityInputs, others: dict[str, CityInputs]) -> bytes | None:
+    features = {name: other.features for name, other in others.items()}
+    fitted = tasks.one("finding principal components", fit_basis, inputs.features, others=features)
+    return tasks.stage.city.read_bytes(fitted.file("basis"))
+
+
+def prepare(tasks: Tasks, inputs: CityInputs, basis: bytes | None) -> Receipt:
+    assert basis is not None
+    file = tasks.stage.write_bytes("basis", basis, extension="safetensors")
+    reduced = tasks.map("reducing features", reduce_shard, inputs.shards, features=inputs.features, basis_file=file)
     gathered = tasks.map(
         "gathering neighbourhoods",
         gather_rows,
@@ -36,7 +41,7 @@ def prepare(tasks: Tasks, inputs: CityInputs) -> Receipt:
         inputs=inputs,
         reduced=combine(reduced).tables["reduced"],
     )
-    return combine([basis, *gathered])
+    return combine([Receipt(tables={"basis": [file]}), *gathered])
 
 
 def _shape(inputs: CityInputs) -> MultiscaleShape:

@@ -18,7 +18,11 @@ from garner_ray.training.model_file import with_weights
 from garner_ray.training.settings import TrainSettings
 
 
-def prepare(tasks: Tasks, inputs: CityInputs) -> Receipt:
+def basis(tasks: Tasks, inputs: CityInputs, others: dict[str, CityInputs]) -> bytes | None:
+    return None
+
+
+def prepare(tasks: Tasks, inputs: CityInputs, basis: bytes | None) -> Receipt:
     return Receipt()
 
 

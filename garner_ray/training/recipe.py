@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 class Recipe(Protocol):
     """A module. Each function gets what `prepare` returned as `prepared`."""
 
-    def prepare(self, tasks: "Tasks", inputs: CityInputs) -> Receipt: ...
+    def basis(self, tasks: "Tasks", inputs: CityInputs, others: dict[str, CityInputs]) -> bytes | None:
+        """The preprocessing that is fitted to the cities that are trained on, as safetensors."""
+
+    def prepare(self, tasks: "Tasks", inputs: CityInputs, basis: bytes | None) -> Receipt: ...
 
     def new_model(self, inputs: CityInputs) -> Any: ...
 

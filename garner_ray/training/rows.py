@@ -20,14 +20,21 @@ _OWN_PHOTO_SHARE = 0.5
 _BASIS_SHARDS, _BASIS_ROADS = 16, 48_000
 
 
-def _photo_basis(city: CityStore, features: Features) -> dict[str, Array]:
-    """Principal components of an even sample of the roads that have photos."""
+def _photo_sample(city: CityStore, features: Features, most: int) -> Array:
+    """An even sample of the roads that have photos."""
     assert features.pooled is not None
     shards = [shard for shard, file in enumerate(features.pooled) if file.rows]
     shards = shards[:: -(-len(shards) // _BASIS_SHARDS)]
-    step = -(-sum(features.pooled[shard].rows for shard in shards) // _BASIS_ROADS)
-    mean = features.mean_vector(city)
-    sample = np.concatenate([features.appearance(city, shard)[1][::step] - mean for shard in shards]).astype(np.float64)
+    step = -(-sum(features.pooled[shard].rows for shard in shards) // most)
+    # A copy, or the slice would keep its whole shard in memory.
+    return np.concatenate([features.appearance(city, shard)[1][::step].copy() for shard in shards])
+
+
+def _photo_basis(cities: dict[CityStore, Features]) -> dict[str, Array]:
+    """Principal components."""
+    mean = np.mean([features.mean_vector(city) for city, features in cities.items()], axis=0)
+    samples = [_photo_sample(city, features, _BASIS_ROADS // len(cities)) for city, features in cities.items()]
+    sample = (np.concatenate(samples) - mean).astype(np.float64)
     variances, directions = np.linalg.eigh(sample.T @ sample / len(sample))
     variances, directions = variances[::-1][:PHOTO_COMPONENTS].clip(0), directions[:, ::-1][:, :PHOTO_COMPONENTS]
     # An eigenvector's sign is arbitrary, and must not depend on the machine.
@@ -37,17 +44,22 @@ def _photo_basis(city: CityStore, features: Features) -> dict[str, Array]:
     return {"photo_mean": mean, "photo_components": np.ascontiguousarray(directions * scales, dtype=np.float32)}
 
 
-def fit_basis(stage: StageStore, features: Features) -> Receipt:
-    """What centres the attributes and reduces the photo vectors. It becomes part of the model."""
+def _attribute_mean(city: CityStore, features: Features) -> Array:
     shards = range(len(features.attributes))
-    total = sum(features.road_attributes(stage.city, shard).sum(axis=0, dtype=np.float64) for shard in shards)
-    basis = {"attribute_mean": np.asarray(total / shard_starts(features.attributes)[-1], dtype=np.float32)}
-    basis |= _photo_basis(stage.city, features) if features.pooled else {}
+    total = sum(features.road_attributes(city, shard).sum(axis=0, dtype=np.float64) for shard in shards)
+    return np.asarray(total / shard_starts(features.attributes)[-1], dtype=np.float32)
+
+
+def fit_basis(stage: StageStore, features: Features, *, others: dict[str, Features]) -> Receipt:
+    """What centres the attributes and reduces the photo vectors. It becomes part of the model."""
+    cities = {stage.city: features} | {CityStore(stage.city.store, name): other for name, other in others.items()}
+    basis = {"attribute_mean": np.mean([_attribute_mean(*city) for city in cities.items()], axis=0)}
+    basis |= _photo_basis(cities) if features.pooled else {}
     return Receipt(tables={"basis": [stage.write_arrays("basis", **basis)]})
 
 
 def reduce_shard(stage: StageStore, shard: int, *, features: Features, basis_file: StoredFile) -> Receipt:
-    """`[X, C]`, centred and reduced. A road without photos has 0, the city's mean."""
+    """`[X, C]`, centred and reduced. A road without photos has 0, the mean that the model was trained with."""
     basis = stage.city.read_arrays(basis_file)
     parts = [features.road_attributes(stage.city, shard) - basis["attribute_mean"]]
     if features.pooled:

@@ -1,10 +1,15 @@
 from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from garner_ray.section import Section
 
 PAPER_DEFAULTS = {"steps": 2500, "sample_size": 4000, "learning_rate": 0.001}
+
+
+def is_model_file(model: str) -> bool:
+    """Anything else is a city's name."""
+    return model.endswith(".safetensors") or "/" in model
 
 
 class TrainSettings(Section):
@@ -28,6 +33,15 @@ class TrainSettings(Section):
     """Leaves out spectral negatives; then the similarity view too; then the photos too."""
     checkpoint_s: float = Field(default=30, ge=0)
     """Seconds between checkpoints."""
+    model: str | None = None
+    """A city of the store, or a model file, to embed with instead of training (`--model`)."""
+    with_cities: tuple[str, ...] = ()
+    """Other cities of the store to train on as well (`--with-city`)."""
+
+    @field_validator("with_cities", mode="before")
+    @classmethod
+    def _names(cls, given: Any) -> Any:
+        return [name.strip() for name in given.split(",")] if isinstance(given, str) else given
 
     @model_validator(mode="before")
     @classmethod

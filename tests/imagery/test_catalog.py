@@ -57,3 +57,18 @@ def test_a_bare_folder_uses_exif(tmp_path):
     catalog, _ = read_catalog(str(tmp_path))
     assert list(catalog.iloc[0][["lon", "lat"]]) == pytest.approx([-70.26, -33.5])
     assert list(catalog["reason"].fillna("")) == ["", "no EXIF position"]
+
+
+@pytest.mark.parametrize(
+    ("source", "usable", "missing", "first"),
+    [
+        ("global_streetscapes/metadata.csv", 6, 2, None),
+        ("exif_gps", 3, 0, "01.jpg"),
+        ("zensvi/mly_pids.csv", 0, 10, "4181467471904806"),
+        ("zensvi/kv_pids.csv", 0, 6, "1871849321"),
+    ],
+)
+def test_other_tools_real_files(data, source, usable, missing, first):
+    catalog, _ = read_catalog(str(data / "samples" / source))
+    assert (catalog["reason"].isna().sum(), (catalog["reason"] == "missing file").sum()) == (usable, missing)
+    assert first in (None, catalog["image_id"].iloc[0])

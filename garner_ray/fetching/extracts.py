@@ -1,0 +1,114 @@
+"""Geofabrik's OSM extracts: the smallest that covers an area, downloaded once for all the cities of a store."""
+
+import hashlib
+import json
+import logging
+import re
+from pathlib import Path
+
+import filelock
+import platformdirs
+import shapely
+import shapely.geometry
+
+from garner_ray.errors import GarnerError
+from garner_ray.fetching.web import Client, PassingError, RefusedError, chunks, expecting, origin, service_url
+from garner_ray.progress import Progress
+from garner_ray.store import files
+from garner_ray.store.manifest import checksum
+
+log = logging.getLogger(__name__)
+
+CACHE = ".cache"
+# An extract's outline is drawn by hand, and may shave a sliver off a border that it follows.
+_COVERED_SHARE = 0.999
+
+
+def _smallest_covering(client: Client, store: str, area: shapely.Geometry) -> tuple[str, str]:
+    """Its id and its address."""
+    cached = f"{store}/{CACHE}/geofabrik-{checksum(client.base.encode())[:8]}.json"
+    with expecting("Geofabrik"):
+        is_cached = files.info(cached) is not None
+        index = json.loads(files.read(cached)) if is_cached else client.json(f"{client.base}/index-v1.json")
+        covering = []
+        for extract in index["features"]:
+            outline = shapely.make_valid(shapely.geometry.shape(extract["geometry"]))
+            if outline.intersection(area).area >= _COVERED_SHARE * area.area:
+                covering.append((outline.area, str(extract["properties"]["id"]), extract["properties"]["urls"]["pbf"]))
+    if not is_cached:
+        files.write(cached, json.dumps(index).encode())
+    if not covering:
+        raise GarnerError(
+            f"No OSM extract covers the area {shapely.bounds(area).round(4).tolist()}. Check that it is given as "
+            "west, south, east, north; or give a map file with --roads."
+        )
+    return min(covering)[1:]
+
+
+def _download_rest(client: Client, url: str, partial: Path) -> None:
+    """Goes on from the end of `partial`, if the server still has the version that it is a part of."""
+    version = partial.with_suffix(".version")
+    have = partial.stat().st_size if partial.exists() and version.exists() else 0
+    headers = {"Range": f"bytes={have}-", "If-Range": version.read_text()} if have and version.read_text() else {}
+    try:
+        response = client.open(url, None, **headers, **{"Accept-Encoding": "identity"})
+    except RefusedError as error:
+        if error.status != 416:
+            raise
+        partial.unlink()
+        raise PassingError("the part on disk is too long") from None
+    with response:
+        if response.status_code != 206:
+            have = 0
+            partial.write_bytes(b"")
+            tag = response.headers.get("ETag", "W/")
+            version.write_text(response.headers.get("Last-Modified", "") if tag.startswith("W/") else tag)
+        total = have + int(response.headers.get("Content-Length", 0))
+        with partial.open("ab") as file, Progress("downloading the map", total >> 20, "MiB") as progress:
+            for chunk in chunks(response):
+                file.write(chunk)
+                progress.set(file.tell() >> 20)
+
+
+def _check(client: Client, url: str, partial: Path) -> None:
+    with partial.open("rb") as file:
+        is_whole = b"OSMHeader" in file.read(32)
+        file.seek(0)
+        digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+    try:
+        is_whole &= client.read(f"{url}.md5").startswith(digest.encode())
+    except RefusedError:
+        log.info(f"{origin(url)} has no checksum for the extract")
+    if not is_whole:
+        partial.unlink()
+        raise GarnerError(
+            f"What {origin(url)} sent is not the whole OSM extract: it may have been replaced meanwhile. "
+            "Run the command again."
+        )
+
+
+def fetch_extract(store: str, area: shapely.Geometry) -> str:
+    """Its path below the store."""
+    client = Client(service_url("geofabrik", "https://download.geofabrik.de"), requests_per_s=10)
+    name, url = _smallest_covering(client, store, area)
+    path = f"{CACHE}/{re.sub(r'[^a-z0-9]+', '-', name.lower())[:100]}.osm.pbf"
+    if files.info(target := f"{store}/{path}"):
+        return path
+    # S3 cannot append, so the part waits on this machine's disk.
+    folder = platformdirs.user_cache_path("garner-ray") if files.is_s3(store) else Path(store, CACHE)
+    partial = folder / f"{checksum(url.encode())}.partial"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(partial.with_suffix(".lock")):
+            if not files.info(target):
+                log.info(f"Downloading the OSM extract {name!r} from {origin(url)}")
+                client.retrying(url, lambda: _download_rest(client, url, partial))
+                _check(client, url, partial)
+                files.move_in(partial, target)
+                partial.with_suffix(".version").unlink()
+    except OSError as error:
+        raise GarnerError(
+            f"Cannot write in {folder}: {error.strerror}. Make room there, then run the command again: "
+            "the download goes on from where it was."
+        ) from None
+    return path

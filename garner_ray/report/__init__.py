@@ -1,0 +1,1 @@
+"""`garner report`: one HTML file with a map, which works offline."""
