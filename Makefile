@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FAISS_GPU := faiss-gpu==1.15.1
 
-.PHONY: install install-gpu demo test chaos quality bench scale lint constraints
+.PHONY: install install-gpu demo test chaos quality uses bench scale lint constraints
 
 install: .venv/installed
 
@@ -30,6 +30,9 @@ chaos: install
 # DATA is a folder laid out as docs/evaluation.md says.
 quality: install
 	$(BIN)/python -m benchmarks.quality $(DATA)
+
+uses: install
+	$(BIN)/python -m benchmarks.uses $(DATA)
 
 bench: install
 	$(BIN)/python -m benchmarks $(DATA)

@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+from garner_ray.cli.parser import build_parser
 from garner_ray.config import Settings
 
 ROOT = Path(__file__).parents[1]
@@ -24,3 +25,10 @@ def test_links_lead_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
                 assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], page
+
+
+def test_every_command_and_option_is_documented():
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    for name, command in build_parser()._subparsers._group_actions[0].choices.items():
+        for word in {name, *re.findall(r"--[\w-]+", command.format_usage())}:
+            assert re.search(rf"(`|garner | ){word}\b", pages), word

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from garner_ray import config, freshness
-from garner_ray.cli.arguments import stored_city
+from garner_ray.cli.arguments import choices_of, stored_city
 from garner_ray.cli.summaries import Summary
 from garner_ray.errors import GarnerError
 from garner_ray.evaluation.presentation import METRIC_NAMES, markdown_table
@@ -24,9 +24,10 @@ _SHOWN = {"score": "{:.3f}", "distance_m": "{:,.0f}", "name": "{}", "highway": "
 
 def _finished_city(arguments: Namespace, stage: str = "train") -> CityStore:
     city = stored_city(arguments)
+    settings = config.resolve(config.remembered(city) | choices_of(arguments))
     # The sources may be out of reach here, which must not keep anyone from the results.
     with suppress(GarnerError), files.impatient():
-        state = freshness.city_states(city, config.resolve(config.remembered(city)), stage)[stage]
+        state = freshness.city_states(city, settings, stage)[stage]
         if state.name == "out of date":
             log.warning(f"This is the last finished result, and it is out of date: {state.why}")
     return city

@@ -53,8 +53,7 @@ def _value_column(names: list[str], spellings: Collection[str], label: str) -> s
 def _join(table: pa.Table, keys: dict[str, pa.ChunkedArray], rows: Array, label: str) -> pd.DataFrame:
     for name in keys:
         refuse_rounded_ids(table[name], label)
-    # A column of ids with gaps comes out of pandas as floats.
-    theirs = pa.table({name: pc.replace_substring_regex(table[name], r"^(-?[0-9]+)[.,]0+$", r"\1") for name in keys})
+    theirs = pa.table({name: columns.whole_numbers(table[name]) for name in keys})
     ours = pa.table({name: values.cast(pa.string()) for name, values in keys.items()}).to_pandas().assign(row=rows)
     return theirs.to_pandas().dropna().rename_axis("entry").reset_index().merge(ours, on=list(keys))
 
@@ -121,6 +120,8 @@ def read_labels(uri: str, roads: pa.Table, spellings: Collection[str]) -> Labels
             needs = "road_id; or u and v; or osm_way_id; or lon and lat"
             table = read_local_table(path, label=uri, is_header=_is_header, needs=needs)
             column, pairs = _value_column(table.column_names, spellings, uri), _pairs(table, roads, uri)
+            if table[column].null_count == len(table):
+                raise GarnerError(f"{uri}: the column {column} is empty. Export it again with its values.")
             values = table[column].take(pairs["entry"].to_numpy(np.int64)).to_pandas().set_axis(pairs["row"]).dropna()
             labels = Labels(values, column, len(table) - pairs["entry"].nunique())
     if not len(labels.values):
@@ -147,9 +148,12 @@ def labels_by_id(given: pd.Series, roads: pa.Table) -> Labels:
 
 
 def as_classes(labels: Labels) -> pd.Series:
-    """One for each road: its commonest. Spellings that differ only in case are one class."""
-    votes = labels.values.rename("value").rename_axis("row").reset_index()
-    spelling = votes["value"].groupby(votes["value"].str.casefold()).transform("min")
+    """One for each road: its commonest. Spellings that differ only in case, width or a full stop are one class."""
+    # `none` may be a class, as it is of OSM's sidewalks.
+    given = labels.values[~labels.values.str.fullmatch(r"#?n/a|nan|null", case=False)]
+    votes = given.rename("value").rename_axis("row").reset_index()
+    plain = votes["value"].str.normalize("NFKC").str.casefold().str.rstrip(".")
+    spelling = votes["value"].groupby(plain).transform("min")
     counts = votes.assign(value=spelling).groupby(["row", "value"]).size().sort_values(ascending=False, kind="stable")
     return counts.reset_index().drop_duplicates("row").set_index("row")["value"].sort_index()
 

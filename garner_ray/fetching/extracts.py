@@ -12,7 +12,16 @@ import shapely
 import shapely.geometry
 
 from garner_ray.errors import GarnerError
-from garner_ray.fetching.web import Client, PassingError, RefusedError, chunks, expecting, origin, service_url
+from garner_ray.fetching.web import (
+    Client,
+    PassingError,
+    RefusedError,
+    UnreachableError,
+    chunks,
+    expecting,
+    origin,
+    service_url,
+)
 from garner_ray.progress import Progress
 from garner_ray.store import files
 from garner_ray.store.manifest import checksum
@@ -48,14 +57,14 @@ def _smallest_covering(client: Client, store: str, area: shapely.Geometry) -> tu
 def _download_rest(client: Client, url: str, partial: Path) -> None:
     """Goes on from the end of `partial`, if the server still has the version that it is a part of."""
     version = partial.with_suffix(".version")
-    have = partial.stat().st_size if partial.exists() and version.exists() else 0
+    have = partial.stat().st_size if version.exists() else 0
     headers = {"Range": f"bytes={have}-", "If-Range": version.read_text()} if have and version.read_text() else {}
     try:
         response = client.open(url, None, **headers, **{"Accept-Encoding": "identity"})
     except RefusedError as error:
         if error.status != 416:
             raise
-        partial.unlink()
+        partial.write_bytes(b"")
         raise PassingError("the part on disk is too long") from None
     with response:
         if response.status_code != 206:
@@ -68,6 +77,18 @@ def _download_rest(client: Client, url: str, partial: Path) -> None:
             for chunk in chunks(response):
                 file.write(chunk)
                 progress.set(file.tell() >> 20)
+
+
+def _download(client: Client, url: str, partial: Path) -> None:
+    """A large extract takes longer than a request is retried for, so every gain renews the patience."""
+    partial.touch()
+    while True:
+        had = partial.stat().st_size
+        try:
+            return client.retrying(url, lambda: _download_rest(client, url, partial))
+        except UnreachableError:
+            if partial.stat().st_size <= had:
+                raise
 
 
 def _check(client: Client, url: str, partial: Path) -> None:
@@ -102,7 +123,7 @@ def fetch_extract(store: str, area: shapely.Geometry) -> str:
         with filelock.FileLock(partial.with_suffix(".lock")):
             if not files.info(target):
                 log.info(f"Downloading the OSM extract {name!r} from {origin(url)}")
-                client.retrying(url, lambda: _download_rest(client, url, partial))
+                _download(client, url, partial)
                 _check(client, url, partial)
                 files.move_in(partial, target)
                 partial.with_suffix(".version").unlink()

@@ -73,8 +73,10 @@ def _find_by_id(catalog: pd.DataFrame, folder: str, photos: Collection[str]) -> 
         by_stem[stem].append((stem, f"{folder}/{name}"))
         if view := re.fullmatch(r"(.+)_(0|90|180|270)", stem):
             by_point[view[1]].append((stem, f"{folder}/{name}"))
+    digits = columns.whole_numbers(pa.chunked_array([pa.array(catalog["image_id"], pa.string())])).to_pylist()
     found: list[list[tuple[str, str | None]]] = [
-        by_stem.get(name, [])[:1] or by_point.get(name) or [(name, None)] for name in catalog["image_id"]
+        (by_stem.get(name) or by_stem.get(plain, []))[:1] or by_point.get(name) or by_point.get(plain) or [(name, None)]
+        for name, plain in zip(catalog["image_id"], digits, strict=True)
     ]
     catalog = catalog.loc[catalog.index.repeat([len(views) for views in found])].reset_index(drop=True)
     ids, paths = zip(*(view for views in found for view in views), strict=True)

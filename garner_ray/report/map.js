@@ -44,6 +44,8 @@ const colourings = {
 const canvas = element("map"), context = canvas.getContext("2d");
 // The streets are drawn here once the view rests. While it moves, this picture is only shifted and scaled.
 const still = { canvas: document.createElement("canvas"), view: null, timer: 0 };
+// Kept here, since asking the canvas for every point would take most of the drawing time.
+let size = canvas.getBoundingClientRect();
 let view = { x: 0, y: 0, scale: 1 }, colouring = colourings.embedding, chosen = -1, alikes = [];
 
 // Geometry
@@ -59,12 +61,12 @@ function boundsOf(first, end) {
 
 const boxes = Array.from({ length: count }, (_, street) => boundsOf(starts[street], starts[street + 1]));
 const toScreen = (x, y) => [
-  canvas.clientWidth / 2 + (x - view.x) * view.scale,
-  canvas.clientHeight / 2 - (y - view.y) * view.scale,
+  size.width / 2 + (x - view.x) * view.scale,
+  size.height / 2 - (y - view.y) * view.scale,
 ];
 const toMetres = (left, top) => [
-  view.x + (left - canvas.clientWidth / 2) / view.scale,
-  view.y - (top - canvas.clientHeight / 2) / view.scale,
+  view.x + (left - size.width / 2) / view.scale,
+  view.y - (top - size.height / 2) / view.scale,
 ];
 
 function middleOf(street) {
@@ -110,7 +112,7 @@ function trace(path, street) {
 }
 
 function cleared(target) {
-  [target.width, target.height] = [canvas.clientWidth, canvas.clientHeight].map((side) => Math.max(1, side * devicePixelRatio));
+  [target.width, target.height] = [size.width, size.height].map((side) => Math.max(1, side * devicePixelRatio));
   const pen = target.getContext("2d");
   pen.scale(devicePixelRatio, devicePixelRatio);
   return pen;
@@ -118,7 +120,7 @@ function cleared(target) {
 
 function drawStreets() {
   const pen = cleared(still.canvas), paths = [];
-  const [west, north] = toMetres(0, 0), [east, south] = toMetres(canvas.clientWidth, canvas.clientHeight);
+  const [west, north] = toMetres(0, 0), [east, south] = toMetres(size.width, size.height);
   boxes.forEach((box, street) => {
     if (box[0] <= east && box[2] >= west && box[1] <= north && box[3] >= south) {
       trace((paths[colouring.groups[street]] ??= new Path2D()), street);
@@ -168,11 +170,11 @@ function moveTo(next) {
 }
 
 function fit([west, south, east, north]) {
-  const scale = Math.min(canvas.clientWidth / (east - west + 50), canvas.clientHeight / (north - south + 50));
+  const scale = Math.min(size.width / (east - west + 50), size.height / (north - south + 50));
   moveTo({ x: (west + east) / 2, y: (south + north) / 2, scale: 0.92 * scale });
 }
 
-function zoomBy(factor, left = canvas.clientWidth / 2, top = canvas.clientHeight / 2) {
+function zoomBy(factor, left = size.width / 2, top = size.height / 2) {
   const [x, y] = toMetres(left, top);
   factor = Math.min(factor, 20 / view.scale);
   moveTo({ x: x - (x - view.x) / factor, y: y - (y - view.y) / factor, scale: view.scale * factor });
@@ -181,11 +183,11 @@ function zoomBy(factor, left = canvas.clientWidth / 2, top = canvas.clientHeight
 // Look-alikes
 
 function cosinesWith(street) {
-  const size = data.steps.length, weights = Float32Array.from(data.steps, (step) => step * step);
-  const own = components.subarray(street * size, (street + 1) * size), cosines = new Float32Array(count);
+  const width = data.steps.length, weights = Float32Array.from(data.steps, (step) => step * step);
+  const own = components.subarray(street * width, (street + 1) * width), cosines = new Float32Array(count);
   for (let other = 0, at = 0; other < count; other++) {
     let squared = 0;
-    for (let i = 0; i < size; i++, at++) squared += weights[i] * (components[at] - own[i]) * (components[at] - own[i]);
+    for (let i = 0; i < width; i++, at++) squared += weights[i] * (components[at] - own[i]) * (components[at] - own[i]);
     cosines[other] = 1 - squared / 2;
   }
   return cosines;
@@ -285,7 +287,10 @@ element("find").onsubmit = (event) => {
   if (chosen >= 0) centreOn(chosen);
   else if (query) element("chosen").textContent = `No street is called “${query}”.`;
 };
-window.onresize = drawStreets;
+window.onresize = () => {
+  size = canvas.getBoundingClientRect();
+  drawStreets();
+};
 
 fit(wholeCity);
 colourBy(document.querySelector("#colouring :checked").value);

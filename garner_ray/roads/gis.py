@@ -29,7 +29,7 @@ _OTHER_NAMES = {
 def _as_text(value: object) -> str | None:
     if isinstance(value, str) and value.startswith(("['", '["', '[ "')) and len(value) < _LONGEST_LIST_TEXT:
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            value = ast.literal_eval(value)
+            value = ast.literal_eval(value.replace("\xa0", " "))
     if isinstance(value, list | tuple | np.ndarray):
         return ";".join(sorted(set(filter(None, map(_as_text, value))))) or None
     if value is None or pd.isna(value):

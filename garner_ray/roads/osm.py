@@ -43,7 +43,9 @@ def _read_ways(file: osmium.io.File, network: Network) -> Ways:
         if way.id in ids or not belongs(get, network):
             continue
         ids[way.id] = None
-        tags.append(tuple(map(get, TAGS)))
+        values = tuple(map(get, TAGS))
+        # OSMnx writes `nan` for a tag that a way lacks.
+        tags.append(tuple(None if value == "nan" else value for value in values) if "nan" in values else values)
         directions.append(0 if network == "walk" else travel_direction(get("oneway"), get("junction")))
         sizes.append(len(way.nodes))
         for node in way.nodes:

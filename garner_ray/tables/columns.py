@@ -38,6 +38,13 @@ def numbers(column: pa.ChunkedArray) -> Array:
     return np.array(readable.cast(pa.float64()).to_numpy(zero_copy_only=False))
 
 
+def whole_numbers(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Ids that were formatted as numbers, as plain digits: `41,542,771` and `41542771.0`. Other text is untouched."""
+    column = pc.replace_substring_regex(column, r"^(-?[0-9]+)[.,]0{1,2}$|^(-?[0-9]{4,})[.,]0+$", r"\1\2")
+    is_grouped = pc.match_substring_regex(column, r"^-?[1-9][0-9]{0,2}([,.' \x{a0}\x{202f}][0-9]{3})+$")
+    return pc.if_else(is_grouped, pc.replace_substring_regex(column, "[^-0-9]", ""), column)
+
+
 def degrees(column: pa.ChunkedArray) -> Array:
     """Like `numbers`, and also reads a hemisphere: `0.12 W` is -0.12."""
     text = pc.replace_substring_regex(column, r"^(?:[NE]([^+-]+)|([^+-]+)[NE])$", r"\1\2")

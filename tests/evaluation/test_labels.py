@@ -1,4 +1,6 @@
 import geopandas as gpd
+import pandas as pd
+import pyarrow as pa
 import pytest
 import shapely
 
@@ -7,6 +9,7 @@ from garner_ray.evaluation import labels
 from garner_ray.roads.describe import describe_roads
 from garner_ray.roads.read import read_roads
 from garner_ray.roads.settings import RoadSettings
+from garner_ray.tables import columns
 from tests.made_up import write_osm
 
 # Two streets a kilometre apart, and a block that ends 11 m from the first.
@@ -49,6 +52,7 @@ def test_each_way_of_naming_roads(tmp_path, roads, text, expected):
         ("street,speed\nHigh,1\n", "needs a header row with road_id"),
         ("u,v,a,b\n1,2,3,4\n", "needs a column of values"),
         ("u,v,speed\n8,9,1\n", "Nothing in"),
+        ("u,v,speed\n1,2,\n", "speed is empty"),
         ("u,v,speed\n1,2,fast\n", "'fast' is not a number"),
         ('u,v,speed\n1,2,"1,234"\n', "decimals or thousands"),
     ],
@@ -56,6 +60,27 @@ def test_each_way_of_naming_roads(tmp_path, roads, text, expected):
 def test_unusable_tables_name_the_cause(tmp_path, roads, text, message):
     with pytest.raises(GarnerError, match=message):
         speeds(tmp_path, roads, text)
+
+
+def test_ids_that_were_formatted_as_numbers_are_plain_digits():
+    typed = [
+        "41,542,771",
+        "41.542.771",
+        "41\xa0542\xa0771",
+        "41542771.0",
+        "41542771,000",
+        "1,000",
+        "007",
+        "1_2_0",
+        "1.5",
+    ]
+    plain = columns.whole_numbers(pa.chunked_array([typed])).to_pylist()
+    assert plain == ["41542771"] * 5 + ["1000", "007", "1_2_0", "1.5"]
+
+
+def test_spellings_of_a_class_are_one_and_gaps_are_none():
+    typed = pd.Series(["Shop", "shop.", "\uff53hop", "#N/A", "none"])
+    assert labels.as_classes(labels.Labels(typed, "class", 0)).to_dict() == {0: "Shop", 1: "Shop", 2: "Shop", 4: "none"}
 
 
 def test_land_use_labels_the_roads_beside_it(tmp_path, roads):

@@ -44,7 +44,7 @@ def test_a_place_name_becomes_embeddings_through_interrupted_downloads(
 
     with monkeypatch.context() as impatient:
         impatient.setenv("GARNER_WEB_PATIENCE_S", "0")
-        services.faults["extract"] = [cut_off]
+        services.faults["extract"] = [cut_off, status(503)]
         assert "finished work is kept" in garner(*command, fails=True)
     services.faults |= {"extract": [cut_off], "picture": [cut_off, status(429)]}
     stages = garner(*command)["stages"]
@@ -54,7 +54,7 @@ def test_a_place_name_becomes_embeddings_through_interrupted_downloads(
         for kind, request, _ in services.requests
         if kind == "extract"
     ]
-    assert starts[0] == 0 < starts[1] < starts[2] < len(EXTRACT)
+    assert starts[0] == 0 < starts[1] == starts[2] < starts[3] < len(EXTRACT)
     city = CityStore(str(tmp_path), "kluuvi")
     embeddings = table_of(city, "embeddings")
     assert set(embeddings["road_id"].to_pylist()) == set(everything["road_id"][shapely.intersects(DISTRICT, lines)])

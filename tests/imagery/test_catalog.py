@@ -34,7 +34,7 @@ def test_unusable_rows_get_a_reason_and_ids_stay_text(tmp_path):
 
 def test_a_table_without_paths_finds_files_by_id(tmp_path):
     names = ["out/batch_1/5.png", "SVI/North/7_0.png", "SVI/East/7_90.png"]
-    catalog = catalog_of(tmp_path, "id,lon,lat,is_pano,city_lat\n5,1,2,True,9\n7,3,4,,9\n8,5,6,,9\n", *names)
+    catalog = catalog_of(tmp_path, "id,lon,lat,is_pano,city_lat\n5.0,1,2,True,9\n7,3,4,,9\n8,5,6,,9\n", *names)
     assert list(catalog["image_id"]) == ["5", "7_90", "7_0", "8"]
     assert list(catalog["lat"]) == [2, 4, 4, 6]
     assert list(catalog["reason"].fillna("")) == ["", "", "", "missing file"]

@@ -71,3 +71,10 @@ def test_bad_files_give_their_reason():
     for data, reason in cases.items():
         with pytest.raises(BadPictureError, match=reason):
             decode(data, FRAMING)
+
+
+def test_a_real_turned_photo_matches_its_upright_twin(data):
+    upright, turned = (
+        decode((data / f"samples/exif_orientation/landscape_{number}.jpg").read_bytes(), FRAMING) for number in (1, 6)
+    )
+    assert np.corrcoef(upright.ravel(), turned.ravel())[0, 1] > 0.9

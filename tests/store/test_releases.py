@@ -1,0 +1,40 @@
+"""Stores that a release wrote. They are never written again: a new format version adds one of its own.
+
+`format-1.tar.gz` holds a synthetic town, from `street_grid(5)` and 60 random image vectors, and `expected.npz`,
+which `garner export` wrote from it at the time.
+"""
+
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from garner_ray import open_city
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*.tar.gz")), ids=lambda path: path.name)
+def store(request, tmp_path):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def test_an_old_store_opens_whole_and_needs_no_work(garner, store):
+    assert not any(stage["ran"] for stage in garner("run", "--store", store, "--city", "town")["stages"].values())
+    city, expected = open_city("town", store), np.load(store / "expected.npz")
+    assert list(city.embeddings()["road_id"]) == list(expected["road_id"])
+    np.testing.assert_array_equal(city.vectors(), expected["embedding"])
+    assert garner("export", "--store", store, "--table", "images", "--out", store / "images.csv")["rows"] == 60
+    for table in ("roads", "matches", "cells", "graph"):
+        name = "graph.npz" if table == "graph" else f"{table}.parquet"
+        assert garner("export", "--store", store, "--table", table, "--out", store / name)["rows"] > 0
+
+
+def test_an_old_model_gives_the_embeddings_that_it_gave(garner, ray_session, store):
+    shutil.copytree(store / "town", store / "twin", ignore=shutil.ignore_patterns("train"))
+    garner("train", "--store", store, "--city", "twin", "--model", "town")
+    np.testing.assert_allclose(
+        open_city("twin", store).vectors(), np.load(store / "expected.npz")["embedding"], atol=1e-5
+    )
