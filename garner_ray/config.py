@@ -89,8 +89,13 @@ def checked(choices: Choices, *, folder: str = ".") -> Choices:
         choices["train.model"] = files.absolute(choices["train.model"], folder)
     if choices.get("images.source") or choices.get("fetch.source"):
         choices.setdefault("images.enabled", True)
-    # A new map file is taken whole, unless an area comes with it.
-    return _without_alternatives(dict.fromkeys(_AREAS if choices.get("roads.source") else ()) | choices)
+    return _without_alternatives(choices)
+
+
+def layered(*layers: Choices) -> Choices:
+    """One command's choices. Later layers win, and a new map file is taken whole unless an area comes with it."""
+    choices = {name: value for layer in layers for name, value in layer.items()}
+    return dict.fromkeys(_AREAS if choices.get("roads.source") else ()) | choices
 
 
 def _without_alternatives(choices: Choices) -> Choices:

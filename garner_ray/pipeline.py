@@ -144,8 +144,8 @@ class Pipeline:
         with suppress(GarnerError), files.impatient():
             failed = [f"{stage}." for stage in COMMANDS if stage not in finished and city.stage(stage).manifest()]
             # The two ways to get photos replace each other, so a new source and its fetching stand or fall together.
-            if "images." in failed:
-                failed.append("fetch.")
+            if {"images.", "fetch."} & set(failed):
+                failed += ["images.", "fetch."]
             kept = {name: value for name, value in choices.items() if not name.startswith(tuple(failed))}
             config.remember(city, before | kept)
 

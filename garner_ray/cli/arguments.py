@@ -19,7 +19,7 @@ def choices_of(arguments: Namespace) -> config.Choices:
         if options.get(name) and options.get("images.enabled") is False:
             raise GarnerError(f"{flag} and --no-images contradict each other. Give one of them.")
     from_file = config.from_file(arguments.config) if arguments.config else {}
-    return from_file | config.from_assignments(arguments.set) | config.checked(options)
+    return config.layered(from_file, config.from_assignments(arguments.set), config.checked(options))
 
 
 def city_name(arguments: Namespace, choices: config.Choices) -> str | None:

@@ -19,7 +19,7 @@ _LARGEST_STEP = 32
 def without_fine_scans(data: bytes, picture: JpegImageFile) -> bytes:
     """`picture` is `data`, just opened. A file with no proper end is left as it is, for the decoder to refuse."""
     assert picture.fp is not None
-    step = max(picture.quantization[0][place] for place in _COARSE_PLACES)
+    step = max(picture.quantization[min(picture.quantization)][place] for place in _COARSE_PLACES)
     at = data.rfind(_START_OF_SCAN, 0, picture.fp.tell())
     kept = [data[:at]]
     while not data.startswith(_END_OF_IMAGE, at):

@@ -6,6 +6,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from garner_ray.cli.arguments import choices_of
+from garner_ray.cli.parser import parse
+from garner_ray.config import lasting
 from tests.made_up import copy_of, town_options
 
 ROAD_COLUMNS = {"road_id", "u", "v", "highway", "oneway", "lanes", "maxspeed_kph", "length_m", "h3", "geometry"}
@@ -54,6 +57,25 @@ def test_a_config_file_gives_way_to_options(garner, trained, tmp_path):
     options = ["status", "--store", trained.store, "--city", "town", "--config", tmp_path / "garner.toml"]
     assert garner(*options)["stages"]["train"]["why"] == "steps changed"
     assert garner(*options, "--set", "train.steps=20")["stages"]["train"]["state"] == "done"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["--roads", "/b"], {"roads.source": "/b", "fetch.source": "panoramax"}),
+        (
+            ["--roads", "/b", "--set", "roads.place=Y"],
+            {"roads.source": "/b", "roads.place": "Y", "fetch.source": "panoramax"},
+        ),
+        (
+            ["--bbox", "-2,1,3,4", "--images", "/c"],
+            {"roads.bbox": "-2.0,1.0,3.0,4.0", "images.source": "/c", "images.enabled": True},
+        ),
+    ],
+)
+def test_a_new_choice_replaces_the_alternatives_that_a_city_remembers(arguments, expected):
+    remembered = {"roads.place": "X", "fetch.source": "panoramax"}
+    assert lasting(remembered | choices_of(parse(["run", *arguments]))) == expected
 
 
 def test_old_embeddings_stay_whole_while_the_roads_are_redone(garner, trained, tmp_path):
