@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP_INSTALL ?= $(BIN)/pip install
 FAISS_GPU := faiss-gpu==1.15.1
 
 .PHONY: install install-gpu demo test chaos quality uses bench scale lint constraints
@@ -9,7 +10,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "garner-ray needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,dgl]'
+	$(PIP_INSTALL) --quiet --constraint constraints.txt --editable '.[dev,dgl]'
 	@# The two FAISS packages own the same files, so a machine that had the GPU one gets it back alone.
 	@if $(BIN)/pip show --quiet faiss-gpu 2>/dev/null; then $(MAKE) --old-file=$@ install-gpu; fi
 	@touch $@
