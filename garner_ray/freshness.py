@@ -82,6 +82,7 @@ def _source_inputs(stage: str, settings: Settings) -> dict[str, str | None]:
 
 def stage_inputs(city: CityStore, stage: str, settings: Settings, earlier: dict[str, Manifest]) -> dict[str, Any]:
     """Everything that the result depends on. A source that is not there is None."""
+    # `files_given` tells a file that was never chosen from one that is out of reach.
     own = {
         "roads": settings.roads.model_dump(exclude={"source", "boundary"})
         | {"files_given": [name for name in ("source", "boundary") if getattr(settings.roads, name)]},

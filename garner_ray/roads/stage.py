@@ -36,5 +36,5 @@ def prepare_roads(tasks: Tasks, settings: RoadSettings, source_id: str | None) -
     result = combine([*shards, topology, Receipt(counts=read.counts)])
     result.counts["length_km"] = round(result.counts["length_km"], 1)
     result.facts["area"] = sorted({cell for shard in shards for cell in shard.facts["area"]})
-    result.facts |= {"extract": extract}
+    result.facts["extract"] = extract
     return result

@@ -41,8 +41,8 @@ def _fit_once(tasks: Tasks, job: Job, cluster: Cluster) -> Receipt:
 def _other_cities(city: CityStore, settings: TrainSettings, inputs: CityInputs) -> dict[str, CityInputs]:
     others = {}
     for name in settings.with_cities:
-        results = (finished(CityStore(city.store, name), stage) for stage in ("roads", "graphs"))
-        others[name] = CityInputs.of(next(results), next(results), settings.ablation)
+        other = CityStore(city.store, name)
+        others[name] = CityInputs.of(finished(other, "roads"), finished(other, "graphs"), settings.ablation)
         require_same_inputs(others[name].card(), inputs.card(), name, city.name)
     return others
 
