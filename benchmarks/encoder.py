@@ -50,7 +50,8 @@ def measure(name: str = RESNET, photos: Sequence[bytes] = ()) -> Iterator[Result
 
     vectors = [torch.tensor(encoder.encode(np.stack(way()))) for way in (reduced, full)]
     cosine = torch.cosine_similarity(vectors[0], vectors[1]).min().item()
-    ours, peer = (seconds(way, 9) / len(photos) for way in (reduced, full))
+    # In turns, so that a slow moment of the machine weighs on both.
+    ours, peer = np.median([[seconds(way) for way in (reduced, full)] for _ in range(21)], axis=0) / len(photos)
     result = faster(
         f"Decoding a {kind} 2048-pixel JPEG, against PIL in full; lowest cosine {cosine:.4f}", ours, peer, 2.5
     )

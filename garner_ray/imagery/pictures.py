@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from garner_ray.arrays import Array
-from garner_ray.imagery.scans import without_fine_scans
+from garner_ray.imagery.scans import without_last_bit
 
 MAX_PIXELS = 160_000_000
 MAX_FILE_BYTES = 256 << 20
@@ -63,6 +63,12 @@ def _upright_rgb(picture: Image.Image, least_side: int) -> Image.Image:
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
+def _placed(size: tuple[int, int], framing: Framing) -> tuple[int, int, int, int]:
+    """The width and height that a picture is scaled to, and the left and top of its middle there."""
+    width, height = (framing.scaled if framing.squash else int(framing.scaled * side / min(size)) for side in size)
+    return width, height, round((width - framing.size) / 2), round((height - framing.size) / 2)
+
+
 def _frame(picture: Image.Image, framing: Framing) -> Array:
     """Gives the same pixels as torchvision's Resize and CenterCrop, which the encoders were trained with."""
     short = min(picture.size)
@@ -70,10 +76,22 @@ def _frame(picture: Image.Image, framing: Framing) -> Array:
         width, height = (min(side, _MAX_ASPECT * short) for side in picture.size)
         left, top = (picture.width - width) // 2, (picture.height - height) // 2
         picture = picture.crop((left, top, left + width, top + height))
-    width, height = (framing.scaled if framing.squash else int(framing.scaled * side / short) for side in picture.size)
+    width, height, left, top = _placed(picture.size, framing)
     scaled = picture.resize((width, height), Image.Resampling[framing.interpolation.upper()])
-    left, top = round((width - framing.size) / 2), round((height - framing.size) / 2)
     return np.asarray(scaled)[top : top + framing.size, left : left + framing.size]
+
+
+def _frame_reduced(picture: Image.Image, whole: tuple[int, int], orientation: int, framing: Framing) -> Array:
+    """The same cut as of the `whole` size, since reducing rounds the sides up. Only the middle is scaled."""
+    width, height, left, top = _placed(whole, framing)
+    reduction = round(whole[0] / picture.width)
+    x, y = whole[0] / reduction / width, whole[1] / reduction / height
+    # Turning upright can bring the rounded edge to the left, or to the top.
+    start_x = left * x + (picture.width - whole[0] / reduction) * (orientation in (2, 3, 6, 7))
+    start_y = top * y + (picture.height - whole[1] / reduction) * (orientation in (3, 4, 7, 8))
+    middle = (start_x, start_y, start_x + framing.size * x, start_y + framing.size * y)
+    size, resampling = (framing.size, framing.size), Image.Resampling[framing.interpolation.upper()]
+    return np.asarray(picture.resize(size, resampling, middle))
 
 
 @cache
@@ -108,16 +126,20 @@ def decode(data: bytes, framing: Framing, *, is_panorama: bool | None = None) ->
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
+            whole = picture.size[::-1] if orientation in (5, 6, 7, 8) else picture.size
             if is_panorama is None:
-                turned = picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-                width, height = picture.size[::-1] if turned else picture.size
-                is_panorama = abs(width / height - 2) < 0.01
-            is_large = min(picture.size) >= 4 * (2 * framing.size if is_panorama else framing.scaled)
+                is_panorama = abs(whole[0] / whole[1] - 2) < 0.01
+            is_large = min(whole) >= 4 * (2 * framing.size if is_panorama else framing.scaled)
             if is_large and isinstance(picture, JpegImageFile) and picture.info.get("progressive"):
-                picture = open_picture(without_fine_scans(data, picture))
+                picture = open_picture(without_last_bit(data, picture))
             # Half as much again as is needed, so that the encoder's own filter does the last of the scaling.
             picture = _upright_rgb(picture, 2 * framing.size if is_panorama else framing.scaled * 3 // 2)
-            return _panorama_views(picture, framing.size) if is_panorama else _frame(picture, framing)[None]
+            if is_panorama:
+                return _panorama_views(picture, framing.size)
+            if min(picture.size) < min(whole):
+                return _frame_reduced(picture, whole, orientation, framing)[None]
+            return _frame(picture, framing)[None]
     except MemoryError:
         raise
     except Exception:  # Pillow's decoders raise many kinds of error on broken files.

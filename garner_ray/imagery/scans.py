@@ -1,7 +1,8 @@
-"""Leaves out the scans of a progressive JPEG that a picture of a quarter of its size would hardly show.
+"""Leaves out the one scan of a progressive JPEG that a picture of a quarter of its size does not show.
 
 Mapillary's photos are progressive. Decoding those at a smaller size saves little by itself, since most of the time
-goes into the Huffman codes of scans that add only the finest detail and the last bits.
+goes into Huffman codes. Two fifths of the codes add only the last bit to the detail in brightness. Leaving out
+more, and above all any colour, moves a vision transformer's vectors, though hardly a ResNet's.
 """
 
 import re
@@ -10,16 +11,20 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
-# A block's coarsest coefficients: how many come first in zigzag order, and their places in a quantisation table.
-_COARSE_COUNT, _COARSE_PLACES = 6, (1, 2, 8, 9, 16)
-# A file whose coarse coefficients would be left in larger steps than this needs its last bits.
-_LARGEST_STEP = 32
+# A scan's last header byte, when it refines coefficients that lack one bit to lack none.
+_ADDS_LAST_BIT = 0x10
+# Where a block's coarsest detail is in a quantisation table.
+_COARSE_PLACES = (1, 2, 8, 9, 16)
+# A file that stores those in larger steps, as below quality 75, needs its last bit.
+_LARGEST_STEP = 8
 
 
-def without_fine_scans(data: bytes, picture: JpegImageFile) -> bytes:
+def without_last_bit(data: bytes, picture: JpegImageFile) -> bytes:
     """`picture` is `data`, just opened. A file with no proper end is left as it is, for the decoder to refuse."""
     assert picture.fp is not None
-    step = max(picture.quantization[min(picture.quantization)][place] for place in _COARSE_PLACES)
+    brightness, _, _, table = picture.layer[0]
+    if max(picture.quantization[table][place] for place in _COARSE_PLACES) > _LARGEST_STEP:
+        return data
     at = data.rfind(_START_OF_SCAN, 0, picture.fp.tell())
     kept = [data[:at]]
     while not data.startswith(_END_OF_IMAGE, at):
@@ -27,11 +32,8 @@ def without_fine_scans(data: bytes, picture: JpegImageFile) -> bytes:
         if (following := _MARKER.search(data, header_end)) is None:
             return data
         first_coefficient, _, bits = data[header_end - 3 : header_end]
-        is_refinement, missing_bits = divmod(bits, 16)
         is_detail = data.startswith(_START_OF_SCAN, at) and first_coefficient > 0
-        if not (is_detail and (is_refinement or first_coefficient >= _COARSE_COUNT)):
-            if is_detail and step << missing_bits > _LARGEST_STEP:
-                return data
+        if not (is_detail and data[at + 5] == brightness and bits == _ADDS_LAST_BIT):
             kept.append(data[at : following.start()])
         at = following.start()
     return b"".join([*kept, _END_OF_IMAGE])

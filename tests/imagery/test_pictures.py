@@ -2,10 +2,10 @@ import io
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from garner_ray.imagery.pictures import BadPictureError, Framing, decode, open_picture
-from garner_ray.imagery.scans import without_fine_scans
+from garner_ray.imagery.scans import without_last_bit
 from tests.made_up import picture
 
 FRAMING = Framing(size=32, scaled=32)
@@ -38,11 +38,28 @@ def test_a_large_progressive_jpeg_loses_only_what_would_not_show(quality, is_cut
     grain = np.random.default_rng(0).normal(0, 12, (384, 512, 1))
     image = Image.fromarray((np.asarray(picture(0, (512, 384))) + grain).clip(0, 255).astype(np.uint8))
     data = saved(image, "JPEG", quality=quality, progressive=True)
-    assert (len(without_fine_scans(data, open_picture(data))) < len(data) / 2) == is_cut
+    cut = without_last_bit(data, open_picture(data))
+    assert len(cut) < len(data) * 2 / 3 if is_cut else cut == data
+    # Colour is untouched.
+    whole, without = Image.open(io.BytesIO(data)), Image.open(io.BytesIO(cut))
+    for image in (whole, without):
+        image.draft("YCbCr", image.size)
+    np.testing.assert_array_equal(np.asarray(without)[..., 1:], np.asarray(whole)[..., 1:])
     in_full = decode(saved(Image.open(io.BytesIO(data))), FRAMING)
-    assert np.abs(decode(data, FRAMING).astype(int) - in_full).mean() < 1.5
+    assert np.abs(decode(data, FRAMING).astype(int) - in_full).mean() < 1
     with pytest.raises(BadPictureError, match="truncated"):
         decode(data[:-500], FRAMING)
+
+
+@pytest.mark.parametrize("framing", [FRAMING, Framing(size=32, scaled=35), Framing(size=32, scaled=32, squash=True)])
+def test_a_jpeg_that_is_decoded_smaller_is_framed_as_the_whole_one(framing):
+    for seed, size in enumerate(np.random.default_rng(0).integers(100, 900, (30, 2)).tolist()):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = 1 + seed % 8
+        data = saved(picture(seed, size), "JPEG", quality=95, subsampling=0, exif=exif)
+        upright = saved(ImageOps.exif_transpose(open_picture(data)))
+        reduced, whole = (decode(one, framing, is_panorama=False) for one in (data, upright))
+        assert np.abs(reduced.astype(int) - whole).mean() < 2, size
 
 
 def test_a_panorama_gives_four_perspective_views():
