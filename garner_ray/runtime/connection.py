@@ -20,6 +20,8 @@ _EVERYWHERE = {
     "RAY_TRAIN_V2_ENABLED": "1",
     # Ray's C++ core writes a false alarm to stderr for every Ray Data actor pool. Set `info` to debug Ray itself.
     "RAY_BACKEND_LOG_LEVEL": "fatal",
+    # Ray colours its notices even in a job's log file.
+    "RAY_COLOR_PREFIX": "0",
 }
 LOOPBACK_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -64,6 +64,24 @@ def test_the_log_is_plain_and_no_secret_is_logged_or_stored(job_log, cluster):
     assert not [secret for secret in secrets if secret in job_log + "".join(records)]
 
 
+def test_rays_own_notices_are_plain_too(cluster):
+    # A busy node sends one now and then.
+    script = """
+import contextlib, io, time
+from garner_ray.runtime.connection import connect
+with connect(), contextlib.redirect_stdout(io.StringIO()) as printed:
+    from ray._private import utils, worker
+    while "a notice" not in printed.getvalue():
+        utils.push_error_to_driver(worker.global_worker, "test", "a notice")
+        time.sleep(0.2)
+print(printed.getvalue())
+"""
+    environment = os.environ | cluster.client_environment
+    environment.pop("RAY_COLOR_PREFIX", None)
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True, timeout=120)
+    assert "(raylet) a notice" in printed.splitlines()
+
+
 @pytest.mark.usefixtures("job_log")
 def test_a_bare_job_works_on_every_city_in_the_store(cluster):
     code, log = submit(cluster, "jobs/embed_svi.py")
