@@ -25,7 +25,8 @@ def did_you_mean(found: str, choices: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+    line = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    return line if len(line) <= 300 else f"{line[:300]}…"
 
 
 def find_garner_error(error: BaseException) -> GarnerError | None:
