@@ -76,14 +76,17 @@ def fit_probe(features: Array, targets: Array, groups: Array) -> Probe:
     # A value that hardly varies here may vary elsewhere, and must not be blown up there.
     spread = np.maximum(spread, max(1e-2 * spread.mean(), 1e-12))
     folds = deal_folds(groups, _INNER_FOLDS, np.random.default_rng(0))
-    parts = [
-        _Moments.of((features[folds == fold] - centre) / spread, targets[folds == fold].astype(np.float64))
-        for fold in np.unique(folds)
-    ]
+    # The weights lie in the span of the rows, which with few labels is a far smaller space to search.
+    span = np.linalg.qr(((features - centre) / spread).T)[0] if len(features) < len(centre) else None
+    parts = []
+    for fold in np.unique(folds):
+        scaled = (features[folds == fold] - centre) / spread
+        parts.append(_Moments.of(scaled if span is None else scaled @ span, targets[folds == fold].astype(np.float64)))
     penalty = 1.0
     if len(parts) > 1:
         others = (_Moments.total(parts[:n] + parts[n + 1 :]) for n in range(len(parts)))
         penalty = PENALTIES[np.sum([_held_out_errors(*pair) for pair in zip(others, parts, strict=True)], 0).argmin()]
     whole = _Moments.total(parts)
-    weights = np.linalg.solve(whole.xx + whole.count * penalty * np.eye(len(centre)), whole.xy) / spread[:, None]
+    weights = np.linalg.solve(whole.xx + whole.count * penalty * np.eye(len(whole.xx)), whole.xy)
+    weights = (weights if span is None else span @ weights) / spread[:, None]
     return Probe(weights, whole.y / whole.count - centre @ weights, float(penalty))

@@ -46,9 +46,10 @@ def test_retrieval_metrics():
     assert metrics.retrieval(np.array([1, 10, 20, 4])) == pytest.approx({"recall_at_10": 0.75, "mrr": 0.35})
 
 
-def test_the_probe_equals_a_grid_search_with_scikit_learn():
+@pytest.mark.parametrize("width", [30, 150], ids=["more rows than columns", "fewer"])
+def test_the_probe_equals_a_grid_search_with_scikit_learn(width):
     rng = np.random.default_rng(0)
-    features, groups = rng.normal(3, rng.uniform(1, 9, 30), (120, 30)), rng.integers(15, size=120)
+    features, groups = rng.normal(3, rng.uniform(1, 9, width), (120, width)), rng.integers(15, size=120)
     targets = features[:, :2] + rng.normal(0, 6, (120, 2))
     scaled, folds = StandardScaler().fit_transform(features), deal_folds(groups, 4, np.random.default_rng(0))
 
