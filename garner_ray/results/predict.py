@@ -19,8 +19,8 @@ from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.evaluation import labels as reading
 from garner_ray.evaluation.ground_truth import road_districts
-from garner_ray.evaluation.probe import deal_folds, fit_probe
-from garner_ray.evaluation.tasks import SPATIAL_FOLDS, LabelTask
+from garner_ray.evaluation.probe import fit_probe
+from garner_ray.evaluation.tasks import LabelTask, spatial_folds
 from garner_ray.geometry import street_numbers
 from garner_ray.results.embedded import EmbeddedCity
 from garner_ray.tables import columns
@@ -44,8 +44,8 @@ class Prediction:
 
 
 def _held_out(features: Array, targets: Array, groups: Array) -> Array:
-    folds, predicted = deal_folds(groups, SPATIAL_FOLDS, np.random.default_rng(0)), np.empty(targets.shape)
-    for test in (folds == fold for fold in np.unique(folds)):
+    predicted = np.empty(targets.shape)
+    for test in spatial_folds(groups, repeat=0):
         predicted[test] = fit_probe(features[~test], targets[~test], groups[~test])(features[test])
     return predicted
 
@@ -101,10 +101,12 @@ def _task(city: EmbeddedCity, labels: reading.Labels, source: str, kind: str) ->
 
 
 def _scores(task: LabelTask, held_out: Array) -> dict[str, float]:
-    """With those of always giving the labels' mean, or their commonest class."""
-    guess = task.measure(np.broadcast_to(task.targets.mean(axis=0), held_out.shape))
+    """With those of giving each fold the other folds' mean, or their commonest class."""
+    targets, guesses = task.targets, np.empty(held_out.shape)
+    for test in spatial_folds(task.districts, repeat=0):
+        guesses[test] = targets[~test].mean(axis=0)
     name = "micro_f1" if task.classes else "mae"
-    return task.measure(held_out) | {f"baseline_{name}": guess[name]}
+    return task.measure(held_out) | {f"baseline_{name}": task.measure(guesses)[name]}
 
 
 def predict(city: EmbeddedCity, labels: reading.Labels, source: str, kind: Kind, coverage: float) -> Prediction:

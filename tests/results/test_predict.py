@@ -9,7 +9,9 @@ import pytest
 import shapely
 
 from garner_ray import GarnerError, open_city
+from garner_ray.evaluation.ground_truth import road_districts
 from garner_ray.evaluation.labels import labels_by_id
+from garner_ray.evaluation.tasks import spatial_folds
 from garner_ray.results.embedded import as_frame
 from garner_ray.results.predict import predict
 from tests.made_up import street_grid
@@ -42,7 +44,16 @@ def test_intervals_cover_what_they_claim_and_widen_with_the_noise(plain_city, co
     assert hidden["truth"].between(hidden["lower"], hidden["upper"]).mean() == pytest.approx(coverage, abs=0.04)
     assert hidden["uncertainty"].corr(hidden["noise"]) > 0.7
     assert result.scores["mae"] == pytest.approx((hidden["prediction"] - hidden["truth"]).abs().mean(), rel=0.1)
-    assert result.scores["baseline_mae"] == pytest.approx(np.abs(truth[given] - truth[given].mean()).mean(), rel=1e-4)
+    labels, folds = truth[given], spatial_folds(road_districts(plain_city.table)[given], 0)
+    errors = np.concatenate([np.abs(labels[test] - labels[~test].mean()) for test in folds])
+    assert result.scores["baseline_mae"] == pytest.approx(errors.mean(), rel=1e-4)
+
+
+def test_the_baseline_has_not_seen_the_held_out_district_either(plain_city):
+    districts = road_districts(plain_city.table)
+    one, other = pd.Series(districts).value_counts().index[:2]
+    result = predicted(plain_city, np.where(districts == one, 10.0, 30.0), np.isin(districts, [one, other]))
+    assert [result.scores["mae"], result.scores["baseline_mae"]] == pytest.approx([20, 20])
 
 
 def test_a_class_is_wrong_about_as_often_as_its_uncertainty_says(plain_city):
