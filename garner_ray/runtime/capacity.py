@@ -13,6 +13,11 @@ from garner_ray.runtime.connection import is_embedded
 from garner_ray.runtime.settings import RuntimeSettings
 
 
+def _gpus_are_fake() -> bool:
+    """Those of Ray's fake node provider exist only in the scheduler, and its nodes all share one machine's cores."""
+    return bool(os.environ.get("RAY_FAKE_CLUSTER"))
+
+
 @dataclass(frozen=True)
 class Machines:
     """`count` nodes of one shape."""
@@ -39,8 +44,7 @@ class Workers:
 
     @property
     def use_cuda(self) -> bool:
-        """False on the GPUs of Ray's fake node provider, which exist only in the scheduler."""
-        return bool(self.gpus) and not os.environ.get("RAY_FAKE_CLUSTER")
+        return bool(self.gpus) and not _gpus_are_fake()
 
     def room_on(self, machines: Sequence[Machines]) -> int:
         return sum(
@@ -102,7 +106,7 @@ class Capacity:
         return [kind for kind in self.machines if kind.cpus >= 1 and (kind.gpus or not self.use_gpu)]
 
     def gpu_workers(self, count: int | None) -> Workers:
-        threads = max(1, min(4, *(int(kind.cpus / kind.gpus) for kind in self._usable())))
+        threads = max(1, min(1 if _gpus_are_fake() else 4, *(int(kind.cpus / kind.gpus) for kind in self._usable())))
         cpus = min(1, *(kind.cpus / kind.gpus / 2 for kind in self._usable()))
         return Workers(count or sum(int(kind.gpus) * kind.count for kind in self._usable()), cpus, threads, gpus=1)
 

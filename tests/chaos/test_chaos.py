@@ -118,7 +118,7 @@ HALFWAY = [("roads", "write_road_shard"), ("images", "encoded-"), ("graphs", "se
 
 def test_the_driver_is_killed_in_each_stage(start, options, undisturbed, tmp_path):
     finished = {}
-    for stage, group in [*HALFWAY, ("train", "embed_shard")]:
+    for stage, group in [*HALFWAY, ("train", "encode_shard")]:
         run = start(tmp_path, options)
         run.until_receipts(stage, group)
         family = run.family()
