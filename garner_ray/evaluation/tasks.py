@@ -24,6 +24,14 @@ def spatial_folds(districts: Array, repeat: int) -> Iterator[Array]:
     return (folds == fold for fold in np.unique(folds))
 
 
+def held_out_predictions(features: Array, targets: Array, groups: Array, repeat: int = 0) -> Array:
+    """Each row is predicted by a probe that saw nothing of its group."""
+    predicted = np.empty(targets.shape)
+    for test in spatial_folds(groups, repeat):
+        predicted[test] = fit_probe(features[~test], targets[~test], groups[~test])(features[test])
+    return predicted
+
+
 @dataclass(frozen=True)
 class LabelTask:
     """Road function if there are `classes`, and traffic speed if not."""
@@ -42,18 +50,10 @@ class LabelTask:
             return metrics.classification(self.labels[test], predicted)
         return metrics.regression(self.labels[test], predicted[:, 0])
 
-    def held_out_predictions(self, features: Array, repeat: int = 0) -> Array:
-        """`features` of the labelled roads. Each is predicted by a probe that saw nothing of its district."""
-        targets = self.targets
-        predicted = np.empty(targets.shape)
-        for test in spatial_folds(self.districts, repeat):
-            predicted[test] = fit_probe(features[~test], targets[~test], self.districts[~test])(features[test])
-        return predicted
-
     def score(self, vectors: Array, split: Split, repeat: int) -> Scores:
         features = vectors[self.rows]
         if split == "spatial":
-            return self.measure(self.held_out_predictions(features, repeat))
+            return self.measure(held_out_predictions(features, self.targets, self.districts, repeat))
         test = np.random.default_rng(repeat).permutation(len(features)) < len(features) // 5
         probe = fit_probe(features[~test], self.targets[~test], np.arange((~test).sum()))
         return self.measure(probe(features[test]), test)

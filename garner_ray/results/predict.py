@@ -20,7 +20,7 @@ from garner_ray.errors import GarnerError
 from garner_ray.evaluation import labels as reading
 from garner_ray.evaluation.ground_truth import road_districts
 from garner_ray.evaluation.probe import fit_probe
-from garner_ray.evaluation.tasks import LabelTask, spatial_folds
+from garner_ray.evaluation.tasks import LabelTask, held_out_predictions, spatial_folds
 from garner_ray.geometry import street_numbers
 from garner_ray.results.embedded import EmbeddedCity
 from garner_ray.tables import columns
@@ -43,19 +43,12 @@ class Prediction:
     kind: Literal["classes", "numbers"]
 
 
-def _held_out(features: Array, targets: Array, groups: Array) -> Array:
-    predicted = np.empty(targets.shape)
-    for test in spatial_folds(groups, repeat=0):
-        predicted[test] = fit_probe(features[~test], targets[~test], groups[~test])(features[test])
-    return predicted
-
-
 def _numbers(known: Array, values: Array, groups: Array, asked: Array, coverage: float) -> tuple[dict[str, Any], Array]:
     """Conformal intervals, scaled by a second probe that learns where the first one errs."""
-    held_out = _held_out(known, values, groups)
+    held_out = held_out_predictions(known, values, groups)
     errors = np.abs(held_out - values)
     least = max(_LEAST_SCALE * errors.mean(), 1e-12)
-    ratios = np.sort((errors / _held_out(known, errors, groups).clip(least)).ravel())
+    ratios = np.sort((errors / held_out_predictions(known, errors, groups).clip(least)).ravel())
     factor = ratios[min(int(np.ceil(coverage * (len(ratios) + 1))), len(ratios)) - 1]
     middle = fit_probe(known, values, groups)(asked)[:, 0]
     reach = factor * fit_probe(known, errors, groups)(asked)[:, 0].clip(least)
@@ -64,7 +57,7 @@ def _numbers(known: Array, values: Array, groups: Array, asked: Array, coverage:
 
 def _classes(known: Array, one_hot: Array, groups: Array, asked: Array) -> tuple[dict[str, Any], Array]:
     """A softmax, whose temperature makes the held-out labels most likely."""
-    held_out = _held_out(known, one_hot, groups)
+    held_out = held_out_predictions(known, one_hot, groups)
     # The rule of succession: no run of right answers makes the next one certain.
     smoothed = (one_hot * len(one_hot) + 1) / (len(one_hot) + one_hot.shape[1])
     fitted = minimize_scalar(lambda scale: -(log_softmax(scale * held_out, 1) * smoothed).sum(), bounds=(1e-3, 100))

@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 from garner_ray.evaluation import metrics
 from garner_ray.evaluation.ground_truth import road_districts
 from garner_ray.evaluation.probe import PENALTIES, deal_folds, fit_probe
-from garner_ray.evaluation.tasks import LabelTask, Photos, RetrievalTask, spatial_folds
+from garner_ray.evaluation.tasks import LabelTask, Photos, RetrievalTask, held_out_predictions, spatial_folds
 from tests.made_up import table_of
 
 
@@ -80,8 +80,7 @@ def test_a_test_folds_labels_do_not_reach_its_predictions():
     features, labels, districts = rng.normal(size=(200, 5)), rng.normal(size=200), rng.integers(20, size=200)
     test = next(spatial_folds(districts, 0))
     before, after = (
-        LabelTask(np.arange(200), values, districts).held_out_predictions(features)
-        for values in (labels, labels + 99 * test)
+        held_out_predictions(features, values[:, None], districts) for values in (labels, labels + 99 * test)
     )
     np.testing.assert_array_equal(before[test], after[test])
     assert (before[~test] != after[~test]).all()
