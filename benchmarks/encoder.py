@@ -10,7 +10,8 @@ import torch
 from PIL import Image
 
 from benchmarks.timing import Result, faster, seconds
-from garner_ray.vision.encoders import Encoder, Weights
+from garner_ray.vision.encoders import Encoder
+from garner_ray.vision.weights import Weights
 from garner_ray.vision.pictures import decode
 
 RESNET = "timm/resnet18.a1_in1k"

@@ -20,7 +20,8 @@ from garner_ray.doctor.findings import Finding, Passed, as_text, attempt
 from garner_ray.recipes.loop import STEPS_BETWEEN_LOOKS, Trainer
 from garner_ray.recipes.masked.model import MaskedShape
 from garner_ray.recipes.multiscale.model import MultiscaleShape
-from garner_ray.vision.encoders import Encoder, Weights
+from garner_ray.vision.encoders import Encoder
+from garner_ray.vision.weights import Weights
 from garner_ray.vision.pictures import Framing
 
 # The default encoder's architecture, under timm's name for it.

@@ -99,7 +99,7 @@ def install() -> None:
     from garner_ray.store import files
 
     vars(files)["_s3"], batches.decode_batch = SlowS3, _decode_batch
-    sys.modules["garner_ray.vision.encoders"] = sys.modules[__name__]
+    sys.modules["garner_ray.vision.encoders"] = sys.modules["garner_ray.vision.weights"] = sys.modules[__name__]
 
 
 if __name__ == "__main__":

@@ -28,7 +28,8 @@ from garner_ray.settings import RUNTIME, Settings
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.train import TRAIN
 from garner_ray.store import files
-from garner_ray.vision.encoders import Encoder, Weights, load_weights
+from garner_ray.vision.encoders import Encoder
+from garner_ray.vision.weights import Weights, load_weights
 
 COLLECTIVE_FIX = (
     "Let the nodes reach each other on every port, give a container shared memory (--shm-size), and name the network "

@@ -20,7 +20,8 @@ from garner_ray.store import files
 from garner_ray.vision.pictures import MAX_FILE_BYTES, BadPictureError, decode
 
 if TYPE_CHECKING:
-    from garner_ray.vision.encoders import Encoder, TextEncoder
+    from garner_ray.vision.encoders import Encoder
+    from garner_ray.vision.weights import TextEncoder
 
 SAME_PLACE_M = 100
 
@@ -117,7 +118,7 @@ class Search:
     @cached_property
     def _text_encoder(self) -> "TextEncoder":
         name = self._encoder_name
-        from garner_ray.vision.encoders import TextEncoder
+        from garner_ray.vision.weights import TextEncoder
 
         return TextEncoder(name)
 

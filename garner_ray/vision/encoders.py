@@ -1,12 +1,8 @@
-"""Loads a pretrained image encoder, and runs it. Never with random weights, and never another than named."""
+"""Runs an image encoder on a CPU or a GPU."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,145 +10,12 @@ import torch
 
 from garner_ray.arrays import Array
 from garner_ray.devices import keep_freed_memory, require_usable_gpu
-from garner_ray.errors import GarnerError, did_you_mean, first_line
-from garner_ray.vision import cpu, hugging_face
-from garner_ray.vision.pictures import Framing
+from garner_ray.errors import GarnerError
+from garner_ray.vision import cpu
+from garner_ray.vision.weights import Weights, load_weights
 
 _MOST_LANES = 8
 _PICTURES_TO_JUDGE_ON = 16
-
-
-def _load_timm(name: str) -> tuple[torch.nn.Module, dict[str, Any]]:
-    import timm
-
-    known = timm.list_pretrained()
-    if name not in known and not any(full.startswith(f"{name}.") for full in known):
-        raise GarnerError(f"timm has no pretrained model {name!r}. {did_you_mean(name, known)}")
-    model = timm.create_model(name, pretrained=True, num_classes=0)
-    found = timm.data.resolve_model_data_config(model)  # type: ignore[attr-defined,no-untyped-call]
-    size = found["input_size"][1:]
-    resize_mode = {"center": "shortest"}.get(found["crop_mode"], found["crop_mode"])
-    return model, found | {"size": size, "resize_mode": resize_mode}
-
-
-def load_open_clip(name: str) -> tuple[Any, str]:
-    """The whole model, with its text tower, and the name under which open_clip knows it."""
-    import open_clip
-
-    if Path(name).is_dir():
-        architecture, weights = f"local-dir:{name}", None
-    else:
-        architecture, _, weights = name.rpartition("/")
-        known = [f"{model}/{tag}" for model, tag in open_clip.list_pretrained()]
-        if name not in known:
-            raise GarnerError(
-                f"--encoder {name!r} is not an open_clip MODEL/WEIGHTS, a Hugging Face OWNER/MODEL, or a folder. "
-                f"{did_you_mean(name, known)}"
-            )
-        trained_with_quick_gelu = open_clip.get_pretrained_cfg(architecture, weights).get("quick_gelu", False)
-        if trained_with_quick_gelu and not open_clip.get_model_config(architecture).get("quick_gelu"):
-            raise GarnerError(
-                f"--encoder {name!r} would run these weights with an activation that they were not trained with. "
-                f"Use '{architecture}-quickgelu/{weights}'."
-            )
-    model = open_clip.create_model(architecture, pretrained=weights, require_pretrained=True)
-    return model.eval(), architecture
-
-
-class _ImageTower(torch.nn.Module):
-    def __init__(self, clip: Any) -> None:
-        super().__init__()
-        self.visual = clip.visual
-
-    def forward(self, pictures: torch.Tensor) -> Any:
-        features = self.visual(pictures)
-        # A captioning model gives its tokens as well.
-        return features[0] if isinstance(features, tuple) else features
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except GarnerError:
-        raise
-    except Exception as error:  # Hubs, HTTP clients and checkpoint readers each have their own.
-        raise GarnerError(
-            f"Cannot load the encoder {name!r}: {first_line(error)}\nCheck that its weights can be reached from "
-            "the workers, or choose another with --encoder, such as timm/resnet18.a1_in1k or an open_clip folder."
-        ) from None
-
-
-def _library(name: str) -> str:
-    """open_clip's names start with an architecture, such as `ViT-B-32`, and Hugging Face's with an owner."""
-    if Path(name).is_dir():
-        return "open_clip" if any(Path(name).glob("open_clip*")) else "transformers"
-    if (owner := name.rpartition("/")[0]) == "timm":
-        return "timm"
-    import open_clip
-
-    is_architecture = owner.casefold().startswith(("vit-", *map(str.casefold, open_clip.list_models())))
-    return "open_clip" if is_architecture or not owner else "transformers"
-
-
-def _load(name: str) -> tuple[torch.nn.Module, dict[str, Any]]:
-    with _loading(name):
-        if (library := _library(name)) == "timm":
-            return _load_timm(name.removeprefix("timm/"))
-        if library == "transformers":
-            return hugging_face.load(name)
-        clip, _ = load_open_clip(name)
-        return _ImageTower(clip), clip.visual.preprocess_cfg
-
-
-class TextEncoder:
-    """The other tower of a CLIP or a SigLIP."""
-
-    def __init__(self, name: str) -> None:
-        self._encode: Callable[[str], Any]
-        with _loading(name):
-            if (library := _library(name)) == "open_clip":
-                import open_clip
-
-                clip, architecture = load_open_clip(name)
-                tokenise = open_clip.get_tokenizer(architecture)
-                self._encode = lambda text: clip.encode_text(tokenise([text]))
-            elif library == "transformers" and (tower := hugging_face.TextTower(name)).exists:
-                self._encode = tower
-            else:
-                raise GarnerError(
-                    f"The city's photos were encoded by {name}, which cannot read text. "
-                    "Run the city again with a CLIP --encoder, such as ViT-B-32-quickgelu/openai."
-                )
-
-    @torch.inference_mode()
-    def encode(self, text: str) -> Array:
-        return np.asarray(self._encode(text).float())
-
-
-def _framing(name: str, preprocess: dict[str, Any]) -> Framing:
-    sides = set(np.atleast_1d(preprocess["size"]).tolist())
-    if len(sides) > 1 or preprocess["resize_mode"] not in ("shortest", "squash"):
-        raise GarnerError(f"The encoder {name!r} takes padded or oblong pictures. Choose one that takes squares.")
-    size = sides.pop()
-    scaled = preprocess.get("scaled") or math.floor(size / preprocess.get("crop_pct", 1))
-    return Framing(size, max(size, scaled), preprocess["interpolation"], preprocess["resize_mode"] == "squash")
-
-
-@dataclass(frozen=True)
-class Weights:
-    """A model as it was downloaded, and the pictures that it takes. One task loads it for a whole cluster."""
-
-    name: str
-    model: torch.nn.Module
-    framing: Framing
-    mean: Sequence[float]
-    std: Sequence[float]
-
-
-def load_weights(name: str) -> Weights:
-    model, preprocess = _load(name)
-    return Weights(name, model.eval(), _framing(name, preprocess), preprocess["mean"], preprocess["std"])
 
 
 class Encoder:

@@ -33,7 +33,7 @@ _PAPER_CORE_SECONDS = 3.2
 
 class _EncodingHere:
     def __init__(self, stage: StageStore, settings: ImageSettings, capacity: Capacity) -> None:
-        from garner_ray.vision.encoders import load_weights
+        from garner_ray.vision.weights import load_weights
 
         self._stage, self._settings, self._weights = stage, settings, load_weights(settings.encoder)
         self.workers = capacity.encoders(1)

@@ -20,7 +20,7 @@ from garner_ray.store.manifest import StoredFile
 from garner_ray.vision.pictures import Framing
 
 if TYPE_CHECKING:
-    from garner_ray.vision.encoders import Weights
+    from garner_ray.vision.weights import Weights
 
 
 def split_pack(item: pa.Table, city: CityStore, shard_photos: int) -> Iterator[pa.Table]:

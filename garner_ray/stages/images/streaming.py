@@ -20,7 +20,7 @@ from garner_ray.store.manifest import StoredFile
 from garner_ray.vision.pictures import Framing
 
 if TYPE_CHECKING:
-    from garner_ray.vision.encoders import Weights
+    from garner_ray.vision.weights import Weights
 
 # A V100 takes about a second for a batch, and a new node takes minutes to start.
 _BATCHES_FOR_A_GPU = 32
@@ -31,7 +31,7 @@ _LIGHT_CPUS = 0.01
 
 
 def _load_weights(name: str) -> tuple["Weights", Framing]:
-    from garner_ray.vision.encoders import load_weights
+    from garner_ray.vision.weights import load_weights
 
     weights = load_weights(name)
     return weights, weights.framing
