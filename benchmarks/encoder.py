@@ -11,8 +11,8 @@ from PIL import Image
 
 from benchmarks.timing import Result, faster, seconds
 from garner_ray.vision.encoders import Encoder
-from garner_ray.vision.weights import Weights
 from garner_ray.vision.pictures import decode
+from garner_ray.vision.weights import Weights
 
 RESNET = "timm/resnet18.a1_in1k"
 

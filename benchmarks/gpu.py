@@ -21,8 +21,8 @@ from garner_ray.recipes.loop import STEPS_BETWEEN_LOOKS, Trainer
 from garner_ray.recipes.masked.model import MaskedShape
 from garner_ray.recipes.multiscale.model import MultiscaleShape
 from garner_ray.vision.encoders import Encoder
-from garner_ray.vision.weights import Weights
 from garner_ray.vision.pictures import Framing
+from garner_ray.vision.weights import Weights
 
 # The default encoder's architecture, under timm's name for it.
 ON_GPU, ON_CPU = "vit_large_patch14_clip_quickgelu_224", "resnet18"

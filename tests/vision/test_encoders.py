@@ -9,8 +9,8 @@ from PIL import Image
 from garner_ray.devices import borrowing_torch, has_kernels
 from garner_ray.errors import GarnerError
 from garner_ray.vision.encoders import Encoder
-from garner_ray.vision.weights import Weights
 from garner_ray.vision.pictures import Framing, decode
+from garner_ray.vision.weights import Weights
 from tests.made_up import picture
 
 RESNET = "timm/resnet18.a1_in1k"
