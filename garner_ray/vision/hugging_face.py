@@ -4,12 +4,13 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from PIL import Image
 
-from garner_ray.errors import GarnerError
+from garner_ray.errors import GarnerError, first_line
+from garner_ray.vision.pooling import Pooled, features, has_text_tower
+from garner_ray.vision.processors import NotUnderstoodError, Preprocessing, preprocessing_of, probe_pictures
 
 
-def _transformers(name: str) -> Any:
+def import_transformers(name: str) -> Any:
     if not find_spec("transformers"):
         raise GarnerError(f"The encoder {name!r} needs the transformers extra: pip install '.[transformers]'")
     import transformers
@@ -19,58 +20,57 @@ def _transformers(name: str) -> Any:
     return transformers
 
 
-def _model(name: str) -> Any:
-    model, loaded = _transformers(name).AutoModel.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
-    # A classifier's checkpoint lacks the pooler, which `_Pooled` then does not use.
-    missing = [key for key in loaded["missing_keys"] if "pooler." not in key and "num_batches_tracked" not in key]
-    if missing:
-        raise GarnerError(f"The encoder {name!r} lacks weights, such as {min(missing)}. Choose a whole vision model.")
-    model.has_trained_pooler = not any("pooler." in key for key in loaded["missing_keys"])
-    return model.eval()
+def _model(name: str) -> tuple[Any, bool]:
+    """The model without any task's head, and whether the checkpoint has all the weights of its pooler."""
+    transformers = import_transformers(name)
+    saved_as = (transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).architectures or [""])[0]
+    # AutoModel would drop the projection of a `CLIPVisionModelWithProjection`.
+    kind = getattr(transformers, saved_as if saved_as.endswith("VisionModelWithProjection") else "AutoModel")
+    model, loaded = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    missing = [key for key in loaded["missing_keys"] if "num_batches_tracked" not in key]
+    # A classifier's checkpoint lacks the pooler, and another vector is taken. A model with a text tower has no other.
+    if needed := [key for key in missing if "pooler." not in key or has_text_tower(model)]:
+        raise GarnerError(f"The encoder {name!r} lacks weights, such as {min(needed)}. Choose a whole vision model.")
+    return model.eval(), not missing
 
 
-class _Pooled(torch.nn.Module):
-    """One vector for a picture: in the space that is shared with text, if there is one."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.tower = getattr(model, "vision_model", model)
-        self.projection = getattr(model, "visual_projection", torch.nn.Identity())
-        self.has_trained_pooler = model.has_trained_pooler
-
-    def forward(self, pictures: torch.Tensor) -> Any:
-        found = self.tower(pixel_values=pictures)
-        pooled = getattr(found, "pooler_output", None) if self.has_trained_pooler else None
-        return self.projection(found.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1))
-
-
-def load(name: str) -> tuple[torch.nn.Module, dict[str, Any]]:
-    """The model, and how it wants its pictures, in open_clip's words."""
-    processor = _transformers(name).AutoImageProcessor.from_pretrained(name)
-    wanted = processor.to_dict()
-    scaled, is_cropped = wanted["size"], wanted.get("do_center_crop") and wanted.get("crop_size")
-    side = scaled.get("shortest_edge") or scaled["height"]
-    size = (is_cropped["height"], is_cropped["width"]) if is_cropped else (side, scaled.get("width") or side)
-    return _Pooled(_model(name)), {
-        "size": size,
-        "scaled": int(side / (wanted.get("crop_pct") or 1)),
-        "resize_mode": "shortest" if scaled.get("shortest_edge") else "squash",
-        "interpolation": Image.Resampling(wanted["resample"]).name.lower(),
-        "mean": wanted["image_mean"] if wanted["do_normalize"] else (0, 0, 0),
-        "std": wanted["image_std"] if wanted["do_normalize"] else (1, 1, 1),
-    }
+def load(name: str) -> tuple[torch.nn.Module, Preprocessing]:
+    """The model, which gives one vector for a picture, and how it wants its pictures. Both are tried first."""
+    processor = import_transformers(name).AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    try:
+        preprocessing = preprocessing_of(processor)
+        model, has_trained_pooler = _model(name)
+        pictures = preprocessing.normalised(probe_pictures())
+        try:
+            pooled = Pooled(model, pictures, has_trained_pooler=has_trained_pooler, is_bgr=preprocessing.is_bgr)
+        except (ValueError, TypeError, RuntimeError, AttributeError) as error:
+            raise NotUnderstoodError(f"does not run on its own processor's pictures: {first_line(error)}") from None
+    except NotUnderstoodError as cause:
+        raise GarnerError(
+            f"The encoder {name!r} {str(cause).rstrip('.')}. Choose another --encoder, such as facebook/dinov2-small, "
+            "or encode the photos yourself and give --images a table of their vectors."
+        ) from None
+    return pooled, preprocessing
 
 
 class TextTower:
     def __init__(self, name: str) -> None:
-        self._model = _model(name)
-        self.exists = hasattr(self._model, "text_model")
-        self._tokenise = _transformers(name).AutoTokenizer.from_pretrained(name) if self.exists else None
+        self._model, _ = _model(name)
+        self.exists = has_text_tower(self._model)
+        if not self.exists:
+            return
+        self._tokeniser = import_transformers(name).AutoTokenizer.from_pretrained(name)
+        # Given a folder with no vocabulary, `transformers` makes a tokenizer to which every word is unknown.
+        if set(self._tokeniser.get_vocab()) <= set(self._tokeniser.all_special_tokens):
+            raise GarnerError(f"The encoder {name!r} has no tokenizer, so it cannot read text. Save one beside it.")
 
     def __call__(self, text: str) -> Any:
-        assert self._tokenise is not None
-        # SigLIP reads its last position, so a text must be padded as in training.
-        length = self._model.config.text_config.max_position_embeddings
-        tokens = self._tokenise([text], padding="max_length", max_length=length, truncation=True, return_tensors="pt")
-        projection = getattr(self._model, "text_projection", torch.nn.Identity())
-        return projection(self._model.text_model(**tokens).pooler_output)
+        config = self._model.config
+        length = min(config.text_config.max_position_embeddings, self._tokeniser.model_max_length)
+        options = {"max_length": length, "truncation": True, "return_tensors": "pt"}
+        if config.model_type.startswith("siglip"):
+            # As in training: padded and unmasked, since it reads its last position, and in lower case, which
+            # SigLIP2's tokenizer does not see to.
+            text = text.lower()
+            options |= {"padding": "max_length", "return_attention_mask": False}
+        return features(self._model.get_text_features(**self._tokeniser([text], **options)))

@@ -12,8 +12,30 @@ import torch
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, did_you_mean, first_line
-from garner_ray.vision import hugging_face
+from garner_ray.vision import earlier, hugging_face
 from garner_ray.vision.pictures import Framing
+
+# open_clip lists these weights as trained with QuickGELU. timm does not, and has no name that runs them with it.
+_QUICK_GELU_IN_OPEN_CLIP_ONLY = {"vit_base_patch16_clip_224.dfn2b": "ViT-B-16-quickgelu/dfn2b"}
+
+
+def _wrong_activation(name: str, right_name: str) -> GarnerError:
+    return GarnerError(
+        f"--encoder {name!r} would run these weights with an activation that they were not trained with. "
+        f"Use {right_name!r}."
+    )
+
+
+def _require_trained_activation(name: str) -> None:
+    """timm builds some CLIP towers with GELU, and says only in a note that their weights want QuickGELU."""
+    import timm
+
+    weights: Any = timm.models.get_pretrained_cfg(name)
+    full_name = f"{weights.architecture}.{weights.tag}"
+    if "quickgelu" in str(weights.notes).lower() and "quickgelu" not in weights.architecture:
+        raise _wrong_activation(f"timm/{name}", f"timm/{full_name.replace('_clip_', '_clip_quickgelu_')}")
+    if full_name in _QUICK_GELU_IN_OPEN_CLIP_ONLY:
+        raise _wrong_activation(f"timm/{name}", _QUICK_GELU_IN_OPEN_CLIP_ONLY[full_name])
 
 
 def _load_timm(name: str) -> tuple[torch.nn.Module, dict[str, Any]]:
@@ -22,6 +44,7 @@ def _load_timm(name: str) -> tuple[torch.nn.Module, dict[str, Any]]:
     known = timm.list_pretrained()
     if name not in known and not any(full.startswith(f"{name}.") for full in known):
         raise GarnerError(f"timm has no pretrained model {name!r}. {did_you_mean(name, known)}")
+    _require_trained_activation(name)
     model = timm.create_model(name, pretrained=True, num_classes=0)
     found = timm.data.resolve_model_data_config(model)  # type: ignore[attr-defined,no-untyped-call]
     size = found["input_size"][1:]
@@ -45,10 +68,7 @@ def load_open_clip(name: str) -> tuple[Any, str]:
             )
         trained_with_quick_gelu = open_clip.get_pretrained_cfg(architecture, weights).get("quick_gelu", False)
         if trained_with_quick_gelu and not open_clip.get_model_config(architecture).get("quick_gelu"):
-            raise GarnerError(
-                f"--encoder {name!r} would run these weights with an activation that they were not trained with. "
-                f"Use '{architecture}-quickgelu/{weights}'."
-            )
+            raise _wrong_activation(name, f"{architecture}-quickgelu/{weights}")
     model = open_clip.create_model(architecture, pretrained=weights, require_pretrained=True)
     return model.eval(), architecture
 
@@ -89,16 +109,6 @@ def _library(name: str) -> str:
     return "open_clip" if is_architecture or not owner else "transformers"
 
 
-def _load(name: str) -> tuple[torch.nn.Module, dict[str, Any]]:
-    with _loading(name):
-        if (library := _library(name)) == "timm":
-            return _load_timm(name.removeprefix("timm/"))
-        if library == "transformers":
-            return hugging_face.load(name)
-        clip, _ = load_open_clip(name)
-        return _ImageTower(clip), clip.visual.preprocess_cfg
-
-
 class TextEncoder:
     """The other tower of a CLIP or a SigLIP."""
 
@@ -129,7 +139,7 @@ def _framing(name: str, preprocess: dict[str, Any]) -> Framing:
     if len(sides) > 1 or preprocess["resize_mode"] not in ("shortest", "squash"):
         raise GarnerError(f"The encoder {name!r} takes padded or oblong pictures. Choose one that takes squares.")
     size = sides.pop()
-    scaled = preprocess.get("scaled") or math.floor(size / preprocess.get("crop_pct", 1))
+    scaled = math.floor(size / preprocess.get("crop_pct", 1))
     return Framing(size, max(size, scaled), preprocess["interpolation"], preprocess["resize_mode"] == "squash")
 
 
@@ -145,5 +155,22 @@ class Weights:
 
 
 def load_weights(name: str) -> Weights:
-    model, preprocess = _load(name)
+    with _loading(name):
+        if (library := _library(name)) == "transformers":
+            model, found = hugging_face.load(name)
+            return Weights(name, model.eval(), found.framing, found.mean, found.std)
+        if library == "timm":
+            model, preprocess = _load_timm(name.removeprefix("timm/"))
+        else:
+            clip, _ = load_open_clip(name)
+            model, preprocess = _ImageTower(clip), clip.visual.preprocess_cfg
     return Weights(name, model.eval(), _framing(name, preprocess), preprocess["mean"], preprocess["std"])
+
+
+def vectors_have_changed(name: str) -> bool:
+    """Whether the encoder gives other vectors than it did before `transformers` models were checked on loading.
+
+    Only a `transformers` model is loaded. One that is missing, or is now refused, raises as in `load_weights`.
+    """
+    with _loading(name):
+        return _library(name) == "transformers" and earlier.gave_other_vectors(name)
