@@ -2,7 +2,8 @@
 
 Geofabrik sends `-latest` on to a dated file. Panoramax has a map of vector tiles, and its search gives at most `limit`
 items and no next page, though STAC allows one. Mapillary's search may fall short with no sign of it. It reports errors
-as Meta's Graph API does, and signs links that expire.
+as Meta's Graph API does, and signs links that expire. Its photos are progressive JPEGs, 256, 1,024 or 2,048 pixels
+wide. Panoramax has the original, and copies that are 500 and 2,048 pixels wide.
 """
 
 import hashlib
@@ -38,9 +39,9 @@ def overloaded(_):
     return graph_error(500, 1, "Please reduce the amount of data you're asking for, then retry your request")
 
 
-def jpeg(image_id):
+def jpeg(image_id, size=(64, 48), **options):
     encoded = io.BytesIO()
-    picture(list(image_id.encode())).save(encoded, "JPEG")
+    picture(list(image_id.encode()), size).save(encoded, "JPEG", **options)
     return encoded.getvalue()
 
 
@@ -69,9 +70,15 @@ class FakeServices:
         names = ("nominatim", "geofabrik", "panoramax", "mapillary")
         return {f"GARNER_{name.upper()}_URL": f"{self.api}/{name}" for name in names} | {"MAPILLARY_TOKEN": TOKEN}
 
-    def add_photo(self, image_id, lon, lat, *, year=2020, is_pano=False, licence="CC-BY-SA-4.0", author="ann"):
+    def add_photo(
+        self, image_id, lon, lat, *, year=2020, is_pano=False, licence="CC-BY-SA-4.0", author="ann", size=None, omit=()
+    ):
+        """`size` is the original's. Without one, every link gives the same tiny baseline JPEG, which is quick to make.
+
+        `omit` names fields that the services leave out of their answers.
+        """
         self.photos[image_id] = {"id": image_id, "lon": lon, "lat": lat, "year": year, "is_pano": is_pano}
-        self.photos[image_id] |= {"licence": licence, "author": author}
+        self.photos[image_id] |= {"licence": licence, "author": author, "size": size, "omit": omit}
 
     def counts(self):
         return Counter(kind for kind, _, _ in self.requests)
@@ -138,15 +145,15 @@ class FakeServices:
         following = f"{request.base_url}?{urlencode({**request.args, 'after': start + limit})}"
         return found[start : start + limit], following if self.has_next_pages and found[start + limit :] else None
 
-    def _link(self, image_id):
-        return f"{self.cdn}/picture/?{urlencode({'id': image_id, 'signature': self.signature})}"
+    def _link(self, image_id, **options):
+        return f"{self.cdn}/picture/?{urlencode({'id': image_id, 'signature': self.signature} | options)}"
 
     def _drawn_map(self):
         rows = [
             {
                 "id": one["id"],
                 "ts": f"{one['year']}-01-01 00:00:00+00",
-                "type": "equirectangular" if one["is_pano"] else "flat",
+                "type": None if "type" in one["omit"] else "equirectangular" if one["is_pano"] else "flat",
             }
             for one in self.photos.values()
         ]
@@ -174,9 +181,15 @@ class FakeServices:
                 "properties": {
                     "datetime": f"{photo['year']}-01-01T00:00:00+00:00",
                     "license": photo["licence"],
-                    "pers:interior_orientation": {"field_of_view": 360 if photo["is_pano"] else 70},
+                    "pers:interior_orientation": {}
+                    if "field_of_view" in photo["omit"]
+                    else {"field_of_view": 360 if photo["is_pano"] else 70},
                 },
-                "assets": {"sd": {"href": self._link(photo["id"]), "roles": ["visual"], "type": "image/jpeg"}},
+                "assets": {
+                    name: {"href": self._link(photo["id"], width=width), "roles": [role], "type": "image/jpeg"}
+                    for name, role, width in (("hd", "data", 0), ("sd", "visual", 2048), ("thumb", "thumbnail", 500))
+                    if name not in photo["omit"]
+                },
             }
             for photo in page
         ]
@@ -189,9 +202,10 @@ class FakeServices:
             "camera_type": "spherical" if photo["is_pano"] else "perspective",
             "captured_at": (photo["year"] - 1970) * 31_557_600_000,
             "creator": {"username": photo["author"], "id": "1"},
-            "thumb_2048_url": self._link(photo["id"]),
-        }
-        return {"id": photo["id"]} | {name: known[name] for name in request.args["fields"].split(",") if name in known}
+            "is_pano": photo["is_pano"],
+        } | {f"thumb_{width}_url": self._link(photo["id"], width=width, progressive=1) for width in (256, 1024, 2048)}
+        sent = set(request.args["fields"].split(",")) - set(photo["omit"])
+        return {"id": photo["id"]} | {name: value for name, value in known.items() if name in sent}
 
     def _mapillary(self, request, rest):
         if request.headers.get("Authorization") != f"OAuth {TOKEN}":
@@ -213,7 +227,12 @@ class FakeServices:
     def _picture(self, request, rest):
         if request.args["signature"] != str(self.signature):
             return Response("URL signature expired", 403)
-        return Response(jpeg(request.args["id"]), content_type="image/jpeg")
+        image_id = request.args["id"]
+        if not (size := self.photos.get(image_id, {}).get("size")):
+            return Response(jpeg(image_id), content_type="image/jpeg")
+        width = int(request.args["width"]) or size[0]
+        data = jpeg(image_id, (width, round(size[1] * width / size[0])), progressive="progressive" in request.args)
+        return Response(data, content_type="image/jpeg")
 
 
 def cut_off(response):

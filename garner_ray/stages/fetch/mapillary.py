@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from garner_ray.errors import GarnerError
+from garner_ray.stages.fetch.reducing import FLAT_PX, PANORAMA_PX
 from garner_ray.stages.fetch.services import (
     SMALLEST_BOX_DEGREES,
     Box,
@@ -40,10 +41,18 @@ def _graph_status(status: int, body: bytes) -> int:
     return status
 
 
+def _is_panorama(image: dict[str, Any]) -> bool | None:
+    """Either of two fields can say so. None if both are missing."""
+    camera, flag = image.get("camera_type"), image.get("is_pano")
+    if not camera and flag is None:
+        return None
+    return bool(flag) or camera in ("spherical", "equirectangular")
+
+
 class Mapillary(Service):
     name, usual_requests_per_s = "Mapillary", 100
     PAGE = 2000
-    _FIELDS = "id,geometry,computed_geometry,camera_type,captured_at,creator"
+    _FIELDS = "id,geometry,computed_geometry,camera_type,is_pano,captured_at,creator"
 
     def __init__(self, access: Mapping[str, str], turns: Turns) -> None:
         self.client = Client(access["url"], turns, {"Authorization": f"OAuth {access['token']}"}, _graph_status)
@@ -68,7 +77,7 @@ class Mapillary(Service):
             str(image["id"]),
             float(lon),
             float(lat),
-            is_pano=image["camera_type"] in ("spherical", "equirectangular") if "camera_type" in image else None,
+            is_pano=_is_panorama(image),
             captured_at=captured_at,
             licence="CC-BY-SA-4.0",  # Mapillary's terms give it to every photo.
             author=as_text((image.get("creator") or {}).get("username")),
@@ -119,12 +128,13 @@ class Mapillary(Service):
             self._list([box], known)
         return list(known.values())
 
-    def fresh_link(self, image_id: str) -> str | None:
+    def fresh_link(self, image_id: str, *, is_flat: bool = False) -> str | None:
+        sizes = [f"thumb_{px}_url" for px in ([FLAT_PX, PANORAMA_PX] if is_flat else [PANORAMA_PX])]
         with self._asking():
             try:
-                image = self.client.json(f"{self.client.base}/{quote(image_id, safe='')}", {"fields": "thumb_2048_url"})
+                image = self.client.json(f"{self.client.base}/{quote(image_id, safe='')}", {"fields": ",".join(sizes)})
             except RefusedError as error:
                 if error.status == 404:
                     return None
                 raise
-            return as_text(image.get("thumb_2048_url"))
+            return next((str(image[size]) for size in sizes if image.get(size)), None)

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 # The map shows single photos from this zoom on.
 _ZOOM = 15
+_IS_PANORAMA = {"equirectangular": True, "flat": False}
 
 
 def _map_tile(lon: float, lat: float) -> tuple[int, int]:
@@ -48,7 +49,7 @@ def _pictures(tile: bytes, x: int, y: int) -> list[Photo]:
     points = found.set_crs(3857, allow_override=True).to_crs(4326).representative_point()
     facts = found.reindex(columns=["ts", "type"]).astype(object)
     return [
-        Photo(str(name), lon, lat, kind == "equirectangular", as_text(taken) or None, NOT_YET_KNOWN, None, None)
+        Photo(str(name), lon, lat, _IS_PANORAMA.get(kind), as_text(taken) or None, NOT_YET_KNOWN, None, None)
         for name, lon, lat, (taken, kind) in zip(
             found["id"], points.x, points.y, facts.fillna("").to_numpy(), strict=True
         )
@@ -118,5 +119,6 @@ class Panoramax(Service):
         with expecting(self.name):
             return self._search(ids=",".join(image_ids), limit=len(image_ids))
 
-    def fresh_link(self, image_id: str) -> str | None:
+    def fresh_link(self, image_id: str, *, is_flat: bool = False) -> str | None:
+        """Always to the 2,048-pixel `sd` picture: the only smaller one is a thumbnail of 500 pixels."""
         return next((photo.link for photo in self.describe([image_id])), None)

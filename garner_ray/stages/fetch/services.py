@@ -39,8 +39,8 @@ class Service:
         """For photos whose licence is `NOT_YET_KNOWN`. It leaves out any that have been withdrawn."""
         raise NotImplementedError
 
-    def fresh_link(self, image_id: str) -> str | None:
-        """None if the photo has been withdrawn."""
+    def fresh_link(self, image_id: str, *, is_flat: bool = False) -> str | None:
+        """A link to the smallest size that is large enough to store, or None if the photo has been withdrawn."""
         raise NotImplementedError
 
 

@@ -18,12 +18,13 @@ from garner_ray.printing import Progress
 from garner_ray.runtime.cluster import Cluster
 from garner_ray.stages.fetch import FetchSettings
 from garner_ray.stages.fetch.access import Access, access_to
+from garner_ray.stages.fetch.reducing import as_stored
 from garner_ray.stages.fetch.services import NOT_YET_KNOWN, Photo, Service, is_open
 from garner_ray.stages.fetch.thinning import Streets, tile_box
 from garner_ray.store import files
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, Shards, checksum, fingerprint
-from garner_ray.vision.pictures import BadPictureError, open_picture
+from garner_ray.vision.pictures import BadPictureError
 from garner_ray.web import Pace, RefusedError, Turns, UnreachableError
 
 log = logging.getLogger(__name__)
@@ -44,8 +45,8 @@ _STORED, _WITHDRAWN, _UNAVAILABLE = "photos", "photos_withdrawn", "photos_unavai
 
 
 Question = Callable[[Any], list[Photo]]
-Wanted = tuple[str, str | None, str]
-"""A photo's id, its link if that is known, and its path below the city."""
+Wanted = tuple[str, str | None, bool | None, str]
+"""A photo's id, its link and whether it is a panorama if those are known, and its path below the city."""
 
 
 def _in_threads(service: Service, work: Callable[[Any], T], items: Sequence[Any]) -> Generator[T, None, None]:
@@ -95,7 +96,7 @@ class _Descriptions:
             runs = [new[start : start + _DESCRIBED_AT_ONCE] for start in range(0, len(new), _DESCRIBED_AT_ONCE)]
             ask = self._service.describe
             found.append(_ask_all(self._stage, self._service, "describing photos", self._group, ask, runs))
-        return pd.concat(found)[["image_id", *_DESCRIBED]]
+        return pd.concat(found)[["image_id", "is_pano", *_DESCRIBED]]
 
 
 def _choose(
@@ -111,8 +112,9 @@ def _choose(
             return chosen, set(found["image_id"][~is_usable])
         # As they were listed, or a more exact position or time would change which are chosen, round after round.
         listed = found[found["image_id"].isin(unknown)].drop(columns=_DESCRIBED)
-        found = pd.concat([found[~found["image_id"].isin(unknown)], listed.merge(descriptions.of(unknown))])
-        found = found.reset_index(drop=True)
+        described = listed.merge(descriptions.of(unknown), on="image_id", suffixes=("", "_described"))
+        described["is_pano"] = described["is_pano"].astype("boolean").fillna(described.pop("is_pano_described"))
+        found = pd.concat([found[~found["image_id"].isin(unknown)], described]).reset_index(drop=True)
 
 
 def _path(source: str, image_id: str) -> str:
@@ -122,15 +124,14 @@ def _path(source: str, image_id: str) -> str:
 
 
 def _download(stage: StageStore, service: Service, photo: Wanted) -> str:
-    image_id, link, path = photo
+    image_id, link, is_pano, path = photo
     if files.info(target := stage.city.uri(path)):
         return _STORED
     for _ in range(2):
-        if not (link := link or service.fresh_link(image_id)):
+        if not (link := link or service.fresh_link(image_id, is_flat=is_pano is False)):
             return _WITHDRAWN
         try:
-            data = service.client.read(link, attempts=_ATTEMPTS_FOR_A_PHOTO)
-            open_picture(data)
+            data = as_stored(service.client.read(link, attempts=_ATTEMPTS_FOR_A_PHOTO), is_pano)
         except (RefusedError, BadPictureError):
             link = None  # It may have expired.
             continue
@@ -192,8 +193,8 @@ def fetch_svi(stage: StageStore, settings: FetchSettings, shards: Shards, cluste
             f"{service.name} has no openly licensed photo within {settings.reach_m:g} m of these roads. "
             "Try the other --source, give your own --images, or use --no-images."
         )
-    links = photos["link"].astype(object).where(photos["link"].notna(), None)
-    wanted = list(zip(photos["image_id"], links, photos["path"], strict=True))
+    links, are_panos = (photos[name].astype(object).where(photos[name].notna(), None) for name in ("link", "is_pano"))
+    wanted = list(zip(photos["image_id"], links, are_panos, photos["path"], strict=True))
     if cluster.may_work_here:
         downloads = _in_threads(service, partial(_download, stage, service), wanted)
     else:

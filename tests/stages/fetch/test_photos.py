@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import shapely
+from PIL import Image
 from werkzeug import Response
 
 from garner_ray.errors import GarnerError
@@ -74,6 +75,63 @@ def test_photos_are_thinned_along_each_street_and_keep_their_credit(services, fe
     assert set(zip(kept["licence"], kept["author"], strict=True)) == {("CC-BY-SA-4.0", "ann")}
     for name, path in kept["path"].items():
         assert (tmp_path / "store/town/fetch" / path).read_bytes() == jpeg(name)
+
+
+def stored_sizes(kept, tmp_path):
+    sizes = {}
+    for name, path in kept["path"].items():
+        with Image.open(tmp_path / "store/town/fetch" / path) as stored:
+            assert (stored.format, stored.info.get("progressive")) == ("JPEG", None)
+            sizes[name] = stored.size
+    return sizes
+
+
+def downloaded_widths(services):
+    return {asked.args["id"]: int(asked.args["width"]) for kind, asked, _ in services.requests if kind == "picture"}
+
+
+@both_services
+def test_photos_are_stored_at_the_size_that_an_encoder_can_use(services, fetch, tmp_path, source):
+    services.add_photo("flat", 10.002, 0.001, size=(4000, 3000))
+    services.add_photo("round", 10.003, 0.001, size=(5760, 2880), is_pano=True)
+    services.add_photo("odd", 10.004, 0.001, size=(2400, 1800), omit=["thumb_1024_url", "sd"])
+    kept, _ = fetch(source)
+    assert stored_sizes(kept, tmp_path) == {"flat": (1024, 768), "round": (2048, 1024), "odd": (1024, 768)}
+    flat, odd = (1024, 2048) if source == "mapillary" else (2048, 0)
+    assert downloaded_widths(services) == {"flat": flat, "round": 2048, "odd": odd}
+
+
+@pytest.mark.parametrize(("source", "has_map"), [("mapillary", False), ("panoramax", True), ("panoramax", False)])
+def test_the_table_tells_panoramas_wherever_the_service_does(services, fetch, tmp_path, source, has_map):
+    services.has_map = has_map
+    first, second = ["camera_type", "type"], ["is_pano", *["field_of_view"] * has_map]
+    silent = [*first, *second, "field_of_view"]
+    for name, omit in {"first": first, "second": second, "silent": silent}.items():
+        services.add_photo(f"round-{name}", 10.002, 0.001, is_pano=True, size=(4000, 2000), omit=omit)
+        services.add_photo(f"flat-{name}", 10.003, 0.001, size=(4000, 3000), omit=omit)
+    kept, _ = fetch(source)
+    told = {name: None if "silent" in name else "round" in name for name in services.photos}
+    assert kept["is_pano"].to_dict() == told
+    assert stored_sizes(kept, tmp_path) == {name: (2048, 1024) if "round" in name else (1024, 768) for name in told}
+
+
+@both_services
+def test_a_photo_that_is_stored_at_another_size_stays_as_it_is(services, fetch, tmp_path, source):
+    services.add_photo("old", 10.002, 0.001, size=(4000, 3000))
+    before, _ = fetch(source)
+    file = tmp_path / "store/town/fetch" / before.loc["old", "path"]
+    file.write_bytes(large := jpeg("old", (2048, 1536), progressive=True))
+    written = file.stat().st_mtime_ns
+    services.requests.clear()
+    assert fetch(source)[0].equals(before)
+    assert (file.read_bytes(), file.stat().st_mtime_ns, downloaded_widths(services)) == (large, written, {})
+
+
+def test_a_photo_whose_end_is_missing_is_downloaded_again(services, fetch, tmp_path):
+    services.add_photo("1", 10.002, 0.001, size=(4000, 3000))
+    services.faults["picture"] = [lambda right: Response(right.get_data()[:5000])]
+    assert stored_sizes(fetch("mapillary")[0], tmp_path) == {"1": (1024, 768)}
+    assert services.counts()["picture"] == 2
 
 
 @both_services

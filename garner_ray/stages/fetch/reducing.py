@@ -1,0 +1,52 @@
+"""Turns a downloaded photo into the file that is stored: a baseline JPEG, no larger than an encoder can use."""
+
+import io
+from typing import Any
+
+from PIL import Image
+
+from garner_ray.vision.pictures import BadPictureError, is_two_to_one, open_picture
+from garner_ray.vision.tags import sphere_of
+
+FLAT_PX = 1024
+"""A flat photo's longer side. Photos outlive the choice of encoder, so this also serves inputs of 518 pixels."""
+PANORAMA_PX = 2048
+"""Each of a panorama's four views has a quarter of this. At half the size, CLIP's vectors drift to a cosine of 0.98."""
+# An encoder scales by the shorter side, so a very wide photo is reduced less.
+_LEAST_SHORTER_SIDE_PX = 576
+_QUALITY = 90
+
+
+def _stored_size(picture: Image.Image, is_panorama: bool | None) -> tuple[int, int]:
+    if is_panorama is None:
+        is_panorama = bool(sphere_of(picture)) or is_two_to_one(picture.size)
+    longer_px = PANORAMA_PX if is_panorama else FLAT_PX
+    scale = min(1, max(longer_px / max(picture.size), _LEAST_SHORTER_SIDE_PX / min(picture.size)))
+    return round(picture.width * scale), round(picture.height * scale)
+
+
+def as_stored(data: bytes, is_panorama: bool | None) -> bytes:
+    """`is_panorama` is None where the service does not say. Raises `BadPictureError` for a damaged file.
+
+    A progressive JPEG takes two to three times as long to decode as a baseline one, so it is rewritten once, here.
+    """
+    picture = open_picture(data)
+    size, is_jpeg = _stored_size(picture, is_panorama), picture.format == "JPEG"
+    # EXIF says which way is up, and XMP which part of the sphere a panorama shows.
+    options: dict[str, Any] = {tag: picture.info[tag] for tag in ("exif", "xmp", "icc_profile") if tag in picture.info}
+    stored = io.BytesIO()
+    try:
+        picture.load()
+        if size != picture.size or not is_jpeg:
+            reduced = picture.convert("RGB").resize(size, Image.Resampling.LANCZOS)
+            reduced.save(stored, "JPEG", quality=_QUALITY, **options)
+        elif picture.info.get("progressive"):
+            # With the file's own quantisation tables, compressing again changes next to nothing.
+            picture.save(stored, "JPEG", quality="keep", **options)
+        else:
+            return data
+    except MemoryError:
+        raise
+    except Exception:  # Pillow's decoders raise many kinds of error on broken files.
+        raise BadPictureError("damaged or truncated image") from None
+    return stored.getvalue()
