@@ -26,13 +26,24 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
+# A process keeps the first GPU that it used, and its memory there, whichever GPU Ray grants its next task. So the
+# worker ends with the task. Ray does that by itself only for `num_gpus` in the decorator, not in `.options()`.
+@ray.remote(max_retries=MAX_RETRIES, max_calls=1)
+def _call_and_exit(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def _remote_call(**options: Any) -> Any:
+    return (_call_and_exit if options.get("num_gpus") else _call).options(**options)
+
+
 def start(function: Callable[..., T], *arguments: Any, **options: Any) -> "ray.ObjectRef[T]":
     """Starts one function on a CPU worker, which keeps its data and its imports off the driver."""
     options |= {
         "name": getattr(function, "func", function).__name__,
         "label_selector": CpuPool.of_cluster().label_selector,
     }
-    started: ray.ObjectRef[T] = _call.options(**options).remote(function, *arguments)
+    started: ray.ObjectRef[T] = _remote_call(**options).remote(function, *arguments)
     return started
 
 
@@ -86,7 +97,7 @@ def spread(
     else:
         pool = CpuPool.of_cluster()
         at_once, options = pool.tasks_at_once, {"label_selector": pool.label_selector}
-    task = _call.options(name=function.__name__, scheduling_strategy="SPREAD", **options)
+    task = _remote_call(name=function.__name__, scheduling_strategy="SPREAD", **options)
     waiting = enumerate(tasks.keys(function, items, shared))
     running: dict[ray.ObjectRef[Any], int] = {}
     receipts: dict[int, Receipt] = {}
