@@ -3,7 +3,7 @@ BIN := .venv/bin
 UV := $(shell PATH="$$PATH:$(BIN)" command -v uv)
 PIP_INSTALL ?= $(if $(UV),$(UV) pip install --python $(BIN)/python --compile-bytecode,$(BIN)/pip install)
 PINNED := --quiet --constraint constraints.txt
-FAISS_GPU := faiss-gpu==1.15.1
+GPU_PACKAGES := ./cluster/faiss-gpu torch torchvision
 
 .PHONY: install install-dev install-gpu demo test chaos quality uses bench scale lint constraints
 
@@ -26,13 +26,19 @@ install-dev: .venv/installed-dev
 .venv/installed-dev: EXTRAS := [dev,dgl,transformers]
 .venv/installed .venv/installed-dev:
 	$(PIP_INSTALL) $(PINNED) --editable '.$(EXTRAS)'
-	@# The two FAISS packages own the same files, so a machine that had the GPU one gets it back alone.
-	@if $(BIN)/pip show --quiet faiss-gpu 2>/dev/null; then $(MAKE) --old-file=.venv/installed install-gpu; fi
+	@# The two FAISS packages own the same files. If the real faiss-cpu has joined faiss-gpu, faiss-gpu is put back alone.
+	@if $(BIN)/pip show --quiet faiss-gpu 2>/dev/null && ! $(BIN)/pip show faiss-cpu | grep '^Version: .*+gpu$$' >/dev/null; then \
+		$(MAKE) --old-file=.venv/installed install-gpu; fi
 	@touch .venv/installed $@
 
+# The dry run comes first, so that nothing is removed unless its replacement can be had.
 install-gpu: .venv/installed
+	@test "$$(uname -sm)" = "Linux x86_64" || { echo "faiss-gpu is built for Linux x86_64 only, and this is $$(uname -sm)." \
+		"FAISS and torch are left as they are, and the kNN search runs on CPUs." \
+		"To encode and train on a GPU, install a CUDA build of torch and torchvision from pytorch.org." >&2; exit 1; }
+	$(BIN)/pip install --dry-run $(PINNED) $(GPU_PACKAGES)
 	$(BIN)/pip uninstall --quiet --yes faiss-cpu faiss-gpu $$($(BIN)/pip freeze | sed -n 's/==.*+cpu$$//p')
-	$(BIN)/pip install $(PINNED) $(FAISS_GPU) torch torchvision
+	$(BIN)/pip install $(PINNED) $(GPU_PACKAGES)
 
 demo: install
 	$(BIN)/garner demo

@@ -10,11 +10,11 @@ RUN apt-get update \
 WORKDIR /opt/garner
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY garner_ray garner_ray
-# faiss-cpu and faiss-gpu own the same files, so one must be gone before the other comes.
-RUN pip install --no-cache-dir --constraint constraints.txt . boto3 google-api-python-client cryptography \
-    && pip uninstall --yes faiss-cpu \
-    && pip install --no-cache-dir --constraint constraints.txt faiss-gpu==1.15.1 \
-    && rm -r garner_ray
+COPY cluster/faiss-gpu cluster/faiss-gpu
+# cluster/faiss-gpu brings faiss-gpu, and keeps out faiss-cpu, which owns the same files.
+RUN pip install --no-cache-dir --constraint constraints.txt '.[transformers]' ./cluster/faiss-gpu \
+        boto3 google-api-python-client cryptography \
+    && rm -r garner_ray cluster
 
 # The head starts in this folder, so that `ray job submit jobs/train.py` needs no upload.
 COPY jobs jobs

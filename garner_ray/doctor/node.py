@@ -12,7 +12,7 @@ from garner_ray.store import files
 
 SEARCH_FIX = (
     "Reinstall FAISS on that node: `make install-gpu` where it has a GPU. FAISS aborts on a GPU that its build has no "
-    "code for; install faiss-cpu there instead."
+    "code for; there, uninstall faiss-gpu and faiss-cpu, then install faiss-cpu."
 )
 _VECTORS, _DIM, _LISTS, _K = 2000, 64, 16, 7
 

@@ -121,10 +121,12 @@ def test_the_image_has_the_pinned_torch_and_one_faiss():
     dockerfile = (ROOT / "cluster/Dockerfile").read_text()
     assert "torch==2.10.0" in (ROOT / "constraints.txt").read_text().split()
     assert all("--constraint constraints.txt" in line for line in re.findall(r"pip install.*", dockerfile))
-    faiss_gpu = re.search(r"faiss-gpu==\S+", (ROOT / "Makefile").read_text())[0]
-    assert dockerfile.index("uninstall --yes faiss-cpu") < dockerfile.index(faiss_gpu)
+    # In one command, or pip would fetch the real faiss-cpu for the package.
+    (install,) = re.findall(r"pip install.*", dockerfile)
+    assert {"'.[transformers]'", "./cluster/faiss-gpu"} <= set(install.split())
     copied = [name for line in re.findall(r"^COPY (.*)", dockerfile, re.M) for name in line.split()[:-1]]
     assert all((ROOT / name).exists() for name in copied)
+    assert {f"!{name}" for name in copied} <= set((ROOT / ".dockerignore").read_text().split())
     assert all(os.access(job, os.X_OK) for job in (ROOT / "jobs").glob("*.py"))
 
 

@@ -99,13 +99,15 @@ def measure_recall(
 
 
 def _has_faiss_gpu() -> bool:
-    installed = [name for name in ("faiss-cpu", "faiss-gpu") if any(metadata.distributions(name=name))]
-    if len(installed) > 1:
+    # A version that ends in +gpu is the empty package in cluster/faiss-gpu, which holds faiss-cpu's place.
+    has_cpu = any(not found.version.endswith("+gpu") for found in metadata.distributions(name="faiss-cpu"))
+    has_gpu = any(metadata.distributions(name="faiss-gpu"))
+    if has_cpu and has_gpu:
         raise GarnerError(
             "faiss-cpu and faiss-gpu are both installed, and they overwrite each other's files. "
-            "Uninstall both, then install one."
+            "Run `make install-gpu`, or uninstall both and install faiss-cpu."
         )
-    return installed == ["faiss-gpu"]
+    return has_gpu
 
 
 def _searchers(capacity: Capacity, vectors: int, parts: int) -> Workers:
@@ -114,7 +116,9 @@ def _searchers(capacity: Capacity, vectors: int, parts: int) -> Workers:
         return ONE_CPU
     workers = capacity.gpu_workers(capacity.gpus_for(min(parts, vectors / _VECTORS_FOR_A_GPU)))
     if workers.use_cuda and not _has_faiss_gpu():
-        log.warning("faiss-gpu is not installed, so the kNN search runs on CPUs. `make install-gpu` installs it.")
+        log.warning(
+            "faiss-gpu is not installed, so the kNN search runs on CPUs. On x86-64, `make install-gpu` installs it."
+        )
         return ONE_CPU
     return workers
 
