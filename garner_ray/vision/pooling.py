@@ -58,6 +58,8 @@ class Pooled(nn.Module):
             output = self._output(pictures[:1])
             self.pool = self._pooling(output, pictures[:1], has_trained_pooler=has_trained_pooler)
             _require_repeatable(self.pool(output), self(pictures))
+        # Changing mode empties LeViT's cache of attention biases, which `.to(dtype)` would leave in float32.
+        self.train().eval()
 
     def forward(self, pictures: Tensor) -> Any:
         return self.pool(self._output(pictures))

@@ -154,6 +154,12 @@ def test_each_family_gives_the_vector_of_the_whole_picture(family, tmp_path):
         assert relative_error(halved.float(), vectors) < 0.1
 
 
+def test_the_checks_leave_nothing_cached_in_float32(tmp_path):
+    save(tmp_path, "LevitModel", {"depths": [1, 1, 1]}, ("Levit", {}))
+    halved = load_weights(str(tmp_path)).model.to(torch.bfloat16)
+    assert halved(torch.ones(1, 3, 224, 224, dtype=torch.bfloat16)).shape == (1, 384)
+
+
 def test_a_cut_that_is_rounded_otherwise_is_accepted(tmp_path):
     save(tmp_path, "ViTModel", VIT, ("CLIP", CROP[1] | {"size": {"shortest_edge": 35}}))
     framing = load_weights(str(tmp_path)).framing
