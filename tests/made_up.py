@@ -39,6 +39,12 @@ def picture(seed, size=(64, 48)):
     return Image.fromarray(blocks).resize(size, Image.Resampling.BICUBIC)
 
 
+def panorama(seed, size=(64, 32)):
+    """Its right edge runs on into its left one."""
+    blocks = np.tile(np.random.default_rng(seed).integers(0, 256, (3, 4, 3), dtype=np.uint8), (1, 3, 1))
+    return Image.fromarray(blocks).resize(size, Image.Resampling.BICUBIC, (4, 0, 8, 3))
+
+
 def write_located_photo(path, seed):
     """Its EXIF says 33.5° S, 70.26° W."""
     exif = Image.Exif()

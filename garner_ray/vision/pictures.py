@@ -1,26 +1,30 @@
 """From a photo's bytes to the pixels that an encoder takes. No torch, so decoding workers start quickly."""
 
 import io
-import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
+from typing import Literal
 
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from garner_ray.arrays import Array
+from garner_ray.vision import panoramas
 from garner_ray.vision.tags import Sphere, sphere_of
-
-pillow_heif.register_heif_opener()
 
 MAX_PIXELS = 160_000_000
 MAX_FILE_BYTES = 256 << 20
 # Named one by one: Pillow hands some other formats to outside programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF")
-_PANORAMA_VIEWS = 4
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
 _MAX_ASPECT = 8
+# A GPU decodes a JPEG at its full size, at three bytes a pixel, and scales it at twelve.
+_MOST_PIXELS_ON_GPU = 25_000_000
+_END_OF_JPEG = b"\xff\xd9"
+
+JpegKind = Literal["baseline", "progressive"]
 
 
 class BadPictureError(Exception):
@@ -38,14 +42,23 @@ class Framing:
     """Scale both sides to `scaled`, whatever the picture's shape."""
 
 
+@cache
+def _formats_with_heif() -> tuple[str, ...]:
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    return (*FORMATS, "HEIF")
+
+
 def open_picture(data: bytes) -> Image.Image:
     """Reads the header only."""
     if not data:
         raise BadPictureError("empty file")
+    # So that a machine which only checks its GPU needs no HEIF plugin.
+    formats = _formats_with_heif() if data[4:8] == b"ftyp" else FORMATS
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            picture = Image.open(io.BytesIO(data), formats=FORMATS)
+        with warnings.catch_warnings(action="ignore"):
+            picture = Image.open(io.BytesIO(data), formats=formats)
         if picture.width * picture.height > MAX_PIXELS:
             raise Image.DecompressionBombError
     except Image.DecompressionBombError:
@@ -66,7 +79,7 @@ def _upright_rgb(picture: Image.Image, least_side: int) -> Image.Image:
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
-def _placed(size: tuple[int, int], framing: Framing) -> tuple[int, int, int, int]:
+def placement(size: tuple[int, int], framing: Framing) -> tuple[int, int, int, int]:
     """The width and height that a picture is scaled to, and the left and top of its middle there."""
     width, height = (framing.scaled if framing.squash else int(framing.scaled * side / min(size)) for side in size)
     return width, height, round((width - framing.size) / 2), round((height - framing.size) / 2)
@@ -79,14 +92,14 @@ def _frame(picture: Image.Image, framing: Framing) -> Array:
         width, height = (min(side, _MAX_ASPECT * short) for side in picture.size)
         left, top = (picture.width - width) // 2, (picture.height - height) // 2
         picture = picture.crop((left, top, left + width, top + height))
-    width, height, left, top = _placed(picture.size, framing)
+    width, height, left, top = placement(picture.size, framing)
     scaled = picture.resize((width, height), Image.Resampling[framing.interpolation.upper()])
     return np.asarray(scaled)[top : top + framing.size, left : left + framing.size]
 
 
 def _frame_reduced(picture: Image.Image, whole: tuple[int, int], orientation: int, framing: Framing) -> Array:
     """The same cut as of the `whole` size, since reducing rounds the sides up. Only the middle is scaled."""
-    width, height, left, top = _placed(whole, framing)
+    width, height, left, top = placement(whole, framing)
     reduction = round(whole[0] / picture.width)
     x, y = whole[0] / reduction / width, whole[1] / reduction / height
     # Turning upright can bring the rounded edge to the left, or to the top.
@@ -97,60 +110,74 @@ def _frame_reduced(picture: Image.Image, whole: tuple[int, int], orientation: in
     return np.asarray(picture.resize(size, resampling, middle))
 
 
-@lru_cache(8)
-def _view_samples(size: int, width: int, height: int, sphere: Sphere) -> tuple[Array, Array]:
-    """For each pixel of each 90° view, the four panorama pixels around it and their bilinear weights."""
-    across = (np.arange(size) + 0.5) * 2 / size - 1
-    right, down = np.meshgrid(across, across)
-    if sphere.turn == 1:
-        turns = 0.5 + np.arange(_PANORAMA_VIEWS) / _PANORAMA_VIEWS
-    else:
-        turns = np.linspace(1 / 8, sphere.turn - 1 / 8, math.ceil(sphere.turn * _PANORAMA_VIEWS))
-    circle = width / sphere.turn
-    x = (turns[:, None, None] + np.arctan(right) / (2 * np.pi)) * circle - 0.5
-    y = height * sphere.horizon + np.arctan2(down, np.hypot(1, right)) / (2 * np.pi) * circle - 0.5
-    y = np.broadcast_to(y, x.shape)
-    corners = [(np.floor(x) + step_x, np.floor(y) + step_y) for step_x in (0, 1) for step_y in (0, 1)]
-    pixels = [row.clip(0, height - 1) * width + column % width for column, row in corners]
-    weights = [(1 - abs(x - column)) * (1 - abs(y - row)) for column, row in corners]
-    return np.array(pixels, dtype=np.intp), np.array(weights, dtype=np.float32)[..., None]
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except MemoryError:
+        raise
+    except Exception:  # Pillow's decoders raise many kinds of error on broken files.
+        raise BadPictureError("damaged or truncated image") from None
 
 
-def _panorama_views(picture: Image.Image, size: int, sphere: Sphere) -> Array:
-    width = round(_PANORAMA_VIEWS * size * sphere.turn)
-    height = min(_PANORAMA_VIEWS * size, max(1, round(width * picture.height / picture.width)))
-    panorama = np.asarray(picture.resize((width, height), Image.Resampling.BICUBIC)).reshape(-1, 3)
-    pixels, weights = _view_samples(size, width, height, sphere)
-    views: Array = ((panorama.take(pixels, axis=0) * weights).sum(axis=0) + 0.5).astype(np.uint8)
-    return views
+def _upright_size(picture: Image.Image) -> tuple[tuple[int, int], int]:
+    """The width and height once the picture is turned upright, and its EXIF orientation."""
+    orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
+    return picture.size[::-1] if orientation in (5, 6, 7, 8) else picture.size, orientation
 
 
-def is_two_to_one(size: tuple[int, int]) -> bool:
-    return abs(size[0] / size[1] - 2) < 0.01
+def _is_panorama_by_header(picture: Image.Image) -> bool | None:
+    """None for a picture that is twice as wide as it is high and has no panorama's tags: its pixels must tell."""
+    if sphere_of(picture):
+        return True
+    return None if panoramas.is_two_to_one(_upright_size(picture)[0]) else False
+
+
+def is_flat_two_to_one(data: bytes) -> bool:
+    """Whether it has a panorama's shape, but neither the tags nor the meeting edges of one."""
+    picture = open_picture(data)
+    with _decoding():
+        if _is_panorama_by_header(picture) is not None:
+            return False
+        return not panoramas.edges_meet(_upright_rgb(picture, 4 * panoramas.SEAM_HEIGHT))
+
+
+def plain_jpeg_kind(data: bytes, *, is_panorama: bool | None = None) -> JpegKind | None:
+    """None unless it is a flat, upright, whole colour JPEG of ordinary size, which a GPU can decode as a CPU does.
+
+    A GPU's decoder ignores EXIF, and may fill in what a truncated file lacks, where Pillow refuses the file.
+    """
+    picture = open_picture(data)
+    with _decoding():
+        is_plain = (
+            (picture.format, picture.mode, _upright_size(picture)[1]) == ("JPEG", "RGB", 1)
+            and picture.info.get("adobe_transform", 1) == 1  # Else its channels are not YCbCr.
+            and data.endswith(_END_OF_JPEG)
+            and picture.width * picture.height <= _MOST_PIXELS_ON_GPU
+            and max(picture.size) <= _MAX_ASPECT * min(picture.size)
+            and (_is_panorama_by_header(picture) if is_panorama is None else is_panorama) is False
+        )
+    return ("progressive" if picture.info.get("progressive") else "baseline") if is_plain else None
 
 
 def decode(data: bytes, framing: Framing, *, is_panorama: bool | None = None) -> Array:
     """`[views, size, size, 3]` bytes: one view of a flat photo, and four around a panorama's horizon.
 
-    Unless `is_panorama` says otherwise, it is one if its tags say so or it is twice as wide as it is high.
+    Unless `is_panorama` says otherwise, it is one if its tags say so, or if it is twice as wide as it is high and its
+    left and right edges meet.
     """
     picture = open_picture(data)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
-            whole = picture.size[::-1] if orientation in (5, 6, 7, 8) else picture.size
-            sphere = sphere_of(picture)
-            if is_panorama is None:
-                is_panorama = bool(sphere) or is_two_to_one(whole)
-            # Half as much again as is needed, so that the encoder's own filter does the last of the scaling.
-            picture = _upright_rgb(picture, 2 * framing.size if is_panorama else framing.scaled * 3 // 2)
-            if is_panorama:
-                return _panorama_views(picture, framing.size, sphere or Sphere())
-            if min(picture.size) < min(whole):
-                return _frame_reduced(picture, whole, orientation, framing)[None]
-            return _frame(picture, framing)[None]
-    except MemoryError:
-        raise
-    except Exception:  # Pillow's decoders raise many kinds of error on broken files.
-        raise BadPictureError("damaged or truncated image") from None
+    with _decoding():
+        (whole, orientation), sphere = _upright_size(picture), sphere_of(picture)
+        is_panorama = _is_panorama_by_header(picture) if is_panorama is None else is_panorama
+        # Half as much again as is needed, so that the encoder's own filter does the last of the scaling.
+        least_side = framing.scaled * 3 // 2 if is_panorama is False else 2 * framing.size
+        if is_panorama is None:
+            least_side = max(least_side, framing.scaled * 3 // 2, panoramas.SEAM_HEIGHT)
+        picture = _upright_rgb(picture, least_side)
+        if is_panorama or (is_panorama is None and panoramas.edges_meet(picture)):
+            return panoramas.cut_views(picture, framing.size, sphere or Sphere())
+        if min(picture.size) < min(whole):
+            return _frame_reduced(picture, whole, orientation, framing)[None]
+        return _frame(picture, framing)[None]

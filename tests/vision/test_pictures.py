@@ -2,10 +2,10 @@ import io
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageChops, ImageOps
 
-from garner_ray.vision.pictures import BadPictureError, Framing, decode, open_picture
-from tests.made_up import picture, xmp
+from garner_ray.vision.pictures import BadPictureError, Framing, decode, is_flat_two_to_one, open_picture
+from tests.made_up import panorama, picture, xmp
 
 FRAMING = Framing(size=32, scaled=32)
 
@@ -57,7 +57,7 @@ def test_a_panorama_gives_four_perspective_views():
     # Red rises with longitude and green falls with latitude, so each pixel says where it looks.
     x, y = np.meshgrid((np.arange(1024) + 0.5) / 4, (np.arange(512) + 0.5) / 2)
     data = saved(Image.fromarray(np.dstack([x, y, 0 * x]).astype(np.uint8)))
-    views = decode(data, Framing(size=65, scaled=65)).astype(float)
+    views = decode(data, Framing(size=65, scaled=65), is_panorama=True).astype(float)
     assert views[[0, 1, 3], 32, 32, 0] == pytest.approx([128, 192, 64], abs=2)
     # A 90° view ends 45° to the side and 45° up; its corner is only 35.3° up.
     assert views[0, 32, 0, 0] == pytest.approx(128 - 32, abs=2)
@@ -71,8 +71,31 @@ def test_a_cropped_panorama_gives_the_views_of_the_whole_one(left, width, views)
     tags = {"ProjectionType": "equirectangular", "FullPanoWidthPixels": 1024, "FullPanoHeightPixels": 512}
     tags |= {"CroppedAreaImageWidthPixels": width, "CroppedAreaImageHeightPixels": 336, "CroppedAreaTopPixels": 120}
     cropped = saved(whole.crop((left, 120, left + width, 456)), "WEBP", lossless=True, xmp=xmp(**tags))
-    expected = decode(saved(whole), FRAMING)[views]
+    expected = decode(saved(whole), FRAMING, is_panorama=True)[views]
     assert np.abs(decode(cropped, FRAMING).astype(int) - expected).mean() < 1
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_a_photo_of_two_to_one_is_a_panorama_only_if_its_edges_meet(kind):
+    for seed in range(10):
+        flat, bordered = (
+            saved(picture(seed, (600, 300)), kind),
+            saved(ImageOps.expand(picture(seed, (560, 260)), 20), kind),
+        )
+        around = saved(panorama(seed, (600, 300)), kind)
+        assert [len(decode(data, FRAMING)) for data in (flat, bordered, around)] == [1, 1, 4]
+        assert [is_flat_two_to_one(data) for data in (flat, bordered, around)] == [True, True, False]
+        assert np.abs(decode(flat, FRAMING).astype(int) - decode(flat, FRAMING, is_panorama=False)).mean() < 1
+    assert len(decode(flat, FRAMING, is_panorama=True)) == 4
+
+
+def test_real_panoramas_are_told_from_real_flat_photos_of_their_shape(data):
+    samples = [Image.open(path) for path in data.glob("samples/global_streetscapes/*/*.jpeg")]
+    panoramas = [sample.reduce(4) for sample in samples if sample.width == 2 * sample.height]
+    turned = [ImageChops.offset(one, turn, 0) for one in panoramas for turn in range(0, 512, 17)]
+    assert {len(decode(saved(one, "JPEG"), FRAMING)) for one in turned} == {4}
+    flat = [ImageOps.fit(Image.open(path), (300, 150)) for path in data.glob("london/queries/*.jpg")]
+    assert np.mean([len(decode(saved(one, "JPEG"), FRAMING)) == 1 for one in flat]) >= 0.99
 
 
 def test_a_thin_strip_is_not_scaled_whole():

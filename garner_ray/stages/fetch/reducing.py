@@ -5,7 +5,8 @@ from typing import Any
 
 from PIL import Image
 
-from garner_ray.vision.pictures import BadPictureError, is_two_to_one, open_picture
+from garner_ray.vision.panoramas import is_two_to_one
+from garner_ray.vision.pictures import BadPictureError, open_picture
 from garner_ray.vision.tags import sphere_of
 
 FLAT_PX = 1024

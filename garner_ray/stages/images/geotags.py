@@ -11,7 +11,8 @@ from garner_ray.stages.images.batches import UNREADABLE, read_photo
 from garner_ray.stages.images.catalog import NO_HEMISPHERE, ROW_SCHEMA
 from garner_ray.stages.images.sources import MISSING, RAW, RAW_ENDINGS
 from garner_ray.store import files
-from garner_ray.vision.pictures import BadPictureError, is_two_to_one, open_picture
+from garner_ray.vision.panoramas import is_two_to_one
+from garner_ray.vision.pictures import BadPictureError, open_picture
 from garner_ray.vision.tags import position_of, sphere_of
 
 _HEAD_BYTES = 1 << 18

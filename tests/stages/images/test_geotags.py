@@ -1,8 +1,11 @@
 import h3.api.basic_int as h3
+import pillow_heif
 import pytest
 from PIL import ExifTags, Image
 
 from tests.made_up import picture, write_located_photo, xmp
+
+pillow_heif.register_heif_opener()
 
 
 def with_gps(gps):
