@@ -62,6 +62,7 @@ def made_up_pictures(size: int) -> Array:
 
 def check_encoder(encoder: Encoder, expected: Array) -> Passed:
     """`expected` is what a CPU makes of `made_up_pictures`, in float32."""
+    encoder.choose_precision(lambda: made_up_pictures(encoder.framing.size))
     # On a GPU, several batches that differ, since each is copied while the one before it is encoded.
     count = 4 * encoder.batch_size if encoder.device.type == "cuda" else _PICTURES
     order = np.random.default_rng(0).permutation(max(count, _PICTURES)) % _PICTURES
@@ -71,14 +72,15 @@ def check_encoder(encoder: Encoder, expected: Array) -> Passed:
     if not error <= _MOST_ENCODING_ERROR:
         raise GarnerError(
             f"The vectors of {encoder.name} differ from the CPU's by {error:.0%} of their spread. If other nodes pass, "
-            "replace this one. If none does, the encoder does not suit fp16: choose another --encoder."
+            "replace this one. If none does, choose another --encoder."
         )
     started, encoded = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - started) < _TIMED_S:
         encoded += len(encoder.encode(pixels))
     rate = encoded / elapsed
     return Passed(
-        f"{encoder.name} on {encoder.device.type}, {rate:,.1f} photos a second, within {error:.1%} of the CPU's",
+        f"{encoder.name} on {encoder.device.type} in {encoder.precision}, {rate:,.1f} photos a second, "
+        f"within {error:.1%} of the CPU's",
         {"photos_per_s": round(rate, 2), "error": error},
     )
 

@@ -165,8 +165,7 @@ def _weights_and_vectors(name: str) -> tuple[Weights, Array]:
 
 
 def _check_encoder(loaded: tuple[Weights, Array], use_gpu: bool, batch_size: int | None, cpus: float) -> Passed:
-    encoder = Encoder(loaded[0], use_gpu=use_gpu, batch_size=batch_size)
-    encoder.use_cpu_threads(max(1, int(cpus)))
+    encoder = Encoder(loaded[0], use_gpu=use_gpu, batch_size=batch_size, threads=max(1, int(cpus)))
     return computing.check_encoder(encoder, loaded[1])
 
 

@@ -38,10 +38,10 @@ def _remote_call(**options: Any) -> Any:
 
 
 def start(function: Callable[..., T], *arguments: Any, **options: Any) -> "ray.ObjectRef[T]":
-    """Starts one function on a CPU worker, which keeps its data and its imports off the driver."""
+    """Starts one function on a worker, which keeps its data and its imports off the driver. `options` are Ray's."""
     options |= {
         "name": getattr(function, "func", function).__name__,
-        "label_selector": CpuPool.of_cluster().label_selector,
+        "label_selector": {} if options.get("num_gpus") else CpuPool.of_cluster().label_selector,
     }
     started: ray.ObjectRef[T] = _remote_call(**options).remote(function, *arguments)
     return started

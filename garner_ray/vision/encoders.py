@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,35 +11,69 @@ import torch
 from garner_ray.arrays import Array
 from garner_ray.devices import keep_freed_memory, require_usable_gpu
 from garner_ray.errors import GarnerError
-from garner_ray.vision import cpu
+from garner_ray.vision.precision import Choice, Model, Precision, choose, convert, quicker_precisions
 from garner_ray.vision.weights import Weights, load_weights
 
 _MOST_LANES = 8
 _PICTURES_TO_JUDGE_ON = 16
 
+Pixels = Array | torch.Tensor
+"""`[pictures, size, size, 3]` bytes: an array, or a tensor on the encoder's device."""
+
 
 class Encoder:
-    """Given `Weights`, it moves their model to its own device."""
+    """Holds its own copy of the model, on its device and in its precision. With `threads`, it sets torch's."""
 
-    def __init__(self, weights: Weights | str, *, use_gpu: bool = False, batch_size: int | None = None) -> None:
+    def __init__(
+        self,
+        weights: Weights | str,
+        *,
+        use_gpu: bool = False,
+        batch_size: int | None = None,
+        precision: Precision = "fp32",
+        threads: int | None = None,
+    ) -> None:
         self.device = torch.device("cuda" if use_gpu else "cpu")
         if use_gpu:
             require_usable_gpu(self.device)
         keep_freed_memory()
-        weights = load_weights(weights) if isinstance(weights, str) else weights
-        self.name, self.framing = weights.name, weights.framing
-        self.model = weights.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.weights = load_weights(weights) if isinstance(weights, str) else weights
+        self.name, self.framing, self.precision = self.weights.name, self.weights.framing, precision
         self.batch_size = batch_size or (128 if use_gpu else 16)
+        self.overflows = 0
+        """How many pictures overflowed in `precision`, and so were encoded in fp32."""
         self._mean, self._std = (
-            255 * torch.tensor(part, device=self.device).view(3, 1, 1) for part in (weights.mean, weights.std)
+            255 * torch.tensor(part, device=self.device).view(3, 1, 1) for part in (self.weights.mean, self.weights.std)
         )
         self._copies = torch.cuda.Stream() if use_gpu else None
-        self._map: Callable[..., Iterator[Any]] = map
-        self._run: cpu.Model = self.model
-        self._quicken: Callable[[torch.Tensor], cpu.Model] | None = None
+        # A CPU takes several batches at once, since threads that share one batch all wait for the slowest.
+        lanes = min(threads, _MOST_LANES) if threads and not use_gpu else 1
+        self._map: Callable[..., Iterator[Any]] = ThreadPoolExecutor(lanes).map if lanes > 1 else map
+        if threads:
+            torch.set_num_threads(threads // lanes)
 
-    def _batches(self, pixels: Array) -> Iterator[torch.Tensor]:
+    @cached_property
+    def model(self) -> Model:
+        return convert(self.weights.model, self.precision, self.device, self.framing.size)
+
+    @cached_property
+    def _fp32_model(self) -> Model:
+        return convert(self.weights.model, "fp32", self.device, self.framing.size)
+
+    def choose_precision(self, sample: Callable[[], Array]) -> Choice:
+        """Changes to the quickest precision that keeps the vectors of `sample()`, which is called only if needed."""
+        choice, precisions = Choice(), quicker_precisions(self.weights.model, self.device)
+        if precisions and len(pixels := sample()[:_PICTURES_TO_JUDGE_ON]):
+            choice = choose(self.weights.model, precisions, self._normalised(torch.tensor(pixels, device=self.device)))
+        self.precision = choice.precision
+        vars(self).pop("model", None)
+        return choice
+
+    def _batches(self, pixels: Pixels) -> Iterator[torch.Tensor]:
         """On a GPU, a batch is copied on a stream of its own while the batch before it is being encoded."""
+        if isinstance(pixels, torch.Tensor):
+            yield from pixels.split(self.batch_size)
+            return
         for start in range(0, len(pixels), self.batch_size):
             part = pixels[start : start + self.batch_size]
             batch = torch.empty(part.shape, dtype=torch.uint8, pin_memory=self._copies is not None)
@@ -55,29 +89,24 @@ class Encoder:
         return batch.permute(0, 3, 1, 2).float().sub_(self._mean).div_(self._std)
 
     @torch.inference_mode()
-    def _forward(self, batch: torch.Tensor) -> Any:
-        with torch.autocast(self.device.type, torch.float16, enabled=self.device.type == "cuda"):
-            return self._run(self._normalised(batch))
+    def _forward(self, model: Model, batch: torch.Tensor) -> Any:
+        return model(self._normalised(batch))
 
-    def use_cpu_threads(self, threads: int) -> None:
-        """For many pictures. It takes several batches at once, since threads that share one all wait for the last."""
-        lanes = min(threads, _MOST_LANES) if self.device.type == "cpu" else 1
-        torch.set_num_threads(threads // lanes)
-        if self.device.type == "cpu":
-            self._quicken = partial(cpu.quickest, self.model, threads=threads // lanes)
-        self._map = ThreadPoolExecutor(lanes).map if lanes > 1 else map
+    def _vectors(self, model: Model, pixels: Pixels) -> Array:
+        parts = list(self._map(partial(self._forward, model), self._batches(pixels)))
+        return np.array(torch.cat(parts).float().cpu().numpy())
 
-    def encode(self, pixels: Array, views: Sequence[int] | Array | None = None) -> Array:
-        """`[pictures, size, size, 3]` bytes to float32 vectors. Each run of `views` pictures is averaged."""
-        if self._quicken:
-            self._run = self._quicken(self._normalised(torch.tensor(pixels[:_PICTURES_TO_JUDGE_ON])))
-            self._quicken = None
-        parts = list(self._map(self._forward, self._batches(pixels)))
-        vectors: Array = torch.cat(parts).float().cpu().numpy()
+    def encode(self, pixels: Pixels, views: Sequence[int] | Array | None = None) -> Array:
+        """Gives float32 vectors. Each run of `views` pictures is averaged."""
+        vectors = self._vectors(self.model, pixels)
+        # The precision was chosen on a sample, so an unusual picture can still overflow.
+        if self.precision != "fp32" and (rows := np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist()):
+            vectors[rows] = self._vectors(self._fp32_model, pixels[rows])
+            self.overflows += len(rows)
         if not np.isfinite(vectors).all():
             raise GarnerError(
-                f"The encoder {self.name!r} gave values that are not finite. If it overflows in fp16, run with "
-                "--set runtime.device=cpu or choose another encoder."
+                f"The encoder {self.name!r} gives values that are not finite, even in fp32. Its weights may be "
+                "damaged: download them again, or choose another --encoder."
             )
         if views is None:
             return vectors

@@ -2,7 +2,9 @@
 
 `format-1.tar.gz` holds a synthetic town, from `street_grid(5)` and 60 random image vectors, and `expected.npz`,
 which `garner export` wrote from it at the time. `encoded-photos-1.tar.gz` holds 12 drawn pictures, their
-table, a store in which ResNet-18 encoded them, and its exported images.
+table, a store in which ResNet-18 encoded them, and its exported images. `masked-with-photos-1.tar.gz` holds a town from
+`street_grid(4)`, 11 drawn pictures, a store with the masked recipe's model, and its exported images and embeddings.
+Three of those pictures are 2:1, and all three were taken for panoramas, though only `panorama.png` is one.
 """
 
 import shutil
@@ -16,7 +18,9 @@ import pytest
 from garner_ray import open_city
 from garner_ray.stages.train import TRAIN
 from garner_ray.store.city import CityStore
-from tests.made_up import picture
+from garner_ray.vision.encoders import Encoder
+from garner_ray.vision.pictures import decode
+from tests.made_up import picture, table_of
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*.tar.gz")), ids=lambda path: path.name)
@@ -64,3 +68,53 @@ def test_an_old_stores_photos_are_not_encoded_again(garner, ray_session, tmp_pat
     garner("export", *where, "--table", "images", "--out", tmp_path / "now.parquet")
     now, then = (pq.read_table(tmp_path / name).to_pylist() for name in ("now.parquet", "expected.parquet"))
     assert [row for row in then if row not in now] == []
+
+
+@pytest.fixture
+def project(tmp_path):
+    with tarfile.open(Path(__file__).with_name("masked-with-photos-1.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def test_a_store_with_a_masked_model_opens_whole(garner, project):
+    store, expected = project / "store", np.load(project / "expected.npz")
+    np.testing.assert_array_equal(open_city("town", store).vectors(), expected["embedding"])
+    assert not any(stage["ran"] for stage in garner("run", "--store", store, "--city", "town")["stages"].values())
+    shutil.copytree(store / "town", store / "twin", ignore=shutil.ignore_patterns("train"))
+    garner("train", "--store", store, "--city", "twin", "--model", "town")
+    np.testing.assert_allclose(open_city("twin", store).vectors(), expected["embedding"], atol=1e-5)
+
+
+def vectors_of(table):
+    return {row["image_id"]: row["embedding"] for row in table.to_pylist()}
+
+
+def test_a_flat_photo_that_was_taken_for_a_panorama_is_encoded_again_where_it_is_at_hand(garner, project):
+    (project / "photos/deleted.png").rename(project / "deleted.png")
+    where = ["embed-svi", "--store", project / "store", "--city", "town"]
+    counts = garner(*where, "--images", project / "photos.csv")["stages"]["embed-svi"]["counts"]
+    assert (counts["images"], counts["encoded"], counts["kept"]) == (11, 1, 1)
+    now = vectors_of(table_of(CityStore(str(project / "store"), "town"), "images"))
+    then, encoder = vectors_of(pq.read_table(project / "images.parquet")), Encoder("timm/resnet18.a1_in1k")
+    assert [name for name in then if then[name] != now[name]] == ["flat"]
+    (right,) = encoder.encode(decode((project / "photos/flat.png").read_bytes(), encoder.framing, is_panorama=False))
+    assert np.corrcoef(now["flat"], right)[0, 1] > 0.999 > np.corrcoef(then["flat"], right)[0, 1]
+    assert not garner(*where)["stages"]["embed-svi"]["ran"]
+    (project / "deleted.png").rename(project / "photos/deleted.png")
+    assert garner(*where)["stages"]["embed-svi"]["counts"]["encoded"] == 1
+
+
+def test_an_upgrade_alone_has_the_photos_reviewed(garner, project):
+    for record in (project / "store/town").rglob("*.json"):
+        record.write_text(record.read_text().replace("/data/town", str(project)))
+    where = ["--store", project / "store", "--city", "town"]
+    assert garner("status", *where)["stages"]["embed-svi"]["why"] == "garner-ray's method changed"
+    assert garner("embed-svi", *where)["stages"]["embed-svi"]["counts"]["encoded"] == 2
+
+
+def test_the_vectors_of_an_encoder_that_was_pooled_wrongly_are_all_made_again(garner, project, monkeypatch):
+    monkeypatch.setattr("garner_ray.vision.weights.vectors_have_changed", lambda name: True)
+    (project / "photos/deleted.png").unlink()
+    where = ["embed-svi", "--store", project / "store", "--city", "town", "--images", project / "photos.csv"]
+    assert garner(*where)["stages"]["embed-svi"]["counts"] == {"images": 10, "rejected": 1, "encoded": 10, "reused": 0}

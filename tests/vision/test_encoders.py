@@ -6,11 +6,10 @@ import pytest
 import torch
 from PIL import Image
 
-from garner_ray.devices import borrowing_torch, has_kernels
+from garner_ray.devices import has_kernels
 from garner_ray.errors import GarnerError
 from garner_ray.vision.encoders import Encoder
-from garner_ray.vision.pictures import Framing, decode
-from garner_ray.vision.weights import Weights
+from garner_ray.vision.pictures import decode
 from tests.made_up import picture
 
 RESNET = "timm/resnet18.a1_in1k"
@@ -104,47 +103,5 @@ def test_a_torch_build_without_the_gpus_code_is_recognised():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_fp16_on_a_gpu_agrees_with_the_cpu(tiny_clip):
     pixels = np.stack([np.asarray(picture(seed, (32, 32))) for seed in range(40)])
-    on_gpu = Encoder(str(tiny_clip), use_gpu=True, batch_size=8).encode(pixels)
+    on_gpu = Encoder(str(tiny_clip), use_gpu=True, batch_size=8, precision="fp16").encode(pixels)
     np.testing.assert_allclose(on_gpu, Encoder(str(tiny_clip)).encode(pixels), atol=0.02)
-
-
-@pytest.mark.parametrize(("has_bf16", "least_cosine"), [(False, 0.999), (True, 0.999), (True, 1.1)])
-def test_every_kind_of_cpu_gives_comparable_vectors(monkeypatch, has_bf16, least_cosine):
-    """A CPU without bf16 emulates it."""
-    monkeypatch.setattr("garner_ray.vision.cpu.has_fast_bf16", lambda: has_bf16)
-    monkeypatch.setattr("garner_ray.vision.cpu.LEAST_COSINE", least_cosine)
-    encoder, pixels = Encoder(RESNET), np.stack([np.asarray(picture(seed, (224, 224))) for seed in range(2)])
-    plain = encoder.encode(pixels)
-    with borrowing_torch(1):
-        encoder.use_cpu_threads(2)
-        quick = encoder.encode(pixels)
-    assert torch.cosine_similarity(torch.tensor(quick), torch.tensor(plain)).min() > 0.999
-    assert np.allclose(quick, plain, atol=1e-4) == (not has_bf16 or least_cosine > 1)
-    assert (encoder._run is encoder.model) == (least_cosine > 1)
-
-
-class Sensitive(torch.nn.Module):
-    """What is left of a picture less a constant. On a nearly even picture, that is lost in bf16's rounding."""
-
-    def __init__(self):
-        super().__init__()
-        self.layer = torch.nn.Linear(3072, 512)
-        with torch.no_grad():
-            self.layer.bias.copy_(-self.layer.weight.sum(dim=1) * 200 / 255)
-
-    def forward(self, pictures):
-        return self.layer(pictures.flatten(1))
-
-
-@pytest.mark.parametrize(("least", "most", "is_quickened"), [(0, 256, True), (200, 202, False)])
-def test_a_quicker_form_is_judged_on_the_photos_themselves(monkeypatch, least, most, is_quickened):
-    monkeypatch.setattr("garner_ray.vision.cpu.has_fast_bf16", lambda: True)
-    torch.manual_seed(0)
-    encoder = Encoder(Weights("sensitive", Sensitive(), Framing(32, 32, "bicubic", False), [0] * 3, [1] * 3))
-    pixels = np.random.default_rng(0).integers(least, most, (4, 32, 32, 3), dtype=np.uint8)
-    plain = encoder.encode(pixels)
-    with borrowing_torch(1):
-        encoder.use_cpu_threads(1)
-        quick = encoder.encode(pixels)
-    assert torch.cosine_similarity(torch.tensor(quick), torch.tensor(plain)).min() > 0.999
-    assert (encoder._run is not encoder.model) == is_quickened

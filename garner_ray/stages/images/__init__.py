@@ -13,7 +13,7 @@ from garner_ray.printing import Summary
 from garner_ray.settings import Choices, Option, Section, TextEncoding
 from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, offer
 from garner_ray.stages.fetch import FETCH, SERVICES
-from garner_ray.stages.images.sources import ENCODER_KEY, listing_id, photos_changed
+from garner_ray.stages.images.sources import ENCODER_KEY, REVISION, listing_id, photos_changed
 from garner_ray.stages.images.sources import UNKNOWN_ENCODER as UNKNOWN_ENCODER
 from garner_ray.stages.images.sources import embedding_column as embedding_column
 from garner_ray.stages.images.sources import encoder_id as encoder_id
@@ -57,6 +57,7 @@ class Images(Result, frozen=True):
     encoder_id: str
     encoding: dict[str, Any] | None = None
     """The encoders' speed, if the run that made this result encoded anything."""
+    revision: int = 1
     source: str | None = None
     watched: Shards | None = None
     listed_folder: str | None = None
@@ -130,6 +131,9 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
 
     def other_change(self, setup: Setup, result: Images) -> str | None:
         folder = result.listed_folder
+        # With a source or an encoder that is gone, the vectors that there are stay in use.
+        if result.revision < REVISION and self._can_encode(setup):
+            return "garner-ray's method changed"
         if result.watched is not None and self._photos(setup) != result.source:
             changed = True  # The same table in another folder names other files.
         elif folder and files.is_s3(folder):
@@ -141,6 +145,10 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
             watched = (file for shard in shards for file in zip(*shard.to_pydict().values(), strict=True))
             changed = photos_changed(watched, folder, keep_deleted=setup.settings.of(self).keep_deleted)
         return "photos changed" if changed else None
+
+    def _can_encode(self, setup: Setup) -> bool:
+        photos, encoder = self._photos(setup), self.sources(setup)["encoder"]
+        return bool(photos and files.exists(photos) and encoder and encoder_id(encoder))
 
     def may_find_more(self, result: Images) -> bool:
         # S3 has no empty folders: one whose photos have all been deleted is gone, and has nothing new.

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ from garner_ray.stages.images.sources import MISSING
 from garner_ray.stages.images.tars import member_span
 from garner_ray.store import files
 from garner_ray.store.manifest import checksum
-from garner_ray.vision.pictures import MAX_FILE_BYTES, BadPictureError, Framing, decode
+from garner_ray.vision.pictures import MAX_FILE_BYTES, BadPictureError, Framing, JpegKind, decode, plain_jpeg_kind
 
 if TYPE_CHECKING:
     from garner_ray.vision.encoders import Encoder
@@ -32,15 +32,17 @@ BATCH_SCHEMA = {
     "is_panorama": pa.bool_(),
 }
 PHOTO_SCHEMA = BATCH_SCHEMA | {"checksum": pa.string(), "reason": pa.string(), "row": pa.int32()}
-_DECODED = {"checksum": pa.string(), "reason": pa.string(), "views": pa.int32()}
+_DECODED = {"checksum": pa.string(), "reason": pa.string(), "views": pa.int32(), "jpeg": pa.large_binary()}
+# A batch of larger files would weigh more in Ray's object store than decoding them on a CPU costs.
+_MOST_BYTES_PASSED_ON = 2 << 20
 # Enough requests in flight to hide S3's latency.
 _S3_REQUESTS = 16
 
 
-def read_photo(path: str) -> bytes:
+def read_photo(path: str, limit: int = MAX_FILE_BYTES + 1) -> bytes:
     try:
-        uri, start, size = member_span(path) or (path, 0, MAX_FILE_BYTES + 1)
-        data = files.read(uri, start=start, limit=min(size, MAX_FILE_BYTES + 1)) if size else b""
+        uri, start, size = member_span(path) or (path, 0, limit)
+        data = files.read(uri, start=start, limit=min(size, limit)) if size else b""
     except PermissionError:
         raise BadPictureError(UNREADABLE) from None
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
@@ -60,35 +62,69 @@ def _read_ahead(paths: list[str]) -> Iterator[Future[bytes]]:
         yield from started
 
 
-def decode_batch(photos: pa.Table, framing: Framing) -> tuple[pa.Table, Array, float]:
+def decode_batch(
+    photos: pa.Table, framing: Framing, gpu_jpegs: Collection[JpegKind] = ()
+) -> tuple[pa.Table, Array, float]:
     """Adds each photo's `checksum`, and how many `views` it has or the `reason` that it has none.
 
-    It also gives the pixels of all the views, and the seconds that it waited for files.
+    A JPEG of a kind in `gpu_jpegs` has neither: its file is passed on as `jpeg`, for the encoder to decode.
+    This also gives the pixels of all the views, and the seconds that it waited for files.
     """
     pictures, reading_s = [np.empty((0, framing.size, framing.size, 3), np.uint8)], 0.0
-    rows: list[tuple[str | None, str | None, int]] = []
+    rows: list[tuple[str | None, str | None, int, bytes | None]] = []
     reads = _read_ahead(photos["path"].to_pylist())
     for read, is_panorama in zip(reads, photos["is_panorama"].to_pylist(), strict=True):
         asked_at, found = time.monotonic(), None
         wait([read])
         reading_s += time.monotonic() - asked_at
         try:
-            found = checksum(read.result())
-            pictures.append(decode(read.result(), framing, is_panorama=is_panorama))
-            rows.append((found, None, len(pictures[-1])))
+            found = checksum(data := read.result())
+            if (
+                gpu_jpegs
+                and len(data) <= _MOST_BYTES_PASSED_ON
+                and plain_jpeg_kind(data, is_panorama=is_panorama) in gpu_jpegs
+            ):
+                rows.append((found, None, 0, data))
+            else:
+                pictures.append(decode(data, framing, is_panorama=is_panorama))
+                rows.append((found, None, len(pictures[-1]), None))
         except BadPictureError as error:
-            rows.append((found, str(error), 0))
+            rows.append((found, str(error), 0, None))
     for (name, kind), values in zip(_DECODED.items(), zip(*rows, strict=True), strict=True):
         photos = photos.append_column(name, pa.array(values, kind))
     return photos, np.concatenate(pictures), reading_s
 
 
+def _encode_jpegs(jpegs: list[bytes], encoder: "Encoder") -> tuple[Array, dict[int, str]]:
+    """Their vectors, and the reason for each file that neither the encoder's device nor Pillow can decode."""
+    import torch
+
+    from garner_ray.vision.gpu_decoding import decode_jpegs
+
+    (pixels, failed), reasons = decode_jpegs(jpegs, encoder.framing, encoder.device), {}
+    for number in failed:
+        try:
+            pixels[number] = torch.tensor(decode(jpegs[number], encoder.framing, is_panorama=False)[0])
+        except BadPictureError as error:
+            reasons[number] = str(error)
+    return encoder.encode(pixels), reasons
+
+
 def encode_batch(decoded: pa.Table, pixels: Array, encoder: "Encoder") -> pa.Table:
-    """Adds an `embedding`, unless no photo could be decoded. It is 0 for a photo with a `reason`."""
-    views, size = decoded["views"].to_numpy(), encoder.framing.size
-    if not views.any():
+    """Adds an `embedding`, unless no photo could be decoded. It means nothing for a photo with a `reason`."""
+    views, size, reasons = decoded["views"].to_numpy(), encoder.framing.size, decoded["reason"].to_pylist()
+    encoded = []
+    if views.any():
+        encoded.append((np.flatnonzero(views), encoder.encode(pixels.reshape(-1, size, size, 3), views[views > 0])))
+    if len(passed_on := np.flatnonzero(decoded["jpeg"].is_valid())):
+        found, failures = _encode_jpegs(decoded["jpeg"].drop_null().to_pylist(), encoder)
+        encoded.append((passed_on, found))
+        for number, reason in failures.items():
+            reasons[passed_on[number]] = reason
+    decoded = decoded.drop_columns(["jpeg", "reason"]).append_column("reason", pa.array(reasons, pa.string()))
+    if not encoded:
         return decoded
-    found = encoder.encode(pixels.reshape(-1, size, size, 3), views[views > 0])
-    vectors = np.zeros((len(decoded), found.shape[1]), dtype=np.float32)
-    vectors[views > 0] = found
+    vectors = np.zeros((len(decoded), encoded[0][1].shape[1]), dtype=np.float32)
+    for rows, found in encoded:
+        vectors[rows] = found
     return decoded.append_column("embedding", vector_column(vectors))

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,8 @@ from garner_ray.runtime.cluster import Cluster, map_parts
 from garner_ray.stages.images import PAPER_ENCODER, ImageSettings, parts
 from garner_ray.stages.images.batches import BATCH_SCHEMA
 from garner_ray.stages.images.ledger import pack_loose
-from garner_ray.stages.images.steps import EncoderStep, decode_item, split_pack, store_item
+from garner_ray.stages.images.steps import EncoderStep, decode_item, new_encoder, split_pack, store_item
+from garner_ray.stages.images.tuning import Tuning, tune
 from garner_ray.stages.images.waits import Waits
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine, fingerprint
@@ -24,6 +26,7 @@ from garner_ray.store.receipts import Tasks
 
 if TYPE_CHECKING:
     from garner_ray.stages.images.streaming import EncodingOnRay
+    from garner_ray.vision.encoders import Encoder
 
 log = logging.getLogger(__name__)
 
@@ -38,18 +41,28 @@ class _EncodingHere:
         self._stage, self._settings, self._weights = stage, settings, load_weights(settings.encoder)
         self.workers = capacity.encoders(1)
 
-    def stored_batches(self, packs: dict[str, StoredFile], run: str) -> Iterator[dict[str, Any]]:
+    def tune(self, plan: StoredFile) -> Tuning:
         from garner_ray.devices import borrowing_torch
 
-        framing, ahead = self._weights.framing, max(1, self.workers.threads // 2)
+        with borrowing_torch(self.workers.threads):
+            return tune(self._encoder(Tuning()), self._stage.city.read_table(plan), self.workers.threads)
+
+    def _encoder(self, tuning: Tuning) -> "Encoder":
+        return new_encoder(self._weights, self.workers, self._settings.batch_size, tuning)
+
+    def stored_batches(self, packs: dict[str, StoredFile], tuning: Tuning, run: str) -> Iterator[dict[str, Any]]:
+        from garner_ray.devices import borrowing_torch
+
+        decode = partial(decode_item, framing=self._weights.framing, tuning=tuning)
+        ahead = max(1, self.workers.threads // 2)
         with borrowing_torch(self.workers.threads), ThreadPoolExecutor(ahead) as decoders:
-            encode = EncoderStep(lambda: self._weights, self.workers, self._settings.batch_size)
+            encode = EncoderStep(partial(self._encoder, tuning))
             for pack, plan in packs.items():
                 whole = pa.Table.from_pylist([{"pack": pack, "plan": plan.model_dump()}])
                 items = split_pack(whole, self._stage.city, self._settings.shard_photos)
-                decoding = deque(decoders.submit(decode_item, item, framing) for item in islice(items, ahead))
+                decoding = deque(decoders.submit(decode, item) for item in islice(items, ahead))
                 while decoding:
-                    decoding.extend(decoders.submit(decode_item, item, framing) for item in islice(items, 1))
+                    decoding.extend(decoders.submit(decode, item) for item in islice(items, 1))
                     yield from store_item(encode(decoding.popleft().result()), self._stage).to_pylist()
                 pack_loose(self._stage, pack, run)
 
@@ -98,11 +111,14 @@ def encode_photos(
         batches = sum(-(-plan.rows // size) for plan in packs.values())
         encoding = streaming.EncodingOnRay(stage, settings, cluster.capacity, batches)
     log.info(f"Encoding {total:,} photos with {settings.encoder} on {encoding.workers}")
-    with (
-        cluster.using(encoding.workers, sources=[settings.source or ""], at_least=1),
-        Progress("encoding", total, "photos") as progress,
-    ):
-        for batch in encoding.stored_batches(packs, run):
-            tasks.record(batch["node"])
-            waits.add(batch)
-            progress.advance(batch["count"])
+    with cluster.using(encoding.workers, sources=[settings.source or ""], at_least=1):
+        tuning, overflows = encoding.tune(max(packs.values(), key=lambda plan: plan.rows)), 0
+        log.info(str(tuning))
+        with Progress("encoding", total, "photos") as progress:
+            for batch in encoding.stored_batches(packs, tuning, run):
+                tasks.record(batch["node"])
+                waits.add(batch)
+                overflows += batch["overflows"]
+                progress.advance(batch["count"])
+    if overflows:
+        log.warning(f"{overflows:,} pictures overflowed in {tuning.precision}, and were encoded in fp32")

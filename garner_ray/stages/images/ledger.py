@@ -16,14 +16,22 @@ from garner_ray.errors import DamagedFileError
 from garner_ray.runtime.cluster import map_parts
 from garner_ray.stages.images import parts
 from garner_ray.stages.images.batches import PHOTO_SCHEMA, read_photo
+from garner_ray.stages.images.review import review_photos
+from garner_ray.stages.images.sources import REVISION
 from garner_ray.store import files
 from garner_ray.store.city import LOOSE, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, checksum, fingerprint
 from garner_ray.store.receipts import Tasks
 from garner_ray.vision.pictures import BadPictureError
 
-LEDGER_SCHEMA = PHOTO_SCHEMA | {"record": pa.int32(), "pack": pa.int32(), "is_fresh": pa.bool_()}
-"""`record` is a receipt's place in `read_ledger`, and `pack` is the same if that is a pack's."""
+LEDGER_SCHEMA = PHOTO_SCHEMA | {
+    "record": pa.int32(),  # A receipt's place in `read_ledger`.
+    "pack": pa.int32(),  # The same, if that receipt is a pack's.
+    "is_fresh": pa.bool_(),  # This run wrote it.
+    "is_old": pa.bool_(),  # It is in a pack of an earlier revision.
+    "is_misread": pa.bool_(),  # Null unless the record is a review.
+}
+_REVISION_KEY = b"garner.revision"
 _THREADS = 16
 
 
@@ -31,7 +39,7 @@ def _stamp(run: str) -> dict[str, object]:
     return {"run": run, "stored_at": time.time()}
 
 
-def store_pack(stage: StageStore, group: str, batches: Sequence[pa.Table], run: str) -> None:
+def store_pack(stage: StageStore, group: str, batches: Sequence[pa.Table], run: str, revision: int = REVISION) -> None:
     """A batch's rows have an `embedding` where they have no `reason`."""
     photos = pa.concat_tables(batch.select([name for name in PHOTO_SCHEMA if name != "row"]) for batch in batches)
     usable = photos["reason"].is_null().to_numpy()
@@ -39,13 +47,14 @@ def store_pack(stage: StageStore, group: str, batches: Sequence[pa.Table], run: 
     if usable.any():
         encoded = (batch.filter(batch["reason"].is_null()) for batch in batches)
         tables["vectors"] = pa.concat_tables(rows.select(["image_id", "embedding"]) for rows in encoded if len(rows))
-    receipt = Receipt(tables=stage.write_tables(**tables), counts={"photos": len(photos)}, facts=_stamp(run))
+    facts = _stamp(run) | {"revision": revision}
+    receipt = Receipt(tables=stage.write_tables(**tables), counts={"photos": len(photos)}, facts=facts)
     stage.write_receipt(f"{group}/{fingerprint(receipt.tables)}", receipt)
 
 
 def store_loose(stage: StageStore, pack: str, number: int, batch: pa.Table) -> None:
     """`pack` is `<group>/<name>`: the pack that the batch is to join."""
-    stage.write_table(f"{LOOSE}/{pack}/{number:05}", batch)
+    stage.write_table(f"{LOOSE}/{pack}/{number:05}", batch.replace_schema_metadata({_REVISION_KEY: str(REVISION)}))
 
 
 def pack_loose(stage: StageStore, pack: str, run: str) -> Receipt:
@@ -63,7 +72,9 @@ def pack_loose(stage: StageStore, pack: str, run: str) -> Receipt:
             name.partition("-")[0]: batch for name, batch in zip(found, pool.map(read, found), strict=True) if batch
         }
     if batches:
-        store_pack(stage, pack.partition("/")[0], list(batches.values()), run)
+        revision = min(int((batch.schema.metadata or {}).get(_REVISION_KEY, 1)) for batch in batches.values())
+        plain = [batch.replace_schema_metadata() for batch in batches.values()]
+        store_pack(stage, pack.partition("/")[0], plain, run, revision)
     files.remove_folder(stage.city.uri(folder))
     return Receipt()
 
@@ -90,9 +101,15 @@ def check_photos(stage: StageStore, unchecked: StoredFile, *, run: str) -> Recei
     return Receipt(tables=stage.write_tables(checked=pa.table(photos, pa.schema(PHOTO_SCHEMA))), facts=_stamp(run))
 
 
-def read_ledger(stage: StageStore, group: str) -> list[Receipt]:
-    """The group's packs and all checks, from the oldest to the latest."""
-    records = stage.receipts(group) + stage.receipts(check_photos.__name__)
+def is_old(record: Receipt) -> bool:
+    """Whether it is a pack of an earlier revision."""
+    return "photos" in record.tables and record.facts.get("revision", 1) < REVISION
+
+
+def read_ledger(stage: StageStore, group: str, *, with_old_packs: bool = True) -> list[Receipt]:
+    """The group's packs, and all checks and reviews, from the oldest to the latest."""
+    records = [pack for pack in stage.receipts(group) if with_old_packs or not is_old(pack)]
+    records += stage.receipts(check_photos.__name__) + stage.receipts(review_photos.__name__)
     return sorted(records, key=lambda receipt: receipt.facts.get("stored_at", 0))
 
 
@@ -105,9 +122,11 @@ def _send_records(stage: StageStore, records: list[tuple[int, Receipt]], *, coun
         number, record = numbered
         photos = stage.city.read_table(photos_of(record))
         pack = number if "photos" in record.tables else None
-        for name, value in {"record": number, "pack": pack, "is_fresh": record.facts.get("run") == run}.items():
-            photos = photos.append_column(name, pa.repeat(pa.scalar(value, LEDGER_SCHEMA[name]), len(photos)))
-        return photos
+        added = {"record": number, "pack": pack, "is_fresh": record.facts.get("run") == run, "is_old": is_old(record)}
+        for name in LEDGER_SCHEMA.keys() - photos.column_names:
+            value = pa.scalar(added.get(name), LEDGER_SCHEMA[name])
+            photos = photos.append_column(name, pa.repeat(value, len(photos)))
+        return photos.select(list(LEDGER_SCHEMA))
 
     with ThreadPoolExecutor(_THREADS) as pool:
         photos = pa.concat_tables(pool.map(read, records))

@@ -27,7 +27,7 @@ from garner_ray.store.receipts import Tasks
 _SAME_PHOTO = ["image_id", "is_panorama"]
 _SAME_FILE = [*_SAME_PHOTO, "path", "version"]
 _SAME_CONTENT = [*_SAME_PHOTO, "checksum"]
-_OUTCOME = ["pack", "row", "reason", "is_fresh"]
+_OUTCOME = ["pack", "row", "reason", "is_fresh", "is_old"]
 # About 100 m.
 _SAME_PLACE_DEGREES = 0.001
 
@@ -87,6 +87,14 @@ def _is_among(photos: pd.DataFrame, others: pd.DataFrame, keys: list[str]) -> pd
     return (merged["_merge"] == "both").set_axis(photos.index)
 
 
+def _apply_reviews(photos: pd.DataFrame, reviews: pd.DataFrame) -> None:
+    """A photo of an old pack that may be a flat one of 2:1 `is_unreviewed`. If it proved to be, it loses its vector."""
+    has_file = photos["reason"].isna() & ~photos["is_kept"]
+    is_doubted = has_file & photos["is_old"].astype("boolean").fillna(False) & photos["is_panorama"].isna()
+    photos["is_unreviewed"] = is_doubted & ~_is_among(photos, reviews, _SAME_FILE)
+    photos.loc[is_doubted & _is_among(photos, reviews[reviews["is_misread"]], _SAME_FILE), "row"] = pd.NA
+
+
 def settle(
     photos: pd.DataFrame, listing: pd.DataFrame, ledger: pd.DataFrame, source: Source, *, keep_deleted: bool
 ) -> pd.DataFrame:
@@ -95,7 +103,7 @@ def settle(
     Such a photo `is_unchecked` if its checksum may show that it was only moved. One whose file is gone `is_kept`.
     """
     ledger = ledger[ledger["is_fresh"] | ~ledger["reason"].isin(MAY_PASS)]
-    known = _outcomes(ledger)
+    known, reviews = _outcomes(ledger), ledger[ledger["is_misread"].notna()]
     encoded = known[known["row"].notna() & keep_deleted]
     if source.kind == "ids" and source.folder:
         photos = rules.find_by_id(photos, _with_deleted_files(listing, encoded, source.folder), source.folder)
@@ -113,6 +121,9 @@ def settle(
     _keep_vectors(photos, encoded)
     usable_ids = photos["image_id"].where(photos["reason"].isna())
     reject(photos, usable_ids.duplicated(), "repeated id")
+    if source.kind == "vectors":
+        photos["is_old"] = False
+    _apply_reviews(photos, reviews)
 
     unread = photos[photos["reason"].isna() & photos["row"].isna()]
     was_read = _is_among(unread, known[known["checksum"].notna()], _SAME_PHOTO)
@@ -123,7 +134,7 @@ def settle(
 @dataclass(frozen=True)
 class Plan:
     tables: dict[str, list[StoredFile]]
-    """`unchecked` and `pending` photos, and once there are none: `placed`, `rejects` and `watched`."""
+    """`unchecked`, `unreviewed` and `pending` photos, and once there are none: `placed`, `rejects` and `watched`."""
     counts: Counter[str]
     reasons: Counter[str]
     examples: dict[str, str]
@@ -197,6 +208,7 @@ def _store_part(stage: StageStore, photos: pd.DataFrame, source: Source, at_once
     unread = usable[usable["row"].isna()]
     stored(stage.scratch, "unchecked", unread[unread["is_unchecked"]], BATCH_SCHEMA, at_once)
     stored(stage.scratch, "pending", unread[~unread["is_unchecked"]], BATCH_SCHEMA | _LINE)
+    stored(stage.scratch, "unreviewed", usable[usable["is_unreviewed"]], BATCH_SCHEMA, at_once)
     if unread.empty:
         stored(stage.scratch, "placed", usable, _PLACED)
         stored(stage, "rejects", photos[photos["reason"].notna()].sort_values(list(REJECT_SCHEMA)), REJECT_SCHEMA)
@@ -261,8 +273,8 @@ class Planner:
         listed = map_parts(tasks, "sorting files", _send_listing, parts.file_runs(listing), count=self._count)
         self._sent = {"rows": parts.all_sent(rows), "listing": parts.all_sent(listed)}
 
-    def plan(self) -> Plan:
-        ledger = read_ledger(self._tasks.stage, self._group)
+    def plan(self, *, with_old_packs: bool = True) -> Plan:
+        ledger = read_ledger(self._tasks.stage, self._group, with_old_packs=with_old_packs)
         settled = map_parts(
             self._tasks,
             "finding what is new",

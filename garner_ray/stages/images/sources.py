@@ -19,6 +19,8 @@ LISTING_SCHEMA = {"path": pa.string(), "version": pa.string()}
 # Parquet metadata that names the encoder of an exported table.
 ENCODER_KEY = "garner.encoder"
 UNKNOWN_ENCODER = "precomputed"
+REVISION = 2
+"""Of the way from a photo to its vector. `review.py` finds the vectors that revision 1 got wrong."""
 _MISSING_CHECKED_ON_S3 = 32
 
 

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
+from garner_ray.arrays import Array
 from garner_ray.runtime.capacity import Workers
 from garner_ray.runtime.connection import node_name
 from garner_ray.stages.images import parts
 from garner_ray.stages.images.batches import decode_batch, encode_batch
 from garner_ray.stages.images.ledger import store_loose
+from garner_ray.stages.images.tuning import Tuning
 from garner_ray.stages.images.waits import split_wait
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.exchange import from_bytes, to_bytes
@@ -20,6 +22,7 @@ from garner_ray.store.manifest import StoredFile
 from garner_ray.vision.pictures import Framing
 
 if TYPE_CHECKING:
+    from garner_ray.vision.encoders import Encoder
     from garner_ray.vision.weights import Weights
 
 
@@ -29,36 +32,47 @@ def split_pack(item: pa.Table, city: CityStore, shard_photos: int) -> Iterator[p
         yield pa.Table.from_pylist([{"pack": row["pack"], "number": number, "photos": to_bytes(batch)}])
 
 
-def decode_item(item: pa.Table, framing: Framing) -> pa.Table:
+def _one_value(data: bytes | Array) -> pa.Array:
+    """A column of one row that holds all of `data`, without a copy."""
+    buffer = pa.py_buffer(data)
+    offsets = pa.py_buffer(np.array([0, buffer.size], dtype=np.int64))
+    return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, buffer])
+
+
+def decode_item(item: pa.Table, framing: Framing, tuning: Tuning) -> pa.Table:
     (row,), started = item.to_pylist(), time.monotonic()
-    photos, pixels, reading_s = decode_batch(from_bytes(row["photos"]), framing)
-    row |= {"photos": to_bytes(photos), "reading_s": reading_s, "decoding_s": time.monotonic() - started - reading_s}
-    # One value that holds every pixel, without a copy.
-    buffers = [None, pa.py_buffer(np.array([0, pixels.size], dtype=np.int64)), pa.py_buffer(pixels.ravel())]
-    table = pa.Table.from_pylist([row | {"decoded_at": time.time()}])
-    return table.append_column("pixels", pa.Array.from_buffers(pa.large_binary(), 1, buffers))
+    photos, pixels, reading_s = decode_batch(from_bytes(row.pop("photos")), framing, tuning.gpu_jpegs)
+    row |= {"reading_s": reading_s, "decoding_s": time.monotonic() - started - reading_s, "decoded_at": time.time()}
+    table = pa.Table.from_pylist([row]).append_column("photos", _one_value(to_bytes(photos)))
+    return table.append_column("pixels", _one_value(pixels.ravel()))
+
+
+def new_encoder(weights: "Weights", workers: Workers, batch_size: int | None, tuning: Tuning) -> "Encoder":
+    from garner_ray.vision.encoders import Encoder
+
+    return Encoder(
+        weights, use_gpu=workers.use_cuda, batch_size=batch_size, precision=tuning.precision, threads=workers.threads
+    )
 
 
 class EncoderStep:
-    def __init__(self, weights: "Callable[[], Weights]", workers: Workers, batch_size: int | None) -> None:
-        from garner_ray.vision.encoders import Encoder
-
+    def __init__(self, make_encoder: "Callable[[], Encoder]") -> None:
         self._idle_since: float | None = None
         self._error: Exception | None = None
         try:
-            self._encoder = Encoder(weights(), use_gpu=workers.use_cuda, batch_size=batch_size)
-            self._encoder.use_cpu_threads(workers.threads)
+            self._encoder = make_encoder()
         except Exception as error:  # Raised by the first batch: Ray would restart an actor that fails here.
             self._error = error
 
     def __call__(self, item: pa.Table) -> pa.Table:
         if self._error:
             raise self._error
-        started_at, (batch,) = time.time(), item.drop_columns("pixels").to_pylist()
-        pixels = np.frombuffer(item["pixels"][0].as_buffer(), np.uint8)
-        photos = encode_batch(from_bytes(batch["photos"]), pixels, self._encoder)
+        started_at, (batch,) = time.time(), item.drop_columns(["photos", "pixels"]).to_pylist()
+        pixels, overflows = np.frombuffer(item["pixels"][0].as_buffer(), np.uint8), self._encoder.overflows
+        photos = encode_batch(from_bytes(item["photos"][0].as_buffer()), pixels, self._encoder)
         batch |= split_wait(self._idle_since or started_at, started_at, batch)
         batch |= {"photos": to_bytes(photos), "count": len(photos), "node": node_name()}
+        batch |= {"overflows": self._encoder.overflows - overflows}
         self._idle_since = time.time()
         batch |= {"encoder": f"{batch['node']}-{os.getpid()}", "started_at": started_at, "ended_at": self._idle_since}
         return pa.Table.from_pylist([batch])

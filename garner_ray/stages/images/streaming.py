@@ -14,12 +14,14 @@ from garner_ray.runtime.data import configure_data, stream_rows
 from garner_ray.runtime.tasks import start
 from garner_ray.stages.images import ImageSettings
 from garner_ray.stages.images.ledger import pack_loose
-from garner_ray.stages.images.steps import EncoderStep, decode_item, split_pack, store_item
+from garner_ray.stages.images.steps import EncoderStep, decode_item, new_encoder, split_pack, store_item
+from garner_ray.stages.images.tuning import Tuning, tune
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import StoredFile
 from garner_ray.vision.pictures import Framing
 
 if TYPE_CHECKING:
+    from garner_ray.vision.encoders import Encoder
     from garner_ray.vision.weights import Weights
 
 # A V100 takes about a second for a batch, and a new node takes minutes to start.
@@ -42,6 +44,7 @@ def _stored_batches(
     packs: dict[str, StoredFile],
     weights: "ray.ObjectRef[Weights]",
     framing: Framing,
+    tuning: Tuning,
     settings: ImageSettings,
     workers: Workers,
     capacity: Capacity,
@@ -65,7 +68,7 @@ def _stored_batches(
         )
         .map_batches(
             decode_item,  # type: ignore[arg-type]
-            fn_args=[framing],
+            fn_args=[framing, tuning],
             compute=ray.data.TaskPoolStrategy(size=decoders),
             num_cpus=capacity.decoder_cpus(),
             **one_row,
@@ -73,7 +76,7 @@ def _stored_batches(
         .map_batches(
             EncoderStep,
             # Ray's object store fetches the weights once for each node.
-            fn_constructor_args=[partial(_fetched, weights), workers, settings.batch_size],
+            fn_constructor_args=[partial(_fetched_encoder, weights, workers, settings.batch_size, tuning)],
             # A pool that may shrink starts new actors when it grows again. This one works with those that have come.
             # Each actor receives a batch while it encodes another.
             compute=ray.data.ActorPoolStrategy(
@@ -95,8 +98,19 @@ def _stored_batches(
     )
 
 
-def _fetched(weights: "ray.ObjectRef[Weights]") -> "Weights":
-    return ray.get(weights)
+def _fetched_encoder(
+    weights: "ray.ObjectRef[Weights]", workers: Workers, batch_size: int | None, tuning: Tuning
+) -> "Encoder":
+    return new_encoder(ray.get(weights), workers, batch_size, tuning)
+
+
+def _tune(
+    weights: "Weights", workers: Workers, batch_size: int | None, stage: StageStore, plan: StoredFile, cores: float
+) -> Tuning:
+    from garner_ray.devices import borrowing_torch
+
+    with borrowing_torch(workers.threads):
+        return tune(new_encoder(weights, workers, batch_size, Tuning()), stage.city.read_table(plan), cores)
 
 
 class EncodingOnRay:
@@ -109,13 +123,20 @@ class EncodingOnRay:
         workers = capacity.encoders(settings.encoders, useful_gpus=useful)
         self.workers = replace(workers, count=min(workers.count, batches))
 
-    def stored_batches(self, packs: dict[str, StoredFile], run: str) -> Iterator[dict[str, Any]]:
+    def tune(self, plan: StoredFile) -> Tuning:
+        """On a worker like those that will encode."""
+        workers, batch_size = self.workers, self._settings.batch_size
+        cores = self._capacity.decoders_beside(workers) / workers.count
+        arguments = (self._weights, workers, batch_size, self._stage, plan, cores)
+        return ray.get(start(_tune, *arguments, num_cpus=workers.cpus, num_gpus=workers.gpus))
+
+    def stored_batches(self, packs: dict[str, StoredFile], tuning: Tuning, run: str) -> Iterator[dict[str, Any]]:
         unstored = Counter({pack: -(-plan.rows // self._settings.shard_photos) for pack, plan in packs.items()})
         listed, packing = list(packs.items()), []
         for first in range(0, len(packs), _PACKS_IN_A_PIPELINE):
             some = dict(listed[first : first + _PACKS_IN_A_PIPELINE])
             for batch in _stored_batches(
-                self._stage, some, self._weights, self._framing, self._settings, self.workers, self._capacity
+                self._stage, some, self._weights, self._framing, tuning, self._settings, self.workers, self._capacity
             ):
                 yield batch
                 unstored[batch["pack"]] -= 1

@@ -6,15 +6,17 @@ import uuid
 import numpy as np
 import pyarrow as pa
 
-from garner_ray.errors import GarnerError
+from garner_ray.errors import GarnerError, first_line
 from garner_ray.geo.cells import HALO_RESOLUTION
 from garner_ray.runtime.cluster import Cluster, map_parts
 from garner_ray.stages.images import ImageSettings, parts
 from garner_ray.stages.images.encoding import encode_photos
-from garner_ray.stages.images.ledger import check_photos, pack_what_was_left
+from garner_ray.stages.images.ledger import check_photos, is_old, pack_what_was_left
 from garner_ray.stages.images.plan import REJECT_SCHEMA, Plan, Planner
 from garner_ray.stages.images.precomputed import IMPORTED, import_vectors
 from garner_ray.stages.images.reading import Catalog, read_geotags, read_source
+from garner_ray.stages.images.review import review_encoder, review_photos
+from garner_ray.stages.images.sources import REVISION
 from garner_ray.stages.images.tars import index_tar
 from garner_ray.stages.images.waits import Waits
 from garner_ray.store import files
@@ -26,8 +28,8 @@ _PLACES_ROWS = 50_000
 
 log = logging.getLogger(__name__)
 
-# Checking, encoding and finding nothing left take three. The rest are for files that are damaged on the way.
-_MOST_ROUNDS = 6
+# Checking, reviewing, encoding and finding nothing left take four. The rest are for files that are damaged on the way.
+_MOST_ROUNDS = 7
 
 
 def _write_places(stage: StageStore, area: int, *, sent: list[StoredFile], packs: list[int]) -> Receipt:
@@ -67,14 +69,29 @@ def _remove_working_data(stage: StageStore) -> None:
 def _result(tasks: Tasks, catalog: Catalog, plan: Plan) -> Receipt:
     source, result = catalog.source, write_index(tasks, plan)
     # `garner clean` keeps these receipts, since they spare a later run from opening every file.
-    result.facts["lookups"] = [function.__name__ for function in (check_photos, read_geotags, index_tar)]
+    result.facts["lookups"] = [function.__name__ for function in (check_photos, review_photos, read_geotags, index_tar)]
     if source.kind != "vectors":
         is_listed_here = source.folder and not files.is_s3(source.folder)
         result.tables["watched"] = catalog.listing if is_listed_here else plan.tables["watched"]
-        result.facts |= {"source": source.uri} | ({"listed_folder": source.folder} if source.folder else {})
+        result.facts |= {"source": source.uri, "revision": REVISION}
+        result.facts |= {"listed_folder": source.folder} if source.folder else {}
     if kept := plan.counts["kept"]:
         log.info(f"{kept:,} photos are gone, and keep their vectors. --set images.keep_deleted=false drops them.")
     return result
+
+
+def _is_misread(tasks: Tasks, encoder: str, identity: str, group: str) -> bool:
+    """Whether the store holds vectors that an earlier revision made wrongly with this encoder."""
+    if not any(map(is_old, tasks.stage.receipts(group))):
+        return False
+    try:
+        is_misread = tasks.one("reviewing the encoder", review_encoder, identity, name=encoder).facts["is_misread"]
+    except GarnerError as error:  # Then it encodes nothing new either, so no vectors mix.
+        log.warning(f"The vectors of an earlier garner-ray are kept unchecked. {first_line(error)}")
+        return False
+    if is_misread:
+        log.warning(f"An earlier garner-ray got the vectors of {encoder} wrong, so those are no longer used")
+    return bool(is_misread)
 
 
 def embed_svi(
@@ -92,13 +109,16 @@ def embed_svi(
         raise GarnerError(f"--encoder {name} holds no model. Check the path, or put the folder back.")
     group = IMPORTED if vectors else f"encoded-{fingerprint(identity)}"
     planner = Planner(tasks, catalog, group, road_area=road_area, keep_deleted=settings.keep_deleted, run=run)
+    with_old_packs = bool(vectors) or not _is_misread(tasks, name, identity, group)
     for _ in range(_MOST_ROUNDS):
-        plan = planner.plan()
+        plan = planner.plan(with_old_packs=with_old_packs)
         if refusal := plan.refusal(catalog.source):
             _remove_working_data(tasks.stage)
             raise refusal
         if unchecked := plan.tables["unchecked"]:
             map_parts(tasks, "checking moved photos", check_photos, unchecked, lasting=True, run=run)
+        elif unreviewed := plan.tables["unreviewed"]:
+            map_parts(tasks, "looking for flat photos of 2:1", review_photos, unreviewed, lasting=True)
         elif not (pending := plan.tables["pending"]):
             break
         elif vectors:

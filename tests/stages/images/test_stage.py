@@ -141,7 +141,7 @@ def test_an_error_inside_the_pipeline_is_a_message(garner, ray_session, town, tm
     save_file({name: values * np.nan for name, values in load_file(weights).items()}, weights)
     options = ["--store", tmp_path / "store", "--city", "c", "--images", town / "photos.csv", "--encoder", broken]
     options += ["--set", "runtime.ray=always"]
-    assert "gave values that are not finite" in garner("embed-svi", *options, fails=True)
+    assert "gives values that are not finite" in garner("embed-svi", *options, fails=True)
 
 
 def test_photos_listed_from_s3_leave_the_city_up_to_date(garner, ray_session, tiny_clip, tmp_path, bucket):
@@ -182,6 +182,6 @@ def test_without_a_gpu_the_default_encoder_says_how_long_it_will_take(garner, to
     def stop(_):
         raise GarnerError("before any download")
 
-    monkeypatch.setattr("garner_ray.vision.encoders.load_weights", stop)
+    monkeypatch.setattr("garner_ray.vision.weights.load_weights", stop)
     options = ["--store", tmp_path, "--city", "c", "--images", town / "photos.csv", "--set", "runtime.device=cpu"]
     assert "hours for 120 photos. --encoder facebook/dinov2-small" in garner("embed-svi", *options, fails=True)

@@ -1,0 +1,119 @@
+"""Quicker forms of a model, in lower precision or another runtime, and the choice of one that keeps its vectors."""
+
+import copy
+import io
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from garner_ray.devices import has_fast_bf16
+from garner_ray.errors import first_line
+
+Model = Callable[[Tensor], Any]
+"""From normalised fp32 pictures to vectors."""
+Precision = Literal["fp32", "fp16", "bf16", "mixed bf16", "bf16 with folded batch norms", "ONNX Runtime"]
+LEAST_COSINE = 0.999
+# On a CPU, a smaller model takes less time than decoding does.
+_WORTH_PARAMETERS = 1_000_000
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Choice:
+    precision: Precision = "fp32"
+    refusals: Sequence[str] = ()
+    """Why each quicker precision was passed over, for the log."""
+
+
+def _held_in(model: nn.Module, dtype: torch.dtype, device: torch.device) -> Model:
+    """The weights are converted once. `model` stays as it is, on the CPU and in fp32."""
+    if (dtype, device.type) != (torch.float32, "cpu"):
+        model = copy.deepcopy(model).train().eval()  # A change of mode clears caches, such as LeViT's fp32 biases.
+    held = model.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return lambda pictures: held(pictures.to(dtype))
+
+
+def _in_mixed_bf16(model: nn.Module) -> Model:
+    def run(pictures: Tensor) -> Any:
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(pictures)
+
+    return run
+
+
+def _in_onnx_runtime(model: nn.Module, size: int, threads: int) -> Model:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    exported: Any = io.BytesIO()
+    example = (torch.zeros(2, 3, size, size),)
+    # The newer exporter takes many times as long.
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model, example, exported, dynamo=False, input_names=["x"], dynamic_axes={"x": [0]})
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = onnxruntime.InferenceSession(exported.getvalue(), options, providers=["CPUExecutionProvider"])
+    return lambda batch: torch.from_numpy(session.run(None, {"x": batch.contiguous().numpy()})[0])
+
+
+def convert(model: nn.Module, precision: Precision, device: torch.device, size: int) -> Model:
+    """`model` in that precision on `device`, for pictures of `size`² pixels."""
+    if precision == "ONNX Runtime":
+        return _in_onnx_runtime(model, size, torch.get_num_threads())
+    if precision == "mixed bf16":
+        return _in_mixed_bf16(model)
+    if precision == "bf16 with folded batch norms":  # Folding is quicker, and rounds less often.
+        from torch.fx.experimental.optimization import fuse
+
+        return _held_in(fuse(model), torch.bfloat16, device)
+    return _held_in(model, _DTYPES[precision], device)
+
+
+def quicker_precisions(model: nn.Module, device: torch.device) -> list[Precision]:
+    """Those that beat fp32 on this device, best first."""
+    if device.type == "cuda":
+        # fp16 rounds less than bf16, which has fp32's range. A V100 would only emulate bf16.
+        return ["fp16", "bf16"] if torch.cuda.is_bf16_supported(including_emulation=False) else ["fp16"]
+    if sum(one.numel() for one in model.parameters()) < _WORTH_PARAMETERS:
+        return []
+    is_convolutional = any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
+    gains: dict[Precision, bool] = {
+        "bf16 with folded batch norms": has_fast_bf16() and is_convolutional,
+        "mixed bf16": has_fast_bf16(),
+        "ONNX Runtime": is_convolutional,  # It gains nothing on transformers.
+    }
+    return [precision for precision, is_quicker in gains.items() if is_quicker]
+
+
+@torch.inference_mode()
+def _vectors(model: Model, pictures: Tensor) -> Tensor:
+    return torch.as_tensor(model(pictures)).float()
+
+
+def choose(model: nn.Module, precisions: Sequence[Precision], pictures: Tensor) -> Choice:
+    """The first of `precisions` whose vectors of `pictures` agree with fp32's, on the pictures' device.
+
+    They must be real photos: in bf16, ResNet-50 keeps a cosine of 0.9997 on noise and 0.993 on streets.
+    """
+    device, size, refusals = pictures.device, pictures.shape[-1], []
+    exact = _vectors(convert(model, "fp32", device, size), pictures)
+    for precision in precisions:
+        try:
+            vectors = _vectors(convert(model, precision, device, size), pictures)
+        except Exception as error:  # A model that does not convert fails in many ways.
+            refusals.append(f"it does not run in {precision} ({first_line(error)})")
+            continue
+        if not vectors.isfinite().all():
+            refusals.append(f"it overflows in {precision}")
+        elif (cosine := torch.cosine_similarity(vectors, exact).min()) < LEAST_COSINE:
+            refusals.append(f"in {precision} its vectors have a cosine of only {cosine:.4f} with fp32's")
+        else:
+            return Choice(precision, refusals)
+    return Choice("fp32", refusals)
