@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.timing import HEADER
 
-_ON_REAL_DATA = ("commands", "stages")
-NAMES = ("commands", "step", "sampling", "encoder", "stages", "knn", "eight_gpus")
+_ON_REAL_DATA = ("commands", "decoding", "stages")
+NAMES = ("commands", "step", "sampling", "decoding", "encoder", "stages", "knn", "eight_gpus")
 
 
 def run(name: str, data: Path | None) -> None:
@@ -17,13 +17,7 @@ def run(name: str, data: Path | None) -> None:
     if name in _ON_REAL_DATA and data is None:
         print(f"The {name} are timed on real data, so they are left out: make bench DATA=FOLDER")
         return
-    if name == "encoder" and data:
-        results = measure(
-            photos=[path.read_bytes() for path in sorted(data.glob("samples/global_streetscapes/*/*.jpeg"))]
-        )
-    else:
-        results = measure(data) if name in _ON_REAL_DATA else measure()
-    for result in results:
+    for result in measure(data) if name in _ON_REAL_DATA else measure():
         print(result, flush=True)
 
 

@@ -1,4 +1,4 @@
-"""A simulation: how busy eight make-believe V100s stay, under Ray's real autoscaler and from no workers."""
+"""A simulation: how busy eight make-believe GPUs stay, under Ray's real autoscaler and from no workers."""
 
 import json
 import os
@@ -17,8 +17,10 @@ from benchmarks.timing import Result
 from cluster.local import LocalCluster, NodeGroup
 from garner_ray.arrays import Array
 
-GPUS, PHOTOS = 8, 600_000
-# The GPU machine cannot decode for itself, so the other must come.
+GPUS, BUSY_S = 8, 180
+# With ViT-L/14. The V100's is a third of its peak arithmetic, and the RTX 4090's is from timm's tables.
+PHOTOS_PER_S = {"V100": 260, "RTX 4090": 785}
+# The GPU machine can decode for V100s, but not for the quicker GPUs, so then the other must come.
 NODES = [NodeGroup(1, cpus=16, gpus=GPUS), NodeGroup(1, cpus=40)]
 
 
@@ -30,10 +32,13 @@ _LIGHT_RAY = {
 }
 
 
-def _run_job(folder: Path) -> None:
+def _run_job(folder: Path, photos_per_s: int) -> None:
     (folder / "sources").mkdir()
-    pq.write_table(photo_table(PHOTOS, lambda n: f"s3://photos/{n}.jpg"), folder / "sources/photos.parquet")
-    os.environ.update(_LIGHT_RAY | {simulated.FOLDER_VARIABLE: str(folder)})
+    photos = photo_table(GPUS * BUSY_S * photos_per_s, lambda n: f"s3://photos/{n}.jpg")
+    pq.write_table(photos, folder / "sources/photos.parquet")
+    os.environ.update(
+        _LIGHT_RAY | {simulated.FOLDER_VARIABLE: str(folder), simulated.SPEED_VARIABLE: str(photos_per_s)}
+    )
     hook = json.dumps({"worker_process_setup_hook": "benchmarks.simulated.install"})
     job = ["python", "-m", "benchmarks.simulated", "embed-svi", "--store", "s3://store", "--city", "simulated"]
     submit = [str(Path(sys.executable).with_name("ray")), "job", "submit", "--runtime-env-json", hook, "--"]
@@ -50,14 +55,19 @@ def _busy_share(starts: Array, ends: Array, since: float) -> float:
     return float((ends.clip(since) - starts.clip(since)).sum() / GPUS / (ends.max() - since))
 
 
-def measure() -> Iterator[Result]:
+def _simulate(gpu: str) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
-        _run_job(Path(folder))
+        _run_job(Path(folder), PHOTOS_PER_S[gpu])
         actors, starts, ends = np.loadtxt(f"{folder}/busy.txt", unpack=True)
     # Sixty processes take minutes to start on a small machine, where a cluster's nodes start them side by side.
     started = float(np.quantile(starts, 0.25))
     busy, count = _busy_share(starts, ends, started), len(set(actors))
-    work = "Eight simulated V100s"
+    work = f"Eight simulated {gpu}s"
     yield Result(f"{work}, busy after the first quarter of the photos", f"{busy:.1%}", "", "", "90%", busy >= 0.9)
     yield Result("The same, from the first batch", f"{_busy_share(starts, ends, starts.min()):.1%}", "", "", "", True)
     yield Result("Encoder actors that they took", str(count), "", "", str(GPUS), count == GPUS)
+
+
+def measure() -> Iterator[Result]:
+    for gpu in PHOTOS_PER_S:
+        yield from _simulate(gpu)

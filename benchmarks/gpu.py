@@ -1,6 +1,7 @@
 """Checks a bare GPU machine against its CPU, and times it, on made-up data: python -m benchmarks.gpu
 
-It needs torch, timm, NumPy and pyarrow, and no network. With no GPU it runs on the CPU, and says so.
+The checks need torch, timm, NumPy and pyarrow, and no network. Where garner-ray is installed whole, it also times
+`embed-svi` with real weights. With no GPU it runs on the CPU, and says so.
 """
 
 import argparse
@@ -8,11 +9,12 @@ import sys
 import time
 from collections.abc import Iterator
 from functools import partial
+from importlib.util import find_spec
 
 import timm
 import torch
 
-from benchmarks import encoder, step
+from benchmarks import encoder, feeding, step
 from benchmarks.timing import HEADER
 from garner_ray.devices import training_dtype
 from garner_ray.doctor import computing
@@ -84,12 +86,24 @@ def checks(weights: Weights, device: torch.device, *, timed: bool) -> Iterator[F
         yield attempt("speed", where, partial(_time_steps, recipe, device), computing.TRAINING_FIX)
 
 
+def _time_command(name: str | None, device: torch.device, model_seconds: float | None) -> None:
+    if not find_spec("ray"):
+        print("\nembed-svi was not timed, since it needs all of garner-ray: make install-gpu")
+        return
+    from garner_ray.stages.images import PAPER_ENCODER
+
+    usual_name, usual_seconds = (PAPER_ENCODER, 300) if device.type == "cuda" else (encoder.SMALL_CLIP, 60)
+    print("", HEADER, *feeding.measure(name or usual_name, device, model_seconds or usual_seconds), sep="\n")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help=f"a timm architecture (default: {ON_GPU}, or {ON_CPU} on a CPU)")
     parser.add_argument("--require-gpu", action="store_true", help="fail where torch finds none")
     parser.add_argument("--checks-only", action="store_true", help="time the encoder and nothing else")
     parser.add_argument("--peers", action="store_true", help="also time the step and the encoder beside their peers")
+    parser.add_argument("--encoder", help=f"for embed-svi (default: its own, or {encoder.SMALL_CLIP} on a CPU)")
+    parser.add_argument("--seconds", type=float, help="of the model's work in each embed-svi (default: 300, or 60)")
     arguments = parser.parse_args()
     device = torch.device("cuda" if arguments.require_gpu or torch.cuda.is_available() else "cpu")
     if arguments.model and not timm.is_model(arguments.model):
@@ -101,6 +115,8 @@ def main() -> int:
         return 2
     if arguments.peers:
         print("", HEADER, *step.measure(with_dgl=False), *encoder.measure(weights), sep="\n")
+    if not arguments.checks_only:
+        _time_command(arguments.encoder, device, arguments.seconds)
     return 0
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import pyarrow.parquet as pq
 
-from benchmarks.encoder import synthetic_jpeg
+from benchmarks.photos import synthetic_jpeg
 from benchmarks.synthetic import photo_table, write_city
 from benchmarks.timing import seconds
 from garner_ray.store import files
@@ -58,7 +58,7 @@ def photos(count: int) -> dict[str, str]:
         folder, where = Path(name), ["--store", name, "--city", "photos"]
         (folder / "clip").mkdir()
         for number in range(100):
-            (folder / f"{number}.jpg").write_bytes(synthetic_jpeg(number, (96, 72)))
+            (folder / f"{number}.jpg").write_bytes(synthetic_jpeg(number, (96, 72), progressive=False))
         table, encoder = folder / "photos.parquet", write_tiny_clip(folder / "clip")
         street_grid(40, lon=1.08, lat=1.08).to_file(folder / "roads.gpkg")
         costs, as_a_cluster = {}, ["--set", "runtime.ray=always"]

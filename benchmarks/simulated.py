@@ -1,4 +1,4 @@
-"""`garner` with stand-ins that sleep: for a V100, for decoding, and for S3. All else is the product's own code."""
+"""`garner` with stand-ins that sleep: for a GPU, for decoding, and for S3. All else is the product's own code."""
 
 import os
 import sys
@@ -14,8 +14,9 @@ from garner_ray.arrays import Array
 from garner_ray.vision.pictures import Framing
 
 FOLDER_VARIABLE = "SIMULATION_FOLDER"
-V100_PHOTOS_PER_S = 260
-DECODE_S = 0.0185
+SPEED_VARIABLE = "SIMULATION_PHOTOS_PER_S"
+# For a flat photo as fetch-svi stores it, by `benchmarks.decoding`.
+DECODE_S = 0.0055
 READ_S, WRITE_S = 0.04, 0.1
 # At 224, a small machine would spend its cores on copying the pixels that a whole cluster copies.
 PICTURE_SIDE = 32
@@ -70,35 +71,35 @@ def load_weights(_: str) -> Weights:
 class Encoder:
     """It notes when it was busy, apart from the product's own account of that."""
 
+    overflows = 0
+
     def __init__(self, weights: Weights, **_: object) -> None:
         self.framing = weights.framing
 
-    def use_cpu_threads(self, _: int) -> None:
-        pass
-
     def encode(self, pixels: Array, views: Array) -> Array:
-        started_at, seconds = time.time(), len(pixels) / V100_PHOTOS_PER_S
+        started_at, seconds = time.time(), len(pixels) / float(os.environ[SPEED_VARIABLE])
         time.sleep(seconds)
         with _local("busy.txt").open("a") as notes:
             print(os.getpid(), started_at, started_at + seconds, file=notes)
         return np.random.default_rng().random((len(views), 768), np.float32)
 
 
-def _decode_batch(photos: pa.Table, framing: Framing) -> tuple[pa.Table, Array, float]:
+def _decode_batch(photos: pa.Table, framing: Framing, gpu_jpegs: object = ()) -> tuple[pa.Table, Array, float]:
     """Photos are read ahead, so a decoder waits for the first one alone."""
-    os.setpriority(os.PRIO_PROCESS, 0, 15)  # On a cluster it would not share a core with the encoders.
     time.sleep(READ_S + DECODE_S * len(photos))
-    for name, value in {"checksum": "", "reason": pa.scalar(None, pa.string()), "views": 1}.items():
+    nulls = {"reason": pa.scalar(None, pa.string()), "jpeg": pa.scalar(None, pa.large_binary())}
+    for name, value in ({"checksum": "", "views": 1} | nulls).items():
         photos = photos.append_column(name, pa.repeat(value, len(photos)))
     return photos, np.zeros((len(photos), framing.size, framing.size, 3), np.uint8), READ_S
 
 
 def install() -> None:
     """Ray calls this in every worker."""
-    from garner_ray.stages.images import batches
+    from garner_ray.stages.images import batches, tuning
     from garner_ray.store import files
 
     vars(files)["_s3"], batches.decode_batch = SlowS3, _decode_batch
+    vars(tuning)["tune"] = lambda *_: tuning.Tuning("fp16")
     sys.modules["garner_ray.vision.encoders"] = sys.modules["garner_ray.vision.weights"] = sys.modules[__name__]
 
 

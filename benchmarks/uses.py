@@ -15,13 +15,14 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 import garner_ray
-from benchmarks.encoder import RESNET
+from benchmarks.encoder import RESNET, SMALL_CLIP
 from benchmarks.timing import seconds
 from garner_ray.pipeline import config
 from garner_ray.pipeline.running import Pipeline
 from garner_ray.printing import markdown_table
 from garner_ray.settings import Choices
 from garner_ray.stages.evaluate import EVALUATE
+from garner_ray.stages.images import PAPER_ENCODER
 from garner_ray.stages.train import TRAIN
 from garner_ray.store.city import CityStore
 
@@ -54,7 +55,8 @@ def _london(pipeline: Pipeline, store: str, data: Path, encoder: str) -> dict[st
 
 
 def search(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
-    found = {encoder: _london(pipeline, store, data, encoder) for encoder in (RESNET, "facebook/dinov2-small")}
+    encoders = (RESNET, "facebook/dinov2-small", SMALL_CLIP, PAPER_ENCODER)
+    found = {encoder: _london(pipeline, store, data, encoder) for encoder in encoders}
     return [["London", *found], *([name, *(one[name] for one in found.values())] for name in found[RESNET])]
 
 

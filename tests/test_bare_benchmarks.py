@@ -1,10 +1,25 @@
 import subprocess
 import sys
+from importlib.metadata import packages_distributions, requires
 
 import pytest
 import torch
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-ABSENT = ["ray", "scipy", "pandas", "pydantic", "faiss", "open_clip", "h3", "shapely", "tenacity", "psutil", "networkx"]
+
+def with_their_needs(*names):
+    needs = (Requirement(line) for name in names for line in requires(name) or [])
+    needed = [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
+    return set(map(canonicalize_name, names)) | (with_their_needs(*needed) if needed else set())
+
+
+PRESENT = with_their_needs("torch", "timm", "numpy", "pyarrow") | {"garner-ray"}
+ABSENT = [
+    module
+    for module, owners in packages_distributions().items()
+    if not PRESENT & set(map(canonicalize_name, owners)) and module not in {*sys.stdlib_module_names, "benchmarks"}
+]
 
 
 def bare(*options, before=""):
@@ -19,7 +34,17 @@ def test_the_gpu_script_needs_only_torch_timm_and_pyarrow():
     assert code == 0, printed
     assert "photos a second" in printed
     assert "the paper recipe takes" in printed
+    assert "embed-svi was not timed" in printed
     assert ("says nothing about one" in printed) != torch.cuda.is_available()
+
+
+def test_the_whole_command_is_timed_beside_the_bare_model_and_a_plain_loop(tiny_clip, monkeypatch):
+    from benchmarks import feeding
+
+    monkeypatch.setattr(feeding, "KINDS", [feeding.Kind("panoramas", (256, 128), progressive=True, views=4)])
+    with_bare, with_loop = feeding.measure(str(tiny_clip), torch.device("cpu"), model_seconds=0)
+    assert "16 panoramas" in with_bare.work
+    assert "DataLoader" in with_loop.work
 
 
 def test_it_fails_on_a_wrong_result():
