@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from garner_ray.cli import results
+from garner_ray.cli import predicting, results
 from garner_ray.cli.parser import choices_of, setup_of, store_of, stored_cities
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import GOAL, STAGES, config
@@ -210,7 +210,7 @@ _COMMANDS = {
     "clean": _clean,
     "export": results.export,
     "search": results.search,
-    "predict": results.predict,
+    "predict": predicting.predict,
     "report": results.report,
 }
 

@@ -20,7 +20,6 @@ from garner_ray.store.city import CityStore
 
 if TYPE_CHECKING:
     from garner_ray.results.embedded import EmbeddedCity
-    from garner_ray.results.predict import Prediction
 
 
 HEADLINE_METRICS = {"function": "auroc", "speed": "mae", "retrieval": "mrr"}
@@ -69,7 +68,17 @@ def _finished_city(arguments: Namespace, stage: AnyStage = GOAL) -> CityStore:
     return city
 
 
-def _embedded(arguments: Namespace) -> "EmbeddedCity":
+def checked_out(arguments: Namespace, endings: Sequence[str]) -> str:
+    """The file that `--out` names, if it has one of `endings` and may be written."""
+    from garner_ray.results.export import ending_of
+
+    ending_of(out := files.absolute(arguments.out), endings)
+    if out == files.absolute(arguments.labels):
+        raise GarnerError("--out would overwrite --labels. Choose another file.")
+    return out
+
+
+def embedded_city(arguments: Namespace) -> "EmbeddedCity":
     from garner_ray.results.embedded import EmbeddedCity
 
     return EmbeddedCity(_finished_city(arguments), choices_of(arguments))
@@ -97,7 +106,7 @@ def search(arguments: Namespace) -> Summary:
 
     if arguments.out:
         ending_of(arguments.out, TABLE_ENDINGS)
-    city = _embedded(arguments)
+    city = embedded_city(arguments)
     names = ("road", "route", "queries", "photo", "text", "top", "min_distance_m", "distinct")
     found = City(city).search(**{name: getattr(arguments, name) for name in names})
     if arguments.out:
@@ -112,51 +121,9 @@ def search(arguments: Namespace) -> Summary:
     return Summary({"city": city.store.name, "results": results}, text)
 
 
-def _score_line(prediction: "Prediction") -> str:
-    scores = prediction.scores
-    if not scores:
-        return "There is no score: the labels all lie in one district."
-    found = ", ".join(f"{words} {scores[name]:.2f}" for name, words in METRIC_NAMES.items() if name in scores)
-    if prediction.kind == "classes":
-        return (
-            f"On held-out districts: {found}. The commonest class alone has Micro-F1 {scores['baseline_micro_f1']:.2f}."
-        )
-    return f"On held-out districts: {found}. The mean alone has MAE {scores['baseline_mae']:.2f}."
-
-
-def _comparison(prediction: "Prediction") -> str:
-    metric, table = "mae" if prediction.kind == "numbers" else "micro_f1", prediction.comparison
-    served = table.groupby("gap", sort=False)["roads"].first()
-    rows = [[METRIC_NAMES[metric], *(f"held-out {gap} (for {count:,} roads)" for gap, count in served.items())]]
-    rows += [[name, *map("{:.2f}".format, of)] for name, of in table.groupby("method", sort=False)[metric]]
-    shares = ", ".join(f"{name} {share:.0%}" for name, share in prediction.importance.items() if share >= 0.005)
-    return f"{markdown_table(rows)}\nWhat mattered: {shares or 'nothing beat the mean'}."
-
-
-def predict(arguments: Namespace) -> Summary:
-    from garner_ray.api import City, open_city
-    from garner_ray.results.export import TABLE_ENDINGS, ending_of, write_frame
-
-    ending_of(out := files.absolute(arguments.out), TABLE_ENDINGS)
-    if out == files.absolute(arguments.labels):
-        raise GarnerError("--out would overwrite --labels. Choose another file.")
-    city = _embedded(arguments)
-    options = {name: getattr(arguments, name) for name in ("column", "kind", "coverage", "encoding", "without")}
-    other = open_city(arguments.for_city, city.store.store) if arguments.for_city else None
-    prediction = City(city).predict(arguments.labels, for_city=other, **options)
-    rows, labelled = write_frame(prediction.roads, out, "predictions"), int(prediction.roads["label"].count())
-    data: dict[str, object] = {"kind": prediction.kind, "labelled": labelled, "rows": rows, "out": out}
-    data |= {"scores": prediction.scores}
-    data |= {"comparison": json.loads(prediction.comparison.to_json(orient="records"))}
-    data |= {"importance": prediction.importance, "warnings": prediction.warnings}
-    origin = f"of {arguments.for_city}" if other else f"from {labelled:,}"
-    text = f"Predicted {prediction.kind} for {rows:,} roads {origin}, and wrote them to {out}"
-    return Summary({"city": city.store.name} | data, f"{text}\n{_score_line(prediction)}\n\n{_comparison(prediction)}")
-
-
 def report(arguments: Namespace) -> Summary:
     from garner_ray.report.page import write_report
 
-    city, out = _embedded(arguments), files.absolute(arguments.out)
+    city, out = embedded_city(arguments), files.absolute(arguments.out)
     write_report(city, out, arguments.credit)
     return Summary({"city": city.store.name, "out": out}, f"Wrote {out}")
