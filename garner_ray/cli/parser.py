@@ -83,6 +83,7 @@ def _add_result_commands(add: Callable[[str, str], argparse.ArgumentParser]) -> 
     predict.add_argument("--coverage", type=float, default=0.9, metavar="P", help="of the intervals (default: 0.9)")
     predict.add_argument("--without", metavar="NAME", action="append", default=[], help="an input to leave out")
     predict.add_argument("--for-city", metavar="NAME", help="predict this city's roads, if it has the same model")
+    predict.add_argument("--for-city-labels", metavar="FILE", help="labels on some of that city's roads")
 
     report = add("report", "write a map of the embeddings, as one HTML file that works offline")
     report.add_argument("--out", metavar="FILE", required=True, help="FILE.html")
