@@ -1,5 +1,6 @@
 """All settings, and how they are layered: defaults, then what the city remembers, a TOML file, and options."""
 
+import logging
 import tomllib
 from typing import Any
 
@@ -7,9 +8,12 @@ from pydantic import ValidationError
 
 from garner_ray.errors import DamagedFileError, GarnerError, did_you_mean
 from garner_ray.pipeline import STAGES
+from garner_ray.pipeline.moves import Whereabouts, paths_in, with_paths
 from garner_ray.settings import RUNTIME, Choices, Option, Settings
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
+
+log = logging.getLogger(__name__)
 
 _MAX_CONFIG_BYTES = 1 << 20
 
@@ -100,11 +104,17 @@ def from_file(path: str) -> Choices:
     return checked(choices, folder=files.parent(uri))
 
 
-def remembered(city: CityStore) -> Choices:
+def _record(city: CityStore) -> dict[str, Any]:
     record = city.read_json("city.json")
     if record is not None and not isinstance(record.get("settings"), dict):
         raise DamagedFileError(f"{city.uri('city.json')} holds no settings. Remove it and run the command again.")
-    return record["settings"] if record else {}
+    return record or {"settings": {}}
+
+
+def remembered(city: CityStore) -> Choices:
+    """The city's settings, with each path as it is now, should the project have moved."""
+    moved = Whereabouts(city, record := _record(city)).moved
+    return dict(with_paths(record["settings"], lambda path: moved.get(path, path)))
 
 
 def lasting(choices: Choices) -> Choices:
@@ -114,4 +124,24 @@ def lasting(choices: Choices) -> Choices:
 
 
 def remember(city: CityStore, choices: Choices) -> None:
-    city.write_json("city.json", {"settings": lasting(choices)})
+    anchors = Whereabouts(city, _record(city)).anchors(paths_in(settings := lasting(choices)))
+    city.write_json("city.json", {"settings": settings, "anchors": anchors})
+
+
+def has_unrecorded_move(city: CityStore) -> bool:
+    """Also true of a record with no anchors yet."""
+    whereabouts = Whereabouts(city, record := _record(city))
+    return bool(whereabouts.moved or record.get("anchors", {}) != whereabouts.anchors(paths_in(record["settings"])))
+
+
+def record_move(city: CityStore) -> None:
+    """Writes where the sources are now into the city's records. The caller holds the city's claim."""
+    whereabouts = Whereabouts(city, record := _record(city))
+    moved = {old: whereabouts.with_photos_found(new, whereabouts.anchor(old)) for old, new in whereabouts.moved.items()}
+    for old, new in moved.items():
+        log.info(f"{city.name} has moved, and now reads {new} in place of {old}")
+    for stage in STAGES if moved else ():
+        if manifest := (store := city.stage(stage.name)).manifest():
+            sources = with_paths(manifest.sources, lambda path: moved.get(path, path))
+            store.publish(manifest.model_copy(update={"sources": sources}))
+    remember(city, with_paths(record["settings"], lambda path: moved.get(path, path)))

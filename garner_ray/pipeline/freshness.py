@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from garner_ray.errors import DamagedFileError
@@ -12,6 +13,7 @@ from garner_ray.store.manifest import Manifest
 log = logging.getLogger(__name__)
 
 _RESULT = " result"
+SourceIds = dict[str, str | None]
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class State:
     """`done`, `not run`, `partial`, `out of date`, `damaged`, or `skipped`."""
     why: str = ""
     manifest: Manifest | None = None
+    missing: tuple[str, ...] = ()
+    """The stage's sources that are not where the city remembers them."""
 
 
 def stages_for(last: AnyStage, setup: Setup) -> list[AnyStage]:
@@ -37,32 +41,42 @@ def stored_inputs(stage: AnyStage, setup: Setup) -> dict[str, Any]:
     return dict(setup.settings.of(stage).inputs()) | earlier
 
 
-def _source_inputs(stage: AnyStage, setup: Setup, manifest: Manifest, recorded: dict[str, Any]) -> dict[str, Any]:
-    ids = stage.source_ids(setup)
-    for name, location in stage.sources(setup).items():
-        if location and ids[name] is None:
-            # A result outlives the source that it was made from, so that a store can be copied elsewhere.
-            is_the_same = recorded.get(name) and manifest.sources.get(name, location) == location
-            ids[name] = recorded[name] if is_the_same else location
-    return ids
+def _is_same_place(setup: Setup, then: str | None, now: str) -> bool:
+    """A file within the store, such as a downloaded map, is the same wherever the store is."""
+    return then == now or (
+        now.startswith(f"{setup.city.store}/") and (then or "").endswith(now[len(setup.city.store) :])
+    )
 
 
-def _has_lost_a_source(stage: AnyStage, setup: Setup) -> bool:
-    """Then a result of an earlier method cannot be made again, and is better than none."""
-    ids = stage.source_ids(setup)
-    lost = [location for name, location in stage.sources(setup).items() if location and ids[name] is None]
-    if lost:
-        log.warning(f"{stage.command}'s method has changed, but {lost[0]} is gone, so its earlier result is kept")
-    return bool(lost)
+def _source_inputs(
+    setup: Setup, manifest: Manifest, recorded: dict[str, Any], ids: SourceIds, missing: dict[str, str]
+) -> SourceIds:
+    """A result outlives the source that it was made from, so that a store can be copied elsewhere."""
+    return ids | {
+        name: recorded[name]
+        if recorded.get(name) and _is_same_place(setup, manifest.sources.get(name, location), location)
+        else location
+        for name, location in missing.items()
+    }
 
 
-def _changes(stage: AnyStage, setup: Setup, manifest: Manifest, *, look_at_sources: bool) -> str:
-    if manifest.version != stage.code_version(setup) and not (look_at_sources and _has_lost_a_source(stage, setup)):
-        return "garner-ray's method changed"
+def _missing(stage: AnyStage, setup: Setup, ids: SourceIds) -> dict[str, str]:
+    return {name: location for name, location in stage.sources(setup).items() if location and ids[name] is None}
+
+
+def _changes(stage: AnyStage, setup: Setup, manifest: Manifest, ids: SourceIds | None = None) -> str:
+    """Without the sources' `ids`, only settings and earlier results are compared."""
+    missing = _missing(stage, setup, ids) if ids else {}
+    if manifest.version != stage.code_version(setup):
+        if not missing:
+            return "garner-ray's method changed"
+        # A result of an earlier method that cannot be made again is better than none.
+        lost = next(iter(missing.values()))
+        log.warning(f"{stage.command}'s method has changed, but {lost} is gone, so its earlier result is kept")
     # A setting that is newer than the result had its default.
     then = stage.settings().inputs() | stage.recorded_inputs(setup, manifest)
     now = dict.fromkeys(name for name in then if name.endswith(_RESULT)) | stored_inputs(stage, setup)
-    now |= _source_inputs(stage, setup, manifest, then) if look_at_sources else {}
+    now |= _source_inputs(setup, manifest, then, ids, missing) if ids else {}
     changed = sorted(name for name, value in now.items() if value != then.get(name))
     return f"{', '.join(changed)} changed" if changed else ""
 
@@ -75,18 +89,20 @@ def stage_state(stage: AnyStage, setup: Setup, earlier: dict[AnyStage, State]) -
         return State("partial", f"{finished:,} tasks finished") if finished else State("not run")
     if waiting := [need for need in stage.needs(setup) if not setup.has(need)]:
         return State("out of date", f"{waiting[0].command} is {earlier[waiting[0]].name}", manifest)
-    if changes := _changes(stage, setup, manifest, look_at_sources=True):
-        return State("out of date", changes, manifest)
+    ids = stage.source_ids(setup)
+    state = partial(State, manifest=manifest, missing=tuple(_missing(stage, setup, ids).values()))
+    if changes := _changes(stage, setup, manifest, ids):
+        return state("out of date", changes)
     if damaged := store.damaged_files(manifest):
-        return State("damaged", f"{damaged[0].path} is missing or has the wrong size", manifest)
+        return state("damaged", f"{damaged[0].path} is missing or has the wrong size")
     result = stage.result.of(manifest)
     try:
         if change := stage.other_change(setup, result):
-            return State("out of date", change, manifest)
+            return state("out of date", change)
     except DamagedFileError as error:
-        return State("damaged", f"{error.uri} differs from its checksum", manifest)
+        return state("damaged", f"{error.uri} differs from its checksum")
     setup.results[stage.name] = result
-    return State("done", manifest=manifest)
+    return state("done")
 
 
 def city_states(setup: Setup) -> dict[AnyStage, State]:
@@ -112,5 +128,5 @@ def why_outdated(stage: AnyStage, setup: Setup) -> str | None:
         if not setup.has(need) and (reason := why_outdated(need, setup)):
             return reason
     setup.results[stage.name] = stage.result.of(manifest)
-    changes = _changes(stage, setup, manifest, look_at_sources=False)
+    changes = _changes(stage, setup, manifest)
     return f"{changes} since {stage.command} ran" if changes else None

@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 from importlib import metadata
 
 from garner_ray.errors import DamagedFileError, GarnerError, find_garner_error
-from garner_ray.pipeline import STAGES, config
+from garner_ray.pipeline import GOAL, STAGES, config
 from garner_ray.pipeline.freshness import State, stage_state, stages_for, stored_inputs
+from garner_ray.pipeline.moves import is_reachable, paths_in
 from garner_ray.runtime.capacity import ONE_CPU
 from garner_ray.runtime.cluster import Cluster, ClusterTasks
 from garner_ray.runtime.connection import connect, is_connected
@@ -17,7 +18,7 @@ from garner_ray.settings import RUNTIME, Choices
 from garner_ray.stages.declaration import AnyStage, Run, Setup
 from garner_ray.store import files
 from garner_ray.store.city import CityStore, discard_if_damaged
-from garner_ray.store.claim import claimed
+from garner_ray.store.claim import claimed, holder
 from garner_ray.store.manifest import Manifest, fingerprint
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,8 @@ _MAX_REPAIRS = 20
 class Outcome:
     manifest: Manifest
     ran: bool
+    missing: tuple[str, ...] = ()
+    """Sources that are gone, so that the stored result could not be compared with them."""
 
 
 Outcomes = dict[AnyStage, Outcome]
@@ -60,16 +63,41 @@ def _check(setup: Setup, last: AnyStage, choices: Choices) -> list[AnyStage]:
     return asked_for
 
 
-def _forget_failed(city: CityStore, before: Choices, choices: Choices, outcomes: Outcomes) -> None:
-    """A choice that failed must not make an earlier good result look out of date."""
-    with suppress(GarnerError), files.without_retries():
-        failed = {stage.name for stage in STAGES if stage not in outcomes and city.stage(stage.name).manifest()}
+def _settings_to_forget(setup: Setup, failed: AnyStage, before: Choices) -> set[str]:
+    """Those that may have caused the failure, so that a run without options works as well as it did before."""
+    sections, to_goal = {failed.name}, STAGES[: STAGES.index(GOAL) + 1]
+    if failed in to_goal and any(setup.city.stage(stage.name).manifest() for stage in to_goal[to_goal.index(failed) :]):
+        # Any choice may be what spoilt a result. A stage whose earlier source is gone has no way back.
         for stage in STAGES:
-            # Choices that replace each other stand or fall together.
-            linked = {name.partition(".")[0] for group in stage.alternatives for name in group}
-            failed |= linked if linked & failed else set()
-        kept = {name: value for name, value in choices.items() if name.partition(".")[0] not in failed}
-        config.remember(city, before | kept)
+            earlier = paths_in([value for name, value in before.items() if name.startswith(stage.key(""))])
+            if STAGES.index(stage) > STAGES.index(failed) or all(map(is_reachable, earlier)):
+                sections.add(stage.name)
+    elif not failed.applies_to(setup):  # It lacks a source, which is no fault of its other settings.
+        return set()
+    names = {name for name in config.options() if name.partition(".")[0] in sections} | set(failed.also_reads)
+    for stage in STAGES:
+        # Choices that replace each other stand or fall together.
+        linked = {name for group in stage.alternatives for name in group}
+        names |= linked if linked & names and any(map(before.get, linked)) else set()
+    return names
+
+
+def _forget_failed(setup: Setup, failed: AnyStage, before: Choices, choices: Choices) -> None:
+    with suppress(GarnerError), files.without_retries():
+        forgotten = _settings_to_forget(setup, failed, before)
+        config.remember(setup.city, before | {name: one for name, one in choices.items() if name not in forgotten})
+        changed = [
+            name for name, one in config.lasting(choices).items() if name in forgotten and one != before.get(name)
+        ]
+        if changed:
+            log.warning(f"{failed.command} failed, so these choices are not remembered: {', '.join(changed)}")
+
+
+def _record_move(city: CityStore) -> None:
+    """A store that is read-only or busy works without the record, since its sources are found anew each time."""
+    if config.has_unrecorded_move(city) and not holder(city):
+        with suppress(GarnerError), claimed(city, wait_s=1):
+            config.record_move(city)
 
 
 def _usable(stage: AnyStage, state: State, setup: Setup, asked_for: list[AnyStage]) -> Manifest | None:
@@ -81,8 +109,12 @@ def _usable(stage: AnyStage, state: State, setup: Setup, asked_for: list[AnyStag
 class Pipeline(ExitStack):
     """A context that keeps one connection to Ray for any number of cities."""
 
+    _at_work: AnyStage
+    """The stage that an error is put down to."""
+
     def run(self, city: CityStore, last: AnyStage, choices: Choices) -> Outcomes:
         """Every stage up to `last`. The city remembers `choices` on top of what it had."""
+        _record_move(city)
         before = config.remembered(city)
         choices = config.with_implied(city, before, choices)
         setup = Setup(city, config.resolve(before | choices))
@@ -94,17 +126,20 @@ class Pipeline(ExitStack):
                 self.run(other_city, need, {RUNTIME.key(name): value for name, value in machines})
             states[stage] = stage_state(stage, setup, states)
             if manifest := _usable(stage, states[stage], setup, asked_for):
-                outcomes[stage] = Outcome(manifest, ran=False)
+                outcomes[stage] = Outcome(manifest, ran=False, missing=states[stage].missing)
         if len(outcomes) == len(states) and config.lasting(before | choices) == before:
             return outcomes
         with claimed(city, wait_s=machines.wait_s):
             # Another run may have held the city until now.
-            before, outcomes = config.remembered(city), {}
+            if config.has_unrecorded_move(city):
+                config.record_move(city)
+            before, outcomes, self._at_work = config.remembered(city), {}, last
+            setup = Setup(city, config.resolve(before | choices))
             config.remember(city, before | choices)
             try:
-                self._run_with_repairs(Setup(city, config.resolve(before | choices)), last, asked_for, outcomes)
-            except GarnerError:
-                _forget_failed(city, before, choices, outcomes)
+                self._run_with_repairs(setup, last, asked_for, outcomes)
+            except Exception:  # Not Ctrl-C, after which a run without options goes on.
+                _forget_failed(setup, self._at_work, before, choices)
                 raise
         return outcomes
 
@@ -128,9 +163,10 @@ class Pipeline(ExitStack):
     def _run_stale(self, setup: Setup, last: AnyStage, asked_for: list[AnyStage], outcomes: Outcomes) -> None:
         stages = stages_for(last, setup)
         for place, stage in enumerate(stages):
+            self._at_work = stage
             state, store = stage_state(stage, setup, {}), setup.city.stage(stage.name)
             if manifest := _usable(stage, state, setup, asked_for):
-                outcomes.setdefault(stage, Outcome(manifest, ran=False))
+                outcomes.setdefault(stage, Outcome(manifest, ran=False, missing=state.missing))
                 if manifest.sources != (sources := stage.sources(setup)):  # They were moved.
                     store.publish(manifest.model_copy(update={"sources": sources}))
             else:
@@ -145,7 +181,9 @@ class Pipeline(ExitStack):
         cluster = Cluster(setup.settings.of(RUNTIME), setup.city, lambda: self.enter_context(connect()))
         tasks, started = ClusterTasks(store, version, cluster=cluster, is_small=stage.is_small(setup)), time.monotonic()
         for later in to_come:
+            self._at_work = later
             later.check_machines(setup, cluster.capacity)
+        self._at_work = stage
         with cluster.using(ONE_CPU, sources=shared_files):
             made = stage.run(Run(**vars(setup), tasks=tasks, source_ids=source_ids, machines=cluster))
         inputs = stored_inputs(stage, setup) | source_ids

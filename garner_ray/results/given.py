@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from garner_ray.errors import GarnerError
+from garner_ray.pipeline.moves import GIVEN
 from garner_ray.settings import Choices
 from garner_ray.stages.declaration import AnyStage
 from garner_ray.store import files
@@ -75,7 +76,7 @@ def as_file(city: CityStore, name: str, given: object) -> str:
     else:
         kinds = "a GeoDataFrame, an OSMnx graph" if name == "roads" else "a frame"
         raise GarnerError(f"{name} is a {type(given).__name__}. It must be {kinds} or a path.")
-    if not files.info(uri := city.uri(f"given/{name}-{checksum(data)}.{ending}")):
+    if not files.info(uri := city.uri(f"{GIVEN}/{name}-{checksum(data)}.{ending}")):
         files.write(uri, data)
     return uri
 

@@ -82,6 +82,8 @@ class Stage(SectionOwner[S], Generic[S, R]):
     """Words for the counts that are shown unless they are 0."""
     alternatives: Sequence[Sequence[str]] = ()
     """Groups of settings. Choosing from one takes back what the city remembers of the others."""
+    also_reads: Sequence[str] = ()
+    """Settings of earlier stages whose mistakes show only in this one. They are forgotten if it fails."""
     is_optional = False
     """`status` leaves it out of a city that neither needs nor has it."""
     unused_because = "nothing uses it"

@@ -77,8 +77,11 @@ def project(tmp_path):
     return tmp_path
 
 
-def test_a_store_with_a_masked_model_opens_whole(garner, project):
+def test_a_store_with_a_masked_model_opens_whole_without_its_sources(garner, project):
     store, expected = project / "store", np.load(project / "expected.npz")
+    shutil.rmtree(project / "photos")
+    for source in ("photos.csv", "roads.geojson"):
+        (project / source).unlink()
     np.testing.assert_array_equal(open_city("town", store).vectors(), expected["embedding"])
     assert not any(stage["ran"] for stage in garner("run", "--store", store, "--city", "town")["stages"].values())
     shutil.copytree(store / "town", store / "twin", ignore=shutil.ignore_patterns("train"))
@@ -106,8 +109,6 @@ def test_a_flat_photo_that_was_taken_for_a_panorama_is_encoded_again_where_it_is
 
 
 def test_an_upgrade_alone_has_the_photos_reviewed(garner, project):
-    for record in (project / "store/town").rglob("*.json"):
-        record.write_text(record.read_text().replace("/data/town", str(project)))
     where = ["--store", project / "store", "--city", "town"]
     assert garner("status", *where)["stages"]["embed-svi"]["why"] == "garner-ray's method changed"
     assert garner("embed-svi", *where)["stages"]["embed-svi"]["counts"]["encoded"] == 2

@@ -88,6 +88,7 @@ class ComputeInputs(Stage[InputSettings, Inputs]):
     summary = "describe each road by its network, its surroundings and your own layers"
     headline = ("{columns:,} columns of {kinds} kinds",)
     remarks = {"shapes_without_nodes": "OSM shapes left out for absent nodes"}
+    also_reads = (ROADS.key("columns"),)
     is_optional = True
     keeps_earlier_tables = True
     unused_because = "the city's recipe does not read it"

@@ -169,6 +169,11 @@ class Train(Stage[TrainSettings, Trained]):
         """It rises with this stage's and with the recipe's."""
         return self.version + self.recipe(setup).version - 1
 
+    def recorded_inputs(self, setup: Setup, manifest: Manifest) -> dict[str, Any]:
+        """A model file counts by its content, wherever it is."""
+        then, now = manifest.inputs.get("model") or "", setup.settings.of(self).model or ""
+        return manifest.inputs | ({"model": now} if is_model_file(then) and is_model_file(now) else {})
+
     def tidy(self, choices: Choices, folder: str) -> Choices:
         model = choices.get("train.model") or ""
         return {"train.model": files.absolute(model, folder)} if is_model_file(model) else {}
