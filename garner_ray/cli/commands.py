@@ -2,7 +2,7 @@
 
 import logging
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ from garner_ray.cli.parser import choices_of, setup_of, store_of, stored_cities
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import GOAL, STAGES, config
 from garner_ray.pipeline.freshness import State, city_states
-from garner_ray.pipeline.running import Outcomes, Pipeline
+from garner_ray.pipeline.running import Outcome, Outcomes, Pipeline
 from garner_ray.printing import Summary
 from garner_ray.settings import RUNTIME
 from garner_ray.stages.declaration import AnyStage
@@ -48,14 +48,21 @@ def _summary_of_city(city: CityStore, stages: dict[str, Any], lines: list[str], 
     return Summary(data, "\n\n".join([text, *(part.text for part in more if part.text)]))
 
 
+def _missing_sources(found: Iterable[Outcome | State]) -> Summary:
+    missing = list(dict.fromkeys(location for one in found for location in one.missing))
+    lines = [f"Missing: {location}" for location in missing]
+    advice = "What was made from a missing source is kept, and no change to it is seen. If it has moved, name it again."
+    return Summary({"missing": missing}, "\n".join([*lines, advice]) if missing else "")
+
+
 def _summary_of_run(city: CityStore, outcomes: Outcomes) -> Summary:
     stages, lines, details = {}, [], []
     for stage, outcome in outcomes.items():
         stages[stage.command] = {"ran": outcome.ran} | _figures(outcome.manifest)
-        took = f"{outcome.manifest.seconds:,.0f} s" if outcome.ran else "up to date"
+        took = f"{outcome.manifest.seconds:,.0f} s" if outcome.ran else "kept" if outcome.missing else "up to date"
         lines.append(f"{stage.command:<15}{took:>10}  {_headline(stage, outcome.manifest)}")
         details.append(stage.details(stage.result.of(outcome.manifest), ran=outcome.ran))
-    return _summary_of_city(city, stages, lines, [summary for summary in details if summary])
+    return _summary_of_city(city, stages, lines, [_missing_sources(outcomes.values()), *filter(None, details)])
 
 
 def _summary_of_states(city: CityStore, states: dict[AnyStage, State], holder: str | None) -> Summary:
@@ -63,9 +70,8 @@ def _summary_of_states(city: CityStore, states: dict[AnyStage, State], holder: s
     for stage, state in states.items():
         stages[stage.command] = {"state": state.name, "why": state.why} | _figures(state.manifest)
         lines.append(f"{stage.command:<15}{state.name:<13}{state.why or _headline(stage, state.manifest)}")
-    return _summary_of_city(
-        city, stages, lines, [Summary({"running": holder}, f"running now: {holder}" if holder else "")]
-    )
+    running = Summary({"running": holder}, f"running now: {holder}" if holder else "")
+    return _summary_of_city(city, stages, lines, [_missing_sources(states.values()), running])
 
 
 def _summary_of_cities(summaries: list[Summary], store: str) -> Summary:
