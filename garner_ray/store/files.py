@@ -1,6 +1,7 @@
 """Bytes in and out of a local path or an `s3://` URI. Writes are atomic, and passing S3 errors are retried."""
 
 import errno
+import functools
 import hashlib
 import logging
 import os
@@ -23,6 +24,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 from garner_ray.errors import GarnerError, first_line
+from garner_ray.store import sidecars
 from garner_ray.store.manifest import fingerprint
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,8 @@ T = TypeVar("T")
 
 _LASTING_S3_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError)
 _S3_READ_AHEAD_BYTES = 8 << 20
+# Overviews and a mosaic's tiles can be gigabytes. Beyond this, size and time stand for content, to keep `status` quick.
+_MOST_HASHED_COMPANION_BYTES = 32 << 20
 _retries = ContextVar("retries", default=True)
 
 
@@ -305,32 +309,97 @@ def content_id(uri: str) -> str | None:
         raise GarnerError(f"Cannot read {uri}: {error.strerror}. Check its permissions.") from None
 
 
-def companions(uri: str) -> list[str]:
-    """A file, and those beside it that hold part of it.
+def _names_beside(uri: str) -> list[str]:
+    """The names in a file's folder. On S3, only those that start as its own does, as written or in either case."""
+    if not is_s3(uri):
+        with suppress(OSError):
+            return os.listdir(parent(uri))  # noqa: PTH208 - The folder may hold a million photos.
+        return []
+    bucket, _, folder = f"{parent(uri).removeprefix('s3://')}/".partition("/")
+    stem = Path(uri).stem
 
-    A Shapefile keeps its attributes and CRS in them, and a GeoPackage the edits of a program that has it open.
+    def starting_with(start: str, s3: Any) -> list[str]:
+        try:
+            page = s3.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{folder}{start}.", Delimiter="/")
+        except PermissionError:  # A bucket may serve objects and refuse listings. No reader sees a sidecar then.
+            return []
+        return [entry["Key"].removeprefix(folder) for entry in page.get("Contents", [])]
+
+    return [
+        name
+        for start in {stem, stem.lower(), stem.upper()}
+        for name in _do(uri, functools.partial(starting_with, start))
+    ]
+
+
+def _sidecars(uri: str, head: bytes) -> list[str]:
+    order = {name: place for place, name in enumerate(sidecars.sidecar_names(Path(uri).name, head))}
+    found = sorted(
+        (order[name.lower()], name) for name in (_names_beside(uri) if order else ()) if name.lower() in order
+    )
+    beside = (f"{parent(uri).rstrip('/')}/{name}" for _, name in found)
+    # SQLite leaves an empty log while a database is merely being read.
+    return [other for other in beside if (file := info(other)) and (file.size or not other.lower().endswith("-wal"))]
+
+
+def _members(uri: str) -> list[str]:
+    """The datasets that a VRT or a MapInfo table names. GDAL follows a link to one before it looks for them."""
+    folder = parent(str(Path(uri).resolve()) if not is_s3(uri) and Path(uri).is_symlink() else uri)
+    named = sidecars.members(read(uri).decode(errors="replace"))
+    return [
+        absolute(path, folder if is_relative else ".") for path, is_relative in named if is_s3(path) or ":/" not in path
+    ]
+
+
+def _is_in_geodatabase(uri: str) -> bool:
+    return parent(uri).lower().endswith(".gdb") and uri.lower().endswith(("/gdb", ".gdbtable"))
+
+
+def companions(uri: str) -> list[str]:
+    """A source, and then every other file that GDAL reads for it.
+
+    Those are its sidecars, such as a Shapefile's `.dbf` or a raster's `.aux.xml`, whatever their case; the members of
+    a VRT, with theirs; and all the files of a folder.
     """
-    beside = [f"{uri}-wal"] if uri.lower().endswith((".gpkg", ".sqlite")) else []
-    if uri.lower().endswith(".shp"):
-        endings = ("shx", "dbf", "prj", "cpg")
-        beside = [uri[:-3] + (ending.upper() if uri.endswith("SHP") else ending) for ending in endings]
-    return [uri, *(other for other in beside if (found := info(other)) and (found.size or "-wal" not in other))]
+    found, pending, seen = {uri: None}, [uri], {uri}
+    for dataset in pending:
+        if info(dataset) is None or _is_in_geodatabase(dataset):
+            folder = parent(dataset) if _is_in_geodatabase(dataset) else dataset
+            found |= dict.fromkeys(f"{folder}/{name}" for name in (walk(folder) if is_folder(folder) else ()))
+            continue
+        try:
+            head = read(dataset, limit=sidecars.HEAD_BYTES)
+        except OSError:  # Its reader says what is wrong.
+            head = b""
+        found |= dict.fromkeys([dataset, *_sidecars(dataset, head)])
+        members = dict.fromkeys(_members(dataset) if sidecars.names_members(head) else ())
+        pending += [member for member in members if member not in seen]
+        seen.update(members)
+    return list(found)
 
 
 @contextmanager
 def local_copy(uri: str) -> Iterator[Path]:
     """For libraries that read local files only."""
-    if not is_s3(uri):
+    # GDAL writes a `.gfs` beside a GML file that has no schema, which would then look like a change of the source.
+    is_bare_gml = uri.lower().endswith(".gml") and not is_s3(uri) and companions(uri) == [uri]
+    if not (is_s3(uri) or is_bare_gml):
         yield Path(uri)
         return
     with tempfile.TemporaryDirectory() as folder:
-        if is_folder(uri):
-            copies = {f"{uri}/{name}": f"{Path(uri).name}/{name}" for name in walk(uri) if ".." not in name}
-        else:
-            copies = {source: Path(source).name for source in companions(uri)}
-        for source, name in copies.items():
-            _download(source, Path(folder, name))
-        yield Path(folder, Path(uri).name)
+        if is_bare_gml:
+            (link := Path(folder, Path(uri).name)).symlink_to(Path(uri).absolute())
+            yield link
+            return
+
+        def copy_of(source: str) -> Path:
+            """The bucket's layout is kept, since a VRT may name files of other folders."""
+            return Path(folder + posixpath.normpath(f"/{source.removeprefix('s3://')}"))
+
+        for source in companions(uri):
+            if is_s3(source) and not (source == uri and is_folder(uri)):
+                _download(source, copy_of(source))
+        yield copy_of(uri)
 
 
 def _download(uri: str, target: Path) -> None:
@@ -339,8 +408,14 @@ def _download(uri: str, target: Path) -> None:
 
 
 def source_id(uri: str) -> str | None:
-    """`content_id` of a file with its companions, or of a folder."""
+    """Changes when any of a source's `companions` does. None if the source is absent."""
     if is_folder(uri):
         return fingerprint(walk(uri))
-    ids = [content_id(part) for part in companions(uri)]
-    return ids[0] and fingerprint(ids)
+    ids: list[object] = []
+    hashed_bytes = 0
+    for part in companions(uri):
+        is_core = part == uri or part.lower().endswith((*sidecars.SHAPEFILE_PARTS, "-wal"))
+        found = None if is_core or is_s3(part) else info(part)
+        hashed_bytes += found.size if found else 0
+        ids.append(found if found and hashed_bytes > _MOST_HASHED_COMPANION_BYTES else content_id(part))
+    return fingerprint(ids) if ids[0] else None

@@ -14,19 +14,17 @@ from garner_ray.geo.nearby import on_map, points_along
 from garner_ray.stages.inputs import Layer
 from garner_ray.stages.inputs.kind import write_columns
 from garner_ray.stages.inputs.things import RADII_M
-from garner_ray.store import files
+from garner_ray.store import files, sidecars
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, StoredFile
 
 MOST_BANDS = 16
-_ENDINGS = (".tif", ".tiff", ".asc", ".img", ".jp2")
-_TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WINDOW = 1024
 _POINTS_AROUND, _GOLDEN_ANGLE = 24, 137.508
 
 
 def is_raster(uri: str) -> bool:
-    return not files.is_folder(uri) and (uri.lower().endswith(_ENDINGS) or files.read(uri, limit=4) in _TIFF)
+    return not files.is_folder(uri) and sidecars.is_raster(uri, files.read(uri, limit=sidecars.HEAD_BYTES))
 
 
 def _sample(raster: Any, bands: list[int], lon: Array, lat: Array) -> Array:
