@@ -13,7 +13,8 @@ from garner_ray.printing import Summary
 from garner_ray.settings import Choices, Option, Section, TextEncoding
 from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, offer
 from garner_ray.stages.fetch import FETCH, SERVICES
-from garner_ray.stages.images.sources import ENCODER_KEY, REVISION, listing_id, photos_changed
+from garner_ray.stages.images.sources import ENCODER_KEY as ENCODER_KEY
+from garner_ray.stages.images.sources import REVISION, listing_id, photos_changed
 from garner_ray.stages.images.sources import UNKNOWN_ENCODER as UNKNOWN_ENCODER
 from garner_ray.stages.images.sources import embedding_column as embedding_column
 from garner_ray.stages.images.sources import encoder_id as encoder_id
