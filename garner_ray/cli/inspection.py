@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from garner_ray.cli.parser import choices_of, store_of, stored_city
+from garner_ray.cli.unread import refuse_unread_by_inspect
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import config
 from garner_ray.printing import Summary
@@ -82,6 +83,7 @@ def inspect(arguments: Namespace) -> Summary:
     settings = config.resolve(choices | {ROADS.key("source"): uri})
     encoding = settings.of(IMAGES).encoding or settings.of(EVALUATE).encoding or settings.of(ROADS).encoding
     kind = arguments.kind or ("labels" if arguments.column else _kind(uri, encoding))
+    refuse_unread_by_inspect(arguments, kind)
     if kind == "map":
         found = ROADS.preview(store_of(arguments), settings.of(ROADS))
     else:

@@ -11,6 +11,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from garner_ray.cli.commands import run_command
 from garner_ray.cli.parser import parse
+from garner_ray.cli.unread import refuse_unread
 from garner_ray.errors import DamagedFileError, GarnerError, find_garner_error
 from garner_ray.printing import harmless
 from garner_ray.store.city import discard_if_damaged
@@ -44,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(number, signal.default_int_handler)
     try:
         with _logging_to_stderr():
+            refuse_unread(arguments)
             summary = run_command(arguments)
     except KeyboardInterrupt:
         print("Interrupted. Finished work is kept: run the same command to go on.", file=sys.stderr)

@@ -8,6 +8,8 @@ from typing import Any, get_args
 
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import GOAL, STAGES, config
+from garner_ray.pipeline.lists import Added, added_to
+from garner_ray.pipeline.unused import unused_settings
 from garner_ray.results import exported_tables
 from garner_ray.settings import Choices
 from garner_ray.stages.declaration import AnyStage, Setup
@@ -43,6 +45,8 @@ def _add_settings(command: argparse.ArgumentParser, stage: AnyStage, only: dict[
         text = " ".join((field.description or "").split())
         if choices := choices or _words(field.annotation):
             text += f" One of: {', '.join(choices)}."
+        if field.default == () and option.is_remembered:
+            text += f" It adds to what the city has: --set {stage.key(name)}= empties that first."
         if field.default is True:
             how = {"action": "store_false"}
         elif field.default not in (None, ()):
@@ -150,13 +154,28 @@ def store_of(arguments: Namespace) -> str:
     return files.absolute(arguments.store) if arguments.store else default_store()
 
 
+def options_of(arguments: Namespace) -> Choices:
+    """The settings that were given by options of their own."""
+    options = config.checked({name: value for name, value in vars(arguments).items() if "." in name})
+    return {name: Added(value) if isinstance(value, list) else value for name, value in options.items()}
+
+
 def choices_of(arguments: Namespace) -> Choices:
-    options = {name: value for name, value in vars(arguments).items() if "." in name}
+    """Options beat `--set`, which beats `--config`. A repeatable option adds to the list that lies beneath it."""
+    options, assigned = options_of(arguments), config.from_assignments(arguments.set)
+    typed = assigned | options
     for name, flag in ((IMAGES.key("source"), "--images"), (FETCH.key("source"), "--source")):
-        if options.get(name) and options.get(IMAGES.key("enabled")) is False:
+        if typed.get(name) and typed.get(IMAGES.key("enabled")) is False:
             raise GarnerError(f"{flag} and --no-images contradict each other. Give one of them.")
+    # A different setting does not beat one that was typed beside it: the two contradict each other.
+    config.checked({name: value for part in (assigned, options) for name, value in part.items() if value is not None})
     from_file = config.from_file(arguments.config) if arguments.config else {}
-    return from_file | config.from_assignments(arguments.set) | config.checked(options)
+    choices = from_file | assigned | added_to(from_file | assigned, options)
+    # What the command line switches off takes the file's settings for it along, as `--no-images` does its encoder.
+    for names, cause, _ in unused_settings(config.resolve(choices), vars(arguments).get("last"), from_file):
+        if cause in typed:
+            choices = {name: value for name, value in choices.items() if name in typed or name not in names}
+    return choices
 
 
 def setup_of(city: CityStore, arguments: Namespace, beneath: Choices | None = None) -> Setup:

@@ -1,13 +1,16 @@
 """All settings, and how they are layered: defaults, then what the city remembers, a TOML file, and options."""
 
 import logging
+import os
 import tomllib
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
 from garner_ray.errors import DamagedFileError, GarnerError, did_you_mean
 from garner_ray.pipeline import STAGES
+from garner_ray.pipeline.lists import added_to
 from garner_ray.pipeline.moves import Whereabouts, paths_in, with_paths
 from garner_ray.settings import RUNTIME, Choices, Option, Settings
 from garner_ray.store import files
@@ -21,6 +24,16 @@ _MAX_CONFIG_BYTES = 1 << 20
 def options() -> dict[str, Option]:
     """Every setting, by its dotted name."""
     return {owner.key(name): how for owner in (*STAGES, RUNTIME) for name, how in owner.settings.options().items()}
+
+
+def is_list(name: str) -> bool:
+    section, _, field = name.partition(".")
+    return any(owner.name == section and owner.settings.model_fields[field].default == () for owner in STAGES)
+
+
+def spelled(name: str) -> str:
+    """A setting for a message: with its option, if it has one."""
+    return f"{flag} ({name})" if (flag := options()[name].flag) else name
 
 
 def _check_name(name: str) -> None:
@@ -49,10 +62,19 @@ def resolve(choices: Choices) -> Settings:
     return settings
 
 
+def _plain(value: Any) -> Any:
+    """Python callers may give a `Path` wherever a path goes."""
+    if isinstance(value, Mapping):
+        return {name: _plain(one) for name, one in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(one) for one in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def checked(choices: Choices, *, folder: str = ".") -> Choices:
     """With each value in its own type, and paths made absolute from `folder`."""
+    choices = {name: _plain(value) for name, value in choices.items()}
     typed = {section: values.model_dump(mode="json") for section, values in resolve(choices).items()}
-    choices = dict(choices)
     for name, option in options().items():
         if choices.get(name) is not None:
             value = typed[name.partition(".")[0]][name.partition(".")[2]]
@@ -69,20 +91,22 @@ def checked(choices: Choices, *, folder: str = ".") -> Choices:
 
 
 def with_implied(city: CityStore, remembered: Choices, choices: Choices) -> Choices:
+    """`choices` with what they imply, and with each list that they add to made whole."""
+    choices = added_to(remembered, choices)
     for stage in STAGES:
         choices = stage.implied(city, remembered, choices) | choices
     return choices
 
 
 def from_assignments(assignments: list[str]) -> Choices:
-    """From `--set key=value`. An empty value goes back to the default."""
+    """From `--set key=value`. An empty value goes back to the default, and several values for one list are joined."""
     choices: Choices = {}
     for assignment in assignments:
         name, equals, value = (part.strip() for part in assignment.partition("="))
         if not equals:
             raise GarnerError(f"--set {assignment!r} has no value. Write it as in --set graphs.radius_m=40.")
         _check_name(name)
-        choices[name] = value or None
+        choices[name] = [*(choices.get(name) or []), value] if value and is_list(name) else value or None
     return checked(choices)
 
 

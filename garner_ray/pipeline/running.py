@@ -10,7 +10,9 @@ from importlib import metadata
 from garner_ray.errors import DamagedFileError, GarnerError, find_garner_error
 from garner_ray.pipeline import GOAL, STAGES, config
 from garner_ray.pipeline.freshness import State, stage_state, stages_for, stored_inputs
+from garner_ray.pipeline.lists import log_changes
 from garner_ray.pipeline.moves import is_reachable, paths_in
+from garner_ray.pipeline.unused import refuse_unused
 from garner_ray.runtime.capacity import ONE_CPU
 from garner_ray.runtime.cluster import Cluster, ClusterTasks
 from garner_ray.runtime.connection import connect, is_connected
@@ -52,6 +54,7 @@ def _is_lost_work(error: BaseException) -> bool:
 
 def _check(setup: Setup, last: AnyStage, choices: Choices) -> list[AnyStage]:
     """Refuses wrong choices. Gives the stages that the user asked for: `last`, and those whose files were named."""
+    refuse_unused(setup.settings, last, choices)
     asked_for = [last]
     for stage in STAGES:
         for name, uri in setup.settings.of(stage).files().items():
@@ -112,11 +115,11 @@ class Pipeline(ExitStack):
     _at_work: AnyStage
     """The stage that an error is put down to."""
 
-    def run(self, city: CityStore, last: AnyStage, choices: Choices) -> Outcomes:
-        """Every stage up to `last`. The city remembers `choices` on top of what it had."""
+    def run(self, city: CityStore, last: AnyStage, given: Choices) -> Outcomes:
+        """Every stage up to `last`. The city remembers the `given` choices on top of what it had."""
         _record_move(city)
         before = config.remembered(city)
-        choices = config.with_implied(city, before, choices)
+        choices = config.with_implied(city, before, given)
         setup = Setup(city, config.resolve(before | choices))
         asked_for, machines = _check(setup, last, choices), setup.settings.of(RUNTIME)
         states: dict[AnyStage, State] = {}
@@ -134,7 +137,9 @@ class Pipeline(ExitStack):
             if config.has_unrecorded_move(city):
                 config.record_move(city)
             before, outcomes, self._at_work = config.remembered(city), {}, last
+            choices = config.with_implied(city, before, given)
             setup = Setup(city, config.resolve(before | choices))
+            log_changes(before, before | choices)
             config.remember(city, before | choices)
             try:
                 self._run_with_repairs(setup, last, asked_for, outcomes)

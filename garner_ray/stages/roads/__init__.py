@@ -3,6 +3,7 @@
 import math
 import re
 import shlex
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
@@ -51,7 +52,7 @@ class RoadSettings(Section):
     boundary: Annotated[str | None, Option("--boundary", "FILE", is_file=True, of_one_city=True)] = None
     """The city's area, as a file of polygons."""
     network: Annotated[Network, Option("--network", "NAME")] = "drive"
-    """Which ways of an OSM or Overture file to keep. Any other file is taken as it is."""
+    """Which ways of an OSM or Overture file to keep. Any other file is taken whole, and `walk` makes it two-way."""
     layer: str | None = None
     """The layer to read, for a GIS file with several line layers."""
     columns: Annotated[Names, Option("--road-column", "NAME")] = ()
@@ -119,6 +120,14 @@ class RoadSettings(Section):
         for name in ("fields", "codes", "speed_unit", "encoding", "snap_m", "cut_crossings"):
             if getattr(self, name):
                 raise GarnerError(f"roads.{name} is for GIS files, and {label} is from OSM or Overture. Leave it out.")
+
+    def refuse_unless_default(self, names: Sequence[str], reason: str) -> None:
+        """For settings that the map's format leaves without effect."""
+        for name in names:
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise GarnerError(
+                    f"roads.{name} has no effect, because {reason}. Leave it out, or take it back: --set roads.{name}="
+                )
 
     @property
     def has_area(self) -> bool:

@@ -73,6 +73,8 @@ def _read_graph(path: Path, label: str) -> tuple[gpd.GeoDataFrame, bool]:
 
 
 def _surveyed(features: gpd.GeoDataFrame, settings: RoadSettings, label: str) -> Survey:
+    if settings.network == "bike":
+        settings.refuse_unless_default(("network",), f"{label} is not from OSM or Overture, and is taken whole")
     frame, _, rows = split_lines(features)
     survey = Survey(frame, settings, label)
     survey.add(frame, rows)

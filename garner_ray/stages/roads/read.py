@@ -21,9 +21,12 @@ def _read_lines(path: Path, label: str, settings: RoadSettings, area: shapely.Ge
     file_format, network = sniff(path, label) if path.is_file() else "folder", settings.network
     if is_osm(file_format):
         settings.refuse_those_of_a_layer(label)
+        settings.refuse_unless_default(("layer", "repair"), f"{label} is an OSM file")
         bounds = None if area is None else bounds_to_read(area)
         ways = read_osm(path, file_format, label=label, network=network, bounds=bounds)
         return join_ways(ways, label=label, network=network, area=area)
+    if file_format in ("graphml", "parquet"):
+        settings.refuse_unless_default(("layer", "encoding"), f"{label} holds one layer, and names its own encoding")
     # GeoPandas and GDAL take a second to import, which an OSM file need not wait for.
     from garner_ray.stages.roads.layer import read_graphml, read_road_layer
 

@@ -1,0 +1,72 @@
+"""Every command takes `--set` and `--config`. This refuses the settings in them that a command would not read."""
+
+from argparse import Namespace
+
+from garner_ray.cli.parser import choices_of, options_of, stored_cities
+from garner_ray.errors import GarnerError
+from garner_ray.pipeline import config
+from garner_ray.pipeline.unused import refuse_unused
+from garner_ray.settings import RUNTIME, Choices
+from garner_ray.stages.evaluate import EVALUATE
+from garner_ray.stages.images import IMAGES
+from garner_ray.stages.roads import ROADS
+from garner_ray.stages.train import TRAIN
+
+_OF_A_FINISHED_CITY = ("export", "search", "predict", "report", "clean")
+_READ_BY_DOCTOR = (
+    RUNTIME.key(""), TRAIN.key("workers"), *map(IMAGES.key, ("source", "enabled", "encoder", "batch_size")),
+)  # fmt: skip
+_READ_BY_INSPECT = {
+    "map": tuple(ROADS.key(name) for name in ROADS.settings.model_fields if name != "source"),
+    "photos": (IMAGES.key("encoding"),),
+    "labels": tuple(stage.key("encoding") for stage in (ROADS, IMAGES, EVALUATE)),
+}
+
+
+def _refuse(arguments: Namespace, choices: Choices, read: tuple[str, ...], what: str = "") -> None:
+    """`read` holds the starts of the names that the command obeys."""
+    for name, value in choices.items():
+        if value is not None and not name.startswith(read):
+            raise GarnerError(f"{config.spelled(name)} has no effect on {arguments.command}{what}. Leave it out.")
+
+
+def _typed(arguments: Namespace) -> Choices:
+    """Without the config file, which describes a project for all of its commands."""
+    return config.from_assignments(arguments.set) | options_of(arguments)
+
+
+def _refuse_changes(arguments: Namespace) -> None:
+    """The settings that a city has are obeyed already, so its config file may be given to any command."""
+    read: tuple[str, ...] = (RUNTIME.key("wait_s"),) if arguments.command == "clean" else ()
+    choices, lasting = choices_of(arguments), {name for name, how in config.options().items() if how.is_remembered}
+    if arguments.command == "search" and str(choices.get(IMAGES.key("encoder"))).startswith("/"):
+        read = (IMAGES.key("encoder"),)  # It says where the encoder's folder is now.
+    _refuse(arguments, {name: one for name, one in _typed(arguments).items() if name not in lasting}, read)
+    for city in stored_cities(arguments) if choices else ():
+        before = config.remembered(city)
+        then, now = config.resolve(before), config.resolve(before | choices)
+        for name in sorted(lasting.intersection(choices).difference(read)):
+            section, _, field = name.partition(".")
+            if getattr(then[section], field) != getattr(now[section], field):
+                raise GarnerError(
+                    f"{name} has no effect on {arguments.command}, which takes {city.name} as it was built. Leave it "
+                    f"out, or first give it to: garner run {city.options()}"
+                )
+
+
+def refuse_unread_by_inspect(arguments: Namespace, kind: str) -> None:
+    _refuse(arguments, _typed(arguments), _READ_BY_INSPECT[kind], f" of {kind}")
+    if arguments.column and kind != "labels":
+        raise GarnerError(f"--column has no effect on inspect of {kind}. Leave it out, or use --as labels.")
+
+
+def refuse_unread(arguments: Namespace) -> None:
+    if arguments.command in _OF_A_FINISHED_CITY:
+        _refuse_changes(arguments)
+    elif arguments.command == "doctor":
+        _refuse(arguments, typed := _typed(arguments), _READ_BY_DOCTOR)
+        refuse_unused(config.resolve(typed), None, typed)
+    elif "last" in arguments and arguments.last is not EVALUATE:
+        # A setting of a later stage is remembered for it, unless it holds for one run alone.
+        kept = tuple(name for name, how in config.options().items() if how.is_remembered)
+        _refuse(arguments, _typed(arguments), (*kept, RUNTIME.key("")))

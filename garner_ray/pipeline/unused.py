@@ -1,0 +1,100 @@
+"""Settings that another setting leaves without effect. Choosing one is refused, since it cannot be obeyed."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pyarrow.parquet as pq
+
+from garner_ray.errors import GarnerError
+from garner_ray.pipeline import config
+from garner_ray.settings import Choices, Settings
+from garner_ray.stages.declaration import AnyStage
+from garner_ray.stages.evaluate import EVALUATE
+from garner_ray.stages.fetch import FETCH
+from garner_ray.stages.graphs import GRAPHS
+from garner_ray.stages.images import ENCODER_KEY, IMAGES, embedding_column, encoder_id
+from garner_ray.stages.roads import ROADS
+from garner_ray.stages.train import TRAIN
+from garner_ray.store import files
+
+
+class Unused(NamedTuple):
+    names: list[str]
+    cause: str
+    """The setting whose value leaves them without effect."""
+    reason: str
+    """Ends the sentence "X has no effect, because", and says what to do."""
+
+
+def _all_but(stage: AnyStage, *used: str) -> list[str]:
+    return [stage.key(name) for name in stage.settings.model_fields if name not in used]
+
+
+def _holds_other_vectors(table: str, encoder: str) -> bool:
+    """The encoder that an exported table names may be given with it: a search by photo needs it."""
+    if not embedding_column(table):
+        return False
+    with files.open_seekable(table) as file:
+        named = (pq.read_schema(file).metadata or {}).get(ENCODER_KEY.encode(), b"")
+    return bool(named.decode(errors="replace") != encoder_id(encoder))
+
+
+def _of_photos(settings: Settings, last: "AnyStage | None", choices: Choices) -> Iterator[Unused]:
+    images, source, service = settings.of(IMAGES), IMAGES.key("source"), FETCH.key("source")
+    if not images.enabled:
+        names = [*_all_but(IMAGES, "enabled"), GRAPHS.key("radius_m"), *([] if last is FETCH else _all_but(FETCH))]
+        reason = "no photos are used (--no-images). Leave it out, or use photos with --images or --source"
+        yield Unused(names, IMAGES.key("enabled"), reason)
+    # Without a service, fetch-svi itself offers one.
+    if not settings.of(FETCH).source and last is not FETCH:
+        yield Unused(_all_but(FETCH), service, "no photos are downloaded. Leave it out, or add --source")
+    if settings.of(GRAPHS).road_vectors and last not in (FETCH, IMAGES):
+        reason = f"{GRAPHS.key('road_vectors')} takes the place of photos. Leave out one of them"
+        yield Unused([source, service], GRAPHS.key("road_vectors"), reason)
+    # The source is opened only if the answer matters.
+    if choices.get(encoding := IMAGES.key("encoding")) and (
+        settings.of(FETCH).source or (images.source and files.is_folder(images.source))
+    ):
+        yield Unused([encoding], source, "the photos do not come from a table. Leave it out")
+    # Photos among an evaluation's queries are still encoded.
+    has_own_encoder = choices.get(encoder := IMAGES.key("encoder")) and not settings.of(EVALUATE).queries
+    if has_own_encoder and images.source and _holds_other_vectors(images.source, images.encoder):
+        reason = f"{images.source} holds vectors, so no encoder runs. Leave it out, or give the photos themselves"
+        yield Unused([encoder], source, reason)
+
+
+def _of_the_model(settings: Settings) -> Iterator[Unused]:
+    train = settings.of(TRAIN)
+    if train.model:
+        reason = "nothing is trained with --model. Leave it out, or train again with --set train.model="
+        yield Unused(_all_but(TRAIN, "model"), TRAIN.key("model"), reason)
+    if train.ablation != "none":
+        reason = f"the ablation {train.ablation} has no spectral negatives. Leave it out"
+        yield Unused([TRAIN.key("negative_degree")], TRAIN.key("ablation"), reason)
+    if settings.of(GRAPHS).similarity_graph != "threshold":
+        reason = f"the similarity graph is kNN. Leave it out, or add --set {GRAPHS.key('similarity_graph')}=threshold"
+        yield Unused([GRAPHS.key("threshold")], GRAPHS.key("similarity_graph"), reason)
+
+
+def unused_settings(settings: Settings, last: "AnyStage | None", choices: Choices) -> Iterator[Unused]:
+    """`last` is the stage that the command runs up to, if it runs any."""
+    yield from _of_photos(settings, last, choices)
+    if settings.of(ROADS).source:
+        reason = "the map is a file of yours, so none is downloaded. Leave it out"
+        yield Unused([ROADS.key("largest_download_gb")], ROADS.key("source"), reason)
+    evaluate = settings.of(EVALUATE)
+    if not evaluate.studies:  # A study varies the graphs, and trains models of its own.
+        yield from _of_the_model(settings)
+    if last is EVALUATE and not evaluate.studies:
+        reason = "only a study trains further models. Leave it out, or add --study"
+        yield Unused([EVALUATE.key("seeds")], EVALUATE.key("studies"), reason)
+    if last is EVALUATE and not any(evaluate.files().values()):
+        reason = "no table is given. Leave it out, or add --function, --speeds or --queries"
+        yield Unused([EVALUATE.key("encoding")], EVALUATE.key("function"), reason)
+
+
+def refuse_unused(settings: Settings, last: "AnyStage | None", choices: Choices) -> None:
+    for names, _, reason in unused_settings(settings, last, choices):
+        for name in names:
+            if choices.get(name) is not None:
+                raise GarnerError(f"{config.spelled(name)} has no effect, because {reason}.")
