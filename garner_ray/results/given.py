@@ -8,6 +8,7 @@ import geopandas as gpd
 import networkx as nx
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline.moves import GIVEN
@@ -20,21 +21,39 @@ from garner_ray.tables import columns
 
 
 def _storable(column: pd.Series) -> pd.Series:
-    """OSMnx mixes values and lists of them in one column, which only text can hold."""
+    """As text where Parquet cannot hold the values, or gives them back as something else.
+
+    OSMnx mixes values and lists of them in one column, and `pd.qcut` gives categories of intervals.
+    """
+    if column.dtype.name == "geometry":
+        return column
     try:
-        pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError):
-        return column.map(str, na_action="ignore")
-    return column
+        kind = pa.array(column, from_pandas=True).type
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        if not isinstance(kind, pa.BaseExtensionType):
+            pq.write_table(pa.schema({"column": kind}).empty_table(), pa.BufferOutputStream())
+            return column
+    except (pa.ArrowException, OverflowError, TypeError, ValueError):
+        pass
+    if isinstance(column.dtype, pd.SparseDtype):
+        return _storable(column.sparse.to_dense())
+    return column.astype(object).map(str, na_action="ignore")
 
 
-def _parquet(frame: pd.DataFrame) -> bytes:
-    levels = [name for name in frame.index.names if name is not None and name not in frame]
-    frame = (frame.reset_index(levels) if levels else frame).reset_index(drop=True).rename(columns=str)
+def _parquet(frame: pd.DataFrame, name: str) -> bytes:
+    if not len(frame):
+        raise GarnerError(f"The frame of {name} is empty: it has no rows. Check the filter or the query that made it.")
+    if isinstance(frame, gpd.GeoDataFrame) and frame.active_geometry_name not in frame:
+        raise GarnerError(f"The GeoDataFrame of {name} has no active geometry. Choose its column with set_geometry.")
+    levels = [level for level in frame.index.names if level is not None and level not in frame]
+    frame = (frame.reset_index(levels) if levels else frame).reset_index(drop=True)
+    frame.columns = pd.Index([str(column) for column in frame.columns])
     if frame.columns.has_duplicates:
         raise GarnerError(f"The frame has two columns named {frame.columns[frame.columns.duplicated()][0]!r}.")
-    file = io.BytesIO()
-    frame.assign(**{name: _storable(frame[name]) for name in frame if frame[name].dtype == object}).to_parquet(file)
+    for column in frame.columns:
+        frame[column] = _storable(frame[column])
+    frame.attrs = {}  # They are written as JSON, which not all can be.
+    frame.to_parquet(file := io.BytesIO())
     return file.getvalue()
 
 
@@ -72,7 +91,7 @@ def as_file(city: CityStore, name: str, given: object) -> str:
     if name == "roads" and isinstance(given, nx.Graph):
         data, ending = _graphml(given), "graphml"
     elif isinstance(given, gpd.GeoDataFrame if name == "roads" else pd.DataFrame):
-        data, ending = _parquet(_with_whole_paths(given) if name in ("images", "queries") else given), "parquet"
+        data, ending = _parquet(_with_whole_paths(given) if name in ("images", "queries") else given, name), "parquet"
     else:
         kinds = "a GeoDataFrame, an OSMnx graph" if name == "roads" else "a frame"
         raise GarnerError(f"{name} is a {type(given).__name__}. It must be {kinds} or a path.")

@@ -29,7 +29,7 @@ def _without(run: Run, parts: list[Columns], kinds: list[str]) -> tuple[list[Col
     without, names = run.settings.of(INPUTS).without, [name for part in parts for name in part.names]
     for name in without:
         if name not in kinds and not any(is_named(column, name) for column in names):
-            known = [*kinds, *(column.partition(".")[2].partition("=")[0] for column in names)]
+            known = dict.fromkeys([*kinds, *(column.partition(".")[2].partition("=")[0] for column in names)])
             raise GarnerError(f"--without {name} names no input of {run.city.name}. {did_you_mean(name, known)}")
     gone = {column for column in names if any(is_named(column, name) for name in without)}
     if "attributes" in without or any(is_named(column, "attributes.highway") for column in gone):
