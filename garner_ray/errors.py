@@ -18,7 +18,7 @@ class DamagedFileError(GarnerError):
 
 def did_you_mean(found: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or the first few when none is near."""
-    choices = list(choices)
+    choices = list(dict.fromkeys(choices))
     if nearest := difflib.get_close_matches(found, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."
