@@ -4,13 +4,11 @@ import argparse
 import re
 import statistics
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
 import geopandas as gpd
 import h3
-import numpy as np
 import pandas as pd
 from sklearn.metrics import roc_auc_score
 
@@ -27,7 +25,7 @@ from garner_ray.stages.train import TRAIN
 from garner_ray.store.city import CityStore
 
 ROADS_ALONE = {"images.enabled": False}
-_DRAWS = 4
+_CLAIMS = ["Labels", "Error on all", "Claimed for", "Error there", "Printed", "Worst ratio", "In the interval (least)"]
 
 
 def _london(pipeline: Pipeline, store: str, data: Path, encoder: str) -> dict[str, str]:
@@ -60,37 +58,115 @@ def search(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
     return [["London", *found], *([name, *(one[name] for one in found.values())] for name in found[RESNET])]
 
 
-def _draws(city: garner_ray.City, truth: pd.Series, groups: pd.Series, share: float) -> list[str]:
-    draws = []
-    for seed in range(_DRAWS):
-        is_given = groups.isin(groups.drop_duplicates().sample(frac=share, random_state=seed))
-        started, result, hidden = time.monotonic(), city.predict(truth[is_given]), truth[~is_given]
-        found = result.roads.set_index("road_id").loc[hidden.index]
-        printed = result.comparison.pivot_table(index="gap", columns="method", values="mae").loc[found["gap"]].mean()
-        held = 100 * hidden.between(found["lower"], found["upper"]).mean()
-        error = (found["prediction"] - hidden).abs().mean()
-        draws.append([error, printed["predict"], held, time.monotonic() - started])
-    return [f"{np.mean(values):.2f} ± {np.std(values):.2f}" for values in zip(*draws, strict=True)]
+def _checked_claims(result: garner_ray.Prediction, hidden: pd.Series) -> dict[str, float]:
+    """The real and the printed error, on the hidden roads for which one was printed. For classes, the share wrong."""
+    found = result.roads.set_index("road_id").loc[hidden.index]
+    errors = (found["prediction"] - hidden).abs() if result.kind == "numbers" else found["prediction"] != hidden
+    facts = {"all": errors.mean(), "claimed": 100 * found["uncertainty"].notna().mean()}
+    if len(found := found.dropna(subset="uncertainty")):
+        ours = result.comparison.query("method == 'predict'").set_index("gap")
+        printed = ours["mae"] if result.kind == "numbers" else 1 - ours["micro_f1"] / 100
+        facts |= {"real": errors[found.index].mean(), "printed": printed[found["gap"]].mean()}
+        facts["ratio"] = facts["real"] / facts["printed"]
+        if result.kind == "numbers":
+            facts["held"] = 100 * hidden[found.index].between(found["lower"], found["upper"]).mean()
+    return facts
+
+
+def _row(name: str, draws: list[dict[str, float]]) -> list[str]:
+    found = pd.DataFrame(draws, columns=["all", "claimed", "real", "printed", "ratio", "held"])
+    cells = [f"{found['all'].mean():.3g}", f"{found['claimed'].mean():.0f}%"]
+    cells += [f"{found['real'].mean():.3g}", f"{found['printed'].mean():.3g}", f"{found['ratio'].max():.2f}"]
+    cells.append(f"{found['held'].mean():.0f}% ({found['held'].min():.0f}%)")
+    return [name, *("" if "nan" in cell else cell for cell in cells)]
+
+
+def _drawn(groups: pd.Series, share: float, seed: int) -> pd.Series:
+    return groups.isin(groups.drop_duplicates().sample(frac=share, random_state=seed))
+
+
+def _units(roads: pd.DataFrame) -> dict[str, pd.Series]:
+    districts = roads["h3"].map(partial(h3.cell_to_parent, res=8))
+    return {"roads": roads.index.to_series(), "ways": roads["osm_way_ids"].map(min), "districts": districts}
+
+
+def _built(pipeline: Pipeline, store: str, name: str, roads: Path, more: Choices | None = None) -> garner_ray.City:
+    choices = {"roads.source": str(roads)} | ROADS_ALONE | config.checked(more or {})
+    pipeline.run(CityStore(store, name), TRAIN, choices)
+    return garner_ray.open_city(name, store)
+
+
+def _taxi_speeds(city: garner_ray.City, data: Path) -> gpd.GeoDataFrame:
+    roads = city.embeddings().merge(pd.read_csv(data / "manhattan/speeds.csv").drop_duplicates(["u", "v"]))
+    return roads.set_index("road_id").query("speed_kph > 0")
+
+
+def _uber_speeds(city: garner_ray.City, file: Path) -> gpd.GeoDataFrame:
+    roads, by_way = city.embeddings().set_index("road_id"), pd.read_csv(file).groupby("way_id")["value"].mean()
+    speeds = roads["osm_way_ids"].explode().dropna().astype(int).map(by_way).groupby(level=0).mean()
+    return roads.assign(speed_kph=speeds).query("speed_kph > 0")
 
 
 def predict(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
-    choices = {"roads.source": str(data / "manhattan/roads.gpkg")} | ROADS_ALONE
-    pipeline.run(CityStore(store, "manhattan"), TRAIN, choices)
-    pipeline.run(CityStore(store, "no-lanes"), TRAIN, choices | {"inputs.without": ["lanes"]})
-    city, no_lanes = (garner_ray.open_city(name, store) for name in ("manhattan", "no-lanes"))
-    roads = city.embeddings().merge(pd.read_csv(data / "manhattan/speeds.csv").drop_duplicates(["u", "v"]))
-    speeds = roads.set_index("road_id").query("speed_kph > 0")
-    lanes = city.embeddings().set_index("road_id").dropna(subset="lanes")
-    rows = [["Labels", "MAE", "Printed MAE", "In the 90% interval", "Seconds"]]
-    for label, model, roads, share in (("speed_kph", city, speeds, 0.2), ("lanes", no_lanes, lanes, 0.5)):
-        units = {
-            "roads": roads.index.to_series(),
-            "ways": roads["osm_way_ids"].map(min),
-            "districts": roads["h3"].map(partial(h3.cell_to_parent, res=8)),
+    """Labels on a random part of Manhattan."""
+    city = _built(pipeline, store, "manhattan", data / "manhattan/roads.gpkg")
+    roads, rows = _taxi_speeds(city, data), [_CLAIMS]
+    for unit, share, count in (("roads", 0.2, 1), ("ways", 0.2, 1), ("districts", 0.2, 4), ("districts", 0.1, 4)):
+        drawn, truth = [_drawn(_units(roads)[unit], share, seed) for seed in range(count)], roads["speed_kph"]
+        draws = [_checked_claims(city.predict(truth[is_given]), truth[~is_given]) for is_given in drawn]
+        rows.append(_row(f"Speed on {share:.0%} of the {unit}", draws))
+    is_south = roads.geometry.bounds["maxy"].rank(pct=True) < 0.2
+    rows.append(_row("Speed in the south", [_checked_claims(city.predict(truth[is_south]), truth[~is_south])]))
+    return rows
+
+
+def leaks(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
+    """Labels that were made from an input, and an input that was made from the labels."""
+    folder = Path(store).with_name(f"{Path(store).name}-inputs")
+    folder.mkdir(exist_ok=True)
+    roads = _built(pipeline, store, "seattle", data / "seattle/city.osm.pbf").embeddings()
+    is_blank = _drawn(roads["name"], 0.5, 0)
+    lines = roads[["u", "v", "name", "highway", "lanes", "geometry"]].assign(oneway=True)
+    lines.assign(maxspeed=roads["maxspeed_kph"].mask(is_blank)).to_parquet(folder / "blanked.parquet")
+    city = _built(pipeline, store, "blanked", folder / "blanked.parquet")
+    limits = roads.assign(is_blank=is_blank).dropna(subset="maxspeed_kph").drop_duplicates(["u", "v"], keep=False)
+    limits = city.embeddings()[["road_id", "u", "v"]].merge(limits.drop(columns="road_id")).set_index("road_id")
+    rows = [_CLAIMS]
+    for fast_kph in (45, 50):
+        truth = (limits["maxspeed_kph"] > fast_kph).map({True: "fast", False: "slow"})
+        claims = _checked_claims(city.predict(truth[~limits["is_blank"]]), truth[limits["is_blank"]])
+        rows.append(_row(f"Seattle, over {fast_kph} km/h or not, by a limit that the hidden roads lack", [claims]))
+
+    roads = _taxi_speeds(_built(pipeline, store, "manhattan", data / "manhattan/roads.gpkg"), data)
+    is_given, file = _drawn(roads.index.to_series(), 0.1, 0), folder / "sensors.parquet"
+    sensors = roads.loc[is_given, ["speed_kph", "geometry"]].to_crs(32618).reset_index(drop=True)
+    sensors.set_geometry(sensors.interpolate(0.5, normalized=True)).to_parquet(file)
+    city = _built(pipeline, store, "sensors", data / "manhattan/roads.gpkg", {"inputs.layers": [f"sensors={file}"]})
+    result = city.predict(file)
+    hidden = roads["speed_kph"].drop(result.roads.dropna(subset="label")["road_id"], errors="ignore")
+    return [
+        *rows,
+        _row("Manhattan, sensors on 10% of the roads as both layer and labels", [_checked_claims(result, hidden)]),
+    ]
+
+
+def for_city(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
+    """Seattle's speeds from Manhattan's, from a few of its own, and from both."""
+    city = _built(pipeline, store, "manhattan", data / "manhattan/roads.gpkg")
+    other = _built(pipeline, store, "seattle-by-manhattan", data / "seattle/city.osm.pbf", {"train.model": "manhattan"})
+    source = _uber_speeds(city, data / "manhattan/uber_speeds.csv")["speed_kph"]
+    roads = _uber_speeds(other, data / "seattle/uber_speeds.csv")
+    truth = roads["speed_kph"]
+    rows = [_CLAIMS, _row("Seattle from Manhattan", [_checked_claims(city.predict(source, for_city=other), truth)])]
+    for share in (0.02, 0.1):
+        is_given = _drawn(_units(roads)["ways"], share, 0)
+        results = {
+            f"With {share:.0%} of Seattle's ways": city.predict(
+                source, for_city=other, for_city_labels=truth[is_given]
+            ),
+            f"From those {is_given.sum()} roads alone": other.predict(truth[is_given]),
         }
-        for unit, groups in units.items():
-            truth = roads[label].astype(float)
-            rows.append([f"{label}, on {share:.0%} of the {unit}", *_draws(model, truth, groups, share)])
+        rows += [_row(name, [_checked_claims(result, truth[~is_given])]) for name, result in results.items()]
     return rows
 
 
@@ -112,14 +188,14 @@ def across(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
 
 
 def main() -> None:
-    measures = {measure.__name__: measure for measure in (search, predict, across)}
+    measures = {measure.__name__: measure for measure in (search, predict, leaks, for_city, across)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of real data")
     parser.add_argument("--only", choices=measures, nargs="+", default=measures)
     parser.add_argument("--store", help="keep the cities here")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Pipeline() as pipeline:
-        store = str(Path(arguments.store or folder).resolve())
+        store = str(Path(arguments.store or f"{folder}/store").resolve())
         for name in arguments.only:
             print(markdown_table(measures[name](pipeline, store, arguments.data.resolve())), end="\n\n", flush=True)
 

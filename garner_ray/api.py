@@ -40,6 +40,7 @@ R = TypeVar("R")
 
 _FILE = (str | os.PathLike | None, "a path")
 _TEXT = (str | None, "text")
+_LABELS = (str | os.PathLike | Mapping | pd.Series | pd.DataFrame, "a path, a frame, or values by road_id")
 
 
 def _checked(**kinds: tuple[type | UnionType, str]) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -139,7 +140,8 @@ class City:
         return pd.concat(found, ignore_index=True)
 
     @_checked(
-        labels=(str | os.PathLike | Mapping | pd.Series | pd.DataFrame, "a path, a frame, or values by road_id"),
+        labels=_LABELS,
+        for_city_labels=(_LABELS[0] | None, _LABELS[1]),
         column=_TEXT,
         kind=(str, "auto, classes or numbers"),
         coverage=(Real, "a number"),
@@ -156,18 +158,37 @@ class City:
         encoding: str | None = None,
         without: str | Sequence[str] = (),
         for_city: "City | None" = None,
+        for_city_labels: "Labels | None" = None,
     ) -> Prediction:
         """Predicts every road from `labels`: a label file or a frame with its `column`, or values by `road_id`.
 
         For numbers, a road's `lower` and `upper` hold the truth with the chance `coverage`.
         `encoding` is that of a text file, such as `cp1250`. `without` names inputs to leave out.
-        With `for_city`, which must have this city's model, it predicts that city's roads instead.
+        With `for_city`, which must have this city's model, it predicts that city's roads instead. There are scores
+        and intervals only if `for_city_labels` labels some of those roads.
         """
         if kind not in ("auto", "classes", "numbers") or not 0 < coverage < 1:
             raise GarnerError("The kind must be auto, classes or numbers, and the coverage between 0 and 1, as 0.9 is.")
         if not isinstance(for_city, City | None):
             raise GarnerError(f"for_city is {for_city!r:.60}. It must be a City, from open_city.")
-        source, wanted = "the labels", column and plain_name(column)
+        if for_city is None and for_city_labels is not None:
+            raise GarnerError("--for-city-labels labels the roads of another city. Name that city with --for-city.")
+        if encoding and not any(isinstance(one, str | os.PathLike) for one in (labels, for_city_labels)):
+            raise GarnerError("encoding applies to a file of labels, and these labels are in memory. Leave it out.")
+        given, source = self._read_labels(labels, "the labels", column, encoding)
+        withheld = [name for text in ([without] if isinstance(without, str) else without) for name in _names(text)]
+        other, local = None, None
+        if for_city:
+            other = for_city._city
+            if for_city_labels is not None:
+                local = for_city._read_labels(for_city_labels, "for_city_labels", column, encoding)
+        return predict(self._city, given, source, kind, coverage, without=withheld, other=other, other_labels=local)
+
+    def _read_labels(
+        self, labels: Labels, source: str, column: str | None, encoding: str | None
+    ) -> tuple[reading.Labels, str]:
+        """The labels on this city's roads, and what messages call them: their path, or else `source`."""
+        wanted = column and plain_name(column)
         spellings = (wanted,) if wanted else ("label", *reading.FUNCTION_COLUMNS, *reading.SPEED_COLUMNS)
         if isinstance(labels, pd.DataFrame):
             given = reading.labels_of_frame(labels, self._city.table, spellings)
@@ -175,12 +196,16 @@ class City:
             source = files.absolute(os.fspath(labels))
             given = reading.read_labels(source, self._city.table, spellings, encoding)
         else:
-            given, wanted = reading.labels_by_id(pd.Series(labels), self._city.table), None
+            values = pd.Series(labels)
+            if wanted and wanted != plain_name(values.name or ""):
+                raise GarnerError(
+                    f"column={column!r} chooses among the columns of a file or a frame, and a "
+                    f"{type(labels).__name__} has no such column. Leave it out, or pass the whole frame."
+                )
+            return reading.labels_by_id(values, self._city.table), source
         if wanted and given.column != wanted:
             raise GarnerError(f"{source} has no column {column!r}. Its values are in {given.column!r}.")
-        withheld = [name for text in ([without] if isinstance(without, str) else without) for name in _names(text)]
-        other = for_city._city if for_city else None
-        return predict(self._city, given, source, kind, coverage, without=withheld, other=other)
+        return given, source
 
     @_checked(settings=(Mapping | None, "a dict"))
     def evaluate(

@@ -2,35 +2,44 @@
 
 import json
 from argparse import Namespace
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from garner_ray.cli.results import checked_out, embedded_city
 from garner_ray.printing import Summary, markdown_table
-from garner_ray.probes import METRIC_NAMES
+from garner_ray.probes import METRIC_NAMES, decimals
 
 if TYPE_CHECKING:
     from garner_ray.results.predict import Prediction
 
 
+def _number(score: float) -> str:
+    return f"{score:.{decimals(score)}f}"
+
+
 def _score_line(prediction: "Prediction") -> str:
-    scores = prediction.scores
-    if not scores:
-        return "There is no score: the labels all lie in one district."
-    found = ", ".join(f"{words} {scores[name]:.2f}" for name, words in METRIC_NAMES.items() if name in scores)
-    if prediction.kind == "classes":
-        return (
-            f"On held-out districts: {found}. The commonest class alone has Micro-F1 {scores['baseline_micro_f1']:.2f}."
-        )
-    return f"On held-out districts: {found}. The mean alone has MAE {scores['baseline_mae']:.2f}."
+    if not (scores := prediction.scores):
+        return f"There is no score on held-out districts: {prediction.no_score_because}."
+    found = ", ".join(f"{words} {_number(scores[name])}" for name, words in METRIC_NAMES.items() if name in scores)
+    rival, metric = ("commonest class", "micro_f1") if prediction.kind == "classes" else ("mean", "mae")
+    baseline = f"{METRIC_NAMES[metric]} {_number(scores[f'baseline_{metric}'])}"
+    return f"On held-out districts: {found}. The {rival} alone has {baseline}."
 
 
-def _comparison(prediction: "Prediction") -> str:
+def _report(prediction: "Prediction") -> Iterator[str]:
     metric, table = "mae" if prediction.kind == "numbers" else "micro_f1", prediction.comparison
-    served = table.groupby("gap", sort=False)["roads"].first()
-    rows = [[METRIC_NAMES[metric], *(f"held-out {gap} (for {count:,} roads)" for gap, count in served.items())]]
-    rows += [[name, *map("{:.2f}".format, of)] for name, of in table.groupby("method", sort=False)[metric]]
-    shares = ", ".join(f"{name} {share:.0%}" for name, share in prediction.importance.items() if share >= 0.005)
-    return f"{markdown_table(rows)}\nWhat mattered: {shares or 'nothing beat the mean'}."
+    yield _score_line(prediction)
+    if len(table):
+        if outside := int(prediction.roads["outside"].sum()):
+            yield f"No score or uncertainty holds for the {outside:,} roads that are marked `outside`."
+        served = table.groupby("gap", sort=False)["roads"].first()
+        rows = [[METRIC_NAMES[metric], *(f"held-out {gap} (for {count:,} roads)" for gap, count in served.items())]]
+        for name, scores in table.groupby("method", sort=False):
+            by_gap = scores.set_index("gap")[metric].map(_number)
+            rows.append([str(name), *by_gap.reindex(served.index, fill_value="")])
+        shares = ", ".join(f"{name} {share:.0%}" for name, share in prediction.importance.items() if share >= 0.005)
+        yield f"\n{markdown_table(rows)}"
+        yield f"What mattered: {shares}." if shares else "Nothing clearly beat guessing the same for every road."
 
 
 def predict(arguments: Namespace) -> Summary:
@@ -41,12 +50,14 @@ def predict(arguments: Namespace) -> Summary:
     city = embedded_city(arguments)
     options = {name: getattr(arguments, name) for name in ("column", "kind", "coverage", "encoding", "without")}
     other = open_city(arguments.for_city, city.store.store) if arguments.for_city else None
-    prediction = City(city).predict(arguments.labels, for_city=other, **options)
+    prediction = City(city).predict(
+        arguments.labels, for_city=other, for_city_labels=arguments.for_city_labels, **options
+    )
     rows, labelled = write_frame(prediction.roads, out, "predictions"), int(prediction.roads["label"].count())
     data: dict[str, object] = {"kind": prediction.kind, "labelled": labelled, "rows": rows, "out": out}
-    data |= {"scores": prediction.scores}
-    data |= {"comparison": json.loads(prediction.comparison.to_json(orient="records"))}
+    data |= {"scores": prediction.scores, "no_score_because": prediction.no_score_because}
+    data |= {"comparison": json.loads(prediction.comparison.to_json(orient="records", double_precision=15))}
     data |= {"importance": prediction.importance, "warnings": prediction.warnings}
     origin = f"of {arguments.for_city}" if other else f"from {labelled:,}"
     text = f"Predicted {prediction.kind} for {rows:,} roads {origin}, and wrote them to {out}"
-    return Summary({"city": city.store.name} | data, f"{text}\n{_score_line(prediction)}\n\n{_comparison(prediction)}")
+    return Summary({"city": city.store.name} | data, "\n".join([text, *_report(prediction)]))

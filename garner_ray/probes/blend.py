@@ -15,11 +15,12 @@ from garner_ray.probes.trees import boost, fit_trees, predict_with
 
 MEAN, NEARBY, PLAIN_TREES = "the mean", "nearby labels", "trees on attributes and position"
 EMBEDDING, INPUTS, TREES = "ridge on the embedding", "ridge on the inputs", "trees on the inputs"
+TRANSFERRED = "the other city's labels"
 CORRECTED = ", corrected by its errors nearby "
 FOLDS = 5
 # Rarer classes than these take the ridge's score in place of trees of their own.
 CLASSES_WITH_TREES = 8
-# As much as this many labels speak for weighing the ridge and the trees equally.
+# The prior that the ridge and the trees weigh equally is as strong as this many labels.
 _PRIOR_LABELS = 10
 
 
@@ -34,7 +35,7 @@ class Guesses:
 
 
 def _scaled(known: Array, asked: Array) -> tuple[Array, Array]:
-    """For a ridge: long tails are bent in, and what is unknown is the mean."""
+    """Inputs fit for a ridge: asinh compresses long tails, and the mean fills unknown values."""
     is_known = ~np.isnan(known)
     unit = (np.nansum(np.abs(known), axis=0) / (np.nan_to_num(known) != 0).sum(axis=0).clip(1)).clip(1e-9)
     mean = np.nansum(np.arcsinh(known / unit), axis=0) / is_known.sum(axis=0).clip(1)
@@ -43,7 +44,11 @@ def _scaled(known: Array, asked: Array) -> tuple[Array, Array]:
 
 
 def _for_ridges(known: Evidence, asked: Evidence) -> dict[str, tuple[Array, Array]]:
-    both = {INPUTS: _scaled(known.columns, asked.columns), EMBEDDING: (known.vectors, asked.vectors)}
+    both = {
+        TRANSFERRED: (known.transferred, asked.transferred),
+        INPUTS: _scaled(known.columns, asked.columns),
+        EMBEDDING: (known.vectors, asked.vectors),
+    }
     return {name: pair for name, pair in both.items() if pair[0].shape[1]}
 
 
@@ -55,7 +60,7 @@ def _nearby_labels(asked: Evidence, known: Evidence, targets: Array) -> tuple[Ar
 
 
 def _nearby_labels_within(known: Evidence, targets: Array, groups: Array) -> tuple[Array, Array]:
-    """As a road without a label would see them: never from its own group."""
+    """`_nearby_labels` of the labelled roads themselves, each without the labels of its own group."""
     folds = deal_folds(groups, FOLDS, np.random.default_rng(0))
     order = np.argsort(np.argsort(folds, kind="stable"))
     parts = [
@@ -106,7 +111,7 @@ def guess(
 
 
 def _plain_trees(asked: Evidence, known: Evidence, targets: Array, groups: Array) -> Array:
-    """What ten minutes of scikit-learn would give."""
+    """The rival that an analyst would try first: boosted trees on attributes and position."""
     theirs, ours = (part.of_kinds("attributes", "position").columns for part in (known, asked))
     predicted = np.tile(targets.mean(axis=0), (len(asked), 1))
     if theirs.shape[1]:
@@ -116,10 +121,10 @@ def _plain_trees(asked: Evidence, known: Evidence, targets: Array, groups: Array
 
 
 def blend_weights(members: dict[str, Array], targets: Array) -> dict[str, float]:
-    """Those that err least, of all that are not negative and add up to 1."""
+    """The members' weights with the least squared error. They are not negative, and add up to 1."""
     errors = np.column_stack([(values - targets).ravel() for values in members.values()])
     errors /= max(np.sqrt((errors**2).mean(axis=0).min() * targets.shape[1]), 1e-9 * np.abs(errors).max(), 1e-30)
-    usual = np.array([name in (EMBEDDING, TREES) for name in members], dtype=float)
+    usual = np.array([name in (EMBEDDING, TREES, TRANSFERRED) for name in members], dtype=float)
     prior = np.sqrt(_PRIOR_LABELS) * (np.eye(len(members)) - (usual / max(usual.sum(), 1))[:, None])
     # Scaling a solution scales every error alike, so a last row that asks for a sum of 1 only sets that scale.
     rows = np.vstack([errors, prior, np.full(len(members), np.sqrt(len(errors)))])
@@ -129,6 +134,16 @@ def blend_weights(members: dict[str, Array], targets: Array) -> dict[str, float]
 
 def blended(members: dict[str, Array], weights: dict[str, float]) -> Array:
     return np.asarray(sum(weight * members[name] for name, weight in weights.items()))
+
+
+def cross_blended(members: dict[str, Array], targets: Array, folds: Array) -> Array:
+    """Each fold's blend, weighed on the other folds. Weights fitted to the labels that score them would flatter."""
+    found = np.empty(targets.shape)
+    for test in (folds == fold for fold in np.unique(folds)):
+        rest = test if test.all() else ~test
+        weights = blend_weights({name: values[rest] for name, values in members.items()}, targets[rest])
+        found[test] = blended(members, weights)[test]
+    return found
 
 
 @dataclass(frozen=True)

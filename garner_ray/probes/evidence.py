@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 
 from garner_ray.arrays import Array
 
-# Further than any two places on Earth lie apart.
+# A distance that keeps roads of different groups from ever being neighbours.
 _APART_M = 1e8
 # Roads that run opposite ways count as twice this far apart.
 _HEADING_M = 40
@@ -23,7 +23,7 @@ class Evidence:
     """The embedding. It has no columns where it is withheld."""
     columns: Array
     names: list[str]
-    """Of the `columns`, each starting with its kind, as in `attributes.lanes`."""
+    """The names of the `columns`. Each starts with its kind, as in `attributes.lanes`."""
     places: Array
     """In metres from the Earth's centre."""
     headings: Array
@@ -36,6 +36,8 @@ class Evidence:
     """Equal for roads of one name."""
     road_classes: Array
     districts: Array
+    transferred: Array
+    """What another city's labels predict for each road. It has no columns where there is no such city."""
 
     def __len__(self) -> int:
         return len(self.places)

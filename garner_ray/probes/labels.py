@@ -30,6 +30,8 @@ CLASSES = (
 # Land use is usually drawn up to the kerb, so it lies beside a road and not under it.
 _REACH_M = 25
 _SAMPLES = np.linspace(0.1, 0.9, 5)
+# The models work in float32, where the square of a much larger label overflows.
+_LARGEST = 1e15
 
 FUNCTION_COLUMNS = ("function", "roadfunction", "landuse", "label", "class", "category")
 SPEED_COLUMNS = (
@@ -90,7 +92,7 @@ def _value_column(names: list[str], spellings: Collection[str], label: str) -> s
 
 
 def _attributes(frame: Any) -> dict[str, Any]:
-    """Their headers, by their plain names."""
+    """The frame's column names other than its geometry, keyed by their plain spelling."""
     return {columns.plain_name(name): name for name in frame if name != frame.geometry.name}
 
 
@@ -172,7 +174,7 @@ def describe_labels(uri: str, spellings: Collection[str], encoding: str | None) 
 
 
 def labels_of_frame(frame: pd.DataFrame, roads: pa.Table, spellings: Collection[str]) -> Labels:
-    """As from the same frame in a file."""
+    """Reads a frame in memory as `read_labels` would read it from a file."""
     from garner_ray.tables.layers import in_degrees
 
     label, labels = "The frame of labels", None
@@ -187,6 +189,8 @@ def labels_of_frame(frame: pd.DataFrame, roads: pa.Table, spellings: Collection[
 
 def labels_by_id(given: pd.Series, roads: pa.Table) -> Labels:
     """From values that are indexed by `road_id`."""
+    if given.isna().all():
+        raise GarnerError("No label has a value: they are all empty or NaN.")
     given = given.dropna()
     rows = pd.Index(roads["road_id"].to_pandas()).get_indexer(given.index)
     if not (rows >= 0).any():
@@ -195,15 +199,28 @@ def labels_by_id(given: pd.Series, roads: pa.Table) -> Labels:
         )
     values = pd.Series(list(map(cell_text, given.tolist())), rows, dtype="string")[rows >= 0].dropna()
     is_categorical = isinstance(given.dtype, pd.CategoricalDtype)
-    return Labels(
-        values, "class" if is_categorical else columns.plain_name(given.name or "value"), int((rows < 0).sum())
-    )
+    column = "class" if is_categorical else columns.plain_name(given.name or "value")
+    return _not_empty(Labels(values, column, int((rows < 0).sum())), "the labels")
 
 
-def as_classes(labels: Labels) -> pd.Series:
-    """One for each road: its commonest. Spellings that differ only in case, width or a full stop are one class."""
+class NotANumberError(GarnerError):
+    """A label is text where a number was expected."""
+
+
+def _with_a_value(labels: Labels, label: str, no_value: str) -> pd.Series:
+    given = labels.values[~labels.values.str.fullmatch(no_value, case=False)]
+    if given.empty:
+        raise GarnerError(
+            f"{label}: the column {labels.column} has no value for any road, only {labels.values.iloc[0]!r} and the "
+            "like. Fill it in, or choose another column."
+        )
+    return given
+
+
+def as_classes(labels: Labels, label: str = "the labels") -> pd.Series:
+    """Each road's commonest class. Spellings that differ only in case, width or a full stop are one class."""
     # `none` may be a class, as it is of OSM's sidewalks.
-    given = labels.values[~labels.values.str.fullmatch(r"#?n/a|nan|null", case=False)]
+    given = _with_a_value(labels, label, r"#?n/a|nan|null")
     votes = given.rename("value").rename_axis("row").reset_index()
     plain = votes["value"].str.normalize("NFKC").str.casefold().str.rstrip(".")
     spelling = votes["value"].groupby(plain).transform("min")
@@ -212,7 +229,19 @@ def as_classes(labels: Labels) -> pd.Series:
 
 
 def as_numbers(labels: Labels, label: str, *, above: float = -np.inf) -> pd.Series:
-    """One for each road: the mean of those of its values that lie `above` that."""
-    text = labels.values[~labels.values.str.fullmatch(columns.NO_VALUE, case=False)]
-    numbers = columns.quantities(pa.chunked_array([pa.array(text, pa.string())]), f"{label}, column {labels.column}")
+    """Each road's mean value. Values that are not greater than `above` count as unknown."""
+    text = _with_a_value(labels, label, columns.NO_VALUE)
+    try:
+        numbers = columns.quantities(
+            pa.chunked_array([pa.array(text, pa.string())]), f"{label}, column {labels.column}"
+        )
+    except GarnerError as error:
+        raise NotANumberError(str(error)) from None
+    if np.abs(numbers).max() > _LARGEST:
+        raise GarnerError(
+            f"{label}, column {labels.column}: {text.iloc[int(np.abs(numbers).argmax())]} is beyond ±{_LARGEST:g}. "
+            "If it stands for no data, leave the cell empty. Otherwise use a larger unit."
+        )
+    if numbers.max() <= above:
+        raise GarnerError(f"{label}: the column {labels.column} has no value above {above:g}. Check the column.")
     return pd.Series(numbers, text.index)[numbers > above].groupby(level=0).mean()

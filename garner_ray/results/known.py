@@ -1,6 +1,6 @@
-"""Gathers what a finished city knows of its roads for `predict`, and notices a label that is among it."""
+"""Gathers what a finished city knows of its roads for `predict`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -25,12 +25,10 @@ EMBEDDING, NEARBY = "embedding", "nearby"
 _NUMBERS = ("lanes", "maxspeed_kph", "length_m", "oneway", "bridge", "tunnel")
 _WORDS = ("highway", "junction", "access")
 _PHOTO_COMPONENTS = 16
-_SAME_SHARE = 0.95
-_LEAST_COMPARED = 10
 
 
 def _attributes(city: EmbeddedCity) -> pd.DataFrame:
-    """For a recipe that has no table of inputs."""
+    """The roads' attributes as columns, for a recipe that has no table of inputs."""
     roads = city.roads
     frame = pd.concat([roads[list(_NUMBERS)], pd.get_dummies(roads[list(_WORDS)], prefix_sep="=")], axis=1)
     return frame.astype(np.float32).add_prefix("attributes.")
@@ -45,6 +43,7 @@ def _photos(city: EmbeddedCity) -> pd.DataFrame:
 
 
 def _ways(roads: pa.Table, segments: Array, streets: Array, districts: Array) -> Array:
+    """A number for each road, shared along an OSM way, or else along a street within one district."""
     ids = roads["osm_way_ids"].combine_chunks()
     owners, ways = pc.list_parent_indices(ids).to_numpy(), pc.list_flatten(ids).to_numpy(zero_copy_only=False)
     bare = np.setdiff1d(np.arange(len(roads)), owners)
@@ -83,6 +82,7 @@ def evidence_of(city: EmbeddedCity) -> Evidence:
         streets=np.where(names < 0, -1 - ways, names),
         road_classes=pd.factorize(city.roads["highway"])[0] * is_class_known,
         districts=districts,
+        transferred=np.empty((len(districts), 0), dtype=np.float32),
     )
 
 
@@ -95,56 +95,23 @@ def side_by_side(ours: Evidence, theirs: Evidence) -> Evidence:
     return replace(ours, **both)
 
 
-def without(evidence: Evidence, names: Sequence[str]) -> Evidence:
-    """The embedding goes with any input, since it was made from them all."""
-    inputs = [name for name in names if name not in (EMBEDDING, NEARBY)]
-    for name in inputs:
-        if not any(is_named(column, name) for column in evidence.names):
-            known = [
-                EMBEDDING,
-                NEARBY,
-                *(part for column in evidence.names for part in column.split("=")[0].split(".")),
-            ]
-            raise GarnerError(f"--without {name} names nothing that the city has. {did_you_mean(name, known)}")
-    gone = {column for column in evidence.names if any(is_named(column, name) for name in inputs)}
+def without(evidence: Evidence, columns: Collection[str], *, embedding: bool = False) -> Evidence:
+    """Leaves out `columns`. The embedding was made from them all, so it goes with any, or if `embedding` is set."""
+    gone = set(columns)
     if any(is_named(column, "attributes.highway") for column in gone):
         gone |= set(filter(follows_from_class, evidence.names))
         evidence = replace(evidence, road_classes=0 * evidence.road_classes)
     evidence = evidence.keeping([column for column in evidence.names if column not in gone])
-    return replace(evidence, vectors=evidence.vectors[:, :0]) if inputs or EMBEDDING in names else evidence
+    return replace(evidence, vectors=evidence.vectors[:, :0]) if gone or embedding else evidence
 
 
-def _is_same(values: Array, labels: Array, *, are_classes: bool) -> bool:
-    """Whether each gives the other, in whatever unit or code."""
-    is_known = ~np.isnan(values)
-    pairs = pd.DataFrame({"value": values[is_known], "label": labels[is_known]})
-    if is_known.mean() < 0.5 or len(pairs) < _LEAST_COMPARED or (pairs.nunique() < 2).any():
-        return False
-    if not are_classes:
-        return bool(abs(pairs.corr("spearman").iloc[0, 1]) > 0.98 or (pairs["value"] == pairs["label"]).mean() > 0.9)
-    # What the value explains of the labels that guessing the commonest gets wrong, and the other way round.
-    counts = pairs.value_counts()
-    return all(
-        len(pairs) - counts.groupby(level=one).max().sum()
-        <= (1 - _SAME_SHARE) * (len(pairs) - pairs[other].value_counts().max())
-        for one, other in (("value", "label"), ("label", "value"))
-    )
-
-
-def inputs_that_are_the_label(known: Evidence, labels: Array, *, are_classes: bool) -> list[str]:
-    """The names under which `--without` withholds them."""
-    candidates, kinds = dict[str, Array](), ("structure", "surroundings", "photos", "position")
-    for name, values in zip(known.names, known.columns.T, strict=True):
-        if name.partition(".")[0] not in kinds:
-            candidates[name] = values
-    # A column of words is one input for each word.
-    words = pd.Series(list(candidates))[lambda names: names.astype(str).str.contains("=")]
-    for stem, group in words.groupby(words.astype(str).str.partition("=")[0]) if len(words) else ():
-        flags = np.column_stack([candidates[name] for name in group])
-        candidates[f"{stem}="] = np.where(flags.max(axis=1) > 0, flags.argmax(axis=1), -1).astype(float)
-    found = {
-        name.partition("=")[0]
-        for name, values in candidates.items()
-        if (are_classes or not name.endswith("=")) and _is_same(values, labels, are_classes=are_classes)
-    }
-    return sorted(name.removeprefix("attributes.") for name in found)
+def withheld(cities: list[Evidence], names: Sequence[str]) -> list[Evidence]:
+    """Each city's evidence without what the `--without` options name."""
+    every, gone = [column for city in cities for column in city.names], []
+    for name in (name for name in names if name not in (EMBEDDING, NEARBY)):
+        if not (named := [column for column in every if is_named(column, name)]):
+            parts = [column.partition("=")[0].partition(".") for column in every]
+            hint = did_you_mean(name, [EMBEDDING, NEARBY, *(part[0] for part in parts), *(part[2] for part in parts)])
+            raise GarnerError(f"--without {name} names nothing that the city has. {hint}")
+        gone += named
+    return [without(city, gone, embedding=EMBEDDING in names) for city in cities]

@@ -1,51 +1,17 @@
 import shutil
-from functools import cached_property
-from types import SimpleNamespace
 
 import geopandas as gpd
 import h3
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 import shapely
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 from garner_ray import GarnerError, open_city
-from garner_ray.geo.lines import measure
-from garner_ray.probes.labels import labels_by_id
 from garner_ray.probes.scoring import road_districts, spatial_folds
-from garner_ray.results.embedded import as_frame
-from garner_ray.results.known import evidence_of
-from garner_ray.results.predict import predict
-from tests.made_up import copy_of, street_grid
-
-
-class PlainCity:
-    """Enough roads and districts to measure a rate on, with random vectors. A way is a few segments in a row."""
-
-    inputs, has_photos, evidence = None, False, cached_property(evidence_of)
-    store = SimpleNamespace(name="grid", options=lambda: "--city grid")
-
-    def __init__(self):
-        streets, rng = street_grid(60), np.random.default_rng(0)
-        self.lines, count = np.array(streets.geometry.values), len(streets)
-        self.ways = np.arange(count) // 4
-        self.vectors = rng.normal(size=(count, 12)).astype(np.float32)
-        columns = {
-            "road_id": list(map(str, range(count))),
-            **{name: streets[name].to_numpy() for name in ("name", "highway", "oneway")},
-            **{name: np.zeros(count, bool) for name in ("bridge", "tunnel")},
-            **{name: pa.nulls(count, pa.string()) for name in ("junction", "access")},
-            "lanes": rng.integers(1, 5, count),
-            "maxspeed_kph": pa.nulls(count, pa.float64()),
-            "length_m": measure(self.lines)[0],
-            "osm_way_ids": self.ways[:, None].tolist(),
-            "h3": [h3.latlng_to_cell(point.y, point.x, 9) for point in shapely.centroid(self.lines)],
-            "geometry": shapely.to_wkb(self.lines),
-        }
-        self.table = pa.table(columns)
-        self.roads = as_frame(self.table)
+from tests.made_up import copy_of
+from tests.results.plain_city import PlainCity, hidden_roads, predicted
 
 
 @pytest.fixture(scope="module")
@@ -53,19 +19,10 @@ def plain_city():
     return PlainCity()
 
 
-def predicted(city, values, is_given, coverage=0.9, **options):
-    given = pd.Series(values, city.roads["road_id"])[is_given]
-    return predict(city, labels_by_id(given, city.table), "labels", "auto", coverage, **options)
-
-
-def hidden_roads(result, truth):
-    roads = result.roads.assign(truth=truth, error=(result.roads["prediction"] - truth).abs())
-    return roads.assign(is_held=roads["truth"].between(roads["lower"], roads["upper"]))[roads["label"].isna()]
-
-
-@pytest.mark.parametrize(("coverage", "given"), [(0.5, np.s_[::5]), (0.9, np.s_[::5]), (0.9, np.s_[:1200])])
+@pytest.mark.parametrize(("coverage", "given"), [(0.5, "roads"), (0.9, "roads"), (0.9, "districts")])
 def test_intervals_cover_what_they_claim_and_widen_with_the_noise(plain_city, coverage, given):
     rng, vectors = np.random.default_rng(1), plain_city.vectors
+    given = np.s_[::5] if given == "roads" else pd.factorize(road_districts(plain_city.table))[0] % 4 == 0
     noise = np.exp(0.4 * vectors[:, 1])
     truth = 30 + 4 * vectors[:, 0] + noise * rng.normal(size=len(vectors))
     result = predicted(plain_city, truth, given, coverage)
@@ -73,10 +30,13 @@ def test_intervals_cover_what_they_claim_and_widen_with_the_noise(plain_city, co
     assert hidden["truth"].between(hidden["lower"], hidden["upper"]).mean() == pytest.approx(coverage, abs=0.04)
     assert hidden["uncertainty"].corr(hidden["noise"]) > 0.7
     assert (result.warnings, hidden["outside"].any(), next(iter(result.importance))) == ([], False, "embedding")
-    assert result.scores["mae"] == pytest.approx((hidden["prediction"] - hidden["truth"]).abs().mean(), rel=0.1)
+    margin = result.comparison.query("gap == 'districts'")["margin"].iloc[0]
+    error = (hidden["prediction"] - hidden["truth"]).abs().mean()
+    assert result.scores["mae"] - margin == pytest.approx(error, rel=0.1)
+    assert 0 < margin < 0.15 * error
     labels, folds = truth[given], spatial_folds(road_districts(plain_city.table)[given], 0)
     errors = np.concatenate([np.abs(labels[test] - labels[~test].mean()) for test in folds])
-    assert result.scores["baseline_mae"] == pytest.approx(errors.mean(), rel=1e-4)
+    assert result.scores["baseline_mae"] - margin == pytest.approx(errors.mean(), rel=1e-4)
 
 
 def test_it_beats_trees_where_a_way_shares_its_label_and_is_honest_about_other_ways(plain_city):
@@ -141,10 +101,12 @@ def test_another_city_with_the_same_model_gets_the_same_answers(garner, trained,
     assert written["prediction"][1::2].corr(labels["value"][1::2]) > 0.8
 
 
-def test_the_baseline_has_not_seen_the_held_out_district_either(plain_city):
-    districts = road_districts(plain_city.table)
-    one, other = pd.Series(districts).value_counts().index[:2]
-    result = predicted(plain_city, np.where(districts == one, 10.0, 30.0), np.isin(districts, [one, other]))
+def test_the_baseline_has_not_seen_the_held_out_district_either():
+    city = PlainCity(14)
+    is_west = np.arange(len(city.table)) < len(city.table) / 2
+    cells = np.where(is_west, *city.roads["h3"].iloc[[0, -1]])
+    city.table = city.table.drop_columns("h3").append_column("h3", [cells.tolist()])
+    result = predicted(city, np.where(is_west, 10.0, 30.0), np.s_[::2])
     assert [result.scores["mae"], result.scores["baseline_mae"]] == pytest.approx([20, 20])
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from garner_ray.printing import Summary, markdown_table
-from garner_ray.probes import METRIC_NAMES
+from garner_ray.probes import METRIC_NAMES, decimals
 from garner_ray.settings import Option, Section, TextEncoding
 from garner_ray.stages.declaration import AnyStage, Result, Run, Setup, Stage
 from garner_ray.stages.graphs import GRAPHS
@@ -42,7 +42,7 @@ class EvaluateSettings(Section):
 
 
 def cell(result: dict[str, Any]) -> str:
-    digits = 3 if result["metric"] in ("mape", "recall_at_10", "mrr") else 2
+    digits = 3 if result["metric"] in ("mape", "recall_at_10", "mrr") else decimals(result["mean"])
     return f"{result['mean']:.{digits}f} ± {result['sd']:.{digits}f}"
 
 

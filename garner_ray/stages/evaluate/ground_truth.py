@@ -56,7 +56,7 @@ def function_truth(
     )
     if labels is None or not len(labels.values):
         return skipped("the roads' file has no OSM land use; give --function")
-    classes, districts = reading.as_classes(labels), road_districts(table)
+    classes, districts = reading.as_classes(labels, source), road_districts(table)
     spread = pd.Series(districts[classes.index], classes.index).groupby(classes).agg(["size", "nunique"])
     is_common = (spread["size"] >= MIN_CLASS_ROADS) & (spread["nunique"] >= MIN_CLASS_DISTRICTS)
     if is_common.sum() < 2:

@@ -1,0 +1,45 @@
+"""How much worse than its held-out score a prediction may do on the roads that have no label."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import stats
+
+from garner_ray.arrays import Array
+from garner_ray.probes.ridge import deal_folds
+from garner_ray.probes.scoring import Scores
+
+ERRORS = ("mae", "rmse", "mape")
+"""The metrics of which less is better."""
+_CONFIDENCE = 0.95
+_JACKKNIFE_BLOCKS = 20
+
+
+def margin_of_mean(values: Array, groups: Array) -> float:
+    """The distance from the mean to its one-sided confidence bound, by a standard error clustered on `groups`."""
+    sums = np.bincount(np.unique(groups, return_inverse=True)[1], values - values.mean())
+    if (count := len(sums)) < 2:
+        return np.inf
+    return float(stats.t.ppf(_CONFIDENCE, count - 1) * np.sqrt((sums**2).sum() * count / (count - 1)) / len(values))
+
+
+def margins(measure: Callable[[Array], Scores], groups: Array, weights: Array, growth: float) -> Scores:
+    """What to add to each held-out score, which `measure` gives for any rows. It is negative where more is better.
+
+    1. The unlabelled roads may be harder. Take the worst of the plain score, the score under the importance
+       `weights`, and an error times the `growth` that the model of errors expects there.
+    2. The labelled `groups` are only a sample. Add a one-sided confidence margin, from a jackknife over them.
+    """
+    rows, blocks = np.arange(len(groups)), deal_folds(groups, _JACKKNIFE_BLOCKS, np.random.default_rng(0))
+    resampled = np.searchsorted(np.cumsum(weights), (rows + 0.5) * weights.mean())
+    plain, weighted, found = measure(rows), measure(resampled), {}
+    left_out = [measure(rows[blocks != block]) for block in np.unique(blocks) if (blocks != block).any()]
+    for name, score in plain.items():
+        replicates = [scores[name] for scores in left_out if np.isfinite(scores[name])]
+        freedom = len(replicates) - 1
+        sampling = stats.t.ppf(_CONFIDENCE, freedom) * np.sqrt(freedom * np.var(replicates)) if freedom > 0 else 0
+        if name in ERRORS:
+            found[name] = float(max(score, weighted[name], growth * score) + sampling - score)
+        else:
+            found[name] = float(np.maximum(np.fmin(score, weighted[name]) - sampling, 0) - score)
+    return found
