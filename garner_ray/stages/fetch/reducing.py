@@ -40,7 +40,8 @@ def as_stored(data: bytes, is_panorama: bool | None) -> bytes:
         picture.load()
         if size != picture.size or not is_jpeg:
             reduced = picture.convert("RGB").resize(size, Image.Resampling.LANCZOS)
-            reduced.save(stored, "JPEG", quality=_QUALITY, **options)
+            # With its colours at half the resolution too, CLIP's vector drifts to a cosine of 0.986.
+            reduced.save(stored, "JPEG", quality=_QUALITY, subsampling=0, **options)
         elif picture.info.get("progressive"):
             # With the file's own quantisation tables, compressing again changes next to nothing.
             picture.save(stored, "JPEG", quality="keep", **options)
