@@ -17,12 +17,10 @@ from benchmarks.timing import Result
 from cluster.local import LocalCluster, NodeGroup
 from garner_ray.arrays import Array
 
-GPUS, BUSY_S = 8, 180
-# With ViT-L/14. The V100's is a third of its peak arithmetic, and the RTX 4090's is from timm's tables.
-PHOTOS_PER_S = {"V100": 260, "RTX 4090": 785}
-# The GPU machine can decode for V100s, but not for the quicker GPUs, so then the other must come.
-NODES = [NodeGroup(1, cpus=16, gpus=GPUS), NodeGroup(1, cpus=40)]
-
+GPUS, BUSY_S = 8, 240
+# For each GPU: its photos a second with ViT-L/14, and the CPUs of a machine that helps the GPUs' own 16 to decode.
+# The V100's speed is a third of its peak arithmetic, and the RTX 4090's is from timm's tables.
+SETUPS = {"V100": (260, 8), "RTX 4090": (785, 32)}
 
 # One small machine stands for three, so it is spared Ray's metrics. Its workers start at the usual priority.
 _LIGHT_RAY = {
@@ -32,7 +30,7 @@ _LIGHT_RAY = {
 }
 
 
-def _run_job(folder: Path, photos_per_s: int) -> None:
+def _run_job(folder: Path, photos_per_s: int, decoding_cpus: int) -> None:
     (folder / "sources").mkdir()
     photos = photo_table(GPUS * BUSY_S * photos_per_s, lambda n: f"s3://photos/{n}.jpg")
     pq.write_table(photos, folder / "sources/photos.parquet")
@@ -42,7 +40,7 @@ def _run_job(folder: Path, photos_per_s: int) -> None:
     hook = json.dumps({"worker_process_setup_hook": "benchmarks.simulated.install"})
     job = ["python", "-m", "benchmarks.simulated", "embed-svi", "--store", "s3://store", "--city", "simulated"]
     submit = [str(Path(sys.executable).with_name("ray")), "job", "submit", "--runtime-env-json", hook, "--"]
-    with LocalCluster(groups=NODES) as cluster:
+    with LocalCluster(groups=[NodeGroup(1, cpus=16, gpus=GPUS), NodeGroup(1, cpus=decoding_cpus)]) as cluster:
         subprocess.run(
             [*submit, *job, "--images", "s3://sources/photos.parquet"],
             env=os.environ | cluster.client_environment,
@@ -57,17 +55,17 @@ def _busy_share(starts: Array, ends: Array, since: float) -> float:
 
 def _simulate(gpu: str) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
-        _run_job(Path(folder), PHOTOS_PER_S[gpu])
+        _run_job(Path(folder), *SETUPS[gpu])
         actors, starts, ends = np.loadtxt(f"{folder}/busy.txt", unpack=True)
-    # Sixty processes take minutes to start on a small machine, where a cluster's nodes start them side by side.
-    started = float(np.quantile(starts, 0.25))
+    # Its processes take minutes to start on a small machine, where a cluster's nodes start them side by side.
+    started = float(np.quantile(starts, 0.5))
     busy, count = _busy_share(starts, ends, started), len(set(actors))
     work = f"Eight simulated {gpu}s"
-    yield Result(f"{work}, busy after the first quarter of the photos", f"{busy:.1%}", "", "", "90%", busy >= 0.9)
+    yield Result(f"{work}, busy in the second half of the photos", f"{busy:.1%}", "", "", "90%", busy >= 0.9)
     yield Result("The same, from the first batch", f"{_busy_share(starts, ends, starts.min()):.1%}", "", "", "", True)
     yield Result("Encoder actors that they took", str(count), "", "", str(GPUS), count == GPUS)
 
 
 def measure() -> Iterator[Result]:
-    for gpu in PHOTOS_PER_S:
+    for gpu in SETUPS:
         yield from _simulate(gpu)

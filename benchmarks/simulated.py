@@ -99,7 +99,7 @@ def install() -> None:
     from garner_ray.store import files
 
     vars(files)["_s3"], batches.decode_batch = SlowS3, _decode_batch
-    vars(tuning)["tune"] = lambda *_: tuning.Tuning("fp16")
+    vars(tuning)["tune"] = lambda *_: tuning.Tuning("fp16", pictures_per_s=float(os.environ[SPEED_VARIABLE]))
     sys.modules["garner_ray.vision.encoders"] = sys.modules["garner_ray.vision.weights"] = sys.modules[__name__]
 
 

@@ -58,6 +58,13 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
+def pictures_per_s(encoder: Encoder) -> float:
+    """Its speed on pictures that are already on its device."""
+    size = encoder.framing.size
+    pixels = torch.zeros((_TIMED_PHOTOS, size, size, 3), dtype=torch.uint8, device=encoder.device)
+    return _TIMED_PHOTOS / _seconds(partial(encoder.encode, pixels))
+
+
 def is_quicker(files: Sequence[bytes], encoder: Encoder, cores: float) -> bool:
     """Whether the encoder gets through photos like these sooner by decoding them itself than when `cores` feed it.
 
@@ -73,5 +80,5 @@ def is_quicker(files: Sequence[bytes], encoder: Encoder, cores: float) -> bool:
     differences = np.abs(pixels[: len(files)].cpu().numpy() - expected.astype(np.int16)).mean(axis=(1, 2, 3))
     if failed or differences.max() > _MOST_MEAN_DIFFERENCE:
         return False
-    model_s = _seconds(partial(encoder.encode, pixels))
+    model_s = len(many) / pictures_per_s(encoder)
     return model_s + _seconds(partial(decode_jpegs, many, framing, encoder.device)) < cores_s

@@ -118,3 +118,8 @@ def test_a_precision_is_judged_on_the_photos_themselves(monkeypatch, least, most
     plain = encoder.encode(pixels)
     assert encoder.choose_precision(lambda: pixels).precision == chosen
     assert least_cosine(encoder.encode(pixels), plain) > 0.999
+
+
+def test_many_quick_gpus_get_larger_batches():
+    setups = [(8, 0), (8, 260), (1, 2000), (8, 500), (8, 785), (64, 2000)]
+    assert [Tuning(pictures_per_s=speed).batch_photos(gpus) for gpus, speed in setups] == [256] * 3 + [512] + [1024] * 2

@@ -14,10 +14,12 @@ from garner_ray.settings import Choices, Option, Section, TextEncoding
 from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, offer
 from garner_ray.stages.fetch import FETCH, SERVICES
 from garner_ray.stages.images.sources import ENCODER_KEY as ENCODER_KEY
+from garner_ray.stages.images.sources import PHOTO_ENDINGS as PHOTO_ENDINGS
 from garner_ray.stages.images.sources import REVISION, listing_id, photos_changed
 from garner_ray.stages.images.sources import UNKNOWN_ENCODER as UNKNOWN_ENCODER
 from garner_ray.stages.images.sources import embedding_column as embedding_column
 from garner_ray.stages.images.sources import encoder_id as encoder_id
+from garner_ray.stages.images.sources import is_tar as is_tar
 from garner_ray.stages.images.sources import list_photos as list_photos
 from garner_ray.stages.images.waits import in_words
 from garner_ray.stages.roads import ROADS
@@ -40,8 +42,8 @@ class ImageSettings(Section):
     """An open_clip `model/weights`, a Hugging Face `owner/model`, `timm/<name>`, or a local folder."""
     batch_size: Annotated[int | None, Option(affects_result=False)] = Field(default=None, ge=1)
     """Pictures in one forward pass: 128 on a GPU and 16 on a CPU unless set."""
-    shard_photos: Annotated[int, Option(affects_result=False)] = Field(default=256, ge=1, le=4096)
-    """Photos that are encoded and stored together, and so the most that a worker can lose."""
+    shard_photos: Annotated[int | None, Option(affects_result=False)] = Field(default=None, ge=1, le=4096)
+    """Photos that are encoded and stored together, and so the most that a worker can lose: 256 to 1,024 unless set."""
     encoders: Annotated[int | None, Option(affects_result=False)] = Field(default=None, ge=1)
     """Encoder actors. Unless set: one for each GPU that the photos can keep busy, or else one for each node."""
     keep_deleted: bool = True
@@ -87,7 +89,7 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
     name, command, settings, result = "images", "embed-svi", ImageSettings, Images
     summary = "encode street-level photos"
     headline = ("{images:,} images", "{rejected:,} rejected")
-    remarks = {"kept": "kept without their files"}
+    remarks = {"kept": "kept without their files", "copies": "copies left out"}
     alternatives = (("images.source",), (FETCH.key("source"),))
     version = 2
     unused_because = "no photos are used"

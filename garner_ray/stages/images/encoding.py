@@ -18,7 +18,7 @@ from garner_ray.stages.images import PAPER_ENCODER, ImageSettings, parts
 from garner_ray.stages.images.batches import BATCH_SCHEMA
 from garner_ray.stages.images.ledger import pack_loose
 from garner_ray.stages.images.steps import EncoderStep, decode_item, new_encoder, split_pack, store_item
-from garner_ray.stages.images.tuning import Tuning, tune
+from garner_ray.stages.images.tuning import BATCH_PHOTOS, Tuning, tune
 from garner_ray.stages.images.waits import Waits
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine, fingerprint
@@ -59,7 +59,7 @@ class _EncodingHere:
             encode = EncoderStep(partial(self._encoder, tuning))
             for pack, plan in packs.items():
                 whole = pa.Table.from_pylist([{"pack": pack, "plan": plan.model_dump()}])
-                items = split_pack(whole, self._stage.city, self._settings.shard_photos)
+                items = split_pack(whole, self._stage.city, self._settings.shard_photos or BATCH_PHOTOS)
                 decoding = deque(decoders.submit(decode, item) for item in islice(items, ahead))
                 while decoding:
                     decoding.extend(decoders.submit(decode, item) for item in islice(items, 1))
@@ -94,7 +94,7 @@ def encode_photos(
     run: str,
 ) -> None:
     """Encodes the `pending` photos into packs of neighbours, and adds the encoders' times to `waits`."""
-    stage, size, total = tasks.stage, settings.shard_photos, sum(file.rows for file in pending)
+    stage, size, total = tasks.stage, settings.shard_photos or BATCH_PHOTOS, sum(file.rows for file in pending)
     _warn_if_slow(settings.encoder, total, cluster.capacity.encoders(settings.encoders, 1))
     sent, areas = parts.split_by_place(tasks, pending, ROAD_RESOLUTION)
     pack_photos = max(1, parts.PACK_PHOTOS // size) * size

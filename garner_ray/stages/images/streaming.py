@@ -39,65 +39,6 @@ def _load_weights(name: str) -> tuple["Weights", Framing]:
     return weights, weights.framing
 
 
-def _stored_batches(
-    stage: StageStore,
-    packs: dict[str, StoredFile],
-    weights: "ray.ObjectRef[Weights]",
-    framing: Framing,
-    tuning: Tuning,
-    settings: ImageSettings,
-    workers: Workers,
-    capacity: Capacity,
-) -> Iterator[dict[str, Any]]:
-    cpus, decoders, writers = capacity.cpus_beside(workers), capacity.decoders_beside(workers), -(-workers.count // 2)
-    # Room for every decoder and encoder to be busy. More would only queue up pixels, which are large.
-    pixel_bytes = 2 * (2 * decoders + 4 * workers.count) * settings.shard_photos * 3 * framing.size**2
-    configure_data(cpus, workers.count * workers.gpus, max(pixel_bytes, 64 << 20))
-    # So that each row is a block, and so a task, of its own.
-    ray.data.DataContext.get_current().target_max_block_size = 1
-    one_row: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow"}
-    items = [{"pack": pack, "plan": plan.model_dump()} for pack, plan in packs.items()]
-    return stream_rows(
-        ray.data.from_items(items, override_num_blocks=len(items))
-        .map_batches(
-            split_pack,  # type: ignore[arg-type]  # Ray's types leave `fn_args` out.
-            fn_args=[stage.city, settings.shard_photos],
-            compute=ray.data.TaskPoolStrategy(size=1),
-            num_cpus=_LIGHT_CPUS,
-            **one_row,
-        )
-        .map_batches(
-            decode_item,  # type: ignore[arg-type]
-            fn_args=[framing, tuning],
-            compute=ray.data.TaskPoolStrategy(size=decoders),
-            num_cpus=capacity.decoder_cpus(),
-            **one_row,
-        )
-        .map_batches(
-            EncoderStep,
-            # Ray's object store fetches the weights once for each node.
-            fn_constructor_args=[partial(_fetched_encoder, weights, workers, settings.batch_size, tuning)],
-            # A pool that may shrink starts new actors when it grows again. This one works with those that have come.
-            # Each actor receives a batch while it encodes another.
-            compute=ray.data.ActorPoolStrategy(
-                size=workers.count, max_concurrent_calls_per_actor=2, max_tasks_in_flight_per_actor=3
-            ),
-            # The autoscaler plans a GPU node full of decoders first. If the encoders then lacked a CPU, it would drop
-            # Ray Data's whole request, and no machine would come to decode.
-            num_cpus=0 if workers.gpus else workers.cpus,
-            num_gpus=workers.gpus,
-            **one_row,
-        )
-        .map_batches(
-            store_item,  # type: ignore[arg-type]
-            fn_args=[stage],
-            compute=ray.data.TaskPoolStrategy(size=writers),
-            num_cpus=_LIGHT_CPUS,
-            **one_row,
-        )
-    )
-
-
 def _fetched_encoder(
     weights: "ray.ObjectRef[Weights]", workers: Workers, batch_size: int | None, tuning: Tuning
 ) -> "Encoder":
@@ -131,15 +72,65 @@ class EncodingOnRay:
         return ray.get(start(_tune, *arguments, num_cpus=workers.cpus, num_gpus=workers.gpus))
 
     def stored_batches(self, packs: dict[str, StoredFile], tuning: Tuning, run: str) -> Iterator[dict[str, Any]]:
-        unstored = Counter({pack: -(-plan.rows // self._settings.shard_photos) for pack, plan in packs.items()})
+        batch_photos = self._settings.shard_photos or tuning.batch_photos(self.workers.count)
+        unstored = Counter({pack: -(-plan.rows // batch_photos) for pack, plan in packs.items()})
         listed, packing = list(packs.items()), []
         for first in range(0, len(packs), _PACKS_IN_A_PIPELINE):
-            some = dict(listed[first : first + _PACKS_IN_A_PIPELINE])
-            for batch in _stored_batches(
-                self._stage, some, self._weights, self._framing, tuning, self._settings, self.workers, self._capacity
-            ):
+            for batch in self._pipeline(dict(listed[first : first + _PACKS_IN_A_PIPELINE]), tuning, batch_photos):
                 yield batch
                 unstored[batch["pack"]] -= 1
                 if not unstored[batch["pack"]]:
                     packing.append(start(pack_loose, self._stage, batch["pack"], run, num_cpus=_LIGHT_CPUS))
         ray.get(packing)
+
+    def _pipeline(self, packs: dict[str, StoredFile], tuning: Tuning, batch_photos: int) -> Iterator[dict[str, Any]]:
+        workers, capacity = self.workers, self._capacity
+        cpus, decoders = capacity.cpus_beside(workers), capacity.decoders_beside(workers)
+        # Room for every decoder and encoder to be busy. More would only queue up pixels, which are large.
+        pixel_bytes = 2 * (2 * decoders + 4 * workers.count) * batch_photos * 3 * self._framing.size**2
+        configure_data(cpus, workers.count * workers.gpus, max(pixel_bytes, 64 << 20))
+        # So that each row is a block, and so a task, of its own.
+        ray.data.DataContext.get_current().target_max_block_size = 1
+        one_row: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow"}
+        items = [{"pack": pack, "plan": plan.model_dump()} for pack, plan in packs.items()]
+        return stream_rows(
+            ray.data.from_items(items, override_num_blocks=len(items))
+            .map_batches(
+                split_pack,  # type: ignore[arg-type]  # Ray's types leave `fn_args` out.
+                fn_args=[self._stage.city, batch_photos],
+                compute=ray.data.TaskPoolStrategy(size=1),
+                num_cpus=_LIGHT_CPUS,
+                **one_row,
+            )
+            .map_batches(
+                decode_item,  # type: ignore[arg-type]
+                fn_args=[self._framing, tuning],
+                compute=ray.data.TaskPoolStrategy(size=decoders),
+                num_cpus=capacity.decoder_cpus(),
+                **one_row,
+            )
+            .map_batches(
+                EncoderStep,
+                # Ray's object store fetches the weights once for each node.
+                fn_constructor_args=[
+                    partial(_fetched_encoder, self._weights, workers, self._settings.batch_size, tuning)
+                ],
+                # A pool that may shrink starts new actors when it grows again. This one works with those that have
+                # come. Each actor receives a batch while it encodes another.
+                compute=ray.data.ActorPoolStrategy(
+                    size=workers.count, max_concurrent_calls_per_actor=2, max_tasks_in_flight_per_actor=3
+                ),
+                # The autoscaler plans a GPU node full of decoders first. If the encoders then lacked a CPU, it would
+                # drop Ray Data's whole request, and no machine would come to decode.
+                num_cpus=0 if workers.gpus else workers.cpus,
+                num_gpus=workers.gpus,
+                **one_row,
+            )
+            .map_batches(
+                store_item,  # type: ignore[arg-type]
+                fn_args=[self._stage],
+                compute=ray.data.TaskPoolStrategy(size=-(-workers.count // 2)),
+                num_cpus=_LIGHT_CPUS,
+                **one_row,
+            )
+        )

@@ -1,9 +1,9 @@
-"""The choices that hold for all of a run's encoders: their precision, and which JPEGs they decode themselves."""
+"""The choices that hold for all of a run's encoders: their precision, the JPEGs that they decode, and their batches."""
 
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from garner_ray.vision.precision import Precision
 
 _SAMPLED_PHOTOS = 32
+BATCH_PHOTOS, _MOST_BATCH_PHOTOS = 256, 1024
+# Ray Data's driver spends about 40 ms on a batch, whatever its size, and the GPUs wait if it falls behind.
+_MOST_BATCHES_PER_S = 10
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,15 @@ class Tuning:
     """Why each quicker precision was passed over."""
     gpu_jpegs: tuple[JpegKind, ...] = ()
     """The kinds of JPEG that the GPUs decode. CPUs decode all other files."""
+    pictures_per_s: float = 0
+    """The speed of one encoder, if it is on a GPU."""
+
+    def batch_photos(self, encoders: int) -> int:
+        """The smallest batch, and so the least to lose in a crash, with which the driver keeps up with `encoders`."""
+        size = BATCH_PHOTOS
+        while size < _MOST_BATCH_PHOTOS and encoders * self.pictures_per_s / size > _MOST_BATCHES_PER_S:
+            size *= 2
+        return size
 
     def __str__(self) -> str:
         because = f", since {' and '.join(self.refusals)}" if self.refusals else ""
@@ -48,8 +60,9 @@ def _read_sample(photos: pa.Table) -> list[tuple[bytes, bool | None]]:
         return list(filter(None, pool.map(read, photos.take(rows).to_pylist())))
 
 
-def _quicker_on_gpu(sample: list[tuple[bytes, bool | None]], encoder: "Encoder", cores: float) -> tuple[JpegKind, ...]:
-    from garner_ray.vision.gpu_decoding import is_quicker
+def _timed(tuning: Tuning, sample: list[tuple[bytes, bool | None]], encoder: "Encoder", cores: float) -> Tuning:
+    """With the encoder's speed, and the kinds of JPEG that it is quicker to decode on its device."""
+    from garner_ray.vision.gpu_decoding import is_quicker, pictures_per_s
 
     by_kind: dict[JpegKind, list[bytes]] = defaultdict(list)
     for data, is_panorama in sample:
@@ -57,7 +70,8 @@ def _quicker_on_gpu(sample: list[tuple[bytes, bool | None]], encoder: "Encoder",
             if kind := plain_jpeg_kind(data, is_panorama=is_panorama):
                 decode(data, encoder.framing, is_panorama=False)  # Leaves out a damaged file.
                 by_kind[kind].append(data)
-    return tuple(kind for kind, files in sorted(by_kind.items()) if is_quicker(files, encoder, cores))
+    kinds = tuple(kind for kind, files in sorted(by_kind.items()) if is_quicker(files, encoder, cores))
+    return replace(tuning, gpu_jpegs=kinds, pictures_per_s=pictures_per_s(encoder))
 
 
 def tune(encoder: "Encoder", photos: pa.Table, decoding_cores: float) -> Tuning:
@@ -75,5 +89,5 @@ def tune(encoder: "Encoder", photos: pa.Table, decoding_cores: float) -> Tuning:
         return np.concatenate(pictures)
 
     choice = encoder.choose_precision(pixels)
-    gpu_jpegs = _quicker_on_gpu(sample(), encoder, decoding_cores) if encoder.device.type == "cuda" else ()
-    return Tuning(choice.precision, tuple(choice.refusals), gpu_jpegs)
+    tuning = Tuning(choice.precision, tuple(choice.refusals))
+    return _timed(tuning, sample(), encoder, decoding_cores) if encoder.device.type == "cuda" else tuning

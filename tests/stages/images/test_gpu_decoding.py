@@ -8,7 +8,7 @@ from PIL import ExifTags, Image
 
 from garner_ray.arrays import vector_matrix
 from garner_ray.stages.images.batches import decode_batch, encode_batch
-from garner_ray.stages.images.tuning import Tuning
+from garner_ray.stages.images.tuning import Tuning, _read_sample, _timed
 from garner_ray.store.city import CityStore
 from garner_ray.vision import gpu_decoding
 from garner_ray.vision.encoders import Encoder
@@ -85,6 +85,12 @@ def test_a_device_decodes_only_what_it_decodes_sooner_and_rightly(photos, encode
     right = gpu_decoding.decode_jpeg
     monkeypatch.setattr(gpu_decoding, "decode_jpeg", lambda *given: [one.flip(0) for one in right(*given)])
     assert not gpu_decoding.is_quicker(files, encoder, cores=1e-9)
+
+
+def test_tuning_times_each_kind_of_jpeg_in_the_sample(photos, encoder):
+    timed = _timed(Tuning(), _read_sample(photos), encoder, cores=1e-9)
+    assert str(timed) == "The encoder runs in fp32. The GPUs decode baseline and progressive JPEGs"
+    assert timed.pictures_per_s > 0
 
 
 def test_a_run_gives_its_one_choice_to_every_worker(garner, ray_session, photos, tiny_clip, tmp_path, monkeypatch):
