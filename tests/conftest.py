@@ -115,13 +115,17 @@ def trained_by_paper(trained, tmp_path_factory):
 
 @pytest.fixture
 def garner(capsys):
-    """Runs the command in this process. Gives its JSON summary, or with `fails=True` its error message."""
+    """Runs the command in this process. Gives its JSON summary, or with `fails=True` its error message.
+
+    Its `log` is what the last command wrote to stderr.
+    """
     from garner_ray.cli.main import main
 
     def run(*arguments, fails=False):
         capsys.readouterr()
         code = main([*map(str, arguments), "--json"])
         printed = capsys.readouterr()
+        run.log = printed.err
         assert code == (2 if fails else 0), printed.err
         assert "Traceback" not in printed.err
         return printed.err if fails else json.loads(printed.out)

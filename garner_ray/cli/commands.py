@@ -4,6 +4,7 @@ import logging
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import astuple
 from typing import Any
 
 from garner_ray.cli import predicting, results
@@ -13,6 +14,7 @@ from garner_ray.pipeline import GOAL, STAGES, config
 from garner_ray.pipeline.freshness import State, city_states
 from garner_ray.pipeline.running import Outcome, Outcomes, Pipeline
 from garner_ray.printing import Summary
+from garner_ray.results.protection import resolved, sources_of_store
 from garner_ray.settings import RUNTIME
 from garner_ray.stages.declaration import AnyStage
 from garner_ray.stages.evaluate import EVALUATE
@@ -22,7 +24,7 @@ from garner_ray.stages.train import TRAIN
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
 from garner_ray.store.claim import claimed, holder
-from garner_ray.store.cleaning import unnamed_files
+from garner_ray.store.cleaning import unused_files
 from garner_ray.store.manifest import Manifest
 
 log = logging.getLogger(__name__)
@@ -138,9 +140,10 @@ def _demo(arguments: Namespace) -> Summary:
 def _evaluate(arguments: Namespace) -> Summary:
     if arguments.plot:
         results.check_plot(arguments.plot, vars(arguments).get(EVALUATE.key("studies"), []), arguments.city)
+    plot = arguments.plot and results.checked_out(arguments, option="plot")
     summary = _run(arguments)
-    if arguments.plot:
-        results.plot_sweeps(summary.data, files.absolute(arguments.plot))
+    if plot:
+        results.plot_sweeps(summary.data, plot)
     return summary
 
 
@@ -171,16 +174,27 @@ def _status(arguments: Namespace) -> Summary:
     return _for_each_city(arguments, lambda city: _summary_of_states(city, _states(city, arguments), holder(city)))
 
 
+def _in_words(sizes: dict[str, int]) -> str:
+    return f"{len(sizes):,} files, {sum(sizes.values()) / 2**20:,.1f} MiB"
+
+
 def _clean(arguments: Namespace) -> Summary:
     def clean(city: CityStore) -> Summary:
         with claimed(city, wait_s=setup_of(city, arguments).settings.of(RUNTIME).wait_s):
             unfinished = [stage.name for stage, state in _states(city, arguments).items() if state.name != "done"]
-            unnamed = unnamed_files(city, [stage.name for stage in STAGES], unfinished)
-            for path in [] if arguments.dry_run else unnamed:
+            unused = unused_files(city, [stage.name for stage in STAGES], unfinished)
+            going, kept = (unused.leftovers | unused.vectors, {}) if arguments.drop_vectors else astuple(unused)
+            # A city may have been given one of the store's files, such as an earlier model.
+            chosen = {resolved(source) for _, source in sources_of_store(city.store)}
+            going = {path: size for path, size in going.items() if resolved(city.uri(path)) not in chosen}
+            for path in [] if arguments.dry_run else going:
                 files.remove(city.uri(path))
-        size, verb = sum(unnamed.values()), "would remove" if arguments.dry_run else "removed"
-        data = {"city": city.name, "files": len(unnamed), "bytes": size, "removed": not arguments.dry_run}
-        return Summary(data, f"{city.name}: {verb} {len(unnamed):,} files, {size / 2**20:,.1f} MiB")
+        lines = [f"{city.name}: {'would remove' if arguments.dry_run else 'removed'} {_in_words(going)}"]
+        lines += [f"  {city.uri(path)}" for path in going if arguments.dry_run]
+        if kept:
+            lines.append(f"Image vectors that are not in use stay ({_in_words(kept)}). --drop-vectors removes them.")
+        data = {"city": city.name, "files": len(going), "bytes": sum(going.values()), "removed": not arguments.dry_run}
+        return Summary(data | {"paths": list(map(city.uri, going))}, "\n".join(lines))
 
     return _for_each_city(arguments, clean)
 

@@ -58,7 +58,7 @@ def _add_settings(command: argparse.ArgumentParser, stage: AnyStage, only: dict[
 def _add_result_commands(add: Callable[[str, str], argparse.ArgumentParser]) -> None:
     export = add("export", "write a table, the graph or the model as one file")
     export.add_argument("--table", default="embeddings", choices=list(exported_tables()))
-    export.add_argument("--resolution", type=int, default=8, metavar="N", help="of the H3 cells (default: 8)")
+    export.add_argument("--resolution", type=int, metavar="N", help="of the H3 cells of --table cells (default: 8)")
     export.add_argument(
         "--out",
         metavar="FILE",
@@ -133,8 +133,9 @@ def build_parser() -> argparse.ArgumentParser:
     inspect.add_argument("--column", metavar="NAME", help="the labels' column, where there are several")
     _add_settings(inspect, ROADS, _INSPECT_HELP)
     add("status", "show what is done, partial and out of date")
-    clean = add("clean", "remove stored files that no manifest names")
-    clean.add_argument("--dry-run", action="store_true", help="only say how much would go")
+    clean = add("clean", "remove the working files and earlier results that garner-ray no longer needs")
+    clean.add_argument("--dry-run", action="store_true", help="only list the files that would go")
+    clean.add_argument("--drop-vectors", action="store_true", help="also remove the image vectors that are not in use")
     _add_result_commands(add)
     return parser
 

@@ -1,18 +1,18 @@
 """The commands that use a finished city, and the plot of an evaluation. None of them starts Ray."""
 
 import json
-import logging
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from garner_ray.cli.parser import choices_of, setup_of, stored_city
+from garner_ray.cli.parser import choices_of, setup_of, store_of, stored_city
 from garner_ray.errors import GarnerError
-from garner_ray.pipeline import GOAL
-from garner_ray.pipeline.freshness import why_outdated
+from garner_ray.pipeline import GOAL, config
 from garner_ray.printing import Summary, markdown_table
 from garner_ray.probes import METRIC_NAMES
 from garner_ray.results import exported_tables
+from garner_ray.results.protection import refuse_to_overwrite, written_through
+from garner_ray.results.staleness import warn_if_outdated
 from garner_ray.stages.declaration import AnyStage
 from garner_ray.stages.evaluate import TITLES
 from garner_ray.store import files
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 HEADLINE_METRICS = {"function": "auroc", "speed": "mae", "retrieval": "mrr"}
 _SWEPT = {"neighbours": "k, similar roads", "negative-degree": "degree of the negative graph"}
 
-log = logging.getLogger(__name__)
+_FILE_OPTIONS = ("config", "labels", "for_city_labels", "photo", "queries", "route")
 
 _SHOWN = {
     "query": "{}", "road_id": "{}", "score": "{:.3f}", "confidence": "{:.2f}", "distance_m": "{:,.0f}", "name": "{}",
@@ -61,36 +61,42 @@ def plot_sweeps(summary: dict[str, Any], out: str) -> None:
         figure.savefig(path, dpi=110)
 
 
-def _finished_city(arguments: Namespace, stage: AnyStage = GOAL) -> CityStore:
+def _finished_city(arguments: Namespace, stage: AnyStage = GOAL) -> tuple[CityStore, str | None]:
+    """The city, and why the stage's result is out of date, if it is."""
     stage.required(city := stored_city(arguments))
-    if why := why_outdated(stage, setup_of(city, arguments)):
-        log.warning(f"This is the last finished result, and it is out of date: {why}")
-    return city
+    return city, warn_if_outdated(stage, setup_of(city, arguments))
 
 
-def checked_out(arguments: Namespace, endings: Sequence[str]) -> str:
-    """The file that `--out` names, if it has one of `endings` and may be written."""
-    from garner_ray.results.export import ending_of
+def checked_out(arguments: Namespace, endings: Sequence[str] = (), option: str = "out") -> str:
+    """The file that `--out` names, if it may be written and has one of any `endings`."""
+    out, given = files.absolute(getattr(arguments, option)), vars(arguments)
+    if endings:
+        from garner_ray.results.export import ending_of
 
-    ending_of(out := files.absolute(arguments.out), endings)
-    if out == files.absolute(arguments.labels):
-        raise GarnerError("--out would overwrite --labels. Choose another file.")
-    return out
+        ending_of(out, endings)
+    read_now = [
+        (f"--{name}".replace("_", "-"), files.absolute(given[name])) for name in _FILE_OPTIONS if given.get(name)
+    ]
+    settings = config.options()
+    read_now += [(name, uri) for name, uri in choices_of(arguments).items() if uri and settings[name].is_file]
+    refuse_to_overwrite(f"--{option}", out, store_of(arguments), read_now)
+    return written_through(out)
 
 
 def embedded_city(arguments: Namespace) -> "EmbeddedCity":
     from garner_ray.results.embedded import EmbeddedCity
 
-    return EmbeddedCity(_finished_city(arguments), choices_of(arguments))
+    return EmbeddedCity(_finished_city(arguments)[0], choices_of(arguments))
 
 
 def export(arguments: Namespace) -> Summary:
     from garner_ray.results.export import export
 
-    city, out = _finished_city(arguments, exported_tables()[arguments.table]), files.absolute(arguments.out)
+    (city, outdated), out = _finished_city(arguments, exported_tables()[arguments.table]), checked_out(arguments)
     rows = export(city, arguments.table, out, arguments.resolution)
     what = "the model" if arguments.table == "model" else f"{rows:,} rows"
-    return Summary({"city": city.name, "table": arguments.table, "rows": rows, "out": out}, f"Wrote {what} to {out}")
+    data = {"city": city.name, "table": arguments.table, "rows": rows, "out": out, "out_of_date": outdated}
+    return Summary(data, f"Wrote {what} to {out}")
 
 
 def _printable(value: Any, template: str) -> str:
@@ -102,15 +108,14 @@ def search(arguments: Namespace) -> Summary:
     import shapely
 
     from garner_ray.api import City
-    from garner_ray.results.export import TABLE_ENDINGS, ending_of, write_frame
+    from garner_ray.results.export import TABLE_ENDINGS, write_frame
 
-    if arguments.out:
-        ending_of(arguments.out, TABLE_ENDINGS)
+    out = arguments.out and checked_out(arguments, TABLE_ENDINGS)
     city = embedded_city(arguments)
     names = ("road", "route", "queries", "photo", "text", "top", "min_distance_m", "distinct")
     found = City(city).search(**{name: getattr(arguments, name) for name in names})
-    if arguments.out:
-        write_frame(found, files.absolute(arguments.out), "search")
+    if out:
+        write_frame(found, out, "search")
     lon, lat = shapely.get_coordinates(shapely.line_interpolate_point(found.geometry.values, 0.5, normalized=True)).T
     ours = found.columns[: found.columns.get_loc("u")]  # The user's own columns may have any name.
     located = found[[*ours, "name", "highway"]].assign(lon=lon, lat=lat)
@@ -124,6 +129,6 @@ def search(arguments: Namespace) -> Summary:
 def report(arguments: Namespace) -> Summary:
     from garner_ray.report.page import write_report
 
-    city, out = embedded_city(arguments), files.absolute(arguments.out)
+    city, out = embedded_city(arguments), checked_out(arguments)
     write_report(city, out, arguments.credit)
     return Summary({"city": city.store.name, "out": out}, f"Wrote {out}")

@@ -26,12 +26,14 @@ from garner_ray.geo.lines import road_lines
 from garner_ray.network.matrices import link_roads
 from garner_ray.results import exported_tables
 from garner_ray.results.embedded import EmbeddedCity
+from garner_ray.results.geopackage import OUR_DESCRIPTION, copy_other_layers
 from garner_ray.stages.train import TRAIN
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
 
 # SQLite takes 2,000 columns.
 _MOST_GEOPACKAGE_COLUMNS = 1990
+_CELL_RESOLUTION = 8
 TABLE_ENDINGS = (".parquet", ".geoparquet", ".gpkg", ".csv")
 
 
@@ -92,8 +94,9 @@ def _write_geopackage(path: Path, shards: Iterator[pa.Table], name: str) -> None
         if "geometry" in shard.column_names:
             kind = shapely.from_wkb(shard["geometry"][0].as_py()).geom_type if len(shard) else "Unknown"
             shape = {"geometry_name": "geometry", "geometry_type": kind, "crs": "EPSG:4326"}
+        marked = {} if number else {"layer_options": {"DESCRIPTION": OUR_DESCRIPTION}}
         try:
-            pyogrio.write_arrow(shard, path, layer=name, driver="GPKG", append=bool(number), **shape)
+            pyogrio.write_arrow(shard, path, layer=name, driver="GPKG", append=bool(number), **shape, **marked)
         except RuntimeError as error:
             raise OSError(first_line(error)) from None
 
@@ -137,6 +140,8 @@ def write_shards(shards: Iterable[pa.Table], out: str, name: str) -> int:
             yield shard
 
     with files.writing(out) as path:
+        if write is _write_geopackage:
+            copy_other_layers(out, name, path)
         write(path, counted(), name)
     return rows
 
@@ -209,12 +214,16 @@ def table_shards(city: CityStore, table: str) -> Iterator[pa.Table]:
     return stage.exports()[table](city, stage.required(city))
 
 
-def export(city: CityStore, table: str, out: str, resolution: int) -> int:
+def export(city: CityStore, table: str, out: str, resolution: int | None) -> int:
     """Returns the number of rows."""
+    if table == "cells":
+        return write_shards([cell_means(city, _CELL_RESOLUTION if resolution is None else resolution)], out, table)
+    if resolution is not None:
+        raise GarnerError(f"--resolution is that of --table cells. Leave it out for --table {table}.")
     if table == "model":
         ending_of(out, (".safetensors",))
         files.write(out, city.read_bytes(TRAIN.required(city).model[0]))
         return 0
     if table == "graph":
         return _export_graph(city, out)
-    return write_shards([cell_means(city, resolution)] if table == "cells" else table_shards(city, table), out, table)
+    return write_shards(table_shards(city, table), out, table)

@@ -9,6 +9,7 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -23,6 +24,7 @@ from garner_ray.arrays import Array
 from garner_ray.errors import DamagedFileError, GarnerError, did_you_mean
 from garner_ray.store import files
 from garner_ray.store.manifest import FORMAT_VERSION, Manifest, Receipt, StoredFile, checksum
+from garner_ray.store.ownership import is_own, remove_own_files
 
 _CITY_NAME = re.compile(r"\w[\w.-]{0,63}")
 SCRATCH = "scratch"
@@ -179,7 +181,15 @@ class StageStore:
         except (DamagedFileError, ValidationError):
             return None
 
+    def refuse_foreign_manifest(self) -> None:
+        """A user's folder of photos may have this stage's name, and a `manifest.json` of its own."""
+        uri = self.city.uri(f"{self.name}/manifest.json")
+        with suppress(FileNotFoundError, NotADirectoryError, ValueError):  # A torn manifest is written again.
+            if not (isinstance(record := json.loads(files.read(uri)), dict) and "format_version" in record):
+                raise GarnerError(f"{uri} is not garner-ray's, which needs that name. Move it, or use another --store.")
+
     def publish(self, manifest: Manifest) -> None:
+        self.refuse_foreign_manifest()
         self.city.write_json(f"{self.name}/manifest.json", manifest.model_dump(by_alias=True))
 
     def damaged_files(self, result: Receipt) -> list[StoredFile]:
@@ -211,11 +221,16 @@ class StageStore:
             return [receipt for receipt in pool.map(self.receipt, self.receipt_keys(group)) if receipt]
 
     def finished_tasks(self) -> int:
-        names = (f"/{name}" for name, _ in files.scan(self.city.uri(self.name)) if ".partial-" not in name)
+        own = (name for name, _ in files.scan(self.city.uri(self.name)) if is_own(f"{self.name}/{name}"))
+        names = (f"/{name}" for name in own if ".partial-" not in name)
         return sum("/receipts/" in name or name.startswith(f"/{LOOSE}/") for name in names)
 
     def write_receipt(self, key: str, receipt: Receipt) -> None:
         self.city.write_json(f"{self.name}/receipts/{key}.json", receipt.model_dump())
+
+    def remove_own_files(self, folder: str = "") -> None:
+        """All that garner-ray wrote in this stage's folder, or in one below it."""
+        remove_own_files(self.city.uri(), f"{self.name}/{folder}".rstrip("/"))
 
     def remove_receipt(self, key: str) -> None:
         files.remove(self.city.uri(f"{self.name}/receipts/{key}.json"))

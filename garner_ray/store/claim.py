@@ -49,7 +49,9 @@ def _is_live(claim: dict[str, Any]) -> bool:
 def _claims(city: CityStore) -> Iterator[tuple[str, dict[str, Any]]]:
     for name in files.walk(city.uri("claims")):
         with suppress(DamagedFileError):
-            if not name.startswith(".") and (claim := city.read_json(f"claims/{name}")):
+            is_json = name.endswith(".json") and not name.startswith(".")
+            # A user may have a folder of this name too.
+            if is_json and {"machine", "pid", "renewed_at"} <= (claim := city.read_json(f"claims/{name}") or {}).keys():
                 yield f"claims/{name}", claim
 
 

@@ -1,37 +1,52 @@
-"""Removes the files of a city that no manifest names."""
+"""Finds the files that garner-ray wrote into a city and no longer needs."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from garner_ray.store import files
 from garner_ray.store.city import LOOSE, SCRATCH, CityStore, StageStore
 from garner_ray.store.manifest import Receipt
+from garner_ray.store.ownership import is_own
+
+_VECTOR_RECEIPTS, _VECTOR_FILES = "encoded-", "images/vectors-"
 
 
-def _needed(stage: StageStore, named: set[str], *, unfinished: bool) -> set[str]:
-    """The receipts that can still save work, and their files."""
-    needed, manifest = set(), stage.manifest()
+@dataclass(frozen=True)
+class Unused:
+    """Sizes in bytes, by path below the city."""
+
+    leftovers: dict[str, int]
+    vectors: dict[str, int]
+    """Packs of image vectors, with their receipts. Their photos or their encoder may be gone by now."""
+
+
+def _receipted_files(stage: StageStore, named: set[str], *, unfinished: bool) -> tuple[set[str], set[str]]:
+    """The receipts that can still save work, with their files; and those of the unused packs of vectors."""
+    needed, packs, manifest = set(), set(), stage.manifest()
     lookups = tuple(f"{group}/" for group in manifest.facts.get("lookups", [])) if manifest else ()
     for key in stage.receipt_keys(""):
-        receipt = stage.receipt(key) or Receipt()
-        paths = {file.path for file in receipt.files()}
+        paths = {file.path for file in (stage.receipt(key) or Receipt()).files()}
+        whole = {f"{stage.name}/receipts/{key}.json", *paths}
         # A pack's receipt is how a later run knows which photos those vectors belong to.
-        is_pack_in_use = key.startswith("encoded-") and paths & named
-        if paths and (unfinished or is_pack_in_use or key.startswith(lookups) or paths <= named):
-            needed |= {f"{stage.name}/receipts/{key}.json", *paths}
-    return needed
+        if key.startswith(_VECTOR_RECEIPTS) and not paths & named:
+            packs |= whole
+        elif key.startswith((_VECTOR_RECEIPTS, *lookups)) or (paths and (unfinished or paths <= named)):
+            needed |= whole
+    return needed, packs
 
 
-def unnamed_files(city: CityStore, stages: Collection[str], unfinished: Collection[str]) -> dict[str, int]:
-    """Their paths and sizes. In an `unfinished` stage, all finished tasks stay, so that it can go on."""
-    named = set()
+def unused_files(city: CityStore, stages: Collection[str], unfinished: Collection[str]) -> Unused:
+    """Those that no manifest names. In an `unfinished` stage, all finished tasks stay, so that it can go on."""
+    named, unused = set(), Unused({}, {})
     for stage in stages:
         if manifest := city.stage(stage).manifest():
-            named |= {f"{stage}/manifest.json", *(file.path for file in manifest.files())}
-            named |= {file.path for shards in manifest.earlier_tables.values() for file in shards}
-    unnamed: dict[str, int] = {}
+            named |= {file.path for shards in (manifest.files(), *manifest.earlier_tables.values()) for file in shards}
     for stage in stages:
-        needed = named | _needed(city.stage(stage), named, unfinished=stage in unfinished)
-        sizes = {f"{stage}/{name}": found.size for name, found in files.walk(city.uri(stage)).items()}
+        needed, packs = _receipted_files(city.stage(stage), named, unfinished=stage in unfinished)
         resumed_from = (f"{stage}/{LOOSE}/", *[f"{stage}/{SCRATCH}/"] * (stage in unfinished))
-        unnamed |= {path: size for path, size in sizes.items() if not (path in needed or path.startswith(resumed_from))}
-    return unnamed
+        for name, found in files.walk(city.uri(stage)).items():
+            path = f"{stage}/{name}"
+            if is_own(path) and not (path in named or path in needed or path.startswith(resumed_from)):
+                is_vectors = path in packs or path.startswith(_VECTOR_FILES)
+                (unused.vectors if is_vectors else unused.leftovers)[path] = found.size
+    return unused

@@ -21,6 +21,7 @@ from garner_ray.stages.images.sources import REVISION
 from garner_ray.store import files
 from garner_ray.store.city import LOOSE, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, checksum, fingerprint
+from garner_ray.store.ownership import is_own
 from garner_ray.store.receipts import Tasks
 from garner_ray.vision.pictures import BadPictureError
 
@@ -59,7 +60,8 @@ def store_loose(stage: StageStore, pack: str, number: int, batch: pa.Table) -> N
 
 def pack_loose(stage: StageStore, pack: str, run: str) -> Receipt:
     folder = f"{stage.name}/{LOOSE}/{pack}"
-    found = {name: info for name, info in files.walk(stage.city.uri(folder)).items() if not name.startswith(".")}
+    found = files.walk(stage.city.uri(folder))
+    found = {name: info for name, info in found.items() if is_own(f"{folder}/{name}") and not name.startswith(".")}
 
     def read(name: str) -> pa.Table | None:
         with suppress(DamagedFileError):  # Its photos are then encoded again.
@@ -75,13 +77,15 @@ def pack_loose(stage: StageStore, pack: str, run: str) -> Receipt:
         revision = min(int((batch.schema.metadata or {}).get(_REVISION_KEY, 1)) for batch in batches.values())
         plain = [batch.replace_schema_metadata() for batch in batches.values()]
         store_pack(stage, pack.partition("/")[0], plain, run, revision)
-    files.remove_folder(stage.city.uri(folder))
+    stage.remove_own_files(f"{LOOSE}/{pack}")
     return Receipt()
 
 
 def pack_what_was_left(tasks: Tasks, run: str) -> None:
     """The loose batches of a run that was stopped, whatever its encoder."""
-    packs = sorted({files.parent(name) for name, _ in files.scan(tasks.stage.city.uri(f"{tasks.stage.name}/{LOOSE}"))})
+    folder = f"{tasks.stage.name}/{LOOSE}"
+    names = [name for name, _ in files.scan(tasks.stage.city.uri(folder)) if is_own(f"{folder}/{name}")]
+    packs = sorted(set(map(files.parent, names)))
     map_parts(tasks, "packing vectors", pack_loose, packs, run=f"before {run}")
 
 

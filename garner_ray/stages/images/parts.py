@@ -75,8 +75,8 @@ def as_table(frame: pd.DataFrame, schema: dict[str, pa.DataType]) -> pa.Table:
     return pa.Table.from_pandas(frame, pa.schema(schema), preserve_index=False).replace_schema_metadata()
 
 
-def _hashes(texts: pa.ChunkedArray) -> Array:
-    return np.asarray(pd.util.hash_array(texts.to_numpy(), categorize=False) >> np.uint64(1), dtype=np.int64)
+def _hashes(values: pa.ChunkedArray) -> Array:
+    return np.asarray(pd.util.hash_array(values.to_numpy(), categorize=False) >> np.uint64(1), dtype=np.int64)
 
 
 def send_by_id(stage: StageStore, name: str, table: pa.Table, ids: pa.ChunkedArray, count: int) -> Receipt:
@@ -95,8 +95,9 @@ def with_cells(photos: pa.Table, resolution: int) -> pa.Table:
 
 
 def _place_keys(photos: pa.Table) -> Array:
-    """In H3 order. The id's share lets a cell with millions of photos be split."""
-    keys: Array = (photos["cell"].to_numpy() & ~_SPARE_BITS) | (_hashes(photos["image_id"]) & _SPARE_BITS)
+    """In H3 order. The position's hash lets a cell with millions of photos be split, but never parts two copies."""
+    positions = pc.add(photos["lon"], pc.multiply(photos["lat"], 360))
+    keys: Array = (photos["cell"].to_numpy() & ~_SPARE_BITS) | (_hashes(positions) & _SPARE_BITS)
     return keys
 
 
@@ -124,12 +125,16 @@ def _send_to_areas(stage: StageStore, run: list[StoredFile], *, resolution: int,
     return Receipt(tables={"sent": [send_by_place(stage, stage.city.read_tables(run), resolution, bounds)]})
 
 
+def send_to_areas(tasks: Tasks, parts: Sequence[StoredFile], resolution: int, bounds: list[int]) -> list[StoredFile]:
+    sent = map_parts(tasks, "sorting by place", _send_to_areas, file_runs(parts), resolution=resolution, bounds=bounds)
+    return all_sent(sent)
+
+
 def split_by_place(tasks: Tasks, parts: Sequence[StoredFile], resolution: int) -> tuple[list[StoredFile], range]:
     """From parts by id: the files to receive from, and the areas."""
     areas = range(part_count(parts))
     bounds = place_bounds(tasks, parts, resolution, len(areas))
-    sent = map_parts(tasks, "sorting by place", _send_to_areas, file_runs(parts), resolution=resolution, bounds=bounds)
-    return all_sent(sent), areas
+    return send_to_areas(tasks, parts, resolution, bounds), areas
 
 
 def receive_area(stage: StageStore, sent: Sequence[StoredFile], area: int) -> pa.Table:

@@ -15,6 +15,7 @@ from garner_ray.stages.images import parts
 from garner_ray.stages.images.batches import BATCH_SCHEMA, MAY_PASS
 from garner_ray.stages.images.catalog import ROW_SCHEMA, reject
 from garner_ray.stages.images.ledger import LEDGER_SCHEMA, photos_of, read_ledger, send_ledger
+from garner_ray.stages.images.moves import moved_paths
 from garner_ray.stages.images.names import stems
 from garner_ray.stages.images.reading import Catalog, Source
 from garner_ray.stages.images.sources import LISTING_SCHEMA, MISSING, RAW
@@ -33,7 +34,10 @@ _SAME_PLACE_DEGREES = 0.001
 
 REJECT_SCHEMA = {"image_id": pa.string(), "reason": pa.string()}
 _LINE = {"line": pa.int64()}
-_PLACED = {"image_id": pa.string(), "lon": pa.float64(), "lat": pa.float64(), "pack": pa.int32(), "row": pa.int32()}
+_VECTOR = {"checksum": pa.string(), "pack": pa.int32(), "row": pa.int32()}
+_PLACED = {"image_id": pa.string(), "lon": pa.float64(), "lat": pa.float64(), **_VECTOR}
+_PLACED |= {"is_kept": pa.bool_(), "is_fresh": pa.bool_(), "may_be_copy": pa.bool_()}
+_DEPARTED = BATCH_SCHEMA | _VECTOR
 _SAMPLED_POSITIONS = 10_000
 
 
@@ -78,7 +82,7 @@ def _keep_vectors(photos: pd.DataFrame, encoded: pd.DataFrame) -> None:
     same_name = pairs["path"].isna() | (_names(pairs["path"]) == _names(pairs["path_then"]))
     kept = pairs[(pairs["path"] == pairs["path_then"]) | (same_name & (moved_by < _SAME_PLACE_DEGREES))]
     kept = kept.drop_duplicates("index", keep="last").set_index("index")
-    photos.loc[kept.index, _OUTCOME] = kept[_OUTCOME]
+    photos.loc[kept.index, [*_OUTCOME, "checksum"]] = kept[[*_OUTCOME, "checksum"]]
     photos["is_kept"] = photos.index.isin(kept.index)
 
 
@@ -103,6 +107,7 @@ def settle(
     Such a photo `is_unchecked` if its checksum may show that it was only moved. One whose file is gone `is_kept`.
     """
     ledger = ledger[ledger["is_fresh"] | ~ledger["reason"].isin(MAY_PASS)]
+    ledger = ledger.assign(path=moved_paths(ledger["path"], source))
     known, reviews = _outcomes(ledger), ledger[ledger["is_misread"].notna()]
     encoded = known[known["row"].notna() & keep_deleted]
     if source.kind == "ids" and source.folder:
@@ -115,7 +120,8 @@ def settle(
     photos = photos.sort_values("line", kind="stable").drop_duplicates(["image_id", "path", "lon", "lat"])
     reject(photos, photos["version"].isna(), MISSING)
 
-    outcomes = known[_SAME_FILE + _OUTCOME].drop_duplicates(_SAME_FILE).rename(columns={"reason": "outcome"})
+    outcomes = known[[*_SAME_FILE, *_OUTCOME, "checksum"]].drop_duplicates(_SAME_FILE)
+    outcomes = outcomes.rename(columns={"reason": "outcome"})
     photos = photos.merge(outcomes, how="left", on=_SAME_FILE)
     photos["reason"] = photos["reason"].fillna(photos.pop("outcome"))
     _keep_vectors(photos, encoded)
@@ -134,13 +140,18 @@ def settle(
 @dataclass(frozen=True)
 class Plan:
     tables: dict[str, list[StoredFile]]
-    """`unchecked`, `unreviewed` and `pending` photos, and once there are none: `placed`, `rejects` and `watched`."""
+    """`departed`, `unchecked`, `unreviewed` and `pending` photos.
+
+    Once no work is left, it also has `placed`, `rejects` and `watched`.
+    """
     counts: Counter[str]
     reasons: Counter[str]
     examples: dict[str, str]
     """For each reason, a photo that was rejected for it."""
     packs: dict[int, StoredFile]
     """The vector files in use, by the number that `placed` gives them."""
+    ledger: list[Receipt]
+    """All records, in the order of those numbers."""
 
     def refusal(self, source: Source) -> GarnerError | None:
         # Cameras write a RAW file beside each photo.
@@ -198,7 +209,15 @@ def _watched(photos: pd.DataFrame) -> pd.DataFrame:
     return photos[is_local | photos["reason"].isin(MAY_PASS)].sort_values("path")
 
 
-def _store_part(stage: StageStore, photos: pd.DataFrame, source: Source, at_once: int) -> dict[str, list[StoredFile]]:
+def _departed(ledger: pd.DataFrame, photos: pd.DataFrame) -> pd.DataFrame:
+    """The encoded photos whose id names no file now. They may have come back under another."""
+    present = photos.loc[photos["reason"].isna() & ~photos["is_kept"], "image_id"]
+    return ledger[ledger["row"].notna() & ledger["checksum"].notna() & ~ledger["image_id"].isin(present)]
+
+
+def _store_part(
+    stage: StageStore, photos: pd.DataFrame, ledger: pd.DataFrame, source: Source, at_once: int
+) -> dict[str, list[StoredFile]]:
     def stored(into: StageStore, name: str, rows: pd.DataFrame, schema: dict[str, Any], size: int = 0) -> None:
         pieces = parts.resized([parts.as_table(rows, schema)], size or max(1, len(rows)))
         tables[name] = [into.write_table(name, piece) for piece in pieces]
@@ -209,8 +228,11 @@ def _store_part(stage: StageStore, photos: pd.DataFrame, source: Source, at_once
     stored(stage.scratch, "unchecked", unread[unread["is_unchecked"]], BATCH_SCHEMA, at_once)
     stored(stage.scratch, "pending", unread[~unread["is_unchecked"]], BATCH_SCHEMA | _LINE)
     stored(stage.scratch, "unreviewed", usable[usable["is_unreviewed"]], BATCH_SCHEMA, at_once)
+    stored(stage.scratch, "departed", _departed(ledger, photos), _DEPARTED)
     if unread.empty:
-        stored(stage.scratch, "placed", usable, _PLACED)
+        # A table lists each of its photos on purpose. A bare folder's are whatever lies there, or once did.
+        may_be_copy = (usable["line"] < 0) | (source.kind == "exif")
+        stored(stage.scratch, "placed", usable.assign(may_be_copy=may_be_copy), _PLACED)
         stored(stage, "rejects", photos[photos["reason"].notna()].sort_values(list(REJECT_SCHEMA)), REJECT_SCHEMA)
         stored(stage, "watched", _watched(photos if source.kind == "paths" else photos[:0]), LISTING_SCHEMA)
     return tables
@@ -223,15 +245,10 @@ def _settle_part(
         return parts.as_frame(exchange.receive(stage.city, sent[name], part, pa.schema(schema)))
 
     rows, listing = received("rows", ROW_SCHEMA | _LINE), received("listing", LISTING_SCHEMA)
-    photos = settle(rows, listing, received("ledger", LEDGER_SCHEMA), source, keep_deleted=keep_deleted)
+    ledger = received("ledger", LEDGER_SCHEMA)
+    photos = settle(rows, listing, ledger, source, keep_deleted=keep_deleted)
     placed, rejects = photos[photos["reason"].isna() & photos["row"].notna()], photos[photos["reason"].notna()]
-    counts = {
-        "photos": len(photos),
-        "located": photos["lon"].count(),
-        "images": len(placed),
-        "encoded": placed["is_fresh"].sum(),
-        "kept": placed["is_kept"].sum(),
-    }
+    counts = {"photos": len(photos), "located": photos["lon"].count()}
     examples = rejects.drop_duplicates("reason")
     facts = {
         "reasons": rejects["reason"].value_counts().to_dict(),
@@ -241,7 +258,7 @@ def _settle_part(
         # As bits, since every part uses nearly every pack.
         "packs": hex(sum(1 << int(pack) for pack in placed["pack"].unique())),
     }
-    tables = _store_part(stage, photos, source, at_once)
+    tables = _store_part(stage, photos, ledger, source, at_once)
     return Receipt(tables=tables, counts={name: int(count) for name, count in counts.items()}, facts=facts)
 
 
@@ -292,4 +309,4 @@ class Planner:
             used |= int(part.facts["packs"], 16)
         packs = {number: record.file("vectors") for number, record in enumerate(ledger) if used >> number & 1}
         counts = Counter({name: int(count) for name, count in total.counts.items()})
-        return Plan(total.tables, counts, reasons, examples, packs)
+        return Plan(total.tables, counts, reasons, examples, packs, ledger)

@@ -71,6 +71,8 @@ class Source:
     folder: str | None = None
     """The folder that was listed to find the files, if one was."""
     tars: list[str] = field(default_factory=list)
+    earlier_folders: list[str] = field(default_factory=list)
+    """Where `folder` was before it was moved or copied."""
 
 
 @dataclass(frozen=True)

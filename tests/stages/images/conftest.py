@@ -10,9 +10,11 @@ from garner_ray.stages.images.batches import BATCH_SCHEMA, read_photo
 from garner_ray.stages.images.ledger import store_pack
 from garner_ray.store.city import CityStore
 from garner_ray.store.files import source_id
-from garner_ray.store.manifest import checksum
+from garner_ray.store.manifest import Manifest, checksum
 from garner_ray.store.receipts import Tasks, run_once
 from garner_ray.vision.pictures import BadPictureError
+
+_UNUSED_FIELDS = {"inputs": {}, "fingerprint": "", "finished_at": "", "seconds": 0, "tasks": {}, "libraries": {}}
 
 
 class Embedder:
@@ -47,6 +49,7 @@ class Embedder:
         settings = ImageSettings(source=str(source), **settings)
         inputs = {"source": source_id(str(source)), "encoder": "hash"}
         self.result = work.embed_svi(Tasks(self.city.stage("images")), settings, inputs, list(area), None)
+        self.city.stage("images").publish(Manifest(**dict(self.result), stage="images", **_UNUSED_FIELDS))
         self.images = {
             row["image_id"]: row for t in Images.of(self.result).with_vectors(self.city) for row in t.to_pylist()
         }
@@ -75,7 +78,7 @@ def embedder(monkeypatch):
     def new(store):
         made = Embedder(store)
         monkeypatch.setattr(work, "encode_photos", made.encode_photos)
-        for module in ("ledger", "parts", "plan", "precomputed", "reading", "work"):
+        for module in ("ledger", "moves", "parts", "plan", "precomputed", "reading", "work"):
             monkeypatch.setattr(f"garner_ray.stages.images.{module}.map_parts", made.map_parts)
         return made
 

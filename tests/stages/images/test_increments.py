@@ -1,8 +1,6 @@
 """A city whose photos change from run to run, split into many parts."""
 
-import json
 import shutil
-import tarfile
 from unittest.mock import patch
 
 import numpy as np
@@ -11,11 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from garner_ray.store import files
-from tests.made_up import write_csv, write_located_photo
-
-
-def place(number):
-    return {"lon": 24.9 + number / 100, "lat": 60.2 + number % 3 / 100}
+from tests.made_up import write_csv
+from tests.photo_sources import bare_folder, folder_of_tars, place, table_of_ids, table_of_paths
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -54,35 +49,6 @@ def test_any_edits_give_what_a_dictionary_gives_and_encode_nothing_twice(embed, 
         assert embed.result.counts["encoded"] == len(new)
         ever_encoded |= new
     assert len([name for name, _ in embed.calls if name == "_write_places"]) >= 3
-
-
-def table_of_paths(folder, numbers):
-    for number in numbers:
-        (folder / f"{number}.jpg").write_text(str(number))
-    everything = range(max(numbers) + 1)
-    return write_csv(folder / "photos.csv", [{"id": n, "path": f"{n}.jpg", **place(n)} for n in everything])
-
-
-def table_of_ids(folder, numbers):
-    for number in numbers:
-        (folder / f"{number}.jpg").write_text(str(number))
-    return write_csv(folder / "photos.csv", [{"id": n, **place(n)} for n in range(max(numbers) + 1)])
-
-
-def bare_folder(folder, numbers):
-    for number in numbers:
-        write_located_photo(folder / f"{number}.jpg", number)
-    return folder
-
-
-def folder_of_tars(folder, numbers):
-    for number in numbers:
-        (folder / "photo").write_text(str(number))
-        (folder / "place").write_text(json.dumps(place(number)))
-        with tarfile.open(folder / f"{number}.tar", "w") as tar:
-            tar.add(folder / "photo", f"{number}.jpg")
-            tar.add(folder / "place", f"{number}.json")
-    return folder
 
 
 @pytest.mark.parametrize("write", [table_of_paths, table_of_ids, bare_folder, folder_of_tars])

@@ -158,7 +158,9 @@ def test_photos_listed_from_s3_leave_the_city_up_to_date(garner, ray_session, ti
     assert (counts["reused"], counts["encoded"]) == (1, 1)
 
 
-def test_commands_that_only_read_never_look_at_a_source(garner, trained, town, tmp_path, monkeypatch):
+def test_reading_a_city_of_many_photos_looks_at_no_source(garner, trained, town, tmp_path, monkeypatch):
+    monkeypatch.setattr("garner_ray.results.staleness.MOST_PHOTOS_LOOKED_AT", 100)
+
     def guarded(function):
         def call(path, *arguments, **named):
             assert not str(path).startswith(str(town))
@@ -174,6 +176,7 @@ def test_commands_that_only_read_never_look_at_a_source(garner, trained, town, t
     garner("search", *where, "--road", road[0])
     garner("predict", *where, "--labels", tmp_path / "labels.csv", "--out", tmp_path / "values.csv")
     garner("report", *where, "--out", tmp_path / "report.html")
+    assert "not checked for changes (it has 120 photos)" in garner.log
     with pytest.raises(AssertionError):
         garner("status", *where)
 

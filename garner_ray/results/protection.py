@@ -1,0 +1,90 @@
+"""Keeps a command from writing over a source, a store's own file, or a file that is marked read-only."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from garner_ray.errors import GarnerError
+from garner_ray.pipeline import STAGES, config
+from garner_ray.stages.declaration import Setup
+from garner_ray.stages.images import IMAGES, PHOTO_ENDINGS, is_tar
+from garner_ray.store import files
+from garner_ray.store.city import CityStore, list_cities
+from garner_ray.store.ownership import is_own
+
+_ANY_WRITE_BIT = 0o222
+# A folder of photos may hold anything else too. Every file of any other source's folder is a part of it.
+_PHOTO_FOLDERS = ("--images", "--queries", "--photo")
+
+
+def same_file(one: str, other: str) -> bool:
+    """By whatever path, link or letter case they are named."""
+    if files.is_s3(one) or files.is_s3(other):
+        return one == other
+    with suppress(OSError, ValueError):
+        return Path(one).samefile(other)
+    return False
+
+
+def resolved(uri: str) -> str:
+    """With every link followed."""
+    return uri if files.is_s3(uri) else os.path.realpath(uri)
+
+
+def sources_of_store(store: str) -> Iterator[tuple[str, str]]:
+    """What each city's sources are, in words, and where: both those that it has chosen and those that it last read."""
+    for name in list_cities(store):
+        with suppress(GarnerError):  # A damaged city must not stop the work on another.
+            city = CityStore(store, name)
+            setup = Setup(city, config.resolve(config.remembered(city)))
+            for stage in STAGES:
+                chosen, manifest = setup.settings.of(stage), city.stage(stage.name).manifest()
+                if manifest:
+                    setup.results[stage.name] = stage.result.of(manifest)
+                found = [*chosen.files().items(), *(manifest.sources.items() if manifest else ())]
+                found += stage.sources(setup).items() if all(map(setup.has, stage.needs(setup))) else ()
+                for setting, uri in found:
+                    if uri and uri.startswith(("/", "s3://")):
+                        option = chosen.options().get(setting)
+                        yield f"{name}'s {option.flag if option and option.flag else setting}", uri
+
+
+def is_part_of(uri: str, what: str, source: str) -> bool:
+    """Whether the file `uri` is the source, one of its companions, or one of the files of its folder."""
+    if files.is_s3(uri) != files.is_s3(source):
+        return False
+    if not files.is_folder(source):
+        return any(same_file(uri, part) for part in files.companions(source))
+    if what.endswith(_PHOTO_FOLDERS) and not (uri.lower().endswith(PHOTO_ENDINGS) or is_tar(uri)):
+        return False
+    return resolved(uri).startswith(f"{resolved(source)}/") or uri.startswith(f"{source}/")
+
+
+def _listed_photos(city: CityStore) -> Iterator[tuple[str, str]]:
+    images = IMAGES.finished(city)
+    for shard in city.each_table(images.watched or [] if images else []):
+        yield from ((f"a photo of {city.name}", path) for path in shard["path"].to_pylist())
+
+
+def refuse_to_overwrite(option: str, out: str, store: str, read_now: Iterable[tuple[str, str]] = ()) -> None:
+    """`read_now` is the command's own sources, each with its option."""
+    if not files.info(out):
+        return
+    advice = f"Give {option} another file."
+    sources = [*read_now, *sources_of_store(store)]
+    if out.lower().endswith(PHOTO_ENDINGS):
+        sources += [photo for name in list_cities(store) for photo in _listed_photos(CityStore(store, name))]
+    for what, source in dict.fromkeys(sources):
+        if is_part_of(out, what, source):
+            raise GarnerError(f"{option} {out} would overwrite {what}, {source}. {advice}")
+    below_city = resolved(out).removeprefix(f"{resolved(store)}/").partition("/")[2]
+    if resolved(out).startswith(f"{resolved(store)}/") and is_own(below_city):
+        raise GarnerError(f"{option} {out} would overwrite one of the store's own files. {advice}")
+    if not files.is_s3(out) and not (Path(out).stat().st_mode & _ANY_WRITE_BIT and os.access(out, os.W_OK)):
+        raise GarnerError(f"{option} {out} is read-only. Make it writable, or give {option} another file.")
+
+
+def written_through(out: str) -> str:
+    """The file that a link points to, so that writing replaces that and leaves the link."""
+    return resolved(out) if not files.is_s3(out) and Path(out).is_symlink() else out

@@ -1,0 +1,45 @@
+"""Says when a command reads a result that `garner status` would call out of date."""
+
+import logging
+
+from garner_ray.errors import GarnerError, first_line
+from garner_ray.pipeline.freshness import State, stage_state, stages_for, why_outdated
+from garner_ray.stages.declaration import AnyStage, Setup
+from garner_ray.stages.images import IMAGES
+from garner_ray.store import files
+
+log = logging.getLogger(__name__)
+
+# Looking at each file takes about a second for so many, which is as long as a search may be kept waiting.
+MOST_PHOTOS_LOOKED_AT = 100_000
+
+
+def _first_change(last: AnyStage, setup: Setup) -> str | None:
+    states: dict[AnyStage, State] = {}
+    needed = {last}
+    for stage in reversed(stages := stages_for(last, setup)):
+        needed.update(stage.needs(setup) if stage in needed else ())
+    for stage in stages:
+        state = states[stage] = stage_state(stage, setup, states)
+        if stage in needed and state.name != "done":
+            return f"{stage.command} is {state.name}" + (f" ({state.why})" if state.why else "")
+    return None
+
+
+def warn_if_outdated(stage: AnyStage, setup: Setup) -> str | None:
+    """Logs and returns the reason, if the stage's result no longer follows from the city's settings and sources."""
+    city, images = setup.city, IMAGES.finished(setup.city)
+    why, unchecked = why_outdated(stage, Setup(city, setup.settings)), ""
+    if not why and images and images.watched and len(images) > MOST_PHOTOS_LOOKED_AT:
+        unchecked = f"it has {len(images):,} photos"
+    elif not why:
+        try:
+            with files.without_retries():
+                why = _first_change(stage, Setup(city, setup.settings))
+        except GarnerError as error:  # A finished result stays usable while its sources are out of reach.
+            unchecked = first_line(error)
+    if why:
+        log.warning(f"This is the last finished result, and it is out of date: {why}. Run: garner run {city.options()}")
+    elif unchecked:
+        log.warning(f"The city's sources were not checked for changes ({unchecked}). `garner status` checks them.")
+    return why
