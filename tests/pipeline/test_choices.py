@@ -38,6 +38,12 @@ def test_a_second_without_and_a_second_layer_add_to_the_first(garner, city, wher
     assert {"rails", "trams"} <= {name.partition(".")[0] for name in names}
 
 
+def test_a_whole_kind_can_be_withheld_after_one_of_its_columns(garner, city, where):
+    for name in ("curvature", "structure"):
+        garner("compute-inputs", *where, "--without", name)
+    assert not [name for name in table_of(city, "inputs").column_names if name.startswith("structure")]
+
+
 @pytest.mark.parametrize(
     ("name", "remembered", "words", "expected"),
     [

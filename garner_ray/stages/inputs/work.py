@@ -27,8 +27,11 @@ KINDS: dict[str, Callable[[Run], Computed]] = {
 
 def _without(run: Run, parts: list[Columns], kinds: list[str]) -> tuple[list[Columns], list[str]]:
     without, names = run.settings.of(INPUTS).without, [name for part in parts for name in part.names]
+    # A kind that is withheld whole is not computed, so the names within it that an earlier run accepted still stand.
+    last = run.tasks.stage.manifest()
+    accepted = last.inputs.get("without", []) if last and set(kinds) & set(without) else []
     for name in without:
-        if name not in kinds and not any(is_named(column, name) for column in names):
+        if name not in (*kinds, *accepted) and not any(is_named(column, name) for column in names):
             known = dict.fromkeys([*kinds, *(column.partition(".")[2].partition("=")[0] for column in names)])
             raise GarnerError(f"--without {name} names no input of {run.city.name}. {did_you_mean(name, known)}")
     gone = {column for column in names if any(is_named(column, name) for name in without)}

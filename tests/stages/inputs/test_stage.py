@@ -125,6 +125,7 @@ def test_any_input_can_be_withheld_by_name(inputs_of, tmp_path):
     gone = whole - set(inputs_of("--without", "lanes,position", "--without", "surroundings.shops"))
     assert gone == {name for name in whole if re.match(r"attributes.lanes|position|surroundings.shops_", name)}
     assert {"attributes.lanes", "attributes.lanes=2", "position.lon"} < gone
+    inputs_of("--set", "inputs.without=")
     assert {"attributes.highway=primary", "structure.main_roads_m_300m", "structure.betweenness_5min"} < whole - set(
         inputs_of("--without", "highway")
     )
