@@ -153,7 +153,8 @@ def leaks(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
 def for_city(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
     """Seattle's speeds from Manhattan's, from a few of its own, and from both."""
     city = _built(pipeline, store, "manhattan", data / "manhattan/roads.gpkg")
-    other = _built(pipeline, store, "seattle-by-manhattan", data / "seattle/city.osm.pbf", {"train.model": "manhattan"})
+    borrowed: Choices = {"train.model": "manhattan", "inputs.without": ["surroundings"]}
+    other = _built(pipeline, store, "seattle-by-manhattan", data / "seattle/city.osm.pbf", borrowed)
     source = _uber_speeds(city, data / "manhattan/uber_speeds.csv")["speed_kph"]
     roads = _uber_speeds(other, data / "seattle/uber_speeds.csv")
     truth = roads["speed_kph"]
