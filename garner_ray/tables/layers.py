@@ -79,7 +79,7 @@ def _choose_layer(path: Path, label: str, shape: Shape, layer: str | None, setti
         raise GarnerError(f"{label} has no layer {layer!r}. {did_you_mean(layer, layers)}")
     fitting = [name for name, (_, _, kind) in layers.items() if kind and (shape or "") in kind] or list(layers)
     if layer is None and (len(fitting) != 1 or len(layers) < len(found)):
-        fix = f"Choose one with --set {setting}=NAME." if setting else "Save the right one as a file of its own."
+        fix = f"Choose one with {setting}." if setting else "Save the right one as a file of its own."
         raise GarnerError(f"{label} has {len(fitting)} layers that could be meant: {', '.join(fitting)}. {fix}")
     source, name, _ = layers[layer or fitting[0]]
     is_text = source.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
@@ -176,7 +176,7 @@ def read_layer(
     bounds: Bounds | None = None,
     encoding: str | None = None,
 ) -> gpd.GeoDataFrame:
-    """`setting` is the name under which the user can choose among several layers.
+    """`setting` says how the user can choose among several layers.
 
     With `bounds`, in degrees, the result has every feature that meets them, in the file's order. It may have others
     too, or be empty.

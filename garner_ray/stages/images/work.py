@@ -51,14 +51,15 @@ def _without_copies(placed: pa.Table) -> pa.Table:
 def _write_places(stage: StageStore, area: int, *, sent: list[StoredFile], packs: list[int]) -> Receipt:
     """`packs` is the packs in use, in rising order. A pack's place in it is its `shard`."""
     placed = _without_copies(received := parts.receive_area(stage, sent, area))
-    counts = {"images": len(placed), "encoded": _count(placed["is_fresh"]), "kept": _count(placed["is_kept"])}
-    counts["copies"] = len(received) - _count(received["is_kept"]) - (counts["images"] - counts["kept"])
+    kept = _count(placed["is_kept"])
+    # A deleted file that is back under another name was renamed, and is no copy.
+    copies = len(received) - len(placed) - (_count(received["is_kept"]) - kept)
     shards = pa.array(np.searchsorted(packs, placed["pack"].to_numpy()), pa.int32())
     places = placed.append_column("shard", shards).select(["image_id", "lon", "lat", "cell", "shard", "row"])
     pieces = list(parts.resized([places], _PLACES_ROWS))
     return Receipt(
         tables={"places": [stage.write_table("places", piece) for piece in pieces]},
-        counts=counts,
+        counts={"images": len(placed), "encoded": _count(placed["is_fresh"]), "kept": kept, "copies": copies},
         facts={"cells": [[piece["cell"][0].as_py(), piece["cell"][-1].as_py()] for piece in pieces]},
     )
 

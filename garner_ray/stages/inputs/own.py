@@ -99,7 +99,8 @@ def _spread(shapes: Array, values: Array) -> Iterator[Batch]:
 
 
 def read_shapes(stage: StageStore, layer: Layer, *, source_id: str, roads: list[StoredFile]) -> Receipt:
-    bounds, setting = bounds_around(stage.city, roads), f"inputs.layers.{layer.name}.layer"
+    bounds = bounds_around(stage.city, roads)
+    setting = f'`{layer.name} = {{ file = "…", layer = "NAME" }}` under [inputs.layers] in a --config file'
     with files.local_copy(layer.file) as path:
         frame = read_layer(path, label=layer.file, shape=None, layer=layer.layer, setting=setting, bounds=bounds)
     frame = frame[frame.intersects(shapely.box(*bounds))] if bounds else frame[frame.geometry.notna()]

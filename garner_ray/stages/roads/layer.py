@@ -88,7 +88,7 @@ def read_graphml(path: Path, label: str, settings: RoadSettings) -> DirectedLine
 
 def read_road_layer(path: Path, label: str, settings: RoadSettings, area: shapely.Geometry | None) -> DirectedLines:
     which: dict[str, Any] = {"label": label, "shape": "LineString", "layer": settings.layer}
-    read = partial(read_layer, path, setting="roads.layer", encoding=settings.encoding, **which)
+    read = partial(read_layer, path, setting="--set roads.layer=NAME", encoding=settings.encoding, **which)
     frame = read(bounds=None if area is None else bounds_to_read(area))
     if area is not None and frame.empty:
         raise outside_error(label, area)
