@@ -39,6 +39,7 @@ def _report(prediction: "Prediction") -> Iterator[str]:
             rows.append([str(name), *by_gap.reindex(served.index, fill_value="")])
         shares = ", ".join(f"{name} {share:.0%}" for name, share in prediction.importance.items() if share >= 0.005)
         yield f"\n{markdown_table(rows)}"
+        yield "Each score includes a margin, since the unlabelled roads may be harder than the held-out ones."
         yield f"What mattered: {shares}." if shares else "Nothing clearly beat guessing the same for every road."
 
 

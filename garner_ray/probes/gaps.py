@@ -4,7 +4,7 @@ A road beside labelled ones is far easier to predict than one in a district with
 blend that was weighed and calibrated across the same gap: on held-out segments, ways, streets or districts.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -95,7 +95,8 @@ def find_gaps(evidence: Evidence, rows: Array, *, use_nearby: bool) -> dict[str,
     streets = labelled.ways if len(set(labelled.ways)) > 1 else labelled.segments
     distance_m, nowhere = KDTree(labelled.places).query(evidence.places)[0], np.zeros(len(evidence), dtype=bool)
     # The unlabelled end of a labelled district is far too.
-    is_far = ~np.isin(evidence.districts, districts) | (distance_m > _reach_m(labelled.places, streets))
+    reach_m = _reach_m(labelled.places, streets)
+    is_far = ~np.isin(evidence.districts, districts) | (distance_m > reach_m)
     is_far &= ~is_on_way
     is_far[rows] = False
     if len(set(districts)) > 1:
@@ -103,4 +104,10 @@ def find_gaps(evidence: Evidence, rows: Array, *, use_nearby: bool) -> dict[str,
     else:
         gaps = {"districts": Gap(streets, is_far, is_far, "the labels all lie in one district")}
     gaps |= _within_districts(evidence, rows, streets, ~is_far & ~is_on_way)
-    return gaps | ({"segments": Gap(labelled.segments, is_on_way, nowhere)} if is_on_way.any() else {})
+    gaps |= {"segments": Gap(labelled.segments, is_on_way, nowhere)} if is_on_way.any() else {}
+    if not (gaps["districts"].no_score_because and is_far.any()):
+        return gaps
+    # Just past the edge of a survey, a road has labels on one side only, where held-out ones had them all around.
+    is_at_edge = KDTree(evidence.places[is_far]).query(evidence.places)[0] < reach_m
+    is_at_edge[rows] = False
+    return {name: replace(gap, is_remote=gap.is_remote | (gap.is_asked & is_at_edge)) for name, gap in gaps.items()}
