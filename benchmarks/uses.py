@@ -20,7 +20,6 @@ from garner_ray.pipeline.running import Pipeline
 from garner_ray.printing import markdown_table
 from garner_ray.settings import Choices
 from garner_ray.stages.evaluate import EVALUATE
-from garner_ray.stages.images import PAPER_ENCODER
 from garner_ray.stages.train import TRAIN
 from garner_ray.store.city import CityStore
 
@@ -53,7 +52,7 @@ def _london(pipeline: Pipeline, store: str, data: Path, encoder: str) -> dict[st
 
 
 def search(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
-    encoders = (RESNET, "facebook/dinov2-small", SMALL_CLIP, PAPER_ENCODER)
+    encoders = (RESNET, "facebook/dinov2-small", SMALL_CLIP)
     found = {encoder: _london(pipeline, store, data, encoder) for encoder in encoders}
     return [["London", *found], *([name, *(one[name] for one in found.values())] for name in found[RESNET])]
 

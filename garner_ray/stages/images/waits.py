@@ -50,4 +50,5 @@ def in_words(summary: dict[str, Any]) -> str:
     shares = summary["waited_for"]
     causes = ", ".join(f"{shares[cause]:.0%} for {words}" for cause, words in CAUSES.items() if shares[cause] >= 0.005)
     waited = f"the encoders waited {sum(shares.values()):.0%} of the time"
-    return f"{summary['photos_per_s']:,.0f} photos a second; {waited}" + (f": {causes}" if causes else "")
+    speed = summary["photos_per_s"]
+    return f"{speed:,.{int(speed < 10)}f} photos a second; {waited}" + (f": {causes}" if causes else "")

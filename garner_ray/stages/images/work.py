@@ -99,8 +99,8 @@ def _result(tasks: Tasks, catalog: Catalog, plan: Plan) -> Receipt:
         result.facts |= {"listed_folder": source.folder} if source.folder else {}
     if kept := result.counts.get("kept"):
         log.info(f"{kept:,} photos are gone, and keep their vectors. --set images.keep_deleted=false drops them.")
-    last = tasks.stage.manifest()
-    if last and (fewer := last.counts["images"] - result.counts["reused"]) > 0:
+    last = tasks.stage.manifest()  # An evaluation's, which counts no images, when that encodes its queries.
+    if last and (fewer := last.counts.get("images", 0) - result.counts["reused"]) > 0:
         log.warning(
             f"{fewer:,} vectors of the last result are not in this one. They stay in the store, and are used again if "
             "their photos and their encoder are chosen again."
