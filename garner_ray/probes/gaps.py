@@ -105,9 +105,11 @@ def find_gaps(evidence: Evidence, rows: Array, *, use_nearby: bool) -> dict[str,
         gaps = {"districts": Gap(streets, is_far, is_far, "the labels all lie in one district")}
     gaps |= _within_districts(evidence, rows, streets, ~is_far & ~is_on_way)
     gaps |= {"segments": Gap(labelled.segments, is_on_way, nowhere)} if is_on_way.any() else {}
-    if not (gaps["districts"].no_score_because and is_far.any()):
+    is_survey_complete = (~is_far).sum() < 2 * len(rows)
+    if not (gaps["districts"].no_score_because and is_far.any() and is_survey_complete):
         return gaps
-    # Just past the edge of a survey, a road has labels on one side only, where held-out ones had them all around.
+    # Where most roads of one area have labels, many of the unlabelled ones near it lie just past its edge. They have
+    # labels on one side only, where held-out ones had them all around.
     is_at_edge = KDTree(evidence.places[is_far]).query(evidence.places)[0] < reach_m
     is_at_edge[rows] = False
     return {name: replace(gap, is_remote=gap.is_remote | (gap.is_asked & is_at_edge)) for name, gap in gaps.items()}

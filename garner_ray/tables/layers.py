@@ -231,7 +231,8 @@ def scan_layer(
 def in_degrees(frame: gpd.GeoDataFrame, label: str) -> gpd.GeoDataFrame:
     if not len(frame):
         raise GarnerError(f"{label} is empty: it has no rows. Check the filter or the query that made it.")
-    if frame.active_geometry_name not in frame or (frame.geometry.isna() | frame.geometry.is_empty).all():
+    has_no_geometry = isinstance(frame, gpd.GeoDataFrame) and frame.active_geometry_name not in frame
+    if has_no_geometry or (frame.geometry.isna() | frame.geometry.is_empty).all():
         raise GarnerError(f"{label} holds no coordinates: none of its rows has a geometry. Give each its shape.")
     if frame.crs is not None:
         try:

@@ -164,3 +164,13 @@ def test_labels_that_cannot_speak_for_the_other_districts_give_no_figure_there(g
     assert reason in result.no_score_because
     assert "districts" not in set(result.comparison["gap"])
     assert result.roads.query("gap == 'streets'")["upper"].notna().mean() > 0.9
+
+
+def test_nothing_is_claimed_just_past_the_edge_of_a_complete_survey():
+    city = PlainCity()
+    is_given = np.arange(len(city.vectors)) % 3020 < 500
+    roads = predicted(city, city.vectors[:, 0], is_given).roads.to_crs(3857)
+    far = roads.query("gap == 'districts'")
+    near = roads[~is_given & (roads["gap"] != "districts") & roads.intersects(far.union_all())]
+    assert len(near) > 0
+    assert near["upper"].isna().all()
