@@ -17,7 +17,7 @@ from benchmarks.timing import Result
 from cluster.local import LocalCluster, NodeGroup
 from garner_ray.arrays import Array
 
-GPUS, BUSY_S = 8, 240
+GPUS, BUSY_S = 8, 180
 # For each GPU: its photos a second with ViT-L/14, and the CPUs of a machine that helps the GPUs' own 16 to decode.
 # The V100's speed is a third of its peak arithmetic, and the RTX 4090's is from timm's tables.
 SETUPS = {"V100": (260, 8), "RTX 4090": (785, 32)}
