@@ -8,7 +8,7 @@ import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import pyarrow as pa
@@ -46,12 +46,6 @@ def is_reachable(uri: str) -> bool:
     """False too for a bucket that the project has left, and that now denies access."""
     with suppress(GarnerError), files.without_retries():
         return files.exists(uri)
-    return False
-
-
-def _is_same(one: str, other: str) -> bool:
-    with suppress(OSError):
-        return one == other or Path(one).samefile(other)
     return False
 
 
@@ -108,7 +102,8 @@ class Whereabouts:
             return path
         if not is_reachable(path):
             return other
-        if _is_same(path, other) or _is_same(anchor, self._here):  # Only the spelling differs, as through a link.
+        # Only the spelling may differ, as through a link.
+        if files.is_same(path, other) or files.is_same(anchor, self._here):
             return path
         return other if path.startswith(f"{anchor}/") or self._came_along(anchor) else path
 
@@ -153,7 +148,7 @@ class Whereabouts:
         if files.is_s3(self._here) and not lost:
             return self._here
         for anchor in dict.fromkeys(self._possible_anchors(paths)):
-            if _is_same(anchor, self._here) or not (found := self._counterparts(anchor)):
+            if files.is_same(anchor, self._here) or not (found := self._counterparts(anchor)):
                 continue
             if self._is_original(anchor):
                 return anchor

@@ -18,15 +18,6 @@ _ANY_WRITE_BIT = 0o222
 _PHOTO_FOLDERS = ("--images", "--queries", "--photo")
 
 
-def same_file(one: str, other: str) -> bool:
-    """By whatever path, link or letter case they are named."""
-    if files.is_s3(one) or files.is_s3(other):
-        return one == other
-    with suppress(OSError, ValueError):
-        return Path(one).samefile(other)
-    return False
-
-
 def resolved(uri: str) -> str:
     """With every link followed."""
     return uri if files.is_s3(uri) else os.path.realpath(uri)
@@ -55,7 +46,7 @@ def is_part_of(uri: str, what: str, source: str) -> bool:
     if files.is_s3(uri) != files.is_s3(source):
         return False
     if not files.is_folder(source):
-        return any(same_file(uri, part) for part in files.companions(source))
+        return any(files.is_same(uri, part) for part in files.companions(source))
     if what.endswith(_PHOTO_FOLDERS) and not (uri.lower().endswith(PHOTO_ENDINGS) or is_tar(uri)):
         return False
     return resolved(uri).startswith(f"{resolved(source)}/") or uri.startswith(f"{source}/")

@@ -228,9 +228,9 @@ class StageStore:
     def write_receipt(self, key: str, receipt: Receipt) -> None:
         self.city.write_json(f"{self.name}/receipts/{key}.json", receipt.model_dump())
 
-    def remove_own_files(self, folder: str = "") -> None:
-        """All that garner-ray wrote in this stage's folder, or in one below it."""
-        remove_own_files(self.city.uri(), f"{self.name}/{folder}".rstrip("/"))
+    def remove_own_files(self, folder: str) -> None:
+        """All that garner-ray wrote in a folder below this stage's."""
+        remove_own_files(self.city.uri(), f"{self.name}/{folder}")
 
     def remove_receipt(self, key: str) -> None:
         files.remove(self.city.uri(f"{self.name}/receipts/{key}.json"))

@@ -257,6 +257,13 @@ def exists(uri: str) -> bool:
     return bool(info(uri)) or is_folder(uri)
 
 
+def is_same(one: str, other: str) -> bool:
+    """Whether both name one file or folder, by whatever path, link or letter case."""
+    with suppress(OSError, ValueError):
+        return one == other or (not (is_s3(one) or is_s3(other)) and Path(one).samefile(other))
+    return False
+
+
 def subfolders(folder: str) -> list[str]:
     try:
         entries = _do(folder, lambda disk: disk.ls(folder, detail=True))

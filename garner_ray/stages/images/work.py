@@ -69,12 +69,12 @@ def write_index(tasks: Tasks, plan: Plan) -> Receipt:
     sent, areas = parts.split_by_place(tasks, plan.tables["placed"], HALO_RESOLUTION)
     written = map_parts(tasks, "indexing places", _write_places, areas, sent=sent, packs=list(plan.packs))
     rejects = plan.tables["rejects"] or [tasks.stage.write_table("rejects", pa.schema(REJECT_SCHEMA).empty_table())]
-    found = combine(written).counts
-    images, encoded = found["images"], found["encoded"]
+    index = combine(written)
+    images, encoded = index.counts["images"], index.counts["encoded"]
     counts = {"images": images, "rejected": plan.reasons.total(), "encoded": encoded, "reused": images - encoded}
     return Receipt(
-        tables={"vectors": list(plan.packs.values()), "places": combine(written).tables["places"], "rejects": rejects},
-        counts=counts | {name: found[name] for name in ("kept", "copies") if found[name]},
+        tables={"vectors": list(plan.packs.values()), "places": index.tables["places"], "rejects": rejects},
+        counts=counts | {name: index.counts[name] for name in ("kept", "copies") if index.counts[name]},
         facts={
             "reject_reasons": dict(plan.reasons.most_common()),
             "place_cells": [cells for area in written for cells in area.facts["cells"]],
