@@ -1,4 +1,4 @@
-"""A city's area, from a name, a box or a file."""
+"""Finds a city's area from a place name, a bounding box or a boundary file."""
 
 import json
 import logging
@@ -21,27 +21,27 @@ _STRUCTURES = ("building", "railway", "public_transport", "highway", "man_made",
 _SMALLEST_KM2 = 0.1
 
 
-def _is_a_place(found: dict[str, Any]) -> bool:
-    """A station's platform or a town hall often has the town's name."""
+def _is_area(found: dict[str, Any]) -> bool:
+    """Whether a geocoding result is an area, and not a platform or a town hall that shares the town's name."""
     if found["geometry"]["type"] not in _POLYGONS or (kind := found["properties"].get("category")) in _STRUCTURES:
         return False
     shape = shapely.geometry.shape(found["geometry"])
-    return (
-        kind in ("boundary", "place") or shape.area * 111**2 * math.cos(math.radians(shape.centroid.y)) > _SMALLEST_KM2
-    )
+    if kind in ("boundary", "place"):
+        return True
+    return bool(shape.area * 111**2 * math.cos(math.radians(shape.centroid.y)) > _SMALLEST_KM2)
 
 
 def _geocode(store: str, place: str) -> shapely.Geometry:
-    """Nominatim's first result that is a place with an area. Its usage policy asks for answers to be cached."""
+    """Return the outline of Nominatim's first result that is an area. Its usage policy asks us to cache answers."""
     from garner_ray.web import Client, Pace, expecting, service_url
 
     client = Client(service_url("nominatim", "https://nominatim.openstreetmap.org"), Pace(1))
     cached = f"{store}/{CACHE}/place-{fingerprint(place)}.geojson"
     with expecting("Nominatim"):
         found = json.loads(files.read(cached)) if files.info(cached) else None
-        if not (found and _is_a_place(found)):
+        if not (found and _is_area(found)):
             results = client.json(f"{client.base}/search", {"q": place, "format": "geojson", "polygon_geojson": 1})
-            found = next(filter(_is_a_place, results["features"]), None)
+            found = next(filter(_is_area, results["features"]), None)
             if found is None:
                 problem = "only as a point, a line or a building" if results["features"] else "by no such name"
                 raise GarnerError(

@@ -1,4 +1,4 @@
-"""From a road's tags and line to its attributes, and to X, the matrix that the model reads."""
+"""Parses a road's tags into typed attributes, and encodes those as X, the paper's attribute matrix."""
 
 import re
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _KPH_PER_UNIT = {"": 1.0, "km/h": 1.0, "kmh": 1.0, "kph": 1.0, "mph": 1.609344, 
 _NO_VALUE = ("", "nan", "null", "<na>")
 _NO = ("no", "false", "0", "0.0", "f", "n", "none")
 
-# Bins end between the usual limits, so that 30 km/h and 20 mph share one.
+# The bin edges lie between the usual limits, so that 30 km/h and 20 mph share a bin.
 _SPEED_BIN_ENDS_KPH = (25, 35, 45, 55, 65, 85, 105)
 _CATEGORIES: dict[str, tuple[object, ...]] = {
     "highway": (*HIGHWAY_CLASSES, "other"),
@@ -37,7 +37,7 @@ VOCABULARY = (*(f"{name}={value}" for name, values in _CATEGORIES.items() for va
 
 
 def split_values(text: str | None) -> list[str]:
-    """The values in `a;b`, in `a|b`, and in a list written as text: `['a', 'b']`."""
+    """Split a tag into its lower-case values. It may be written as `a;b`, `a|b` or `['a', 'b']`."""
     text = (text or "").strip().lower()
     separators = "[;|,]" if text.startswith("[") else "[;|]"
     values = (value.strip(" \t[]'\"") for value in re.split(separators, text))
@@ -60,19 +60,19 @@ def _speed_kph(value: str) -> float | None:
 
 
 def parse_maxspeed_kph(text: str | None) -> float | None:
-    """The mean of the distinct limits."""
+    """Return the mean of a tag's distinct speed limits, or None if none is readable."""
     speeds = {speed for value in split_values(text) if (speed := _speed_kph(value))}
     return round(fmean(speeds), 1) if speeds else None
 
 
 def parse_lanes(text: str | None) -> int | None:
-    """The largest count."""
+    """Return the largest plausible lane count in a tag, or None if it has none."""
     counts = [int(float(value)) for value in split_values(text) if re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)?", value)]
     return max((count for count in counts if 1 <= count <= MAX_LANES), default=None)
 
 
 def parse_flag(text: str | None) -> bool:
-    """For `bridge` and `tunnel`, whose values also name kinds: true if any part of the road is one."""
+    """Whether a `bridge` or `tunnel` tag holds for any part of the road. A kind, such as `viaduct`, means yes."""
     return any(value not in _NO for value in split_values(text))
 
 
@@ -82,7 +82,7 @@ def parse_junction(text: str | None) -> str | None:
 
 
 def parse_access(text: str | None) -> str | None:
-    """The most restrictive value, as `restricted`, `destination` or `open`."""
+    """Return an access tag's most restrictive value, as `restricted`, `destination` or `open`."""
     values = set(split_values(text)) - {"unknown"}
     open_values = {"yes", "permissive", "designated", "public"}
     if values - open_values - {"destination", "customers", "delivery"}:
@@ -101,6 +101,7 @@ def _category(name: str, value: object) -> object:
 
 
 def attribute_matrix(roads: pa.Table) -> Array:
+    """Return X: a row of one-hot attributes and log length for each road, in the order of `VOCABULARY`."""
     blocks = []
     for name, categories in _CATEGORIES.items():
         encoded = roads[name].combine_chunks().dictionary_encode(null_encoding="encode")
@@ -118,6 +119,7 @@ def _parse(column: pa.ChunkedArray, parser: Callable[[str | None], object], kind
 
 
 def describe_roads(raw: pa.Table) -> pa.Table:
+    """Parse the roads' text tags into typed columns, and add each road's length and H3 cell."""
     length_m, lon, lat = measure(road_lines(raw))
     lanes = _parse(raw["lanes"], parse_lanes, pa.int32())
     maxspeed_kph = _parse(raw["maxspeed"], parse_maxspeed_kph, pa.float64())

@@ -37,9 +37,9 @@ from garner_ray.web import (
 
 log = logging.getLogger(__name__)
 
-# An extract's outline is drawn by hand, and may shave a sliver off a border that it follows.
-_SLIVER = 0.001
-# Germany's outline has about 50, and Europe's thousands.
+# The share of an area that an extract may miss: its outline is drawn by hand, and only roughly follows borders.
+_UNCOVERED_SHARE = 0.001
+# An extract this large is a continent. Germany's outline covers about 50 square degrees, and Europe's thousands.
 _CONTINENT_SQUARE_DEGREES = 400
 
 
@@ -54,7 +54,7 @@ class Extract(NamedTuple):
 
 
 def _index(client: Client, store: str) -> Any:
-    """Asked for each time, since addresses move. The last one serves when there is no connection."""
+    """Download Geofabrik's index of extracts. Its URLs change, so the cached copy is used only when offline."""
     cached = f"{store}/{CACHE}/geofabrik-{checksum(client.base.encode())[:8]}.json"
     try:
         index = client.json(f"{client.base}/index-v1.json", attempts=3 if files.info(cached) else None)
@@ -67,8 +67,8 @@ def _index(client: Client, store: str) -> Any:
     return index
 
 
-def _touching(index: Any, area: shapely.Geometry) -> list[Extract]:
-    """The smallest first."""
+def _intersecting(index: Any, area: shapely.Geometry) -> list[Extract]:
+    """Return the extracts that intersect the area, smallest first."""
     found = []
     for feature in index["features"]:
         outline, facts = shapely.make_valid(shapely.geometry.shape(feature["geometry"])), feature["properties"]
@@ -77,19 +77,19 @@ def _touching(index: Any, area: shapely.Geometry) -> list[Extract]:
     return sorted(found, key=lambda extract: (extract.outline.area, extract.name))
 
 
-def _patchwork(extracts: list[Extract], area: shapely.Geometry) -> tuple[list[Extract], float]:
-    """Small extracts that together cover the area's land, and the share of the area that they leave out."""
+def _greedy_cover(extracts: list[Extract], area: shapely.Geometry) -> tuple[list[Extract], float]:
+    """Return small extracts that together cover the area's land, and the share of the area that they leave out."""
     chosen, left = list[Extract](), area
     for extract in extracts:
-        # Beyond its parts, a larger extract has only sea.
+        # An extract that contains a chosen one is its parent region, and adds only sea to its subregions.
         is_parent = any(extract.outline.intersection(part.outline).area > 0.9 * part.outline.area for part in chosen)
-        if not is_parent and extract.outline.intersection(left).area > _SLIVER * area.area:
+        if not is_parent and extract.outline.intersection(left).area > _UNCOVERED_SHARE * area.area:
             chosen.append(extract)
             left = left.difference(extract.outline)
     return chosen, left.area / area.area
 
 
-def _ask(client: Client, url: str, *arguments: Any, **options: Any) -> Any:
+def _send(client: Client, url: str, *arguments: Any, **options: Any) -> Any:
     try:
         return client.once(url, *arguments, **options)
     except RefusedError as error:
@@ -98,24 +98,26 @@ def _ask(client: Client, url: str, *arguments: Any, **options: Any) -> Any:
         raise
 
 
-def _choose(client: Client, store: str, area: shapely.Geometry, largest_gb: float) -> list[Extract]:
+def _choose_extracts(client: Client, store: str, area: shapely.Geometry, largest_gb: float) -> list[Extract]:
+    """Choose the extracts to download for the area: one that covers it all, or else several smaller ones."""
+
     @cache
     def size_gb(extract: Extract) -> float:
         if files.info(f"{store}/{extract.path}"):
             return 0
-        headers = client.retrying(extract.url, lambda: _ask(client, extract.url, lambda r: r.headers, method="HEAD"))
+        headers = client.retrying(extract.url, lambda: _send(client, extract.url, lambda r: r.headers, method="HEAD"))
         return int(headers.get("Content-Length", 0)) / 1e9
 
     with expecting("Geofabrik"):
-        extracts = _touching(_index(client, store), area)
-    chosen, left_out = _patchwork(extracts, area)
+        extracts = _intersecting(_index(client, store), area)
+    chosen, left_out = _greedy_cover(extracts, area)
     if not chosen:
         raise GarnerError(
             f"No OSM extract covers the area {shapely.bounds(area).round(4).tolist()}. Check that it is given as "
             "west, south, east, north; or give a map file with --roads."
         )
-    whole = next((one for one in extracts if area.difference(one.outline).area <= _SLIVER * area.area), None)
-    is_better = whole and (left_out > _SLIVER or whole.outline.area < sum(one.outline.area for one in chosen))
+    whole = next((one for one in extracts if area.difference(one.outline).area <= _UNCOVERED_SHARE * area.area), None)
+    is_better = whole and (left_out > _UNCOVERED_SHARE or whole.outline.area < sum(one.outline.area for one in chosen))
     if whole and is_better and whole.outline.area < _CONTINENT_SQUARE_DEGREES and size_gb(whole) <= largest_gb:
         return [whole]
     names = " and ".join(extract.name for extract in chosen)
@@ -124,13 +126,13 @@ def _choose(client: Client, store: str, area: shapely.Geometry, largest_gb: floa
             f"The area needs {total_gb:.3g} GB of OSM extracts: {names}. Narrow it, give a map file with --roads, or "
             f"allow that with --set roads.largest_download_gb={int(total_gb) + 1}."
         )
-    if left_out > _SLIVER:
+    if left_out > _UNCOVERED_SHARE:
         log.warning(f"{left_out:.0%} of the area lies outside {names}, and is taken to be sea")
     return chosen
 
 
-def _download_rest(client: Client, url: str, partial: Path) -> str:
-    """Goes on from the end of `partial`, if the server still has that version. Gives the address that answered."""
+def _resume_download(client: Client, url: str, partial: Path) -> str:
+    """Resume a download into `partial`, or restart it if the file has changed. Return the URL after redirects."""
     version = partial.with_suffix(".version")
     have = partial.stat().st_size if version.exists() else 0
     headers = {"Range": f"bytes={have}-", "If-Range": version.read_text()} if have and version.read_text() else {}
@@ -148,7 +150,7 @@ def _download_rest(client: Client, url: str, partial: Path) -> str:
         return response.url
 
     try:
-        return str(_ask(client, url, append, headers=headers | {"Accept-Encoding": "identity"}))
+        return str(_send(client, url, append, headers=headers | {"Accept-Encoding": "identity"}))
     except RefusedError as error:
         if error.status != 416:
             raise
@@ -157,18 +159,18 @@ def _download_rest(client: Client, url: str, partial: Path) -> str:
 
 
 def _download(client: Client, url: str, partial: Path) -> str:
-    """A large extract takes longer than a request may, so every real gain renews the patience."""
+    """Download a URL into `partial`. A large file outlasts the retry deadline, so progress resets that deadline."""
     partial.touch()
     while True:
         had = partial.stat().st_size
         try:
-            return client.retrying(url, lambda: _download_rest(client, url, partial))
+            return client.retrying(url, lambda: _resume_download(client, url, partial))
         except UnreachableError:
             if partial.stat().st_size < had + (1 << 16):
                 raise
 
 
-def _check(client: Client, url: str, partial: Path) -> None:
+def _verify_download(client: Client, url: str, partial: Path) -> None:
     with partial.open("rb") as file:
         is_whole = b"OSMHeader" in file.read(32)
         file.seek(0)
@@ -188,7 +190,7 @@ def _check(client: Client, url: str, partial: Path) -> None:
 def _fetch(client: Client, store: str, extract: Extract) -> None:
     if files.info(target := f"{store}/{extract.path}"):
         return
-    # S3 cannot append, so the part waits on this machine's disk.
+    # S3 cannot append to an object, so the partial download is kept on this machine's disk.
     folder = platformdirs.user_cache_path("garner-ray") if files.is_s3(store) else Path(store, CACHE)
     partial = folder / f"{checksum(extract.url.encode())}.partial"
     try:
@@ -196,8 +198,8 @@ def _fetch(client: Client, store: str, extract: Extract) -> None:
         with filelock.FileLock(partial.with_suffix(".lock")):
             if not files.info(target):
                 log.info(f"Downloading the OSM extract {extract.name!r} from {origin(extract.url)}")
-                # `-latest` leads to a dated file, and only the checksum beside that is sure to be of the same day.
-                _check(client, _download(client, extract.url, partial), partial)
+                # A `-latest` URL redirects to a dated file. Only that file's own checksum is sure to match it.
+                _verify_download(client, _download(client, extract.url, partial), partial)
                 files.move_in(partial, target)
                 partial.with_suffix(".version").unlink()
     except OSError as error:
@@ -207,8 +209,8 @@ def _fetch(client: Client, store: str, extract: Extract) -> None:
         ) from None
 
 
-def _join(store: str, extracts: list[Extract], area: shapely.Geometry) -> str:
-    """Each is cropped first, since joining holds them in memory."""
+def _merge_extracts(store: str, extracts: list[Extract], area: shapely.Geometry) -> str:
+    """Merge extracts into one file, and return its path. Merging holds them in memory, so each is cropped first."""
     bounds = bounds_to_read(area)
     path = f"{CACHE}/joined-{fingerprint([extract.path for extract in extracts], bounds)}.osm.pbf"
     if not files.info(f"{store}/{path}"):
@@ -224,9 +226,9 @@ def _join(store: str, extracts: list[Extract], area: shapely.Geometry) -> str:
 
 
 def fetch_extract(store: str, area: shapely.Geometry, largest_gb: float) -> str:
-    """Its path below the store."""
+    """Download an OSM extract for the area, unless it is cached, and return its path relative to the store."""
     client = Client(service_url("geofabrik", "https://download.geofabrik.de"), Pace(10))
-    extracts = _choose(client, store, area, largest_gb)
+    extracts = _choose_extracts(client, store, area, largest_gb)
     for extract in extracts:
         _fetch(client, store, extract)
-    return extracts[0].path if len(extracts) == 1 else _join(store, extracts, area)
+    return extracts[0].path if len(extracts) == 1 else _merge_extracts(store, extracts, area)

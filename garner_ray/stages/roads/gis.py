@@ -14,19 +14,19 @@ from garner_ray.arrays import Array, vector_column
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.geo.nearby import in_space
 from garner_ray.stages.roads import RoadSettings, publishers
-from garner_ray.stages.roads.kept import kept_columns
+from garner_ray.stages.roads.field_mapping import FieldMapping, normalise_name, texts, with_normalised_names
 from garner_ray.stages.roads.lines import OWN_PREFIX, TAGS, DirectedLines, end_points, position_keys
-from garner_ray.stages.roads.mapping import Mapping, plain_name, texts, with_plain_names
+from garner_ray.stages.roads.passthrough import passthrough_columns
 from garner_ray.stages.roads.repair import repair
 
-# The lines that share a junction id end at most this far apart, at all but this share of the junctions.
+# Ids count as junction ids if the lines that share one end within this distance, at all but this share of the ids.
 _JUNCTION_M, _STRAY_SHARE = 30, 0.1
-# pgRouting closes a direction with a cost below 0, and osm2po with this one.
+# pgRouting marks a closed direction with a negative cost, and osm2po with this cost.
 _CLOSED_COST = 1_000_000
 
 
 def split_lines(features: gpd.GeoDataFrame) -> tuple[pd.DataFrame, Array, Array]:
-    """A row of attributes for each line, the lines, and the number of the feature that each comes from."""
+    """Split features into single lines. Return each line's attributes, its geometry and its feature's row number."""
     shapes = shapely.force_2d(np.array(features.geometry.values))
     several = (shapely.get_type_id(shapes) == shapely.GeometryType.MULTILINESTRING) & (
         shapely.get_num_geometries(shapes) > 1
@@ -34,21 +34,21 @@ def split_lines(features: gpd.GeoDataFrame) -> tuple[pd.DataFrame, Array, Array]
     shapes[several] = shapely.line_merge(shapes[several], directed=True)
     lines, rows = shapely.get_parts(shapes, return_index=True)
     is_line = (shapely.get_type_id(lines) == shapely.GeometryType.LINESTRING) & ~shapely.is_empty(lines)
-    return with_plain_names(features).iloc[rows[is_line]], lines[is_line], rows[is_line]
+    return with_normalised_names(features).iloc[rows[is_line]], lines[is_line], rows[is_line]
 
 
 def _numbers(values: Array) -> Array:
     return np.asarray(pd.to_numeric(pd.Series(values), errors="coerce").fillna(0))
 
 
-def _tags(frame: pd.DataFrame, mapping: Mapping) -> dict[str, Array]:
+def _tags(frame: pd.DataFrame, mapping: FieldMapping) -> dict[str, Array]:
     tags = {tag: mapping.values(frame, tag) for tag in TAGS}
     tags["junction"] = np.where(mapping.values(frame, "roundabout") == "yes", "roundabout", tags["junction"])
     return tags
 
 
-def _directions(frame: pd.DataFrame, mapping: Mapping, junction: Array) -> Array:
-    """1 along the line only, -1 against it only, 0 both ways."""
+def _directions(frame: pd.DataFrame, mapping: FieldMapping, junction: Array) -> Array:
+    """Return each line's direction of travel: 1 along the line only, -1 against it only, 0 both ways."""
     if "oneway" not in mapping.columns and {"cost", "reverse_cost"} <= set(frame):
         along, against = (_numbers(texts(frame[name])) for name in ("cost", "reverse_cost"))
         return np.subtract(*((cost >= 0) & (cost < _CLOSED_COST) for cost in (along, against)), dtype=int)
@@ -58,7 +58,7 @@ def _directions(frame: pd.DataFrame, mapping: Mapping, junction: Array) -> Array
 
 
 def _speeds(
-    frame: pd.DataFrame, mapping: Mapping, unit: str | None, rows: Array, is_against: Array
+    frame: pd.DataFrame, mapping: FieldMapping, unit: str | None, rows: Array, is_against: Array
 ) -> list[str | None]:
     column, speeds = mapping.columns.get("maxspeed", ""), mapping.values(frame, "maxspeed")[rows]
     if (other := publishers.BACKWARD_SPEEDS.get(column)) in frame:
@@ -68,47 +68,47 @@ def _speeds(
     return [None if text == "0" else text + suffix if text and text[-1].isdigit() else text for text in speeds]
 
 
-def _are_places(u: Array, v: Array, lines: Array) -> bool:
-    """Whether each id stands for one junction. Cross streets' names, or house numbers, do not."""
+def _are_junction_ids(u: Array, v: Array, lines: Array) -> bool:
+    """Whether the ids in `u` and `v` each stand for one location. Cross streets' names or house numbers do not."""
     ids = pd.factorize(np.concatenate([u, v]))[0]
     ends = np.tile(np.stack([in_space(points) for points in end_points(lines)], axis=1), (2, 1, 1))
-    # A line may run either way between its ids, so either end of an id's first line may be its place.
+    # A line may run either way between its ids, so an id may lie at either end of the first line that has it.
     gaps_m = np.linalg.norm(ends[np.unique(ids, return_index=True)[1][ids]][:, :, None] - ends[:, None], axis=3)
     is_stray = pd.DataFrame(gaps_m.min(axis=2)).groupby(ids).max().min(axis=1) > _JUNCTION_M
     return bool(is_stray.sum() <= _STRAY_SHARE * (np.bincount(ids) > 1).sum())
 
 
-def _junction_ids(frame: pd.DataFrame, lines: Array, mapping: Mapping, *, are_trusted: bool) -> Array | None:
-    """`[lines, 2]`."""
+def _junction_ids(frame: pd.DataFrame, lines: Array, mapping: FieldMapping, *, are_trusted: bool) -> Array | None:
+    """Return the junction ids of each line's ends, `[lines, 2]`, or None if the file has no usable ones."""
     if "from" not in mapping.columns:
         return None
     kind = np.int64 if mapping.junctions_are_numbers else object
     u, v = (texts(frame[mapping.columns[end]]).astype(kind) for end in ("from", "to"))
-    if are_trusted or _are_places(u, v, lines):
+    if are_trusted or _are_junction_ids(u, v, lines):
         return np.column_stack([u, v])
     names = " and ".join(mapping.columns.pop(end) for end in ("from", "to"))
     mapping.hints.append(f"{names} are not junction ids, since one value lies at several places")
     return None
 
 
-def _courses(lines: Array) -> list[bytes]:
-    """Equal for lines through the same points in the same order, to about a centimetre."""
+def _line_keys(lines: Array) -> list[bytes]:
+    """Return a key for each line, equal for lines through the same points in the same order, to about a centimetre."""
     points, owners = shapely.get_coordinates(lines, return_index=True)
     keys = position_keys(points)
     is_new = (np.diff(keys, prepend=-1) != 0) | (np.diff(owners, prepend=-1) != 0)
     return [part.tobytes() for part in np.split(keys[is_new], np.flatnonzero(np.diff(owners[is_new])) + 1)]
 
 
-def _each_once(lines: Array, direction: Array, ids: Array | None) -> tuple[Array, Array]:
-    """The line of each directed road, and whether it runs against it. A file may hold both directions already."""
+def _distinct_roads(lines: Array, direction: Array, ids: Array | None) -> tuple[Array, Array]:
+    """Return each distinct directed road's line number, and whether the road runs against that line."""
     along, against = np.flatnonzero(direction >= 0), np.flatnonzero(direction < 0)
     taken = np.concatenate([along, against, np.flatnonzero(direction == 0)])
     is_against = np.arange(len(taken)) >= len(along)
-    roads = pd.DataFrame({"course": _courses(np.where(is_against, shapely.reverse(lines[taken]), lines[taken]))})
+    roads = pd.DataFrame({"key": _line_keys(np.where(is_against, shapely.reverse(lines[taken]), lines[taken]))})
     if ids is not None:
         roads[["one", "other"]] = np.sort(ids[taken].astype(str), axis=1)
-    # A line out and back is its own reverse, and is still two roads.
-    roads["is_own_reverse"] = is_against & (roads["course"] == np.array(_courses(lines), dtype=object)[taken])
+    # A line that goes out and back is its own reverse, and is still two roads.
+    roads["is_own_reverse"] = is_against & (roads["key"] == np.array(_line_keys(lines), dtype=object)[taken])
     is_first = ~roads.duplicated().to_numpy()
     return taken[is_first], is_against[is_first]
 
@@ -123,17 +123,22 @@ def _way_ids(values: Iterable[str | None]) -> pa.Array:
     return pa.array(ids, pa.list_(pa.int64()))
 
 
-def _own_columns(frame: pd.DataFrame, names: Iterable[str], label: str) -> dict[str, pa.Array]:
+def _model_columns(frame: pd.DataFrame, names: Iterable[str], label: str) -> dict[str, pa.Array]:
     for name in names:
-        if plain_name(name) not in frame:
-            raise GarnerError(f"{label} has no column {name!r}. {did_you_mean(plain_name(name), frame.columns)}")
-    return {OWN_PREFIX + name: pa.array(texts(frame[plain_name(name)]), pa.string()) for name in names}
+        if normalise_name(name) not in frame:
+            raise GarnerError(f"{label} has no column {name!r}. {did_you_mean(normalise_name(name), frame.columns)}")
+    return {OWN_PREFIX + name: pa.array(texts(frame[normalise_name(name)]), pa.string()) for name in names}
 
 
 def read_gis(
-    features: gpd.GeoDataFrame, mapping: Mapping, settings: RoadSettings, *, label: str, is_directed: bool | None = None
+    features: gpd.GeoDataFrame,
+    mapping: FieldMapping,
+    settings: RoadSettings,
+    *,
+    label: str,
+    is_directed: bool | None = None,
 ) -> DirectedLines:
-    """`is_directed` is given for a graph, which knows its own junctions. If true, each row is one road."""
+    """Turn line features into directed roads. Pass `is_directed` only for a graph: if true, each row is one road."""
     frame, lines, feature = split_lines(features)
     if not len(lines):
         raise GarnerError(f"{label} holds no roads: none of its {len(features):,} features is a line.")
@@ -142,11 +147,11 @@ def read_gis(
         lines = np.where(texts(frame["dir_flag"]) == "-1", shapely.reverse(lines), lines)
     tags, is_walked = _tags(frame, mapping), settings.network == "walk"
     direction = _directions(frame, mapping, tags["junction"]) * (not is_walked)  # One-way rules do not bind walkers.
-    is_as_given = mapping.is_ours or bool(is_directed and not is_walked)
-    are_trusted = mapping.is_ours or is_directed is not None or "from" in dict(settings.fields)
+    is_as_given = mapping.is_export or bool(is_directed and not is_walked)
+    are_trusted = mapping.is_export or is_directed is not None or "from" in dict(settings.fields)
     ids, end_levels = _junction_ids(frame, lines, mapping, are_trusted=are_trusted), _end_levels(frame)
 
-    is_point = np.array([len(course) == 8 for course in _courses(lines)]) & (not is_as_given)
+    is_point = np.array([len(key) == 8 for key in _line_keys(lines)]) & (not is_as_given)
     rows = np.flatnonzero(~is_point | (ids is not None and ids[:, 0] != ids[:, 1]))
     if not len(rows):
         raise GarnerError(f"{label} holds no roads: none of its lines has any length.")
@@ -160,23 +165,23 @@ def read_gis(
         raise GarnerError(f"{label} says itself where its lines meet. To go by geometry, add --road-field from=,to=")
     taken, is_against = np.arange(len(lines)), np.zeros(len(lines), dtype=bool)
     if not is_as_given:
-        taken, is_against = _each_once(lines, direction[rows], None if ids is None else ids[rows])
+        taken, is_against = _distinct_roads(lines, direction[rows], None if ids is None else ids[rows])
         counts["repeated_lines"] = len(lines) - len(np.unique(taken))
     lines, rows = np.where(is_against, shapely.reverse(lines[taken]), lines[taken]), rows[taken]
 
     columns = {tag: pa.array(values, pa.string()) for tag, values in tags.items()}
     columns["osm_way_ids"] = _way_ids(mapping.values(frame, "osm_id"))
-    columns |= _own_columns(frame, settings.columns, label)
+    columns |= _model_columns(frame, settings.columns, label)
     used = [column for name, column in mapping.columns.items() if name != "level" and column in (name, "osmid", *TAGS)]
     used += [mapping.columns.get(end, "") for end in ("from", "to")] + ["u", "v"] * (ids is not None)
-    columns |= kept_columns(pd.DataFrame(features).iloc[feature], used, is_ours=mapping.is_ours)
-    if mapping.is_ours and "attributes" in frame:
+    columns |= passthrough_columns(pd.DataFrame(features).iloc[feature], used, is_export=mapping.is_export)
+    if mapping.is_export and "attributes" in frame:
         columns["attributes"] = vector_column(np.stack(frame["attributes"]))
     columns = {name: column.take(rows) for name, column in columns.items()}
     columns["maxspeed"] = pa.array(_speeds(frame, mapping, settings.speed_unit, rows, is_against), pa.string())
     is_one_way = direction[rows] != 0
-    if mapping.is_gmns:  # Every row is directed, so a one-way street is one that has no row back.
-        is_one_way = ~pd.Series(_courses(shapely.reverse(lines))).isin(_courses(lines)).to_numpy()
+    if mapping.is_gmns:  # Every GMNS row is directed, so a street is one-way if no row runs the other way.
+        is_one_way = ~pd.Series(_line_keys(shapely.reverse(lines))).isin(_line_keys(lines)).to_numpy()
 
     def in_travel_order(pairs: Array | None) -> Array | None:
         return None if pairs is None else np.where(is_against[:, None], pairs[rows, ::-1], pairs[rows])
@@ -188,7 +193,7 @@ def read_gis(
         v=None if ends is None else ends[:, 1].copy(),
         columns=pa.table(columns | {"oneway": pa.array(is_one_way)}),
         counts={"features_without_a_line": 0} | +counts,
-        ids=pa.array(texts(frame["road_id"])[rows], pa.string()) if mapping.is_ours else None,
+        ids=pa.array(texts(frame["road_id"])[rows], pa.string()) if mapping.is_export else None,
         end_levels=in_travel_order(end_levels),
-        notes=[*features.attrs.get("notes", ()), *mapping.described(features.columns)],
+        notes=[*features.attrs.get("notes", ()), *mapping.describe(features.columns)],
     )

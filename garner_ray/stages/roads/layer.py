@@ -1,4 +1,4 @@
-"""Reads a GraphML file or a GIS layer, and hands its lines to the reader for their kind."""
+"""Opens a GraphML file or a GIS layer, and passes its lines to the GIS reader or the Overture reader."""
 
 import ast
 import warnings
@@ -13,15 +13,18 @@ import numpy as np
 import pandas as pd
 import shapely
 from pyproj.exceptions import CRSError
+from shapely.errors import ShapelyError
 
 from garner_ray.errors import GarnerError, first_line
 from garner_ray.stages.roads import RoadSettings
+from garner_ray.stages.roads.field_mapping import FieldDetector, normalise_name
 from garner_ray.stages.roads.gis import read_gis, split_lines
 from garner_ray.stages.roads.lines import DirectedLines, bounds_to_read, outside_error
-from garner_ray.stages.roads.mapping import Survey, plain_name
 from garner_ray.stages.roads.overture import is_overture, read_overture
 from garner_ray.tables.formats import refuse_huge_document
 from garner_ray.tables.layers import in_degrees, read_layer, scan_layer
+
+_GRAPHML_ERRORS = (ParseError, nx.NetworkXError, ShapelyError, CRSError, SyntaxError, ValueError, KeyError)
 
 
 def _edges(graph: nx.MultiGraph, label: str) -> gpd.GeoDataFrame:
@@ -43,52 +46,45 @@ def _edges(graph: nx.MultiGraph, label: str) -> gpd.GeoDataFrame:
     to_u, to_v = np.linalg.norm(ends - shapely.get_coordinates(shapely.get_point(lines, 0))[:, None], axis=2).T
     lines = np.where(to_v < to_u, shapely.reverse(lines), lines)
     attributes = frame.drop(columns=["geometry", "from", "to"], errors="ignore")
-    # Early versions of OSMnx wrote the CRS as `{'init': 'epsg:4326'}`.
+    # Files from early versions of OSMnx give the CRS as `{'init': 'epsg:4326'}`.
     crs = graph.graph.get("crs")
     return gpd.GeoDataFrame(attributes, geometry=lines, crs=ast.literal_eval(crs) if str(crs)[:2] == "{'" else crs)
 
 
 def _read_graph(path: Path, label: str) -> tuple[gpd.GeoDataFrame, bool]:
-    """The edges in WGS 84, and whether they are directed."""
+    """Return a GraphML file's edges in WGS 84, and whether they are directed."""
     refuse_huge_document(path, label, "a GeoPackage")
     try:
         with path.open("rb") as file:
             graph = nx.read_graphml(file, force_multigraph=True)
         if not graph.number_of_edges():
             raise GarnerError(f"{label} holds no roads: its graph has no edges.")
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Of the old forms of a CRS.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # pyproj warns of old CRS syntax.
             return in_degrees(_edges(graph, label), label), graph.is_directed()
     except RecursionError:
         raise GarnerError(f"{label} is nested too deeply. Save it as one flat graph.") from None
-    except (
-        ParseError,
-        nx.NetworkXError,
-        shapely.errors.ShapelyError,
-        CRSError,
-        SyntaxError,
-        ValueError,
-        KeyError,
-    ) as error:
+    except _GRAPHML_ERRORS as error:
         raise GarnerError(f"{label} is not whole GraphML ({first_line(error)}). Save it again.") from None
 
 
-def _surveyed(features: gpd.GeoDataFrame, settings: RoadSettings, label: str) -> Survey:
+def _detector(features: gpd.GeoDataFrame, settings: RoadSettings, label: str) -> FieldDetector:
     if settings.network == "bike":
         settings.refuse_unless_default(("network",), f"{label} is not from OSM or Overture, and is taken whole")
     frame, _, rows = split_lines(features)
-    survey = Survey(frame, settings, label)
-    survey.add(frame, rows)
-    return survey
+    detector = FieldDetector(frame, settings, label)
+    detector.add(frame, rows)
+    return detector
 
 
 def read_graphml(path: Path, label: str, settings: RoadSettings) -> DirectedLines:
     frame, is_directed = _read_graph(path, label)
-    return read_gis(frame, _surveyed(frame, settings, label).mapping(), settings, label=label, is_directed=is_directed)
+    return read_gis(frame, _detector(frame, settings, label).mapping(), settings, label=label, is_directed=is_directed)
 
 
 def read_road_layer(path: Path, label: str, settings: RoadSettings, area: shapely.Geometry | None) -> DirectedLines:
-    which: dict[str, Any] = {"label": label, "shape": "LineString", "layer": settings.layer}
-    read = partial(read_layer, path, setting="--set roads.layer=NAME", encoding=settings.encoding, **which)
+    """Read the roads in and around `area` from a GIS layer, which may hold Overture segments."""
+    layer_options: dict[str, Any] = {"label": label, "shape": "LineString", "layer": settings.layer}
+    read = partial(read_layer, path, setting="--set roads.layer=NAME", encoding=settings.encoding, **layer_options)
     frame = read(bounds=None if area is None else bounds_to_read(area))
     if area is not None and frame.empty:
         raise outside_error(label, area)
@@ -98,14 +94,14 @@ def read_road_layer(path: Path, label: str, settings: RoadSettings, area: shapel
     if area is not None:
         if (inside := frame.geometry[frame.intersects(area)]).empty:
             raise outside_error(label, area)
-        # A road's id counts the other roads between its two junctions, so they are needed however far off those lie.
+        # A road's id depends on the other roads between its two junctions, so read as far as those junctions lie.
         reach = shapely.box(*inside.total_bounds)
         if not shapely.box(*bounds_to_read(area)).covers(reach):
             frame = read(bounds=bounds_to_read(reach))
-    survey = _surveyed(frame, settings, label)
-    if area is not None and (deciding := survey.deciding_columns):
-        survey.forget_ids()
-        for part in scan_layer(path, is_wanted=lambda name: plain_name(name) in deciding, **which):
+    detector = _detector(frame, settings, label)
+    if area is not None and (to_scan := detector.columns_to_scan):
+        detector.forget_road_ids()
+        for part in scan_layer(path, is_wanted=lambda name: normalise_name(name) in to_scan, **layer_options):
             rest, _, rows = split_lines(part)
-            survey.add(rest, rows)
-    return read_gis(frame, survey.mapping(), settings, label=label)
+            detector.add(rest, rows)
+    return read_gis(frame, detector.mapping(), settings, label=label)

@@ -1,4 +1,4 @@
-"""What every map reader returns, and the part of a map that it must read."""
+"""The type that every map reader returns, and the geometry functions that the readers share."""
 
 from dataclasses import dataclass, field
 
@@ -11,22 +11,22 @@ from garner_ray.errors import GarnerError
 
 TAGS = ("highway", "lanes", "maxspeed", "bridge", "tunnel", "junction", "access", "name")
 OWN_PREFIX = "own:"
-"""Of the columns that `roads.columns` names."""
+"""Prefix for the user's columns that the model reads: those that `roads.columns` names."""
 KEPT_PREFIX = "kept:"
-"""Of the file's other columns, which are only handed back."""
+"""Prefix for the map file's extra columns, which are only passed through to exports."""
 
 Bounds = tuple[float, float, float, float]
 """West, south, east and north."""
 
-# Ways are joined this far around an area too, so that a road which crosses its edge ends at a true junction.
+# Ways are also read this far around an area, so that a road which crosses the area's edge ends at a true junction.
 MARGIN_DEGREES = 0.05
-# Libraries round in their own ways, so they are asked for about ten metres more than is needed.
+# Libraries round bounds differently, so each is asked for about ten metres more than is needed.
 _SLACK_DEGREES = 1e-4
 
 
 @dataclass
 class DirectedLines:
-    """One entry for each directed road. Each line runs from its `u` to its `v`, in WGS 84."""
+    """A map's directed roads, one entry each. Each line runs from its junction `u` to its junction `v`, in WGS 84."""
 
     lines: Array
     u: Array | None
@@ -36,21 +36,21 @@ class DirectedLines:
     """`oneway`, `osm_way_ids`, and each of `TAGS` as text; several values are joined by ';'."""
     counts: dict[str, int] = field(default_factory=dict)
     ids: pa.Array | None = None
-    """For a file that already has a row and a `road_id` for each directed road."""
+    """The file's own `road_id` values, if it already has one row for each directed road."""
     end_levels: Array | None = None
-    """`[roads, 2]`. Without junction ids, ends at one place meet only if they are on one level."""
+    """The level of each road's two ends, `[roads, 2]`. Without junction ids, ends meet only on the same level."""
     notes: list[str] = field(default_factory=list)
-    """For the user: how the file was understood."""
+    """Log messages that tell the user how the file was interpreted."""
 
 
 def end_points(lines: Array) -> tuple[Array, Array]:
-    """The first and the last, each `[lines, 2]`."""
+    """Return the lines' first points and their last points, each `[lines, 2]`."""
     first, last = (shapely.get_coordinates(shapely.get_point(lines, place)) for place in (0, -1))
     return first, last
 
 
 def position_keys(lon_lat: Array) -> Array:
-    """One number for each position, to OSM's precision of about a centimetre."""
+    """Return an integer key for each position, rounded to OSM's precision of about a centimetre."""
     lon = np.round(lon_lat[:, 0] * 1e7).astype(np.int64) % 3_600_000_000
     return np.asarray(lon * 1_800_000_001 + np.round((lon_lat[:, 1] + 90) * 1e7).astype(np.int64))
 

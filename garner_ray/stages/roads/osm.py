@@ -19,7 +19,7 @@ _UNITS_PER_DEGREE = 1e7
 
 
 def _locate_new_nodes(file: osmium.io.File, nodes: Array) -> None:
-    """Editors such as JOSM give negative ids to what is not uploaded yet, and libosmium's index holds none."""
+    """Fill in the positions of nodes with negative ids, which JOSM gives to new nodes and libosmium does not index."""
     new = np.flatnonzero(nodes[:, 0] < 0)
     places = {}
     for node in osmium.FileProcessor(file, osmium.osm.NODE) if len(new) else ():
@@ -30,7 +30,7 @@ def _locate_new_nodes(file: osmium.io.File, nodes: Array) -> None:
 
 
 def _read_ways(file: osmium.io.File, network: Network, latest: dict[int, int] | None = None) -> Ways:
-    """Joined files can hold a way twice. If its versions differ, it reads again, knowing the `latest` of each."""
+    """Read a network's ways. If a file holds several versions of a way, a second pass takes only the `latest`."""
     locations = node_locations(file)
     ways = osmium.FileProcessor(file, osmium.osm.WAY).with_filter(osmium.filter.KeyFilter("highway"))
     ids: dict[int, None] = {}
@@ -63,7 +63,7 @@ def _read_ways(file: osmium.io.File, network: Network, latest: dict[int, int] | 
 
 
 def read_osm(path: Path, file_format: str, *, label: str, network: Network, bounds: Bounds | None = None) -> Ways:
-    """With `bounds`, only the ways that have a node within them."""
+    """Read the network's ways from an OSM file: with `bounds`, only the ways that have a node within them."""
     with reading_osm(label), as_plain_osm(path, file_format, label) as (path, file_format):
         if bounds is None:
             return _read_ways(osmium.io.File(path, file_format), network)

@@ -1,4 +1,4 @@
-"""Reads Overture Maps' transportation segments, which run through junctions and change their rules on the way."""
+"""Reads Overture Maps' transportation segments. A segment may pass junctions, and its rules may vary along it."""
 
 import json
 import re
@@ -31,30 +31,30 @@ def is_overture(frame: gpd.GeoDataFrame) -> bool:
     return {"id", "subtype", "class"} <= set(frame) and bool({"connectors", "connector_ids"} & set(frame))
 
 
-def _nested(value: Any) -> Any:
-    """GeoJSON and GeoPackage hold nested values as JSON text."""
+def _parse_nested(value: Any) -> Any:
+    """Return a nested value as a list or a dict, or else None. GeoJSON and GeoPackage hold these as JSON text."""
     value = json.loads(value) if isinstance(value, str) else value
     return list(value) if isinstance(value, np.ndarray) else value if isinstance(value, list | dict) else None
 
 
 def _rules_at(segment: Record, column: str, at: float) -> Iterator[Record]:
-    for rule in _nested(segment.get(column)) or []:
-        start, end = _nested(rule.get("between")) or (0, 1)
+    for rule in _parse_nested(segment.get(column)) or []:
+        start, end = _parse_nested(rule.get("between")) or (0, 1)
         if start <= at <= end:
             yield rule
 
 
 def _is_conditional(when: Record) -> bool:
-    return bool(when.get("during") or any(_nested(when.get(key)) for key in ("using", "recognized", "vehicle")))
+    return bool(when.get("during") or any(_parse_nested(when.get(key)) for key in ("using", "recognized", "vehicle")))
 
 
 def _open_headings(segment: Record, at: float, network: Network) -> set[str]:
-    """The last rule that fits decides. Those for some hours, purposes or sizes of vehicle do not fit."""
+    """Return the headings open to the network at the fraction `at` of a segment. The last rule that applies wins."""
     headings = {"forward", "backward"}
     for rule in _rules_at(segment, "access_restrictions", at):
         when = rule.get("when") or {}
-        modes, is_denied = _nested(when.get("mode")), rule["access_type"] == "denied"
-        is_private = "as_private" in (_nested(when.get("recognized")) or [])
+        modes, is_denied = _parse_nested(when.get("mode")), rule["access_type"] == "denied"
+        is_private = "as_private" in (_parse_nested(when.get("recognized")) or [])
         ruled = {when["heading"]} if when.get("heading") else {"forward", "backward"}
         if (modes and not _MODES[network] & set(modes)) or (network == "walk" and len(ruled) == 1):
             continue
@@ -71,14 +71,14 @@ def _open_headings(segment: Record, at: float, network: Network) -> set[str]:
 
 
 def _is_general(rule: Record) -> bool:
-    """Whether it holds for any car at any hour."""
+    """Whether a rule holds for any car at any hour."""
     when = rule.get("when") or {}
-    modes = _nested(when.get("mode"))
+    modes = _parse_nested(when.get("mode"))
     return not (_is_conditional(when) or (modes and not _CARS & set(modes)))
 
 
 def _tags(segment: Record, at: float, headings: set[str]) -> dict[str, str | None]:
-    """As OSM would tag that place of the segment."""
+    """Return the OSM tags that describe a segment at the fraction `at` of its length."""
     flags = {flag for rule in _rules_at(segment, "road_flags", at) for flag in rule["values"]}
     subclass = next((rule["value"] for rule in _rules_at(segment, "subclass_rules", at)), segment.get("subclass"))
     highway = "road" if segment["class"] == "unknown" else segment["class"]
@@ -87,7 +87,7 @@ def _tags(segment: Record, at: float, headings: set[str]) -> dict[str, str | Non
     if flags & {"is_under_construction", "is_abandoned"}:
         highway = "construction"
     rules = [rule for rule in _rules_at(segment, "speed_limits", at) if rule.get("max_speed") and _is_general(rule)]
-    # A limit for one heading counts only where the road has no other.
+    # A limit for one heading counts only on a one-way road that has no limit for both headings.
     rules = [rule for rule in rules if not (rule.get("when") or {}).get("heading")] or [
         rule for rule in rules if len(headings) == 1 and rule["when"]["heading"] in headings
     ]
@@ -97,18 +97,19 @@ def _tags(segment: Record, at: float, headings: set[str]) -> dict[str, str | Non
         "maxspeed": ";".join(f"{limit['value']} {limit['unit']}" for limit in limits) or None,
         "bridge": "yes" if "is_bridge" in flags else None,
         "tunnel": "yes" if "is_tunnel" in flags else None,
-        "name": (_nested(segment.get("names")) or {}).get("primary"),
+        "name": (_parse_nested(segment.get("names")) or {}).get("primary"),
     }
 
 
 def _pieces(segment: Record) -> Iterator[tuple[str, str, float, Array]]:
-    """From each connector to the next: their ids, the place halfway between them, and the points."""
+    """Cut a segment at its connectors. Yield each piece's two connector ids, its midpoint's fraction and its points."""
     points = shapely.get_coordinates(segment["geometry"])
     along_m = np.cumsum([0, *_EARTH.line_lengths(*points.T)])
-    # Overture's splitter gives a segment's pieces its id, and each its range of the whole.
+    # Overture's splitter gives every piece the original segment's id, and the range of that segment which it covers.
     first, last = (segment.get(name, whole) for name, whole in (("start_lr", 0), ("end_lr", 1)))
     cuts = {0.0: f"{segment['id']}@{first:g}", 1.0: f"{segment['id']}@{last:g}"}
-    joints = {float(connector["at"]): connector["connector_id"] for connector in _nested(segment["connectors"]) or []}
+    connectors = _parse_nested(segment["connectors"]) or []
+    joints = {float(connector["at"]): connector["connector_id"] for connector in connectors}
     if joints and first <= min(joints) and max(joints) <= last and (first, last) != (0, 1):
         joints = {(at - first) / (last - first): joint for at, joint in joints.items()}
     cuts |= joints
@@ -125,12 +126,12 @@ def _pieces(segment: Record) -> Iterator[tuple[str, str, float, Array]]:
 
 
 def _way_ids(segment: Record) -> list[int]:
-    records = (str(source.get("record_id")) for source in _nested(segment.get("sources")) or [])
+    records = (str(source.get("record_id")) for source in _parse_nested(segment.get("sources")) or [])
     return [int(found[1]) for record in records if (found := re.match(r"w([0-9]{1,18})\b", record))]
 
 
 def _ways(frame: gpd.GeoDataFrame, network: Network) -> tuple[Ways, Array, int]:
-    """Also the connectors' ids by node number, and how many segments gave no way."""
+    """Convert segments to ways. Also return the connector ids by node number, and how many segments were left out."""
     ends, osm_ids, tags, directions, points, used = [], [], [], [], [np.empty((0, 2))], set()
     roads = frame[(frame["subtype"] == "road") & (frame.geom_type == "LineString")]
     for number, segment in enumerate(roads.fillna({"start_lr": 0, "end_lr": 1}).to_dict("records")):
@@ -145,7 +146,7 @@ def _ways(frame: gpd.GeoDataFrame, network: Network) -> tuple[Ways, Array, int]:
                 points.append(line)
     connectors, numbers = np.unique(np.array(ends, dtype=object), return_inverse=True)
     sizes = np.array([len(line) for line in points[1:]], dtype=np.int64)
-    # Connectors get the lowest numbers, so that a lone ring is opened at one.
+    # Connectors get the lowest node numbers, so that an isolated ring is cut at a connector.
     node_ids, last = len(connectors) + np.arange(sizes.sum()), np.cumsum(sizes) - 1
     node_ids[last - sizes + 1], node_ids[last] = numbers[::2], numbers[1::2]
     node_way, (lon, lat) = np.repeat(np.arange(len(sizes)), sizes), np.concatenate(points).T
@@ -153,8 +154,8 @@ def _ways(frame: gpd.GeoDataFrame, network: Network) -> tuple[Ways, Array, int]:
     return ways, connectors, len(frame) - len(used)
 
 
-def _each_once(frame: gpd.GeoDataFrame) -> gpd.GeoDataFrame:
-    """Overlapping downloads repeat a segment, perhaps from another release. The pieces of a split one all stay."""
+def _drop_duplicates(frame: gpd.GeoDataFrame) -> gpd.GeoDataFrame:
+    """Drop the repeats and older versions of segments that overlapping downloads leave. Keep a split one's pieces."""
     if "version" in frame:
         frame = frame[~(frame["version"] < frame.groupby("id")["version"].transform("max")).fillna(False)]
     return frame[~frame[["id"]].assign(line=frame.geometry.to_wkb()).duplicated()]
@@ -166,7 +167,7 @@ def read_overture(
     if "connectors" not in frame:
         raise GarnerError(f"{label} has no `connectors` column to say where segments meet. Use a later release.")
     try:
-        ways, connectors, left_out = _ways(_each_once(frame), network)
+        ways, connectors, left_out = _ways(_drop_duplicates(frame), network)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise GarnerError(
             f"The nested columns of {label} are not as Overture writes them ({first_line(error)}). "

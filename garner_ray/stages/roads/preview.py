@@ -1,4 +1,4 @@
-"""How a map would be read."""
+"""Summarises how a map would be read, for `garner inspect`."""
 
 from collections import Counter
 

@@ -1,10 +1,10 @@
-"""What the widespread road files call their columns, and what their codes mean. All is in lower case."""
+"""The column names and codes that common publishers of road data use, all in lower case."""
 
 import re
 
 FORWARD, BACKWARD, BOTH = "forward", "backward", "both"
 
-# For each field, the first of these that a file has is taken.
+# Each field is read from the first of these columns that a file has.
 COLUMNS = {
     "name": (
         "name", "fullname", "full_name", "linear_name_full", "st_name", "street", "stname", "streetname",
@@ -24,9 +24,9 @@ COLUMNS = {
     "osm_id": ("osmid", "osm_id", "osm_way_ids", "way_id", "osm_way_id"),
     "level": ("layer", "z_level", "zlevel"),
 }  # fmt: skip
-# The limit against the line's direction, where it has a column of its own.
+# For a column of speed limits along the line, the column that gives the limit against it.
 BACKWARD_SPEEDS = {"maxspeed_forward": "maxspeed_backward", "fr_spd_lim": "to_spd_lim"}
-# In OSMnx's files `from` and `to` give the direction, and `u` and `v` are in no order.
+# Pairs of junction id columns. In OSMnx's files `from` and `to` give the direction, and `u` and `v` are unordered.
 JUNCTIONS = (
     ("from", "to"), ("u", "v"), ("source", "target"), ("from_node", "to_node"), ("from_node_id", "to_node_id"),
     ("fromnode", "tonode"), ("start_node", "end_node"), ("startnode", "endnode"), ("ref_in_id", "nref_in_id"),
@@ -42,7 +42,7 @@ IS_DIRECTION = re.compile(
     r"|dir\w*(flow|traf).*|sens_de_c.*|rijricht.*|fahrtricht.*"
 )
 FLAGS = {name: re.compile(rf"(is_?)?{name}(_?(flag|yn|ind))?") for name in ("bridge", "tunnel", "roundabout")}
-LOOK_ALIKES = {
+SUGGESTED_COLUMNS = {
     "highway": re.compile(r".*(class|func|hierarch|categor|r(oa)?d_?type).*"),
     "maxspeed": re.compile(r".*(speed|spd|mph|kph|kmh).*"),
 }
@@ -62,16 +62,16 @@ _IN_WORDS = _codes(
     "|unknown",
 )
 _SIGNED = _codes(forward="1", backward="-1", both="0")
-# A column's values must all come from one of these. The same letter means different things in each.
+# A column's values must all come from one code system, since a letter means different things in different systems.
 DIRECTIONS = (_IN_WORDS | _codes(both="no"), _SIGNED)
 ONE_WAYS = (
     _codes(forward=f"{_YES}|one-way|one way", backward="-1|reverse|reversed")
     | _codes(both=f"{_NO}|unknown|reversible|alternating|two-way|two way"),
     *DIRECTIONS,
 )
-# Geofabrik and HERE. Without a `b` among them, `t` and `f` are true and false.
+# Geofabrik's and HERE's codes. In a column without any `b`, `t` and `f` mean true and false instead.
 FROM_TO_BOTH = _codes(forward="f", backward="t", both="b")
-DIRECTIONS_OF = {
+DIRECTIONS_BY_COLUMN = {
     "dir_travel": FROM_TO_BOTH,
     "trafdir": _codes(forward="w|ft", backward="a|tf", both="t|tw|p|nv"),
     "rijrichting": _codes(forward="h", backward="t", both="b|o"),
@@ -92,13 +92,13 @@ CLASSES = _codes(
     footway="walkway",
     path="trail",
 )
-CLASSES_OF = {
+CLASSES_BY_COLUMN = {
     "mtfcc": _codes(
         motorway="s1100", primary="s1200", residential="s1400", track="s1500", motorway_link="s1630",
         service="s1640|s1730|s1740|s1780", footway="s1710", steps="s1720", cycleway="s1820",
     ),
     "f_system": _codes(motorway="1", trunk="2", primary="3", secondary="4", tertiary="5|6", residential="7"),
     "frc": _codes(motorway="0", trunk="1", primary="2", secondary="3", tertiary="4|5", residential="6|7", service="8"),
-    # HERE's. Other publishers number a column of this name differently.
+    # These are HERE's codes. Other publishers number a column of this name differently.
     "func_class": _codes(motorway="1", trunk="2", primary="3", secondary="4", residential="5"),
 }  # fmt: skip

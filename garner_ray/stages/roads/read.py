@@ -30,15 +30,13 @@ def _read_lines(path: Path, label: str, settings: RoadSettings, area: shapely.Ge
     # GeoPandas and GDAL take a second to import, which an OSM file need not wait for.
     from garner_ray.stages.roads.layer import read_graphml, read_road_layer
 
-    return (
-        read_graphml(path, label, settings)
-        if file_format == "graphml"
-        else read_road_layer(path, label, settings, area)
-    )
+    if file_format == "graphml":
+        return read_graphml(path, label, settings)
+    return read_road_layer(path, label, settings, area)
 
 
 def _road_ids(start: pa.Array, end: pa.Array, geometry: pa.Array) -> pa.Array:
-    """`<u>_<v>_<k>`, where k orders parallel roads by their geometry, not by their place in the file."""
+    """Return the ids `<u>_<v>_<k>`, where k orders parallel roads by geometry, so that file order does not matter."""
     stem = pc.binary_join_element_wise(start.cast(pa.string()), end.cast(pa.string()), "_")
     by = [("stem", "ascending"), ("geometry", "ascending")]
     order = pc.sort_indices(pa.table({"stem": stem, "geometry": geometry}), by).to_numpy()
@@ -47,16 +45,16 @@ def _road_ids(start: pa.Array, end: pa.Array, geometry: pa.Array) -> pa.Array:
     return pc.binary_join_element_wise(stem, pa.array(parallel).cast(pa.string()), "_")
 
 
-class Read(NamedTuple):
+class RoadTable(NamedTuple):
     roads: pa.Table
-    """With their tags still as text."""
+    """The directed roads, with their tags still as text."""
     counts: dict[str, int]
-    """Of what was cut, mended or left out."""
+    """How many features were cut, repaired or left out, by reason."""
     notes: list[str]
 
 
-def read_roads(settings: RoadSettings, area: shapely.Geometry | None = None) -> Read:
-    """A road that touches `area` is kept whole."""
+def read_roads(settings: RoadSettings, area: shapely.Geometry | None = None) -> RoadTable:
+    """Read the map `settings.source` into directed roads. With `area`, keep the whole of each road that touches it."""
     assert settings.source is not None
     with files.local_copy(settings.source) as path:
         roads = _read_lines(path, settings.source, settings, area)
@@ -77,4 +75,4 @@ def read_roads(settings: RoadSettings, area: shapely.Geometry | None = None) -> 
         shapely.prepare(area)
         if not len(table := table.filter(shapely.intersects(area, roads.lines))):
             raise outside_error(settings.source, area)
-    return Read(table, roads.counts, roads.notes)
+    return RoadTable(table, roads.counts, roads.notes)

@@ -1,4 +1,4 @@
-"""Makes lines that have no junction ids meet end to end wherever they meet on the ground."""
+"""Repairs the topology of lines without junction ids: cuts and snaps them so that they meet end to end."""
 
 import math
 from collections import Counter
@@ -18,27 +18,27 @@ from garner_ray.stages.roads import RoadSettings
 from garner_ray.stages.roads.lines import position_keys
 
 SNAP_M, _WIDEST_GAP_M = 1, 15
-# Any real file has a few flaws, and a few overpasses that look like them. Below this share of its lines it is left.
+# Overpasses can look like flaws, so a file is left as it is if its repairs number under this share of its lines.
 FLAWED_SHARE = 0.01
-# A network is in pieces if the largest holds less than this share of its lines.
-_WHOLE_SHARE = 0.8
+# A network is fragmented if its largest connected component holds less than this share of its lines.
+_CONNECTED_SHARE = 0.8
 
 
-def _groups(count: int, first: Array, second: Array) -> Array:
+def _connected_components(count: int, first: Array, second: Array) -> Array:
     joined = sparse.coo_array((np.ones(len(first)), (first, second)), shape=(count, count))
     return np.asarray(csgraph.connected_components(joined, directed=False)[1])
 
 
 @dataclass(frozen=True)
 class Lines:
-    """All their points, line after line."""
+    """A set of lines as one flat array of points. `owners` gives the line that each point belongs to."""
 
     lon_lat: Array
     owners: Array
     rows: Array
-    """For each line, the one that it was at first, or is a part of."""
+    """For each line, the row of the original line that it was cut from."""
     levels: Array
-    """For each of those first lines: above 0 on a bridge, and below it in a tunnel."""
+    """The level of each original line: above 0 on a bridge, and below 0 in a tunnel."""
 
     @property
     def shapes(self) -> Array:
@@ -46,17 +46,17 @@ class Lines:
 
     @property
     def ends(self) -> Array:
-        """The places of the first points, and then of the last ones."""
+        """The indices of every line's first point, followed by those of every line's last point."""
         first = np.flatnonzero(np.diff(self.owners, prepend=-1))
         return np.concatenate([first, np.append(first[1:], len(self.owners)) - 1])
 
-    def pieces(self) -> Array:
-        """Each line's part of the network."""
+    def components(self) -> Array:
+        """Return the number of each line's connected component."""
         junctions = np.unique(position_keys(self.lon_lat[self.ends]), return_inverse=True)[1]
-        return _groups(junctions.max() + 1, *np.split(junctions, 2))[junctions[: len(self.rows)]]
+        return _connected_components(junctions.max() + 1, *np.split(junctions, 2))[junctions[: len(self.rows)]]
 
     def with_points(self, lines: Array, lon_lat: Array) -> "Lines":
-        """Each goes into its line, at the nearest place."""
+        """Return a copy with each point of `lon_lat` inserted into its line of `lines`, at the nearest position."""
         plane = local_plane(shapes := self.shapes)
         points = np.column_stack(plane(*self.lon_lat.T))
         along_m = np.cumsum([0, *np.linalg.norm(np.diff(points, axis=0), axis=1)])
@@ -73,12 +73,12 @@ class Lines:
         )
 
     def cut_at_shared_points(self) -> "Lines":
-        """Where another line ends, or passes on the same level."""
+        """Cut each line at the vertices where another line ends, or passes on the same level."""
         keys, is_end = position_keys(self.lon_lat), np.isin(np.arange(len(self.owners)), self.ends)
         points = pd.DataFrame({"key": keys, "level": self.levels[self.rows][self.owners]})
         points["street"] = street_numbers(self.shapes)[self.owners]
         is_cut = np.isin(keys, keys[is_end]) | (points.groupby(["key", "level"])["street"].transform("nunique") > 1)
-        # A point that is written twice is cut once, and never beside its line's own end.
+        # A repeated vertex is cut only once, and never if it repeats its line's own end.
         runs = np.cumsum((np.diff(keys, prepend=-1) != 0) | (np.diff(self.owners, prepend=-1) != 0))
         is_cut = is_cut.to_numpy() & ~np.isin(runs, runs[is_end]) & (np.diff(runs, prepend=0) > 0)
         taken = np.repeat(np.arange(len(keys)), 1 + is_cut)
@@ -86,19 +86,18 @@ class Lines:
         return Lines(self.lon_lat[taken], np.cumsum(starts) - 1, self.rows[self.owners[taken[starts]]], self.levels)
 
     def snapped(self, reach_m: float) -> tuple["Lines", int]:
-        """Moves each loose end onto the ends within reach, or else onto a line of its level. Counts those moved."""
+        """Snap each dangling end to an end within reach, or else to a line on its level. Also return how many moved."""
         plane, ends = local_plane(shapes := self.shapes), self.ends
         keys, first, junction = np.unique(position_keys(self.lon_lat[ends]), return_index=True, return_inverse=True)
         streets = np.tile(street_numbers(shapes), 2)
-        degree = np.bincount(np.unique(np.column_stack([junction, 2 * streets + _sides(junction)]), axis=0)[:, 0])
+        degree = np.bincount(np.unique(np.column_stack([junction, 2 * streets + _is_loop_end(junction)]), axis=0)[:, 0])
         lon_lat, line = self.lon_lat[ends[first]], self.owners[ends[first]]
         points = np.column_stack(plane(*lon_lat.T))
         one, other = KDTree(points).query_pairs(reach_m, output_type="ndarray").T
-        is_joined = pd.MultiIndex.from_arrays([one, other]).isin(
-            list(zip(*np.sort(np.split(junction, 2), 0), strict=True))
-        )
+        joined_pairs = list(zip(*np.sort(np.split(junction, 2), 0), strict=True))
+        is_joined = pd.MultiIndex.from_arrays([one, other]).isin(joined_pairs)
         is_gap = (np.minimum(degree[one], degree[other]) == 1) & ~is_joined
-        groups = _groups(len(keys), one[is_gap], other[is_gap])
+        groups = _connected_components(len(keys), one[is_gap], other[is_gap])
         busiest = np.argsort(-degree, kind="stable")
         target = busiest[np.unique(groups[busiest], return_index=True)[1]][groups]
         moved = lon_lat[target]
@@ -107,7 +106,7 @@ class Lines:
         flat, levels = shapely.transform(shapes, plane, interleaved=False), self.levels[self.rows]
         end, onto = shapely.STRtree(flat).query(shapely.points(points[loose]), "dwithin", distance=reach_m)
         end, sides = loose[end], np.column_stack(np.split(junction, 2))
-        # The line that a short stub grows from is near its end too.
+        # A short stub's end lies near the line that the stub branches from, and must not be snapped back onto it.
         is_apart = ~(sides[line[end]][:, :, None] == sides[onto][:, None, :]).any(axis=(1, 2))
         gap_m = shapely.distance(shapely.points(points[end]), flat[onto])
         near = pd.DataFrame({"end": end, "onto": onto, "gap_m": gap_m, "street": streets[onto]})
@@ -133,23 +132,23 @@ class Lines:
         return self.with_points(np.concatenate([one[pair], other[pair]]), lon_lat).cut_at_shared_points()
 
 
-def _sides(junction: Array) -> Array:
-    """1 for the second end of a loop, so that its junction does not count as loose."""
+def _is_loop_end(junction: Array) -> Array:
+    """Return 1 for the second end of each loop and 0 for other ends, so that a loop's junction has degree 2."""
     start, end = np.split(junction, 2)
     return np.concatenate([0 * start, start == end])
 
 
-def _refuse_pieces(lines: Lines, settings: RoadSettings, label: str) -> None:
-    """Islands are real. Pieces that cross, or nearly touch, are more likely a fault, but only the user can know."""
-    sizes = np.bincount(lines.pieces())
-    if sizes.max() >= _WHOLE_SHARE * sizes.sum():
+def _check_connected(lines: Lines, settings: RoadSettings, label: str) -> None:
+    """Raise an error if the network is fragmented and cutting or snapping would join it. Only the user can choose."""
+    sizes = np.bincount(lines.components())
+    if sizes.max() >= _CONNECTED_SHARE * sizes.sum():
         return
     crossing = "cross without a shared point. If those are junctions, add --set roads.cut_crossings=true"
     short = f"end up to {_WIDEST_GAP_M} m short of others. To join them, add --set roads.snap_m=METRES"
     remedies = {} if settings.cut_crossings else {crossing: lines.cut_at_crossings()}
     remedies |= {} if settings.snap_m is not None else {short: lines.snapped(_WIDEST_GAP_M)[0]}
-    for cause, mended in remedies.items():
-        if (left := mended.pieces().max() + 1) <= len(sizes) / 2:
+    for cause, repaired in remedies.items():
+        if (left := repaired.components().max() + 1) <= len(sizes) / 2:
             raise GarnerError(
                 f"The roads of {label} are in {len(sizes):,} pieces, and could be in {left:,}: lines {cause}. "
                 "To take them as they are, add --set roads.repair=false."
@@ -157,7 +156,7 @@ def _refuse_pieces(lines: Lines, settings: RoadSettings, label: str) -> None:
 
 
 def repair(shapes: Array, levels: Array, settings: RoadSettings, label: str) -> tuple[Array, Array, Counter[str]]:
-    """The lines, which of `shapes` each comes from, and counts of what was done."""
+    """Return the repaired lines, the index in `shapes` that each comes from, and counts of the repairs."""
     lon_lat, owners = shapely.get_coordinates(shapes, return_index=True)
     lines = given = Lines(lon_lat, owners, np.arange(len(shapes)), levels)
     lines = lines.cut_at_shared_points()
@@ -165,8 +164,8 @@ def repair(shapes: Array, levels: Array, settings: RoadSettings, label: str) -> 
     lines = lines.cut_at_crossings() if settings.cut_crossings else lines
     counts = Counter(ends_joined=joined, cuts_at_junctions=len(lines.rows) - len(shapes))
     if counts.total() < math.ceil(FLAWED_SHARE * len(shapes)) and not (settings.snap_m or settings.cut_crossings):
-        _refuse_pieces(given, settings, label)
+        _check_connected(given, settings, label)
         return shapes, given.rows, Counter()
-    _refuse_pieces(lines, settings, label)
-    counts["pieces_joined"] = int(given.pieces().max() - lines.pieces().max())
+    _check_connected(lines, settings, label)
+    counts["pieces_joined"] = int(given.components().max() - lines.components().max())
     return lines.shapes, lines.rows, +counts

@@ -1,4 +1,4 @@
-"""From ways, which are runs of nodes with tags, to roads that run from junction to junction."""
+"""Joins and cuts ways, which are tagged sequences of nodes, into roads that run from junction to junction."""
 
 import re
 from collections.abc import Callable
@@ -18,9 +18,9 @@ from garner_ray.stages.roads import Network
 from garner_ray.stages.roads.lines import MARGIN_DEGREES, TAGS, DirectedLines, outside_error
 
 _NOT_A_ROAD = "abandoned|bus_guideway|construction|no|planned|platform|proposed|raceway|razed|rest_area|services"
-_ALWAYS = {"area": "yes", "access": "private"}
+_ALWAYS_EXCLUDED = {"area": "yes", "access": "private"}
 # A way is left out when a tag contains one of these words. They select what OSMnx's network types do.
-_LEFT_OUT: dict[Network, dict[str, str]] = {
+_EXCLUDED_TAGS: dict[Network, dict[str, str]] = {
     "drive": {
         "highway": f"{_NOT_A_ROAD}|bridleway|corridor|cycleway|elevator|escalator|footway|path|pedestrian"
         "|service|steps|track",
@@ -41,7 +41,7 @@ _LEFT_OUT: dict[Network, dict[str, str]] = {
     },
     "all": {"highway": _NOT_A_ROAD, "service": "private"},
 }
-_RULES = {network: list((rules | _ALWAYS).items()) for network, rules in _LEFT_OUT.items()}
+_RULES = {network: list((rules | _ALWAYS_EXCLUDED).items()) for network, rules in _EXCLUDED_TAGS.items()}
 
 
 @cache
@@ -50,11 +50,12 @@ def _contains(words: str, value: str) -> bool:
 
 
 def belongs(tag: Callable[[str], str | None], network: Network) -> bool:
+    """Whether a way belongs to the network. `tag` looks up one of the way's tags."""
     return not any((value := tag(key)) and _contains(words, value) for key, words in _RULES[network])
 
 
 def travel_direction(oneway: str | None, junction: str | None) -> int:
-    """1 along the line only, -1 against it only, 0 both ways."""
+    """Return a way's direction of travel from its tags: 1 along the line only, -1 against it only, 0 both ways."""
     value = (oneway or "").strip().lower()
     if value in ("-1", "reverse"):
         return -1
@@ -64,7 +65,7 @@ def travel_direction(oneway: str | None, junction: str | None) -> int:
 
 
 def _is_through_node(starts: Array, ends: Array, is_oneway: Array, node_count: int) -> Array:
-    """A node is no junction when traffic can only pass straight through it:
+    """Return whether each node is a through node, not a junction. Traffic can only pass straight through when:
 
     1. it has exactly two neighbours, and
     2. one one-way segment enters and one leaves, or it joins two two-way segments.
@@ -78,8 +79,8 @@ def _is_through_node(starts: Array, ends: Array, is_oneway: Array, node_count: i
     return through
 
 
-def _open_rings(through: Array, starts: Array, ends: Array) -> None:
-    """A ring that touches no other road gets its lowest node as a junction."""
+def _cut_isolated_rings(through: Array, starts: Array, ends: Array) -> None:
+    """Mark the lowest node of each isolated ring as a junction, by clearing it in `through`."""
     graph = sparse.coo_array((np.ones(len(starts), dtype=bool), (starts, ends)), shape=(len(through),) * 2)
     _, components = connected_components(graph, directed=False)
     has_junction = np.bincount(components, weights=~through) > 0
@@ -88,13 +89,13 @@ def _open_rings(through: Array, starts: Array, ends: Array) -> None:
 
 
 def chain_segments(start_ids: Array, end_ids: Array, is_oneway: Array) -> tuple[Array, Array]:
-    """The directed segments in order of travel, road after road, and the road that each then belongs to."""
+    """Chain directed segments into roads. Return their indices in travel order, and the road number of each."""
     node_ids, numbers = np.unique(np.concatenate([start_ids, end_ids]), return_inverse=True)
     starts, ends = np.split(numbers, 2)
     through = _is_through_node(starts, ends, is_oneway, len(node_ids))
-    _open_rings(through, starts, ends)
+    _cut_isolated_rings(through, starts, ends)
 
-    # Of the one or two segments that enter a through node, the one before is the one that is no U-turn.
+    # One or two segments enter a through node. A leaving segment continues the one from which it is no U-turn.
     by_end = np.argsort(ends, kind="stable")
     continuing = np.flatnonzero(through[starts])
     place = np.searchsorted(ends[by_end], starts[continuing])
@@ -115,17 +116,17 @@ def chain_segments(start_ids: Array, end_ids: Array, is_oneway: Array) -> tuple[
 class Ways:
     osm_ids: pa.ListArray
     tags: list[tuple[str | None, ...]]
-    """In the order of `TAGS`."""
+    """Each way's tag values, in the order of `TAGS`."""
     directions: Array
     node_way: Array
-    """The remaining arrays have an entry for each node of each way."""
+    """The way that each node belongs to. This array and those below have an entry for each node of each way."""
     node_ids: Array
     lon: Array
     lat: Array
 
 
 def _merge_ways(ways: Ways, road_numbers: Array, way_numbers: Array) -> pa.Table:
-    """Each road's tags and way ids, from the ways that it is made of."""
+    """Return each road's tags and OSM way ids, merged from the ways that it is made of."""
     roads, members = np.divmod(np.unique(road_numbers * len(ways.tags) + way_numbers), len(ways.tags))
     every_road = np.arange(roads[-1] + 2)
     offsets = np.searchsorted(roads, every_road)
@@ -153,6 +154,7 @@ def _near(ways: Ways, area: shapely.Geometry) -> Array:
 
 
 def join_ways(ways: Ways, *, label: str, network: Network, area: shapely.Geometry | None) -> DirectedLines:
+    """Turn the ways in and around `area` into directed roads. A way is cut where the file lacks one of its nodes."""
     # libosmium puts an absent node beyond the pole.
     located = np.abs(ways.lat) <= 90
     first = np.flatnonzero((np.diff(ways.node_way) == 0) & (np.diff(ways.node_ids) != 0))

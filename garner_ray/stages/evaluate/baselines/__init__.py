@@ -1,4 +1,4 @@
-"""Other ways to give each road a vector, to compare Garner with. The pipeline never imports this."""
+"""Baselines: other methods that give each road a vector, for `garner evaluate` to compare Garner with."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ import torch
 
 from garner_ray.arrays import Array
 from garner_ray.network.diffusion import BothWays, smooth
-from garner_ray.stages.evaluate.baselines.contrast import cca_ssg, ggd
+from garner_ray.stages.evaluate.baselines.contrastive import cca_ssg, ggd
 from garner_ray.stages.evaluate.baselines.network import Network
 from garner_ray.stages.evaluate.baselines.rfn import rfn
 from garner_ray.stages.evaluate.baselines.sarn import sarn
@@ -15,7 +15,7 @@ from garner_ray.stages.evaluate.baselines.walks import deepwalk, srn2vec
 
 
 def smoothed_inputs(network: Network, rng: np.random.Generator) -> Array:
-    """X after 0, 1, 4, 12 and 32 hops, and C after 0 and 12."""
+    """Return the attributes X averaged over 0, 1, 4, 12 and 32 hops, beside the photo vectors C over 0 and 12."""
     graph = BothWays(network.topology, network.topology.T.tocsr())[np.arange(len(network))]
     parts = [smooth(graph, network.attributes, (0, 1, 4, 12, 32))]
     return np.hstack(parts + ([smooth(graph, network.photos, (0, 12))] if network.photos.size else []))

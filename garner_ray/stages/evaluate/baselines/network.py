@@ -1,4 +1,4 @@
-"""A whole city in memory, and the pieces that several baselines share."""
+"""A city's whole road network in memory, and the layers and training loop that the baselines share."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -27,11 +27,11 @@ DIM = 512
 class Network:
     attributes: Array
     photos: Array
-    """C. It has no columns in a city without photos."""
+    """C: each road's mean photo vector. It has no columns in a city without photos."""
     topology: sparse.csr_array
-    """`[target, source]`, with self-loops."""
+    """The normalised adjacency matrix, `[target, source]`, with self-loops."""
     lines: Array
-    """In metres."""
+    """Each road's geometry, projected to metres."""
     highway: Array
 
     def __len__(self) -> int:
@@ -44,7 +44,7 @@ class Network:
 
     @cached_property
     def neighbours(self) -> sparse.csr_array:
-        """The links in both directions."""
+        """The symmetric adjacency matrix: every link in both directions, without self-loops."""
         return self.links.maximum(self.links.T).tocsr()
 
     @cached_property
@@ -80,18 +80,17 @@ class _Convolve(torch.autograd.Function):
 
 
 def convolution(edges: sparse.csr_array) -> Callable[[Tensor], Tensor]:
-    """A GCN's propagation over these edges."""
+    """Return a differentiable function that propagates rows over these edges, as a GCN layer does."""
     graph = Propagation.of(normalise(with_self_loops(edges)), torch.device("cpu"))
     return lambda rows: _Convolve.apply(graph, rows)  # type: ignore[no-untyped-call]
 
 
 def minimise(
-    parameters: Iterable[Tensor], loss: Callable[[], Tensor], *, steps: int, rate: float, rows_only: bool = False
+    parameters: Iterable[Tensor], loss: Callable[[], Tensor], *, steps: int, rate: float, is_sparse: bool = False
 ) -> None:
-    """Adam. `rows_only` is for embedding tables, of which a step touches few rows."""
-    optimiser: torch.optim.Optimizer = (torch.optim.SparseAdam if rows_only else torch.optim.Adam)(
-        list(parameters), lr=rate
-    )
+    """Minimise `loss` with Adam. Set `is_sparse` for embedding tables, whose gradients are sparse."""
+    adam = torch.optim.SparseAdam if is_sparse else torch.optim.Adam
+    optimiser = adam(list(parameters), lr=rate)
     for _ in range(steps):
         optimiser.zero_grad()
         loss().backward()
@@ -99,7 +98,7 @@ def minimise(
 
 
 def attend(scores: Tensor, messages: Tensor, targets: Tensor, count: int) -> Tensor:
-    """`[edges, heads]` scores and `[edges, heads, d]` messages to each target's weighted mean, `[count, heads·d]`."""
+    """Average each target's `[edges, heads, d]` messages by the softmax of their scores. Return `[count, heads·d]`."""
     empty = scores.new_zeros(count, scores.shape[1])
     highest = empty.scatter_reduce(0, targets[:, None].expand_as(scores), scores.detach(), "amax", include_self=False)
     weights = (scores - highest[targets]).exp()

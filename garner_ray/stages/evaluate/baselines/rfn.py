@@ -1,4 +1,4 @@
-"""Relational Fusion Network (Jepsen et al., SIGSPATIAL 2019): a road attends to its relations, not its neighbours."""
+"""Relational Fusion Network (Jepsen et al., SIGSPATIAL 2019): attention over features of pairs of linked roads."""
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ _LINKS_PER_STEP = 4096
 
 
 class _Fusion(nn.Module):
-    """Interactional fusion with the attentional aggregator."""
+    """One RFN layer: its paper's interactional fusion, followed by its attentional aggregator."""
 
     def __init__(self, road_dim: int, between_dim: int, output_dim: int) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class _Fusion(nn.Module):
 def rfn(network: Network, rng: np.random.Generator) -> Array:
     relations, links = with_self_loops(network.neighbours).tocoo(), network.links.tocoo()
     targets, sources = torch.tensor(relations.row).long(), torch.tensor(relations.col).long()
-    # What lies between two roads: the turn, which leads into which, and the size of their junction.
+    # The features of a pair of roads: the turn angle, which road leads into which, and their junction's degree.
     turn = network.bearings[relations.row] - network.bearings[relations.col]
     ends = [(relations.row, relations.col), (relations.col, relations.row)]
     follows = [network.links[target, source] for target, source in ends]
@@ -52,9 +52,8 @@ def rfn(network: Network, rng: np.random.Generator) -> Array:
             (encoded - encoded.mean(dim=0)).index_select(0, torch.tensor(rows).long())
             for rows in (links.row[chosen], links.col[chosen], rng.integers(len(network), size=_LINKS_PER_STEP))
         )
-        return (
-            functional.softplus(-(road * linked).sum(dim=1)) + functional.softplus((road * other).sum(dim=1))
-        ).mean()
+        positive, negative = (road * linked).sum(dim=1), (road * other).sum(dim=1)
+        return (functional.softplus(-positive) + functional.softplus(negative)).mean()
 
     minimise([*first.parameters(), *second.parameters(), *head.parameters()], loss, steps=EPOCHS, rate=0.01)
     return encode().detach().numpy()

@@ -15,7 +15,7 @@ from garner_ray.stages.evaluate.baselines.network import DIM, Network, attend, m
 NEAR_M, PARALLEL_RADIANS, CELL_M, EDGE_DROP = 200, np.pi / 8, 1200, 0.4
 TEMPERATURE, LOCAL_SHARE, MOMENTUM, STEPS = 0.05, 0.4, 0.95, 60
 _HEADS, _HIDDEN, _BATCH = 4, 64, 2048
-# The weight of a link is the mean of its two roads'.
+# The importance of a road class. A link's weight is the mean importance of its two roads.
 _IMPORTANCE = {"motorway": 6, "trunk": 5, "primary": 4, "secondary": 3, "tertiary": 2}
 
 
@@ -43,7 +43,7 @@ class _Encoder(nn.Module):
 
 
 def _edges(network: Network, middles: Array) -> tuple[Array, Array]:
-    """Links, and pairs of near and parallel roads; and each edge's chance of being dropped."""
+    """Return the edges (links, and pairs of nearby parallel roads), and each edge's probability of being dropped."""
     links = network.links.tocoo()
     importance = np.array([_IMPORTANCE.get(kind.removesuffix("_link"), 1) for kind in network.highway])
     one, other = KDTree(middles).query_pairs(NEAR_M, output_type="ndarray").T
@@ -66,17 +66,17 @@ def sarn(network: Network, rng: np.random.Generator) -> Array:
     features = torch.tensor(np.hstack([network.attributes, place]), dtype=torch.float32)
     loops = np.tile(np.arange(len(network)), (2, 1))
     encoder = _Encoder(features.shape[1])
-    follower = copy.deepcopy(encoder).requires_grad_(False)
+    momentum_encoder = copy.deepcopy(encoder).requires_grad_(False)
 
     def project(model: _Encoder, rows: Tensor) -> Tensor:
         kept = torch.tensor(np.hstack([edges[:, rng.random(len(drop)) >= drop], loops])).long()
         return functional.normalize(model.head(model(features, kept, rows)))
 
     def loss() -> Tensor:
-        for slow, fast in zip(follower.parameters(), encoder.parameters(), strict=True):
+        for slow, fast in zip(momentum_encoder.parameters(), encoder.parameters(), strict=True):
             slow.lerp_(fast.detach(), 1 - MOMENTUM)
         rows = torch.randperm(len(network))[:_BATCH]
-        queries, keys = project(encoder, rows), project(follower, rows)
+        queries, keys = project(encoder, rows), project(momentum_encoder, rows)
         _, cell = cells[rows].unique(return_inverse=True)
         local = (queries @ keys.T / TEMPERATURE).masked_fill(cell[:, None] != cell, -torch.inf)
         members = functional.one_hot(cell).float()
@@ -85,7 +85,6 @@ def sarn(network: Network, rng: np.random.Generator) -> Array:
         return LOCAL_SHARE * local_loss + (1 - LOCAL_SHARE) * functional.cross_entropy(whole_cells, cell)
 
     minimise(encoder.parameters(), loss, steps=STEPS, rate=0.005)
-    vectors: Array = (
-        encoder(features, torch.tensor(np.hstack([edges, loops])).long(), torch.arange(len(network))).detach().numpy()
-    )
+    all_edges = torch.tensor(np.hstack([edges, loops])).long()
+    vectors: Array = encoder(features, all_edges, torch.arange(len(network))).detach().numpy()
     return vectors

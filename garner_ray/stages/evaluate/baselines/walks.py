@@ -1,4 +1,4 @@
-"""Baselines that learn a table of vectors from the roads that a walk or a route passes."""
+"""Baselines that learn an embedding table from the roads that occur together on random walks or shortest paths."""
 
 import numpy as np
 import shapely
@@ -33,12 +33,12 @@ def deepwalk(network: Network, rng: np.random.Generator) -> Array:
             steps.append(graph.indices[rng.integers(graph.indptr[steps[-1]], graph.indptr[steps[-1] + 1])])
         visited, walks = torch.tensor(np.column_stack(steps)).unique(return_inverse=True)
         centres = roads(visited)
-        together = functional.embedding(walks, centres) @ functional.embedding(walks, contexts(visited)).mT
-        by_chance = centres @ contexts(torch.randint(len(network), (_SHARED_NEGATIVES,))).T
-        return functional.softplus(-together[:, in_window]).mean() + NEGATIVES * functional.softplus(by_chance).mean()
+        positives = functional.embedding(walks, centres) @ functional.embedding(walks, contexts(visited)).mT
+        negatives = centres @ contexts(torch.randint(len(network), (_SHARED_NEGATIVES,))).T
+        return functional.softplus(-positives[:, in_window]).mean() + NEGATIVES * functional.softplus(negatives).mean()
 
     steps = -(-WALKS_PER_ROAD * len(network) // _WALKS_PER_STEP)
-    minimise([roads.weight, contexts.weight], loss, steps=steps, rate=0.01, rows_only=True)
+    minimise([roads.weight, contexts.weight], loss, steps=steps, rate=0.01, is_sparse=True)
     return roads.weight.detach().numpy()
 
 
@@ -60,10 +60,9 @@ def srn2vec(network: Network, rng: np.random.Generator) -> Array:
         )
         truth = np.stack([np.take_along_axis(is_near, others, 1), kinds[sources, None] == kinds[others]], axis=2)
         asked = roads(torch.tensor(sources))[:, None] * relations(torch.arange(2))
-        return functional.binary_cross_entropy_with_logits(
-            roads(torch.tensor(others)) @ asked.mT, torch.tensor(truth).float()
-        )
+        logits = roads(torch.tensor(others)) @ asked.mT
+        return functional.binary_cross_entropy_with_logits(logits, torch.tensor(truth).float())
 
     steps = -(-PASSES * len(network) // _SOURCES_PER_STEP)
-    minimise([roads.weight, relations.weight], loss, steps=steps, rate=0.01, rows_only=True)
+    minimise([roads.weight, relations.weight], loss, steps=steps, rate=0.01, is_sparse=True)
     return roads.weight.detach().numpy()

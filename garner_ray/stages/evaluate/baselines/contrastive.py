@@ -1,4 +1,4 @@
-"""Baselines that train a graph network without labels, on altered copies of the graph."""
+"""Self-supervised baselines that train a graph neural network on augmented copies of the road graph."""
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ FEATURE_DROP, POWER, GGD_EPOCHS = 0.1, 5, 100
 
 
 def cca_ssg(network: Network, rng: np.random.Generator) -> Array:
-    """CCA-SSG (Zhang et al., NeurIPS 2021): two augmented views must agree, and their dimensions must not."""
+    """CCA-SSG (Zhang et al., NeurIPS 2021): make two augmented views agree, and decorrelate their dimensions."""
     features = torch.tensor(network.attributes)
     first, second = nn.Linear(features.shape[1], DIM), nn.Linear(DIM, DIM)
 
@@ -50,7 +50,7 @@ def ggd(network: Network, rng: np.random.Generator) -> Array:
     def loss() -> Tensor:
         rows = features * (torch.rand(features.shape[1]) >= FEATURE_DROP)
         encoded = encoder(torch.cat([propagate(rows), propagate(rows[torch.randperm(len(rows))])]))
-        # The projector's outputs are only ever summed.
+        # A logit is the sum of the projector's outputs, so summing its weights first gives the same result.
         logits = encoded @ projector.weight.sum(dim=0) + projector.bias.sum()
         return functional.binary_cross_entropy_with_logits(logits, is_real)
 

@@ -16,8 +16,8 @@ from garner_ray.stages.roads import HIGHWAY_CLASSES, RoadSettings, publishers
 from garner_ray.stages.roads.publishers import BACKWARD, BOTH, FORWARD
 
 _LONGEST_LIST_TEXT = 10_000
-# `garner export` writes such files, and so does the importer of the authors' release.
-_OUR_COLUMNS = {"road_id", "u", "v", "length_m"}
+# These columns mark a file that `garner export`, or the importer of the authors' release, wrote.
+_EXPORT_COLUMNS = {"road_id", "u", "v", "length_m"}
 _NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _SHOWN_CODES = 8
 _OSM_TAGS = ("oneway", "lanes", "maxspeed", "bridge", "tunnel", "junction", "access", "layer")
@@ -37,6 +37,7 @@ def _as_text(value: object) -> str | None:
 
 
 def texts(column: pd.Series) -> Array:
+    """Return a column as strings, with None for missing values and a list's items joined by `;`."""
     if column.dtype == object:  # It may hold lists, which cannot be hashed.
         return np.array([_as_text(value) for value in column.tolist()], dtype=object)
     numbers, values = pd.factorize(column)
@@ -44,17 +45,17 @@ def texts(column: pd.Series) -> Array:
     return distinct[np.asarray(numbers, dtype=np.intp)]
 
 
-def _code(text: str | None) -> str:
+def _normalise_code(text: str | None) -> str:
     code = re.sub(r"(?<=[0-9])\.0+$", "", (text or "").strip().lower())
     return "" if code in ("nan", "null", "<null>", "<na>") else code
 
 
-def plain_name(column: object) -> str:
+def normalise_name(column: object) -> str:
     return str(column).strip().lower()
 
 
-def with_plain_names(features: pd.DataFrame) -> pd.DataFrame:
-    frame = pd.DataFrame(features).rename(columns=plain_name)
+def with_normalised_names(features: pd.DataFrame) -> pd.DataFrame:
+    frame = pd.DataFrame(features).rename(columns=normalise_name)
     frame = frame.loc[:, ~frame.columns.duplicated()]
     if "other_tags" in frame:  # GDAL's conversion of an OSM file packs most tags into one column.
         packed = frame["other_tags"].astype("string")
@@ -64,27 +65,28 @@ def with_plain_names(features: pd.DataFrame) -> pd.DataFrame:
 
 
 @dataclass
-class Mapping:
+class FieldMapping:
+    """The column that gives each field of a road, and the meanings of that column's codes."""
+
     columns: dict[str, str] = field(default_factory=dict)
-    """By field."""
     codes: dict[str, dict[str, str]] = field(default_factory=dict)
     junctions_are_numbers: bool = False
-    is_ours: bool = False
+    is_export: bool = False
     is_gmns: bool = False
     hints: list[str] = field(default_factory=list)
 
     def values(self, frame: pd.DataFrame, name: str) -> Array:
-        """As text. A code becomes its meaning."""
+        """Return the field `name` of each row as text, with codes replaced by their meanings."""
         if name not in self.columns:
             return np.full(len(frame), None, dtype=object)
         found = texts(frame[self.columns[name]])
         if not (codes := self.codes.get(name)):
             return found
-        meanings = {text: codes.get(_code(text), text) for text in set(found)}
+        meanings = {text: codes.get(_normalise_code(text), text) for text in set(found)}
         return np.array([meanings[text] for text in found], dtype=object)
 
-    def described(self, headers: Iterable[object]) -> list[str]:
-        spelt = {plain_name(header): str(header) for header in headers}
+    def describe(self, headers: Iterable[object]) -> list[str]:
+        spelt = {normalise_name(header): str(header) for header in headers}
         lines = []
         for name, column in self.columns.items():
             codes = [f"{code}: {meaning}" for code, meaning in self.codes.get(name, {}).items() if code]
@@ -99,67 +101,67 @@ def _id_kinds(column: pd.Series) -> set[str]:
     return {"absent" if not text else "number" if _NUMBER.fullmatch(text) else "text" for text in texts(column)}
 
 
-def _holds_from_and_to(column: pd.Series) -> bool:
-    return not pd.api.types.is_numeric_dtype(column) and {"ft", "tf"} <= set(map(_code, texts(column[:5000])))
+def _has_from_to_codes(column: pd.Series) -> bool:
+    return not pd.api.types.is_numeric_dtype(column) and {"ft", "tf"} <= set(map(_normalise_code, texts(column[:5000])))
 
 
-class Survey:
-    """The columns come from the rows that are read. What they mean may need every row of the file."""
+class FieldDetector:
+    """Infers a `FieldMapping` from a file's column names and values. The file's rows can be added in chunks."""
 
     def __init__(self, frame: pd.DataFrame, settings: RoadSettings, label: str) -> None:
         self._label, self._names = label, [name for name in frame if frame[name].dtype.name != "geometry"]
-        self._chosen = {name: plain_name(column) for name, column in settings.fields}
+        self._chosen = {name: normalise_name(column) for name, column in settings.fields}
         for name, column in self._chosen.items():
             if column and column not in self._names:
                 raise GarnerError(f"{label} has no column {column!r} for {name}. {did_you_mean(column, self._names)}")
-        self._own_codes: dict[str, dict[str, str]] = defaultdict(dict)
+        self._user_codes: dict[str, dict[str, str]] = defaultdict(dict)
         for key, meaning in settings.codes:
-            self._own_codes[key.partition(".")[0]][_code(key.partition(".")[2])] = meaning
+            self._user_codes[key.partition(".")[0]][_normalise_code(key.partition(".")[2])] = meaning
         self._is_gmns = {"link_id", "from_node_id", "to_node_id"} <= set(self._names)
-        directions = ["directed"] if self._is_gmns else ["oneway", *publishers.DIRECTIONS_OF]
+        directions = ["directed"] if self._is_gmns else ["oneway", *publishers.DIRECTIONS_BY_COLUMN]
         directions += [*filter(publishers.IS_ONE_WAY.fullmatch, self._names)]
         directions += [*filter(publishers.IS_DIRECTION.fullmatch, self._names)]
         if not set(directions) & set(self._names):
-            directions += [name for name in self._names if _holds_from_and_to(frame[name])]
-        is_here = ["func_class"] * ("dir_travel" in self._names)
+            directions += [name for name in self._names if _has_from_to_codes(frame[name])]
+        here_class_columns = ["func_class"] * ("dir_travel" in self._names)
         known = {name: list(columns) for name, columns in publishers.COLUMNS.items()} | {"oneway": directions}
         known |= {name: sorted(filter(flag.fullmatch, self._names), key=len) for name, flag in publishers.FLAGS.items()}
-        known["highway"] += is_here
+        known["highway"] += here_class_columns
         known |= {name: [column] for name, column in self._chosen.items() if name not in ("from", "to")}
         self._candidates = {name: [one for one in columns if one in self._names] for name, columns in known.items()}
         pairs = [(self._chosen["from"], self._chosen["to"])] if "from" in self._chosen else publishers.JUNCTIONS
         self._pairs = [pair for pair in pairs if set(pair) <= set(self._names)]
         self._coded = {column for name in ("oneway", "highway", *publishers.FLAGS) for column in self._candidates[name]}
-        self._may_be_ours = set(self._names) >= _OUR_COLUMNS
+        self._may_be_export = set(self._names) >= _EXPORT_COLUMNS
         self._values: dict[str, set[str]] = defaultdict(set)
         self._kinds: dict[tuple[str, str], set[str]] = defaultdict(set)
         self._road_ids: list[Array] = []
         self._has_split_row = False
 
     @property
-    def deciding_columns(self) -> set[str]:
-        """Empty if no other row could change what the columns mean."""
+    def columns_to_scan(self) -> set[str]:
+        """The columns whose interpretation may depend on rows that have not been added yet."""
         columns = {*self._candidates["oneway"], *(name for pair in self._pairs for name in pair)}
-        return columns | ({"road_id"} if self._may_be_ours else set())
+        return columns | ({"road_id"} if self._may_be_export else set())
 
     def add(self, frame: pd.DataFrame, rows: Array) -> None:
-        """`frame` has a row for each line, which is a part of the feature that `rows` gives."""
+        """Record the codes and ids in `frame`, which has a row for each line. `rows` gives each line's feature."""
         for column in self._coded & set(frame):
-            self._values[column] |= set(map(_code, set(texts(frame[column]))))
-        # A row's ids say nothing about where its separate parts meet.
+            self._values[column] |= set(map(_normalise_code, set(texts(frame[column]))))
+        # A multi-part feature's junction ids do not say where its parts meet.
         self._has_split_row |= bool((np.diff(rows) == 0).any())
         for pair in self._pairs:
             self._kinds[pair].update(*(_id_kinds(frame[name]) for name in pair))
-        if self._may_be_ours:
+        if self._may_be_export:
             self._road_ids.append(pd.util.hash_pandas_object(frame["road_id"], index=False).to_numpy())
 
-    def forget_ids(self) -> None:
-        """Before every row of the file is added, those that were read included."""
+    def forget_road_ids(self) -> None:
+        """Forget the road ids seen so far, so that a scan of the whole file does not take them for duplicates."""
         self._road_ids = []
 
     def _meanings(self, name: str, column: str, systems: Iterable[dict[str, str]]) -> dict[str, str] | None:
-        """Of its values, under the first system that knows them all. Merged ways give several, as in `no;yes`."""
-        values, own = sorted(self._values[column]), self._own_codes[name]
+        """Map a column's values to meanings by the first code system that knows them all. `no;yes` is two values."""
+        values, own = sorted(self._values[column]), self._user_codes[name]
         for system in systems:
             known = system | own
             found = {value: {known.get(part) for part in value.split(";")} for value in values if value or "" in own}
@@ -168,7 +170,7 @@ class Survey:
                 return {value: str(min(of, key=str)) if len(of) == 1 else mixed for value, of in found.items()}
         return None
 
-    def _refusal(self, name: str, column: str, meanings: str) -> GarnerError:
+    def _unknown_codes_error(self, name: str, column: str, meanings: str) -> GarnerError:
         values = sorted(self._values[column] - {""})
         shown = ", ".join(repr(value[:30]) for value in values[:_SHOWN_CODES]) + ", …" * (len(values) > _SHOWN_CODES)
         example = f"{name}.{values[0][:30]}={meanings.partition(',')[0].partition(' ')[0]}"
@@ -180,38 +182,38 @@ class Survey:
         )
 
     def _direction_systems(self, column: str) -> list[dict[str, str]]:
-        if column in publishers.DIRECTIONS_OF:
-            return [publishers.DIRECTIONS_OF[column], *publishers.DIRECTIONS]
+        if column in publishers.DIRECTIONS_BY_COLUMN:
+            return [publishers.DIRECTIONS_BY_COLUMN[column], *publishers.DIRECTIONS]
         is_yes_or_no = publishers.IS_ONE_WAY.fullmatch(column) or column == "directed" or "oneway" in self._chosen
         letters = [publishers.FROM_TO_BOTH] * ("b" in self._values[column] or "fclass" in self._names)
         return [*letters, *(publishers.ONE_WAYS if is_yes_or_no else publishers.DIRECTIONS)]
 
-    def _map_direction(self, mapping: Mapping) -> None:
+    def _map_direction(self, mapping: FieldMapping) -> None:
         def is_about_travel(column: str) -> bool:
             values = self._values[column] - {""}
             is_compass = column in ("dir", "direction") and values <= publishers.COMPASS
             return "oneway" in self._chosen or (bool(values) and not is_compass)
 
         columns = list(filter(is_about_travel, self._candidates["oneway"]))
-        # A second column may spell out the first one's codes, but only one of the same family can stand for it.
+        # Fall back only to a column whose name extends the first one's: it may spell out the same codes in words.
         for column in [one for one in columns if one.startswith(columns[0])]:
             if (codes := self._meanings("oneway", column, self._direction_systems(column))) is not None:
                 mapping.columns["oneway"], mapping.codes["oneway"] = column, codes
                 return
         if columns:
-            raise self._refusal("oneway", columns[0], f"{FORWARD}, {BACKWARD} or {BOTH}")
+            raise self._unknown_codes_error("oneway", columns[0], f"{FORWARD}, {BACKWARD} or {BOTH}")
 
-    def _map_flag(self, mapping: Mapping, name: str, column: str) -> None:
+    def _map_flag(self, mapping: FieldMapping, name: str, column: str) -> None:
         system = publishers.YES_OR_NO
-        if {"highway", "osmid", "osm_id"} & set(self._names):  # In OSM a word names a kind, such as `viaduct`.
+        if {"highway", "osmid", "osm_id"} & set(self._names):  # In OSM, a kind such as `viaduct` means yes.
             words = (part for value in self._values[column] for part in value.split(";"))
             system = dict.fromkeys((word for word in words if re.fullmatch(r"[a-z_]{3,}", word)), "yes") | system
         if (codes := self._meanings(name, column, [system])) is None:
-            raise self._refusal(name, column, "yes or no")
+            raise self._unknown_codes_error(name, column, "yes or no")
         mapping.codes[name] = codes
 
-    def _map_classes(self, mapping: Mapping, column: str) -> None:
-        known = publishers.CLASSES | publishers.CLASSES_OF.get(column, {}) | self._own_codes["highway"]
+    def _map_classes(self, mapping: FieldMapping, column: str) -> None:
+        known = publishers.CLASSES | publishers.CLASSES_BY_COLUMN.get(column, {}) | self._user_codes["highway"]
         values = sorted(self._values[column] - {""})
         mapping.codes["highway"] = {value: known[value] for value in values if value in known}
         if values and not any(value in known or value in HIGHWAY_CLASSES for value in values):
@@ -220,17 +222,18 @@ class Survey:
                 f"Give their meanings, as in --road-code highway.{values[0][:30]}=primary"
             )
 
-    def mapping(self) -> Mapping:
-        mapping = Mapping(is_gmns=self._is_gmns, codes={name: own for name, own in self._own_codes.items() if own})
+    def mapping(self) -> FieldMapping:
+        user_codes = {name: codes for name, codes in self._user_codes.items() if codes}
+        mapping = FieldMapping(is_gmns=self._is_gmns, codes=dict(user_codes))
         mapping.columns = {name: found[0] for name, found in self._candidates.items() if found and name != "oneway"}
         self._map_direction(mapping)
         for name in publishers.FLAGS.keys() & mapping.columns.keys():
             self._map_flag(mapping, name, mapping.columns[name])
         if "highway" in mapping.columns:
             self._map_classes(mapping, mapping.columns["highway"])
-        if unused := [name for name, own in self._own_codes.items() if own and name not in mapping.columns]:
+        if unused := [name for name in user_codes if name not in mapping.columns]:
             raise GarnerError(f"No column of {self._label} gives {unused[0]}. Name it: --road-field {unused[0]}=COLUMN")
-        for name, looks in publishers.LOOK_ALIKES.items():
+        for name, looks in publishers.SUGGESTED_COLUMNS.items():
             alike = [one for one in filter(looks.fullmatch, self._names) if one not in mapping.columns.values()]
             if alike and name not in mapping.columns and name not in self._chosen:
                 mapping.hints.append(f"Not taken: {', '.join(alike[:5])}. To use one: --road-field {name}={alike[0]}")
@@ -242,5 +245,5 @@ class Survey:
             raise GarnerError(
                 f"Some lines of {self._label} lack a junction id, or are in parts. Leave from and to out."
             )
-        mapping.is_ours = bool(self._road_ids) and pd.Index(np.concatenate(self._road_ids)).is_unique
+        mapping.is_export = bool(self._road_ids) and pd.Index(np.concatenate(self._road_ids)).is_unique
         return mapping
