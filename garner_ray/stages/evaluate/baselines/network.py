@@ -90,7 +90,7 @@ def minimise(
 ) -> None:
     """Minimise `loss` with Adam. Set `is_sparse` for embedding tables, whose gradients are sparse."""
     adam = torch.optim.SparseAdam if is_sparse else torch.optim.Adam
-    optimiser = adam(list(parameters), lr=rate)
+    optimiser: torch.optim.Optimizer = adam(list(parameters), lr=rate)
     for _ in range(steps):
         optimiser.zero_grad()
         loss().backward()
