@@ -13,12 +13,20 @@ from garner_ray.arrays import Array
 from garner_ray.devices import require_usable_gpu, training_dtype
 from garner_ray.doctor.findings import Passed
 from garner_ray.errors import GarnerError
-from garner_ray.recipes.loop import Trainer
+from garner_ray.recipes import declaration
+from garner_ray.recipes.loop import RecipeModel, Trainer
 from garner_ray.recipes.masked.model import MaskedGarner, MaskedShape, RowSampler
-from garner_ray.recipes.multiscale.model import OWN, MultiscaleGarner, MultiscaleShape, ShardRows, ShardStream
+from garner_ray.recipes.multiscale.model import (
+    OWN,
+    MultiscaleGarner,
+    MultiscaleShape,
+    ShardRows,
+    ShardStream,
+    TowerSampler,
+)
 from garner_ray.recipes.paper.model import Garner, Shape
 from garner_ray.recipes.paper.sampling import SubgraphSampler
-from garner_ray.recipes.parts import VIEWS, step_rng
+from garner_ray.recipes.parts import VIEWS
 from garner_ray.recipes.products import SparseRows
 from garner_ray.vision.encoders import Encoder
 
@@ -31,6 +39,7 @@ _MOST_ENCODING_ERROR = 0.1
 _TIMED_S = 2
 
 Sampler = Callable[[int, int], Any]
+ModelAndSampler = tuple[RecipeModel, declaration.Sampler]
 _DEGREES = {"topology": 4, "diffusion": 17, "similarity": 7}
 _NEGATIVE_DEGREE = 23
 
@@ -93,7 +102,7 @@ def _graph(roads: int, degree: int, rng: np.random.Generator) -> Any:
     return SimpleNamespace(data=weights, indices=sources.ravel(), indptr=starts, shape=(roads, roads))
 
 
-def paper(device: torch.device, shape: Shape, roads: int, sample_size: int) -> tuple[torch.nn.Module, Sampler]:
+def paper(device: torch.device, shape: Shape, roads: int, sample_size: int) -> ModelAndSampler:
     rng = np.random.default_rng(0)
     features = torch.from_numpy(rng.standard_normal((roads, shape.attribute_dim + shape.image_dim), np.float32))
     graphs = {view: _graph(roads, degree, rng) for view, degree in _DEGREES.items()}
@@ -102,9 +111,7 @@ def paper(device: torch.device, shape: Shape, roads: int, sample_size: int) -> t
     return Garner(shape), sampler
 
 
-def multiscale(
-    device: torch.device, shape: MultiscaleShape, roads: int, sample_size: int
-) -> tuple[torch.nn.Module, Sampler]:
+def multiscale(device: torch.device, shape: MultiscaleShape, roads: int, sample_size: int) -> ModelAndSampler:
     rng, streams = np.random.default_rng(0), {}
     for tower, dim in zip(shape.ranges, (shape.attribute_dim, shape.image_dim), strict=False):
         own = rng.standard_normal((roads, dim), np.float32)
@@ -112,16 +119,11 @@ def multiscale(
         shards = [ShardRows(rows, np.arange(roads), _graph(roads, _DEGREES["topology"], rng))]
         negative_graph = SparseRows.of(_graph(sample_size, _NEGATIVE_DEGREE, rng), device)
         streams[tower] = ShardStream(shards.__getitem__, np.array([roads]), negative_graph, sample_size, 0, device)
-
-    def sample(step: int, rank: int) -> Any:
-        rng = step_rng(0, step, rank)
-        return {tower: stream.draw(step, rank, rng) for tower, stream in streams.items()}
-
     torch.manual_seed(0)
-    return MultiscaleGarner(shape), sample
+    return MultiscaleGarner(shape), TowerSampler(streams, 0)
 
 
-def masked(device: torch.device, shape: MaskedShape, roads: int, sample_size: int) -> tuple[torch.nn.Module, Sampler]:
+def masked(device: torch.device, shape: MaskedShape, roads: int, sample_size: int) -> ModelAndSampler:
     rng = np.random.default_rng(0)
     rows = rng.standard_normal((roads, 8)) @ rng.standard_normal((8, 4 * shape.road_dim + shape.area_dim)) / 3
     rows, negative_graph = rows.astype(np.float16), SparseRows.of(_graph(sample_size, _NEGATIVE_DEGREE, rng), device)
@@ -129,11 +131,10 @@ def masked(device: torch.device, shape: MaskedShape, roads: int, sample_size: in
     return MaskedGarner(shape), RowSampler(shape, rows, rows, negative_graph, sample_size, 0, device)
 
 
-def _losses(model: torch.nn.Module, sampler: Sampler, device: torch.device, dtype: torch.dtype) -> list[float]:
+def _losses(model: RecipeModel, sampler: declaration.Sampler, device: torch.device, dtype: torch.dtype) -> list[float]:
     def trainer() -> Trainer:
-        untrained = copy.deepcopy(model)
-        options: dict[str, Any] = {"device": device, "dtype": dtype, "held_out": getattr(sampler, "held_out", ())}
-        return Trainer(untrained, steps=_STEPS, learning_rate=0.01, patience=_STEPS, **options)
+        options: dict[str, Any] = {"device": device, "dtype": dtype, "held_out": sampler.held_out}
+        return Trainer(copy.deepcopy(model), steps=_STEPS, learning_rate=0.01, patience=_STEPS, **options)
 
     def as_rank_zero(step: int, rank: int) -> object:
         """Workers that draw alike must end where one alone does."""

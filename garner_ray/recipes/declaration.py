@@ -1,6 +1,6 @@
 """What a recipe says about itself. The loop, the checkpoints and the distribution are common to all."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -8,12 +8,22 @@ if TYPE_CHECKING:
     import torch
 
     from garner_ray.recipes.inputs import CityInputs, Sampling
+    from garner_ray.recipes.loop import RecipeModel
     from garner_ray.store.city import CityStore
     from garner_ray.store.manifest import Receipt
     from garner_ray.store.receipts import Tasks
 
 BASIS_PREFIX = "basis."
 """Of the tensors in a model file that are its fitted preprocessing."""
+
+
+class Sampler(Protocol):
+    def __call__(self, step: int, rank: int) -> Any:
+        """Return a worker's batch for a step. It may depend on nothing but the seed, the step and the rank."""
+
+    @property
+    def held_out(self) -> Sequence[Any]:
+        """Validation batches, whose loss chooses the weights to keep. If there are none, the training loss does."""
 
 
 class Method(Protocol):
@@ -24,12 +34,11 @@ class Method(Protocol):
 
     def prepare(self, tasks: "Tasks", inputs: "CityInputs", basis: bytes | None) -> "Receipt": ...
 
-    def new_model(self, inputs: "CityInputs", prepared: "Receipt") -> Any: ...
+    def new_model(self, inputs: "CityInputs", prepared: "Receipt") -> "RecipeModel": ...
 
     def new_sampler(
         self, city: "CityStore", inputs: "CityInputs", prepared: "Receipt", sampling: "Sampling", device: "torch.device"
-    ) -> Callable[[int, int], Any]:
-        """If it has a `held_out` batch, that chooses the weights to keep."""
+    ) -> Sampler: ...
 
     def embed(self, tasks: "Tasks", inputs: "CityInputs", prepared: "Receipt", fitted: "Receipt") -> "Receipt": ...
 

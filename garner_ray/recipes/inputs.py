@@ -27,9 +27,9 @@ class CityInputs:
 
     def card(self) -> dict[str, Any]:
         """What a model records of its inputs."""
-        names = ("vocabulary", "encoder", "encoder_id", "image_dim")
+        photos = {"encoder": self.encoder, "encoder_id": self.encoder_id, "image_dim": self.image_dim}
         kinds = {"kinds": sorted({part.kind for part in self.columns})} if self.columns else {}
-        return {name: getattr(self, name) for name in names} | kinds
+        return {"vocabulary": self.vocabulary, **photos, **kinds}
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """The training loop, on one process or under DistributedDataParallel. It knows nothing of Ray or the store."""
 
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -22,6 +24,24 @@ _THREADS = 3
 # Looking at the loss makes the host wait for the GPU, so it is done only this often.
 STEPS_BETWEEN_LOOKS = 10
 STEPS_BETWEEN_TRIALS = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimiserSettings:
+    weight_decay: float
+    """AdamW's decoupled weight decay. 0 gives plain Adam."""
+    learning_rate_scales: Mapping[str, float]
+    """Factors on the learning rate, by the name of a top-level submodule or parameter. The others have 1."""
+
+
+class RecipeModel(nn.Module, ABC):
+    """A model that `Trainer` can train. Its `forward` takes a batch and returns the loss."""
+
+    shape: Any
+    """A dataclass of the model's dimensions, which the model file records."""
+
+    @abstractmethod
+    def optimiser_settings(self) -> OptimiserSettings: ...
 
 
 def drawn_ahead(draw: Callable[[int], T], steps: range, count: int, device: torch.device) -> Generator[T, None, None]:
@@ -70,7 +90,7 @@ class Trainer:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: RecipeModel,
         *,
         steps: int,
         learning_rate: float,
@@ -92,12 +112,14 @@ class Trainer:
             self._module = DistributedDataParallel(
                 self._shared, broadcast_buffers=False, bucket_cap_mb=1024, gradient_as_bucket_view=True
             )
-        scales = getattr(model, "learning_rate_scales", {})
+        settings = model.optimiser_settings()
+        scales, decay = settings.learning_rate_scales, settings.weight_decay
+        if unknown := scales.keys() - {name.partition(".")[0] for name, _ in model.named_parameters()}:
+            raise ValueError(f"learning_rate_scales names {sorted(unknown)}, which {type(model).__name__} lacks")
         by_rate: dict[float, list[Tensor]] = {0.0: [self._shared.carrier]}
         for name, value in model.named_parameters():
             by_rate.setdefault(learning_rate * scales.get(name.partition(".")[0], 1), []).append(value)
         groups = [{"params": values, "lr": rate} for rate, values in by_rate.items()]
-        decay = getattr(model, "weight_decay", 0)
         adam = torch.optim.AdamW if decay else torch.optim.Adam
         self._optimiser = adam(groups, lr=learning_rate, weight_decay=decay, fused=True)
         self._rates = list(by_rate)

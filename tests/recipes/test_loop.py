@@ -1,4 +1,5 @@
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,25 +8,62 @@ import torch
 from scipy import sparse
 
 from garner_ray.network.matrices import with_self_loops
-from garner_ray.recipes.loop import Trainer
+from garner_ray.recipes.loop import OptimiserSettings, RecipeModel, Trainer
 from garner_ray.recipes.multiscale.model import MultiscaleGarner, MultiscaleShape, TowerBatch
 from garner_ray.recipes.paper.model import Garner, Shape
 from garner_ray.recipes.paper.sampling import SubgraphSampler
 from garner_ray.recipes.parts import VIEWS, random_regular_graph
+from garner_ray.stages.train.fit import Turns
 
 CPU = torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-class Scripted(torch.nn.Module):
+class Scripted(RecipeModel):
     """Its loss is the batch, and each step lowers its one weight by the learning rate."""
 
-    def __init__(self):
+    def __init__(self, weight_decay=0, **scales):
         super().__init__()
+        self.settings = OptimiserSettings(weight_decay=weight_decay, learning_rate_scales=scales)
         self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def optimiser_settings(self):
+        return self.settings
 
     def forward(self, loss):
         return loss + self.weight - self.weight.detach()
+
+
+@pytest.mark.parametrize(("settings", "weight"), [({}, -2), ({"weight": 0.25}, -0.5), ({"weight_decay": 0.5}, -1.5)])
+def test_the_optimiser_follows_the_models_settings(settings, weight):
+    trainer = Trainer(model := Scripted(**settings), steps=2, learning_rate=1, patience=9, device=CPU)
+    list(trainer.run(lambda step, rank: torch.tensor(1.0)))
+    assert model.weight.item() == pytest.approx(weight)
+
+
+def test_misspelt_or_missing_optimiser_settings_fail_before_the_first_step():
+    class Misspelt(RecipeModel):
+        def optimizer_settings(self):
+            return OptimiserSettings(weight_decay=1, learning_rate_scales={})
+
+    with pytest.raises(TypeError, match="optimiser_settings"):
+        Misspelt()
+    with pytest.raises(TypeError, match="learning_rate_scales"):
+        OptimiserSettings(weight_decay=1)
+    with pytest.raises(ValueError, match=r"\['wieght'\], which Scripted lacks"):
+        Trainer(Scripted(wieght=0.5), steps=1, learning_rate=1, patience=1, device=CPU)
+
+
+@pytest.mark.parametrize(("image_dim", "scales"), [(0, {}), (8, {"photos": 1 / 16})])
+def test_multiscale_slows_its_photo_tower_only_if_it_has_one(image_dim, scales):
+    assert MultiscaleGarner(MultiscaleShape(8, image_dim)).optimiser_settings().learning_rate_scales == scales
+
+
+def test_a_sampler_must_declare_its_held_out_batches():
+    declared = [SimpleNamespace(held_out=batches) for batches in (["a"], (), ["b"])]
+    assert Turns(declared).held_out == ["a", "b"]
+    with pytest.raises(AttributeError, match="held_out"):
+        _ = Turns([*declared, SimpleNamespace(heldout=["c"])]).held_out
 
 
 def test_early_stopping_keeps_the_weights_that_gave_the_lowest_loss():

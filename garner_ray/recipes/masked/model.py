@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from garner_ray.arrays import Array
+from garner_ray.recipes.loop import OptimiserSettings, RecipeModel
 from garner_ray.recipes.parts import DIFFUSION, SIMILARITY, TOPOLOGY, VIEWS, step_rng
 from garner_ray.recipes.products import SparseRows, small_linear, to_device
 
@@ -46,10 +47,7 @@ class Batch:
     """The roads' means on a random regular graph."""
 
 
-class MaskedGarner(nn.Module):
-    weight_decay = 2.5
-    """Strong, so that what was random at the start is forgotten unless it is of use."""
-
+class MaskedGarner(RecipeModel):
     def __init__(self, shape: MaskedShape) -> None:
         super().__init__()
         self.shape, width = shape, shape.embedding_dim - shape.place_dim
@@ -61,6 +59,10 @@ class MaskedGarner(nn.Module):
         self.bias = nn.Parameter(0.3 * torch.randn(width))
         self.decoder = nn.Linear(width, dims[OWN] + 2 * shape.road_dim)
         self.critic = nn.Linear(width, _CRITIC_DIM, bias=False)
+
+    def optimiser_settings(self) -> OptimiserSettings:
+        # The decay is strong, so that the random initial weights fade unless the loss needs them.
+        return OptimiserSettings(weight_decay=2.5, learning_rate_scales={})
 
     def _activate(self, sums: Tensor) -> Tensor:
         return functional.gelu(sums + self.bias)

@@ -1,6 +1,5 @@
 """The multiscale recipe. Every step works on a few H3 shards at a time."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -18,9 +17,9 @@ from garner_ray.recipes.multiscale.model import (
     MultiscaleShape,
     ShardRows,
     ShardStream,
-    TowerBatch,
+    TowerSampler,
 )
-from garner_ray.recipes.parts import random_regular_graph, step_rng, with_weights
+from garner_ray.recipes.parts import random_regular_graph, with_weights
 from garner_ray.recipes.products import SparseRows
 from garner_ray.recipes.smoothing import Reduced, read_matrix, write_matrix, write_streets
 from garner_ray.store.city import CityStore, StageStore
@@ -76,7 +75,7 @@ def _load_shard(city: CityStore, inputs: CityInputs, prepared: Receipt, tower: s
 
 def new_sampler(
     city: CityStore, inputs: CityInputs, prepared: Receipt, sampling: Sampling, device: torch.device
-) -> Callable[[int, int], dict[str, TowerBatch]]:
+) -> TowerSampler:
     streams = {}
     for tower in _shape(inputs).ranges:
         counts = np.array(
@@ -89,12 +88,7 @@ def new_sampler(
             negative_graph = SparseRows.of(row_means(with_self_loops(regular)), device)
         load = partial(_load_shard, city, inputs, prepared, tower)
         streams[tower] = ShardStream(load, counts, negative_graph, size, sampling.seed, device)
-
-    def sample(step: int, rank: int) -> dict[str, TowerBatch]:
-        rng = step_rng(sampling.seed, step, rank)
-        return {tower: stream.draw(step, rank, rng) for tower, stream in streams.items()}
-
-    return sample
+    return TowerSampler(streams, sampling.seed)
 
 
 @torch.inference_mode()

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from garner_ray.arrays import Array
-from garner_ray.recipes.parts import DIFFUSION, SIMILARITY, TOPOLOGY, VIEWS, ViewEncoder
+from garner_ray.recipes.loop import OptimiserSettings, RecipeModel
+from garner_ray.recipes.parts import DIFFUSION, SIMILARITY, TOPOLOGY, VIEWS, ViewEncoder, step_rng
 from garner_ray.recipes.products import SparseRows, to_device
 
 if TYPE_CHECKING:
@@ -95,7 +96,7 @@ class Tower(nn.Module):
         return torch.stack([self.encode(view, rows[view]) for view in self.encoders]).mean(dim=0)
 
 
-class MultiscaleGarner(nn.Module):
+class MultiscaleGarner(RecipeModel):
     def __init__(self, shape: MultiscaleShape) -> None:
         super().__init__()
         self.shape = shape
@@ -106,7 +107,10 @@ class MultiscaleGarner(nn.Module):
         }
         for name, tower in self.towers.items():
             self.add_module(name, tower)
-        self.learning_rate_scales = {PHOTOS: _PHOTO_LEARNING_RATE_SCALE}
+
+    def optimiser_settings(self) -> OptimiserSettings:
+        scales = {PHOTOS: _PHOTO_LEARNING_RATE_SCALE} if PHOTOS in self.towers else {}
+        return OptimiserSettings(weight_decay=0, learning_rate_scales=scales)
 
     def forward(self, batches: dict[str, TowerBatch]) -> Tensor:
         return torch.stack([tower(batches[name]) for name, tower in self.towers.items()]).sum()
@@ -167,3 +171,14 @@ class ShardStream:
         rows = {view: to_device(np.concatenate([part[view] for part in parts]), self.device) for view in parts[0]}
         own = rows.pop(OWN)
         return TowerBatch(rows, self.negative_graph @ own if self.negative_graph else None)
+
+
+@dataclass(frozen=True)
+class TowerSampler:
+    streams: dict[str, ShardStream]
+    seed: int
+    held_out = ()
+
+    def __call__(self, step: int, rank: int) -> dict[str, TowerBatch]:
+        rng = step_rng(self.seed, step, rank)
+        return {tower: stream.draw(step, rank, rng) for tower, stream in self.streams.items()}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from garner_ray.recipes.loop import OptimiserSettings, RecipeModel
 from garner_ray.recipes.paper.encoded import Encoded
 from garner_ray.recipes.parts import TOPOLOGY, VIEWS, ViewEncoder
 from garner_ray.recipes.products import Propagation, linear
@@ -44,7 +45,7 @@ class Critic(nn.Module):
         return self.weight @ summary
 
 
-class Garner(nn.Module):
+class Garner(RecipeModel):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
@@ -56,6 +57,9 @@ class Garner(nn.Module):
         for role, modules in (("encoder", self.encoders), ("critic", self.critics)):
             for view, module in modules.items():
                 self.add_module(f"{view}_{role}", module)
+
+    def optimiser_settings(self) -> OptimiserSettings:
+        return OptimiserSettings(weight_decay=0, learning_rate_scales={})
 
     def _hidden(self, features: Tensor, weight_sums: Tensor | None = None) -> Tensor:
         """`[X, 1, C·Wc + bc]`. X is narrow, so its projection is left to `_folded`."""

@@ -77,6 +77,8 @@ class BlockedGraph:
 
 
 class SubgraphSampler:
+    held_out = ()
+
     def __init__(
         self,
         features: torch.Tensor,

@@ -13,9 +13,9 @@ import safetensors.torch
 import torch
 
 from garner_ray.errors import DamagedFileError, GarnerError
-from garner_ray.recipes.declaration import BASIS_PREFIX, Recipe
+from garner_ray.recipes.declaration import BASIS_PREFIX, Recipe, Sampler
 from garner_ray.recipes.inputs import CityInputs, Sampling
-from garner_ray.recipes.loop import Trainer
+from garner_ray.recipes.loop import RecipeModel, Trainer
 from garner_ray.stages.train import TrainSettings
 from garner_ray.stages.train.model_file import CARD_KEY
 from garner_ray.store import files
@@ -69,14 +69,14 @@ def model_bytes(weights: dict[str, torch.Tensor], basis: bytes | None, card: dic
 class Turns:
     """A batch is of one city. Cities take turns, so each counts the same whatever its size."""
 
-    samplers: list[Callable[[int, int], Any]]
+    samplers: list[Sampler]
 
     def __call__(self, step: int, rank: int) -> Any:
         return self.samplers[(step + rank) % len(self.samplers)](step, rank)
 
     @property
     def held_out(self) -> list[Any]:
-        return [batch for sampler in self.samplers for batch in getattr(sampler, "held_out", ())]
+        return [batch for sampler in self.samplers for batch in sampler.held_out]
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Job:
         others = [other.inputs for other in self.others.values()]
         return fingerprint(self.inputs, others, self.settings.model_dump(exclude={"workers", "checkpoint_s"}))
 
-    def new_model(self) -> Any:
+    def new_model(self) -> RecipeModel:
         torch.manual_seed(self.settings.seed)
         return self.recipe.load().new_model(self.inputs, self.prepared)
 
