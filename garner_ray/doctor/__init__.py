@@ -1,1 +1,1 @@
-"""`garner doctor`: whether the machines have what a long run needs."""
+"""`garner doctor`, which checks that the machines have what a long run needs."""

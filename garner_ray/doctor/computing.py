@@ -1,4 +1,4 @@
-"""Whether torch can drive a device, and whether it encodes and trains there as it does on a CPU."""
+"""Checks that torch can use a device, and that encoding and training there give the results that a CPU gives."""
 
 import copy
 import time
@@ -16,26 +16,19 @@ from garner_ray.errors import GarnerError
 from garner_ray.recipes import declaration
 from garner_ray.recipes.loop import RecipeModel, Trainer
 from garner_ray.recipes.masked.model import MaskedGarner, MaskedShape, RowSampler
-from garner_ray.recipes.multiscale.model import (
-    OWN,
-    MultiscaleGarner,
-    MultiscaleShape,
-    ShardRows,
-    ShardStream,
-    TowerSampler,
-)
+from garner_ray.recipes.multiscale.model import MultiscaleGarner, MultiscaleShape, ShardRows, ShardStream, TowerSampler
 from garner_ray.recipes.paper.model import Garner, Shape
 from garner_ray.recipes.paper.sampling import SubgraphSampler
-from garner_ray.recipes.parts import VIEWS
+from garner_ray.recipes.parts import OWN, VIEWS
 from garner_ray.recipes.products import SparseRows
 from garner_ray.vision.encoders import Encoder
 
 DRIVER_FIX = "See that `nvidia-smi` works on that node and shows the GPU free, or replace the node."
 
 ENCODING_FIX = "If the GPU is out of memory, lower images.batch_size. Otherwise try another --encoder, or another node."
-_PICTURES = 8
-# As a share of the distance between pictures. A cosine would hide much: unlike pictures often have one above 0.9.
-_MOST_ENCODING_ERROR = 0.1
+_PICTURE_COUNT = 8
+# A share of the spread of the pictures' vectors. A cosine would hide errors: unlike pictures often exceed 0.9.
+_MAX_ENCODING_ERROR = 0.1
 _TIMED_S = 2
 
 Sampler = Callable[[int, int], Any]
@@ -46,8 +39,8 @@ _NEGATIVE_DEGREE = 23
 TRAINING_FIX = "If other nodes pass, replace this one. Otherwise install the torch that constraints.txt pins."
 Losses = dict[str, list[float]]
 _STEPS = 30
-# As a share of how far the loss falls, so that a model which learns nothing cannot pass.
-_MOST_TRAINING_ERROR = 0.1
+# A share of how far the loss falls, so that a model which learns nothing cannot pass.
+_MAX_TRAINING_ERROR = 0.1
 
 
 def check_driver(device: torch.device) -> Passed:
@@ -64,21 +57,21 @@ def check_driver(device: torch.device) -> Passed:
 
 
 def made_up_pictures(size: int) -> Array:
-    """Squares of colour, of another width in each picture."""
-    rng, cells = np.random.default_rng(0), [np.arange(size) * (2 + 2 * n) // size for n in range(_PICTURES)]
+    """Return synthetic pictures: grids of randomly coloured squares, with another size of square in each."""
+    rng, cells = np.random.default_rng(0), [np.arange(size) * (2 + 2 * n) // size for n in range(_PICTURE_COUNT)]
     return np.stack([rng.integers(256, size=(size, size, 3), dtype=np.uint8)[cell][:, cell] for cell in cells])
 
 
 def check_encoder(encoder: Encoder, expected: Array) -> Passed:
-    """`expected` is what a CPU makes of `made_up_pictures`, in float32."""
+    """Check an encoder against `expected`, a CPU's float32 vectors of `made_up_pictures`, and measure its speed."""
     encoder.choose_precision(lambda: made_up_pictures(encoder.framing.size))
-    # On a GPU, several batches that differ, since each is copied while the one before it is encoded.
-    count = 4 * encoder.batch_size if encoder.device.type == "cuda" else _PICTURES
-    order = np.random.default_rng(0).permutation(max(count, _PICTURES)) % _PICTURES
+    # A GPU gets several different batches, to test the copying of one while the one before it is encoded.
+    count = 4 * encoder.batch_size if encoder.device.type == "cuda" else _PICTURE_COUNT
+    order = np.random.default_rng(0).permutation(max(count, _PICTURE_COUNT)) % _PICTURE_COUNT
     pixels = made_up_pictures(encoder.framing.size)[order]
     spread = np.linalg.norm(expected - expected.mean(axis=0), axis=1).mean()
     error = float(np.linalg.norm(encoder.encode(pixels) - expected[order], axis=1).max() / spread)
-    if not error <= _MOST_ENCODING_ERROR:
+    if not error <= _MAX_ENCODING_ERROR:
         raise GarnerError(
             f"The vectors of {encoder.name} differ from the CPU's by {error:.0%} of their spread. If other nodes pass, "
             "replace this one. If none does, choose another --encoder."
@@ -94,8 +87,8 @@ def check_encoder(encoder: Encoder, expected: Array) -> Passed:
     )
 
 
-def _graph(roads: int, degree: int, rng: np.random.Generator) -> Any:
-    """With self-loops. It has what the samplers read of a SciPy matrix."""
+def _random_graph(roads: int, degree: int, rng: np.random.Generator) -> Any:
+    """Return a random graph with self-loops, as an object with the fields of a SciPy CSR matrix that samplers read."""
     sources = rng.integers(roads, size=(roads, degree))
     sources[:, 0] = np.arange(roads)
     weights, starts = np.full(sources.size, 1 / degree, np.float32), np.arange(roads + 1) * degree
@@ -105,8 +98,8 @@ def _graph(roads: int, degree: int, rng: np.random.Generator) -> Any:
 def paper(device: torch.device, shape: Shape, roads: int, sample_size: int) -> ModelAndSampler:
     rng = np.random.default_rng(0)
     features = torch.from_numpy(rng.standard_normal((roads, shape.attribute_dim + shape.image_dim), np.float32))
-    graphs = {view: _graph(roads, degree, rng) for view, degree in _DEGREES.items()}
-    sampler = SubgraphSampler(features.to(device), graphs, _graph(roads, _NEGATIVE_DEGREE, rng), sample_size, 0)
+    graphs = {view: _random_graph(roads, degree, rng) for view, degree in _DEGREES.items()}
+    sampler = SubgraphSampler(features.to(device), graphs, _random_graph(roads, _NEGATIVE_DEGREE, rng), sample_size, 0)
     torch.manual_seed(0)
     return Garner(shape), sampler
 
@@ -116,8 +109,8 @@ def multiscale(device: torch.device, shape: MultiscaleShape, roads: int, sample_
     for tower, dim in zip(shape.ranges, (shape.attribute_dim, shape.image_dim), strict=False):
         own = rng.standard_normal((roads, dim), np.float32)
         rows = {view: own + rng.standard_normal(own.shape, np.float32) for view in VIEWS} | {OWN: own}
-        shards = [ShardRows(rows, np.arange(roads), _graph(roads, _DEGREES["topology"], rng))]
-        negative_graph = SparseRows.of(_graph(sample_size, _NEGATIVE_DEGREE, rng), device)
+        shards = [ShardRows(rows, np.arange(roads), _random_graph(roads, _DEGREES["topology"], rng))]
+        negative_graph = SparseRows.of(_random_graph(sample_size, _NEGATIVE_DEGREE, rng), device)
         streams[tower] = ShardStream(shards.__getitem__, np.array([roads]), negative_graph, sample_size, 0, device)
     torch.manual_seed(0)
     return MultiscaleGarner(shape), TowerSampler(streams, 0)
@@ -126,18 +119,21 @@ def multiscale(device: torch.device, shape: MultiscaleShape, roads: int, sample_
 def masked(device: torch.device, shape: MaskedShape, roads: int, sample_size: int) -> ModelAndSampler:
     rng = np.random.default_rng(0)
     rows = rng.standard_normal((roads, 8)) @ rng.standard_normal((8, 4 * shape.road_dim + shape.area_dim)) / 3
-    rows, negative_graph = rows.astype(np.float16), SparseRows.of(_graph(sample_size, _NEGATIVE_DEGREE, rng), device)
+    rows = rows.astype(np.float16)
+    negative_graph = SparseRows.of(_random_graph(sample_size, _NEGATIVE_DEGREE, rng), device)
     torch.manual_seed(0)
     return MaskedGarner(shape), RowSampler(shape, rows, rows, negative_graph, sample_size, 0, device)
 
 
-def _losses(model: RecipeModel, sampler: declaration.Sampler, device: torch.device, dtype: torch.dtype) -> list[float]:
+def _losses_with_resume(
+    model: RecipeModel, sampler: declaration.Sampler, device: torch.device, dtype: torch.dtype
+) -> list[float]:
     def trainer() -> Trainer:
         options: dict[str, Any] = {"device": device, "dtype": dtype, "held_out": sampler.held_out}
         return Trainer(copy.deepcopy(model), steps=_STEPS, learning_rate=0.01, patience=_STEPS, **options)
 
     def as_rank_zero(step: int, rank: int) -> object:
-        """Workers that draw alike must end where one alone does."""
+        """Return rank 0's batch on every rank, so that a group of workers must give the losses of a single one."""
         return sampler(step, 0)
 
     first, resumed = trainer(), trainer()
@@ -148,20 +144,21 @@ def _losses(model: RecipeModel, sampler: declaration.Sampler, device: torch.devi
 
 
 def made_up_losses(device: torch.device, dtype: torch.dtype = torch.float32) -> Losses:
+    """Train each recipe briefly on synthetic data, resuming once from a checkpoint, and return its losses."""
     return {
-        "paper": _losses(*paper(device, Shape(16, 32, 32, 32, 64), 1000, 256), device, dtype),
-        "masked": _losses(*masked(device, MaskedShape(16, 16, embedding_dim=64), 1000, 128), device, dtype),
-        "multiscale": _losses(*multiscale(device, MultiscaleShape(16, 32), 1000, 128), device, dtype),
+        "paper": _losses_with_resume(*paper(device, Shape(16, 32, 32, 32, 64), 1000, 256), device, dtype),
+        "masked": _losses_with_resume(*masked(device, MaskedShape(16, 16, embedding_dim=64), 1000, 128), device, dtype),
+        "multiscale": _losses_with_resume(*multiscale(device, MultiscaleShape(16, 32), 1000, 128), device, dtype),
     }
 
 
 def check_training(device: torch.device, expected: Losses, dtype: torch.dtype | None = None) -> Passed:
-    """`expected` is `made_up_losses` on a CPU."""
+    """Check each recipe's losses on `device` against `expected`, which is `made_up_losses` on a CPU."""
     dtype = dtype or training_dtype(device)
     precision, errors = str(dtype).removeprefix("torch."), []
     for recipe, losses in made_up_losses(device, dtype).items():
         errors.append(float(np.abs(np.subtract(losses, expected[recipe])).max() / np.ptp(expected[recipe])))
-        if not errors[-1] <= _MOST_TRAINING_ERROR:
+        if not errors[-1] <= _MAX_TRAINING_ERROR:
             raise GarnerError(
                 f"In {precision}, the {recipe} recipe's losses differ from the CPU's by {errors[-1]:.0%} of "
                 f"their range. {TRAINING_FIX}"

@@ -1,4 +1,4 @@
-"""What each check found, as text and as JSON."""
+"""The results of the checks, and their formatting as text and as JSON."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -9,7 +9,7 @@ from garner_ray.errors import GarnerError, find_garner_error
 
 @dataclass(frozen=True)
 class Passed:
-    """What a check returns. One that fails raises a `GarnerError` with the cause and the fix."""
+    """The result of a check that passes. A check that fails raises a `GarnerError` with the cause and the fix."""
 
     detail: str
     figures: dict[str, float] = field(default_factory=dict)
@@ -28,7 +28,7 @@ class Finding:
 
 
 def failure(check: str, where: str, error: BaseException, fix: str) -> Finding:
-    """`fix` is for the errors of other libraries, which name none."""
+    """Return a failed finding for `error`. `fix` is appended unless it is a `GarnerError`, which names its own."""
     if ours := find_garner_error(error):
         return Finding(check, where, "failed", " ".join(str(ours).split()))
     # Ray wraps a worker's error, and NCCL gives its cause in the last line.

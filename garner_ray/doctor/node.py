@@ -1,4 +1,4 @@
-"""Whether a node can use the store, and FAISS finds what NumPy does. Without torch, as the kNN search is."""
+"""Checks a node's access to the store, and its FAISS search. It imports no torch, which clashes with FAISS."""
 
 import os
 import time
@@ -26,9 +26,9 @@ def check_search(use_gpu: bool) -> Passed:
 
     vectors, ids = np.random.default_rng(0).standard_normal((_VECTORS, _DIM), np.float32), np.arange(_VECTORS)
     lengths = (vectors**2).sum(axis=1)
-    true = lengths[:, None] + lengths - 2 * vectors @ vectors.T
-    nearest, centroids = np.sort(true)[:, :_K], train_centroids(vectors, _LISTS)
-    # Looking in every list, an inverted file is exact too.
+    exact = lengths[:, None] + lengths - 2 * vectors @ vectors.T
+    nearest, centroids = np.sort(exact)[:, :_K], train_centroids(vectors, _LISTS)
+    # An inverted file is exact too when every list is probed.
     lists = nearest_lists(vectors, centroids, _LISTS)
     inverted = IndexShard(vectors, ids, centroids=centroids, lists=lists[:, 0], use_gpu=use_gpu)
     answers = {
@@ -36,17 +36,17 @@ def check_search(use_gpu: bool) -> Passed:
         "approximate": inverted.search(vectors, _K, lists),
     }
     for kind, (found, distances) in answers.items():
-        # By distance, since near ties may come in either order.
-        if not np.allclose([np.take_along_axis(true, found, 1), distances], nearest, rtol=1e-3, atol=0.1):
+        # Compare distances and not ids, since near ties may come in either order.
+        if not np.allclose([np.take_along_axis(exact, found, 1), distances], nearest, rtol=1e-3, atol=0.1):
             raise GarnerError(f"FAISS's {kind} search finds other neighbours than NumPy does. {SEARCH_FIX}")
     return Passed(f"FAISS {faiss.__version__} on {'the GPU' if use_gpu else 'cpu'} finds NumPy's neighbours")
 
 
 def check_store(store: str, drivers_file: str | None) -> Passed:
-    """`drivers_file` shows that this is the driver's store, and not a folder of the same name."""
+    """Check that this node can write, read, list and delete in the store, and can see a file that the driver wrote."""
     folder, data = f"{store}/doctor-{uuid.uuid4().hex}", os.urandom(1 << 20)
     uri = f"{folder}/probe"
-    # A run waits minutes for S3 to come back, which nobody wants of a check.
+    # A run retries S3 for minutes, but a check should fail at once.
     with files.without_retries():
         if drivers_file and not files.info(drivers_file):
             raise GarnerError(f"It cannot see the store {store}. Put it on s3://, or on a disk that every node mounts.")
@@ -61,6 +61,5 @@ def check_store(store: str, drivers_file: str | None) -> Passed:
         if files.info(uri):
             raise GarnerError(f"{uri} is still there after it was deleted. {STORAGE_FIX}")
     seconds = time.perf_counter() - started
-    return Passed(
-        f"wrote, read, listed and deleted 1 MiB in {store} in {seconds:.2f} s", {"seconds": round(seconds, 3)}
-    )
+    detail = f"wrote, read, listed and deleted 1 MiB in {store} in {seconds:.2f} s"
+    return Passed(detail, {"seconds": round(seconds, 3)})

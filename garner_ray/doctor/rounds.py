@@ -1,4 +1,4 @@
-"""Gets the machines, and takes each check to the nodes and GPUs that it concerns."""
+"""Reserves the machines, and runs each check on the nodes and GPUs that it concerns."""
 
 import logging
 import time
@@ -35,9 +35,9 @@ COLLECTIVE_FIX = (
     "Let the nodes reach each other on every port, give a container shared memory (--shm-size), and name the network "
     "in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. NCCL_DEBUG=INFO on the nodes logs more."
 )
-# About the gradients of the paper's model.
+# The all-reduce is timed on about as many MiB as the gradients of the paper's model.
 _MIB, _REPEATS = 6, 5
-_MEETING_S = 120
+_RENDEZVOUS_TIMEOUT_S = 120
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ _NO_GPUS = "no GPU is in use, so the checks ran on CPUs. With --set runtime.devi
 
 
 def all_reduce_s(rank: int, size: int, device: torch.device) -> float:
-    """The quickest of a few, since the first one connects the workers."""
+    """Check an all-reduce's sum and return its seconds: the best of a few, since the first connects the workers."""
     times = []
     for _ in range(_REPEATS):
         started, values = time.perf_counter(), torch.full((_MIB << 18,), rank + 1.0, device=device)
@@ -76,7 +76,7 @@ def check_collective(workers: Workers, *, embedded: bool, wait_s: float) -> Pass
 
     work = partial(_work, made_up_losses(torch.device("cpu")))
     letters, nodes = run_group(
-        "doctor", work, workers, embedded=embedded, watch=watch, restarts=0, timeout_s=_MEETING_S
+        "doctor", work, workers, embedded=embedded, watch=watch, restarts=0, timeout_s=_RENDEZVOUS_TIMEOUT_S
     )
     backend, seconds, trained = letters["result"]
     how = "NCCL" if backend == "nccl" else f"{backend}, not NCCL,"
@@ -88,7 +88,7 @@ def check_collective(workers: Workers, *, embedded: bool, wait_s: float) -> Pass
     )
 
 
-# A process stays with the first GPU that it saw, and FAISS and torch must not share one, so none is used twice.
+# Each check gets a new process: a process keeps the first GPU that it saw, and FAISS and torch cannot share one.
 @ray.remote(num_cpus=0, max_retries=0, max_calls=1)
 def _in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
@@ -96,7 +96,7 @@ def _in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 @dataclass(frozen=True)
 class Place:
-    """A node, or one of its GPUs."""
+    """Where a check runs: a node, or one of its GPUs."""
 
     name: str
     options: dict[str, Any]
@@ -109,7 +109,7 @@ class Place:
 def running_nodes() -> dict[str, Place]:
     return {
         node["NodeID"]: Place(
-            # Nodes may share an address. The end of an id, since Ray's fake nodes share its start.
+            # Nodes may share an address, so add the end of the id. Ray's fake nodes share its start.
             f"{node['NodeManagerAddress']} ({node['NodeID'][-6:]})",
             {"scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)},
             node["Resources"].get("CPU", 0),
@@ -129,7 +129,7 @@ def reserved_gpus(group: PlacementGroup) -> list[Place]:
 
 
 def gather(check: str, started: dict[str, Any], fix: str, wait_s: float) -> list[Finding]:
-    """`started` has each place's task, by the place's name."""
+    """Wait for a check's tasks, given in `started` by the name of their place, and return a finding for each."""
     log.info(f"Checking the {check} in {len(started)} place{'s' * (len(started) != 1)}")
     ray.wait(list(started.values()), num_returns=len(started), timeout=wait_s)
 
@@ -188,7 +188,7 @@ def _check_places(store: str, settings: Settings, gpus: list[Place], use_cuda: b
     if use_cuda:
         started = {gpu.name: gpu.start(computing.check_driver, torch.device("cuda")) for gpu in gpus}
         findings = gather("driver", started, computing.DRIVER_FIX, wait_s)
-        # The other checks would only say the same again.
+        # Skip the GPUs whose driver failed, where the other checks would only repeat that error.
         places = [gpu for gpu, finding in zip(gpus, findings, strict=True) if finding.state == "ok"]
     findings += _check_stores(store, nodes, wait_s)
     if places:
@@ -199,7 +199,7 @@ def _check_places(store: str, settings: Settings, gpus: list[Place], use_cuda: b
 
 
 def _running_workers(capacity: Capacity) -> int:
-    """One for each GPU; or else one for each node, and two where there is room, so that they have a peer."""
+    """Return how many workers to test: one a GPU, or else one a node and, if there is room, at least two."""
     machines = running_machines()
     if capacity.use_gpu:
         return int(sum(kind.gpus for kind in machines))

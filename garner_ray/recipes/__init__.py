@@ -1,4 +1,4 @@
-"""The ways to train. Each is one folder, with its model, its sampler and its embedding."""
+"""A recipe is a way to train and embed. Each is one folder, with its model, its sampler and its embedding."""
 
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.recipes.declaration import Recipe
@@ -7,7 +7,7 @@ from garner_ray.recipes.multiscale import MULTISCALE
 from garner_ray.recipes.paper import PAPER
 
 RECIPES = [MASKED, MULTISCALE, PAPER]
-"""The first is the default."""
+"""Every recipe. The first is the default."""
 
 
 def recipe_named(name: str) -> Recipe:

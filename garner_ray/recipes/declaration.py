@@ -1,4 +1,4 @@
-"""What a recipe says about itself. The loop, the checkpoints and the distribution are common to all."""
+"""What a recipe must provide. The training loop, checkpoints and distributed training are shared by all recipes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from garner_ray.store.receipts import Tasks
 
 BASIS_PREFIX = "basis."
-"""Of the tensors in a model file that are its fitted preprocessing."""
+"""Name prefix of the tensors in a model file that hold its basis: its fitted preprocessing."""
 
 
 class Sampler(Protocol):
@@ -27,12 +27,13 @@ class Sampler(Protocol):
 
 
 class Method(Protocol):
-    """A module. Each function gets what `prepare` returned as `prepared`."""
+    """The functions that a recipe's `method.py` module must have, in the order in which they are called."""
 
     def basis(self, tasks: "Tasks", inputs: "CityInputs", others: "dict[str, CityInputs]") -> bytes | None:
-        """The preprocessing that is fitted to the cities that are trained on, as safetensors."""
+        """Fit the preprocessing to this city and `others`, and return it as safetensors; None if there is none."""
 
-    def prepare(self, tasks: "Tasks", inputs: "CityInputs", basis: bytes | None) -> "Receipt": ...
+    def prepare(self, tasks: "Tasks", inputs: "CityInputs", basis: bytes | None) -> "Receipt":
+        """Store what training and embedding will read. The other functions get this receipt as `prepared`."""
 
     def new_model(self, inputs: "CityInputs", prepared: "Receipt") -> "RecipeModel": ...
 
@@ -40,22 +41,24 @@ class Method(Protocol):
         self, city: "CityStore", inputs: "CityInputs", prepared: "Receipt", sampling: "Sampling", device: "torch.device"
     ) -> Sampler: ...
 
-    def embed(self, tasks: "Tasks", inputs: "CityInputs", prepared: "Receipt", fitted: "Receipt") -> "Receipt": ...
+    def embed(self, tasks: "Tasks", inputs: "CityInputs", prepared: "Receipt", fitted: "Receipt") -> "Receipt":
+        """Embed every road with the model in `fitted`, and return a receipt with the `embeddings` table."""
 
 
 @dataclass(frozen=True)
 class Recipe:
     name: str
     load: Callable[[], Method]
-    """Imports the method, and with it torch."""
+    """Imports and returns the recipe's `method.py`. It is put off until needed, since it imports torch."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """For the training settings."""
+    """The recipe's own defaults for the `train` settings."""
     steps_for: Callable[[int], int] | None = None
-    """From the number of roads, for a recipe whose `steps` have no default."""
+    """Gives the number of steps for a number of roads. Required if `defaults` has no `steps`."""
     reads_columns: bool = False
-    """Whether it takes every kind of input, or X and C alone."""
+    """Whether it reads every kind of input, and not only the paper's road attributes X and photo vectors C."""
     has_small_steps: bool = False
-    """More threads then gain little, and all stall whenever another program displaces one."""
+    """Whether its steps are so short that more CPU threads gain little, and all stall when one is preempted."""
     version: int = 1
-    """Raise it whenever the same inputs would give another result."""
+    """Raise this whenever the same inputs would give another result, so that stored results are made again."""
     if_out_of_memory: str = ""
+    """Advice to append to the error for a GPU that runs out of memory."""

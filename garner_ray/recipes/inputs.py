@@ -19,14 +19,14 @@ class CityInputs:
     encoder: str | None
     encoder_id: str | None
     columns: list[Columns] = field(default_factory=list)
-    """For a recipe that reads them."""
+    """The tables of input columns. Empty unless the recipe `reads_columns`."""
 
     @property
     def shards(self) -> range:
         return range(len(self.features.attributes))
 
     def card(self) -> dict[str, Any]:
-        """What a model records of its inputs."""
+        """Return the entries of the model card that describe these inputs."""
         photos = {"encoder": self.encoder, "encoder_id": self.encoder_id, "image_dim": self.image_dim}
         kinds = {"kinds": sorted({part.kind for part in self.columns})} if self.columns else {}
         return {"vocabulary": self.vocabulary, **photos, **kinds}
@@ -37,4 +37,4 @@ class Sampling:
     sample_size: int
     seed: int
     negative_degree: int
-    """0 leaves spectral negatives out."""
+    """The degree of the random regular graph that gives spectral negatives. 0 turns them off."""

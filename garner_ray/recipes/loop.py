@@ -18,12 +18,12 @@ from garner_ray.devices import keep_freed_memory, training_dtype
 
 T = TypeVar("T")
 
-# A sample of the paper's takes a core longer than its step should take a GPU.
-_THREADS = 3
+# One core takes longer to draw a batch of the paper's recipe than a GPU takes to train on it.
+_PREFETCH_THREADS = 3
 
-# Looking at the loss makes the host wait for the GPU, so it is done only this often.
+# Reading the loss makes the host wait for the GPU, so it is read only this often.
 STEPS_BETWEEN_LOOKS = 10
-STEPS_BETWEEN_TRIALS = 50
+STEPS_BETWEEN_VALIDATIONS = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,16 +45,14 @@ class RecipeModel(nn.Module, ABC):
 
 
 def drawn_ahead(draw: Callable[[int], T], steps: range, count: int, device: torch.device) -> Generator[T, None, None]:
-    """`draw(step)` for each step in order, up to `count` steps early. An error is raised at its own step.
-
-    Several draws run at once, so each must follow from its step alone.
-    """
+    """Yield `draw(step)` for each step in order, prefetching up to `count`. An error is raised at its own step."""
+    # Several draws run at once, so each must depend on its step alone.
     if not count:
         yield from map(draw, steps)
         return
     # A new thread starts on GPU 0, where pinning memory would give every worker of a node a context.
     gpu = torch.cuda.current_device() if device.type == "cuda" else -1
-    pool = ThreadPoolExecutor(_THREADS, "sampler", initializer=torch.cuda.set_device, initargs=(gpu,))
+    pool = ThreadPoolExecutor(_PREFETCH_THREADS, "sampler", initializer=torch.cuda.set_device, initargs=(gpu,))
     try:
         pending = deque(pool.submit(draw, step) for step in steps[:count])
         for step in steps[count:]:
@@ -66,16 +64,13 @@ def drawn_ahead(draw: Callable[[int], T], steps: range, count: int, device: torc
         pool.shutdown(cancel_futures=True)
 
 
-class _SharedLoss(nn.Module):
-    """Lets the loss ride along with the gradients, so that a step needs a single all-reduce.
-
-    `carrier` is 0 and stays 0. Its gradient is the loss, which DDP averages like any other gradient.
-    """
+class _AllReducedLoss(nn.Module):
+    """Wraps a model so that DDP averages the loss in the same all-reduce as the gradients."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        self.carrier = nn.Parameter(torch.zeros(()))
+        self.carrier = nn.Parameter(torch.zeros(()))  # It stays 0, and its gradient is the loss.
 
     def forward(self, batch: Any) -> Tensor:
         loss: Tensor = self.model(batch)
@@ -83,9 +78,9 @@ class _SharedLoss(nn.Module):
 
 
 class Trainer:
-    """Adam with early stopping. It keeps the weights that gave the lowest loss.
+    """Trains a model by Adam with early stopping, and keeps the weights that gave the lowest loss.
 
-    With `held_out` batches that is their loss, and the rate falls to 0 over the second half of the steps.
+    Given `held_out` batches, it goes by their loss, and decays the learning rate to 0 over the last half of the steps.
     """
 
     def __init__(
@@ -104,19 +99,19 @@ class Trainer:
         torch.set_flush_denormal(True)
         self.model, self.steps, self.step, self._held_out = model, steps, 0, held_out
         self._patience, self._device, self._dtype = patience, device, dtype or training_dtype(device)
-        self._shared = _SharedLoss(model).to(device)
-        self._module: nn.Module = self._shared
+        self._wrapped = _AllReducedLoss(model).to(device)
+        self._module: nn.Module = self._wrapped
         self._rank = 0
         if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
             self._rank = torch.distributed.get_rank()
             self._module = DistributedDataParallel(
-                self._shared, broadcast_buffers=False, bucket_cap_mb=1024, gradient_as_bucket_view=True
+                self._wrapped, broadcast_buffers=False, bucket_cap_mb=1024, gradient_as_bucket_view=True
             )
         settings = model.optimiser_settings()
         scales, decay = settings.learning_rate_scales, settings.weight_decay
         if unknown := scales.keys() - {name.partition(".")[0] for name, _ in model.named_parameters()}:
             raise ValueError(f"learning_rate_scales names {sorted(unknown)}, which {type(model).__name__} lacks")
-        by_rate: dict[float, list[Tensor]] = {0.0: [self._shared.carrier]}
+        by_rate: dict[float, list[Tensor]] = {0.0: [self._wrapped.carrier]}
         for name, value in model.named_parameters():
             by_rate.setdefault(learning_rate * scales.get(name.partition(".")[0], 1), []).append(value)
         groups = [{"params": values, "lr": rate} for rate, values in by_rate.items()]
@@ -129,20 +124,20 @@ class Trainer:
         self._best_step = torch.tensor(0, device=device)
         self._best = {name: value.detach().clone() for name, value in model.named_parameters()}
 
-    def _precision(self) -> torch.autocast:
+    def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32)
 
     def take_step(self, batch: Any) -> None:
-        """Nothing in here reads a value back from the device."""
+        """Take one optimiser step. It reads nothing back from the device, so the host never waits for a GPU."""
         for group, rate in zip(self._optimiser.param_groups, self._rates, strict=True):
             group["lr"] = rate * min(1, 2 - 2 * self.step / self.steps) if self._held_out else rate
         self._optimiser.zero_grad()
-        with self._precision():
+        with self._autocast():
             loss = self._module(batch)
         self._scaler.scale(loss).backward()
         self._scaler.unscale_(self._optimiser)
-        assert self._shared.carrier.grad is not None
-        self._record(self._shared.carrier.grad)
+        assert self._wrapped.carrier.grad is not None
+        self._record(self._wrapped.carrier.grad)
         self._scaler.step(self._optimiser)
         self._scaler.update()
         self.step += 1
@@ -151,20 +146,20 @@ class Trainer:
     def _record(self, loss: Tensor) -> None:
         self._losses[self.step].copy_(loss)
         if not self._held_out:
-            # Steps taken after the patience ran out, before the host looked, must not count.
+            # The host notices a few steps late that the patience has run out. Those steps must not count.
             self._keep_if_best(loss, self.step - self._best_step <= self._patience)
 
     @torch.no_grad()
-    def _try_held_out(self) -> None:
-        with self._precision():
+    def _validate(self) -> None:
+        with self._autocast():
             loss = torch.stack([self.model(batch) for batch in self._held_out]).mean()
-        if self._module is not self._shared:
+        if self._module is not self._wrapped:
             torch.distributed.broadcast(loss, 0)  # GPUs round differently, and all must stop at one step.
         self._keep_if_best(loss, True)
 
     @torch.no_grad()
-    def _keep_if_best(self, loss: Tensor, counts: Tensor | bool) -> None:
-        improved = (loss < self._best_loss) & counts
+    def _keep_if_best(self, loss: Tensor, is_eligible: Tensor | bool) -> None:
+        improved = (loss < self._best_loss) & is_eligible
         self._best_loss = torch.where(improved, loss, self._best_loss)
         self._best_step = torch.where(improved, self.step, self._best_step)
         for name, value in self.model.named_parameters():
@@ -174,32 +169,30 @@ class Trainer:
         return min(self.steps, int(self._best_step) + self._patience + 1)
 
     def run(self, sampler: Callable[[int, int], Any], *, draw_ahead: bool | None = None) -> Iterator[float]:
-        """Trains to the end, and pauses every few steps to yield the latest loss.
-
-        Unless told, it draws ahead on a GPU only: on a CPU the step needs the cores that the sampler would take.
-        """
+        """Train to the end, and yield the latest loss every few steps."""
+        # By default only a GPU prefetches batches: on a CPU the step needs the cores that the sampler would take.
         ahead = STEPS_BETWEEN_LOOKS * (self._device.type != "cpu" if draw_ahead is None else draw_ahead)
         steps = range(self.step, self.steps)
         with closing(drawn_ahead(lambda step: sampler(step, self._rank), steps, ahead, self._device)) as batches:
             while self.step < self._last_step():
                 for batch in islice(batches, STEPS_BETWEEN_LOOKS):
                     self.take_step(batch)
-                if self._held_out and (self.step % STEPS_BETWEEN_TRIALS == 0 or self.step >= self._last_step()):
-                    self._try_held_out()
+                if self._held_out and (self.step % STEPS_BETWEEN_VALIDATIONS == 0 or self.step >= self._last_step()):
+                    self._validate()
                 yield float(self._losses[self.step - 1])
 
     def losses(self) -> list[float]:
         return self._losses[: self._last_step()].tolist()
 
     def best(self) -> tuple[int, float]:
-        """The step of the weights that are kept, counted from 1, and their loss."""
+        """Return the step, counted from 1, of the weights that are kept, and their loss."""
         return int(self._best_step) + (not self._held_out), float(self._best_loss)
 
     def best_weights(self) -> dict[str, Tensor]:
         return {name: value.cpu() for name, value in self._best.items()}
 
     def state(self) -> dict[str, Tensor]:
-        """Everything that the remaining steps depend on. The sampler has no state beyond the step."""
+        """Return a checkpoint of all that the remaining steps depend on. The sampler has no state but the step."""
         state = {"losses": self._losses[: self.step], "best_loss": self._best_loss, "best_step": self._best_step}
         state |= {f"best/{name}": value for name, value in self._best.items()}
         state |= {f"model/{name}": value for name, value in self.model.named_parameters()}
@@ -209,17 +202,17 @@ class Trainer:
         return {name: value.detach().cpu().clone() for name, value in state.items()}
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        def below(prefix: str) -> dict[str, Tensor]:
+        def with_prefix(prefix: str) -> dict[str, Tensor]:
             found = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
             return {name: value.to(self._device, copy=True) for name, value in found.items()}
 
         self.step = len(state["losses"])
         self._losses[: self.step] = state["losses"]
         self._best_loss, self._best_step = (state["best_loss"].to(self._device), state["best_step"].to(self._device))
-        self._best = below("best/")
-        self.model.load_state_dict(below("model/"))
-        numbers = {int(name.partition("/")[0]) for name in below("adam/")}
-        moments = {number: below(f"adam/{number}/") for number in numbers}
+        self._best = with_prefix("best/")
+        self.model.load_state_dict(with_prefix("model/"))
+        numbers = {int(name.partition("/")[0]) for name in with_prefix("adam/")}
+        moments = {number: with_prefix(f"adam/{number}/") for number in numbers}
         self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})
-        if scaler := below("scaler/"):
+        if scaler := with_prefix("scaler/"):
             self._scaler.load_state_dict({name: value.item() for name, value in scaler.items()})

@@ -1,4 +1,4 @@
-"""What the recipes share: the views, their encoder, and the graph for spectral negatives."""
+"""What the recipes share: the names of the views, a view's encoder, and the graph for spectral negatives."""
 
 from typing import TYPE_CHECKING, TypeVar
 
@@ -14,28 +14,29 @@ from garner_ray.recipes.declaration import BASIS_PREFIX
 if TYPE_CHECKING:
     from scipy import sparse
 
-
 TOPOLOGY, DIFFUSION, SIMILARITY = VIEWS = ("topology", "diffusion", "similarity")
+OWN = "own"
+"""The key of a road's own inputs, beside those of its views."""
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def _add_cycle(neighbours: Array, column: int, rng: np.random.Generator) -> None:
-    """Joins all roads in a random ring that repeats no edge."""
-    ring = rng.permutation(len(neighbours))
-    while len(repeats := np.flatnonzero((neighbours[ring, :column] == np.roll(ring, -1)[:, None]).any(axis=1))):
-        for place, other in zip(repeats, rng.integers(len(ring), size=len(repeats)), strict=True):
-            ring[[place, other]] = ring[[other, place]]
-    neighbours[ring, column], neighbours[ring, column + 1] = np.roll(ring, -1), np.roll(ring, 1)
+    """Fill two columns of `neighbours` with a random cycle through all roads that repeats no earlier edge."""
+    cycle = rng.permutation(len(neighbours))
+    while len(repeats := np.flatnonzero((neighbours[cycle, :column] == np.roll(cycle, -1)[:, None]).any(axis=1))):
+        for place, other in zip(repeats, rng.integers(len(cycle), size=len(repeats)), strict=True):
+            cycle[[place, other]] = cycle[[other, place]]
+    neighbours[cycle, column], neighbours[cycle, column + 1] = np.roll(cycle, -1), np.roll(cycle, 1)
 
 
 def random_regular_graph(road_count: int, degree: int, seed: int) -> "sparse.csr_array":
-    """Undirected, with `degree` (even) neighbours each. A city with fewer roads gets the complete graph."""
-    from scipy import sparse  # A bare GPU machine may lack it.
+    """Return a random undirected graph with `degree` (even) neighbours a road; if roads are too few, a complete one."""
+    from scipy import sparse  # Imported late, since a machine that only checks its GPU may lack SciPy.
 
     degree = min(degree, road_count - 1)
     if road_count <= 16 * degree + 1:
-        # Rings would too often collide here. NetworkX copes, but takes minutes on a large city.
+        # On so few roads, random cycles repeat edges too often. NetworkX copes, but takes minutes on a large city.
         import networkx
 
         is_dense = 2 * degree >= road_count
@@ -62,7 +63,7 @@ class ViewEncoder(nn.Module):
 
 
 def step_rng(seed: int, step: int, rank: int) -> np.random.Generator:
-    """A sample follows from these three alone, so a resumed run draws what the first would have."""
+    """Return the random generator for a worker's step. A resumed run thus draws what an unbroken one would."""
     return np.random.default_rng([seed, step, rank])
 
 

@@ -16,21 +16,19 @@ if TYPE_CHECKING:
 
 
 def to_device(array: Any, device: torch.device) -> Tensor:
-    """From pinned memory, a copy to a GPU does not make the host wait."""
+    """Copy an array to `device`. For a GPU it goes through pinned memory, so that the host does not wait."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def to_device_together(arrays: Sequence[Array], device: torch.device) -> tuple[Tensor, ...]:
-    """Vectors in one copy, since starting a copy takes longer than these take to travel."""
+    """Copy several vectors to `device` in one transfer, since starting a transfer costs more than their bytes do."""
     return to_device(np.concatenate(arrays), device).split_with_sizes([len(array) for array in arrays])
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`rows @ weight.T + bias`.
-
-    On a CPU it runs as a 1 × 1 convolution, which goes to oneDNN. MKL, behind `@`, leaves AVX-512 unused on AMD.
-    """
+    """Return `rows @ weight.T + bias`."""
+    # On a CPU, a 1 × 1 convolution goes to oneDNN. MKL, which is behind `@`, leaves AVX-512 unused on AMD.
     if rows.device.type != "cpu":
         return functional.linear(rows, weight, bias)
     picture = rows.contiguous()[None, :, None, :].permute(0, 3, 1, 2)
@@ -40,12 +38,12 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def small_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The same for a few hundred rows. With no AVX-512 to gain, the convolution takes over twice as long for those."""
+    """Return `linear` for a few hundred rows, where its convolution is over twice as slow unless there is AVX-512."""
     return (linear if torch.backends.cpu.get_cpu_capability() == "AVX512" else functional.linear)(rows, weight, bias)
 
 
 def low_rank_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left.T @ right` for factors of two or three rows, in a fifth of the time that BLAS takes."""
+    """Return `left.T @ right` for factors of two or three rows, in a fifth of the time that BLAS takes."""
     rows = torch.arange(len(right), device=right.device).expand(left.shape[1], -1)
     return functional.embedding_bag(rows, right, mode="sum", per_sample_weights=left.T.contiguous())
 
@@ -62,7 +60,7 @@ class SparseRows:
         return cls(*(to_device(part, device) for part in parts))
 
     def __matmul__(self, rows: Tensor) -> Tensor:
-        """A weighted bag of embeddings is a sparse product, and several times faster than torch's CSR one."""
+        """Return the sparse product with `rows`, by `embedding_bag`: several times faster than torch's CSR product."""
         weights = self.weights.to(rows.dtype)
         return functional.embedding_bag(self.columns, rows, self.offsets, mode="sum", per_sample_weights=weights)
 
@@ -77,7 +75,7 @@ class DenseRows:
 
 @dataclass(frozen=True)
 class Propagation:
-    """A `[target, source]` matrix. It keeps its transpose, which every backward pass needs."""
+    """A graph as a `[target, source]` matrix, together with the transpose that every backward pass needs."""
 
     matrix: SparseRows | DenseRows
     transposed: SparseRows | Tensor

@@ -1,4 +1,4 @@
-"""Stored matrices with a row for each road, and smoothing one shard of them along streets or all around."""
+"""Stores matrices that have a row for each road, and smooths a shard of one along streets or over all links."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,9 +7,8 @@ import numpy as np
 
 from garner_ray.arrays import Array
 from garner_ray.geo.lines import road_lines
-from garner_ray.network import sharded
 from garner_ray.network.diffusion import BothWays, GraphRows, neighbourhood, smooth
-from garner_ray.network.sharded import ShardedGraph, shard_starts
+from garner_ray.network.sharded import ShardedGraph, shard_starts, split_by_shard, write_graph
 from garner_ray.network.streets import along_streets, headings
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.store.city import CityStore, StageStore
@@ -25,7 +24,7 @@ def read_matrix(city: CityStore, file: StoredFile) -> Array:
 
 
 @dataclass(frozen=True)
-class Reduced:
+class StoredMatrix:
     shards: list[StoredFile]
 
     def rows(self, city: CityStore, shard: int) -> Array:
@@ -33,23 +32,22 @@ class Reduced:
 
 
 def write_streets(stage: StageStore, roads: list[StoredFile], *, topology: list[StoredFile]) -> Receipt:
-    found = np.concatenate([headings(road_lines(stage.city.read_table(file, ["geometry"]))) for file in roads])
-    graph = along_streets(ShardedGraph(stage.city, topology).whole(), found)
-    return Receipt(tables={"streets": sharded.write_graph(stage, "streets", graph, shard_starts(roads))})
+    """Store the graph that averages each road with its linked roads, weighting straight continuations most."""
+    bearings = np.concatenate([headings(road_lines(stage.city.read_table(file, ["geometry"]))) for file in roads])
+    graph = along_streets(ShardedGraph(stage.city, topology).whole(), bearings)
+    return Receipt(tables={"streets": write_graph(stage, "streets", graph, shard_starts(roads))})
 
 
-def all_around(city: CityStore, inputs: CityInputs) -> GraphRows:
+def undirected_topology(city: CityStore, inputs: CityInputs) -> GraphRows:
     return BothWays(ShardedGraph(city, inputs.graphs["topology"]), ShardedGraph(city, inputs.reversed_topology))
 
 
-def smooth_shard(city: CityStore, matrix: list[StoredFile], shard: int, over: GraphRows, hops: Sequence[int]) -> Array:
-    """It reads a halo as wide as its hops."""
+def smooth_shard(city: CityStore, matrix: list[StoredFile], shard: int, graph: GraphRows, hops: Sequence[int]) -> Array:
+    """Return a shard of `matrix` smoothed over `graph` by each number of `hops`. It reads only shards within reach."""
     starts = shard_starts(matrix)
-    halo, graph, reach = neighbourhood(over, np.arange(starts[shard], starts[shard + 1]), max(hops))
-    pieces = [
-        (at, read_matrix(city, matrix[number])[rows]) for number, at, rows in sharded.split_by_shard(halo, starts)
-    ]
+    halo, subgraph, reach = neighbourhood(graph, np.arange(starts[shard], starts[shard + 1]), max(hops))
+    pieces = [(at, read_matrix(city, matrix[number])[rows]) for number, at, rows in split_by_shard(halo, starts)]
     values = np.empty((len(halo), pieces[0][1].shape[1]), dtype=np.float32)
     for places, rows in pieces:
         values[places] = rows
-    return smooth(graph, values, hops, reach)
+    return smooth(subgraph, values, hops, reach)

@@ -1,4 +1,4 @@
-"""Each check, on a machine that works and on one that is broken in some way."""
+"""Tests each of the doctor's checks on a machine that works, and on one that is broken in some way."""
 
 import subprocess
 import sys
@@ -107,7 +107,7 @@ def test_an_all_reduce_that_leaves_a_worker_out_fails(monkeypatch):
 
 
 def test_a_search_that_is_wrong_or_has_no_gpu_fails():
-    # FAISS has a process to itself.
+    # FAISS runs in its own process, since it clashes with torch.
     script = """
 import sys
 from garner_ray.doctor.findings import attempt

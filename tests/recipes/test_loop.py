@@ -13,14 +13,14 @@ from garner_ray.recipes.multiscale.model import MultiscaleGarner, MultiscaleShap
 from garner_ray.recipes.paper.model import Garner, Shape
 from garner_ray.recipes.paper.sampling import SubgraphSampler
 from garner_ray.recipes.parts import VIEWS, random_regular_graph
-from garner_ray.stages.train.fit import Turns
+from garner_ray.stages.train.fit import RoundRobinSampler
 
 CPU = torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 class Scripted(RecipeModel):
-    """Its loss is the batch, and each step lowers its one weight by the learning rate."""
+    """A model whose loss is the batch itself. Each step lowers its one weight by the learning rate."""
 
     def __init__(self, weight_decay=0, **scales):
         super().__init__()
@@ -61,9 +61,9 @@ def test_multiscale_slows_its_photo_tower_only_if_it_has_one(image_dim, scales):
 
 def test_a_sampler_must_declare_its_held_out_batches():
     declared = [SimpleNamespace(held_out=batches) for batches in (["a"], (), ["b"])]
-    assert Turns(declared).held_out == ["a", "b"]
+    assert RoundRobinSampler(declared).held_out == ["a", "b"]
     with pytest.raises(AttributeError, match="held_out"):
-        _ = Turns([*declared, SimpleNamespace(heldout=["c"])]).held_out
+        _ = RoundRobinSampler([*declared, SimpleNamespace(heldout=["c"])]).held_out
 
 
 def test_early_stopping_keeps_the_weights_that_gave_the_lowest_loss():
@@ -77,7 +77,7 @@ def test_early_stopping_keeps_the_weights_that_gave_the_lowest_loss():
 
 def test_held_out_roads_choose_the_weights_and_not_a_lucky_batch():
     class Overfitting(Scripted):
-        """Its held-out loss is lowest after 100 steps."""
+        """A model whose held-out loss is lowest after 100 steps."""
 
         def forward(self, loss):
             return (self.weight + 100) ** 2 if loss is None else super().forward(loss)
@@ -190,7 +190,7 @@ def test_a_distributed_step_makes_one_all_reduce():
         list(trainer.run(sampler))
     finally:
         torch.distributed.destroy_process_group()
-    # Every gradient, and the loss.
+    # Each step's one bucket holds every gradient, and the loss.
     assert buckets == [sum(value.numel() for value in model.parameters()) + 1] * 3
 
 

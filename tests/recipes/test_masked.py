@@ -1,4 +1,4 @@
-"""The default recipe, shard by shard, against dense matrices over the whole town."""
+"""Checks the default recipe, which works shard by shard, against dense matrices over the whole town."""
 
 import numpy as np
 import pytest
@@ -66,14 +66,14 @@ def test_sharded_embeddings_equal_the_dense_equations(trained):
     vectors = open_city("town", trained.store).vectors()
     np.testing.assert_allclose(vectors[:, :448], gelu(sums), atol=5e-3)
 
-    # The rest is a kernel of distance.
+    # The last 64 values encode position: their dot products approximate a Gaussian kernel of distance.
     metres = table[["position.lon", "position.lat"]].to_numpy() * [55_400, 111_400]
     squared = ((metres - metres[0]) ** 2).sum(axis=1)
     kernel = (np.exp(-squared / 2 / 1000**2) + np.exp(-squared / 2 / 3000**2)) / 2
     np.testing.assert_allclose(vectors[:, 448:] @ vectors[0, 448:] / (vectors[0, 448:] ** 2).sum(), kernel, atol=0.2)
 
 
-def test_the_loss_is_filling_in_and_infonce_with_one_spectral_negative():
+def test_the_loss_is_reconstruction_and_infonce_with_one_spectral_negative():
     rng, shape = np.random.default_rng(0), MaskedShape(3, 2, embedding_dim=8)
     rows, hidden, spectral = rng.normal(size=(9, 14)), 1.0 * (rng.random((9, 5)) < 0.5), rng.normal(size=(9, 3))
     model = MaskedGarner(shape).double()
@@ -86,18 +86,18 @@ def test_the_loss_is_filling_in_and_infonce_with_one_spectral_negative():
     own, street, around, alike, negative = (
         part @ weights[f"encoders.{name}"].T for part, name in zip([*shown, spectral], names, strict=True)
     )
-    guessed = gelu(own + street + around + alike + weights["bias"]) @ weights["decoder.weight"].T
-    filling_in = ((guessed + weights["decoder.bias"] - rows[:, :11]) ** 2)[mask[:, :11] > 0].mean()
-    judged = gelu(np.stack([own + street, around, alike, negative]) + weights["bias"]) @ weights["critic.weight"].T
-    anchor, around, alike, negative = judged / np.linalg.norm(judged, axis=2, keepdims=True)
+    predicted = gelu(own + street + around + alike + weights["bias"]) @ weights["decoder.weight"].T
+    reconstruction = ((predicted + weights["decoder.bias"] - rows[:, :11]) ** 2)[mask[:, :11] > 0].mean()
+    projected = gelu(np.stack([own + street, around, alike, negative]) + weights["bias"]) @ weights["critic.weight"].T
+    anchor, around, alike, negative = projected / np.linalg.norm(projected, axis=2, keepdims=True)
     logits = [anchor @ around.T, np.column_stack([anchor @ alike.T, (anchor * negative).sum(axis=1)])]
     contrast = np.mean([-log_softmax(part / 0.2, axis=1).diagonal() for part in logits])
-    assert loss.item() == pytest.approx(filling_in + 0.02 * contrast, rel=1e-5)
+    assert loss.item() == pytest.approx(reconstruction + 0.02 * contrast, rel=1e-5)
 
 
-@pytest.mark.parametrize("most", [10**6, 200])
-def test_training_draws_from_every_shard_and_never_from_a_held_out_cell(trained, tmp_path, monkeypatch, most):
-    monkeypatch.setattr(method, "MOST_TRAINING_ROADS", most)
+@pytest.mark.parametrize("limit", [10**6, 200])
+def test_training_draws_from_every_shard_and_never_from_a_held_out_cell(trained, tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(method, "MAX_TRAINING_ROADS", limit)
     monkeypatch.setattr(method, "_HELD_OUT_ONE_CELL_IN", 8)
     city = copy_of(trained, tmp_path)
     tasks, inputs = Tasks(city.stage("train"), version=99), inputs_of(city)
@@ -119,7 +119,7 @@ def test_training_draws_from_every_shard_and_never_from_a_held_out_cell(trained,
     assert {shard for shard, _ in drawn} == set(inputs.shards)
     assert unseen
     assert not {cell for _, cell in drawn} & {cell for _, cell in unseen}
-    assert len(sampler.training) <= most + len(inputs.shards)
+    assert len(sampler.training) <= limit + len(inputs.shards)
 
 
 def test_training_lowers_the_loss_of_roads_that_it_never_saw(trained, tmp_path):

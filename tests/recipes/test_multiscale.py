@@ -1,4 +1,4 @@
-"""The multiscale recipe, shard by shard, against dense matrices over the whole town."""
+"""Checks the multiscale recipe, which works shard by shard, against dense matrices over the whole town."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The rearranged model against the equations, a plain one in DGL, and what the authors' model computed."""
+"""Checks the optimised paper model against the equations, a plain model in DGL, and the authors' recorded values."""
 
 from importlib.util import find_spec
 

@@ -1,4 +1,4 @@
-"""What a GPU needs of the model, as far as a machine without one can tell."""
+"""Checks without a GPU that each recipe keeps its tensors on one device and never reads them back."""
 
 import numpy as np
 import pytest
@@ -9,18 +9,18 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.sampling import random_graphs
 from garner_ray.recipes.masked.model import MaskedGarner, MaskedShape, RowSampler
-from garner_ray.recipes.multiscale.model import OWN, MultiscaleGarner, MultiscaleShape, ShardRows, ShardStream, Tower
+from garner_ray.recipes.multiscale.model import MultiscaleGarner, MultiscaleShape, ShardRows, ShardStream, Tower
 from garner_ray.recipes.paper.model import Garner, Shape
 from garner_ray.recipes.paper.sampling import SubgraphSampler
-from garner_ray.recipes.parts import VIEWS
+from garner_ray.recipes.parts import OWN, VIEWS
 from garner_ray.recipes.products import SparseRows
 
-# Its tensors have no values, so reading one back, which would make the host wait for a GPU, is an error.
+# Meta tensors have no values, so reading one back, which would make the host wait for a GPU, is an error.
 META = torch.device("meta")
 
 
 class OneDevice(TorchDispatchMode):
-    """CUDA's rule, which not every meta kernel enforces: of the CPU's tensors, only scalars may join in."""
+    """Enforces CUDA's rule that only scalars may come from another device, which some meta kernels do not check."""
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         tensors = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, torch.Tensor)]
@@ -52,7 +52,8 @@ def masked(image_dim):
 @pytest.mark.parametrize("image_dim", [0, 4])
 def test_a_batch_its_loss_and_its_gradients_stay_on_the_device(recipe, image_dim, monkeypatch):
     autocast = torch.autocast
-    monkeypatch.setattr(torch, "autocast", lambda _, **options: autocast("cpu", **options))  # Meta has none.
+    # The meta device has no autocast.
+    monkeypatch.setattr(torch, "autocast", lambda _, **options: autocast("cpu", **options))
     with OneDevice():
         model, batch = recipe(image_dim)
         model.to(META)(batch).backward()

@@ -1,4 +1,4 @@
-"""The default recipe: from its three views, a road must fill in the inputs that are hidden from it."""
+"""The default recipe, a masked autoencoder: it reconstructs a road's hidden inputs from the rest and its views."""
 
 import math
 
@@ -12,7 +12,7 @@ def _load() -> Method:
 
 
 def _steps_for(roads: int) -> int:
-    """A larger city has more kinds of place, but far from in proportion."""
+    """Return the default number of steps. It grows as √roads, since a city's variety grows slower than its size."""
     return min(max(50 * round(math.sqrt(roads) / 8), 500), 4000)
 
 

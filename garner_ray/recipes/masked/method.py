@@ -1,4 +1,4 @@
-"""The default recipe, a shard at a time. The layer is linear before its activation, so each view is computed once."""
+"""The masked recipe's work on shards. Its layer is linear before the activation, so each view is computed only once."""
 
 from functools import partial
 from typing import Any
@@ -17,15 +17,15 @@ from garner_ray.recipes.masked.model import MaskedGarner, MaskedShape, RowSample
 from garner_ray.recipes.masked.scaling import Scaling, fit_scaling
 from garner_ray.recipes.parts import SIMILARITY, TOPOLOGY, random_regular_graph, with_weights
 from garner_ray.recipes.products import SparseRows
-from garner_ray.recipes.smoothing import Reduced, all_around, smooth_shard, write_matrix, write_streets
+from garner_ray.recipes.smoothing import StoredMatrix, smooth_shard, undirected_topology, write_matrix, write_streets
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine
 from garner_ray.store.receipts import Tasks
 
 STREET_HOPS, AROUND_HOPS = 8, 12
-# A mean varies less than what it is taken of. That of a road's look-alikes says little that is new.
+# A factor for each view. Means vary less than their inputs, but the mean of similar roads adds little that is new.
 VIEW_GAINS = (1.4, 1.7, 0.5)
-MOST_TRAINING_ROADS = 250_000
+MAX_TRAINING_ROADS = 250_000
 _HELD_OUT_ONE_CELL_IN = 20
 
 
@@ -48,12 +48,12 @@ def gather_views(
     streets: list[StoredFile],
     similar: Neighbours | None,
 ) -> Receipt:
-    """`rows` has every road of the shard, and `sample` its share of those that training draws from."""
+    """Store each road's inputs and views as `rows`, and the shard's share of the training set as `sample`."""
     city, starts = stage.city, shard_starts(inputs.roads)
-    own = Reduced(scaled).rows(city, shard)
+    own = StoredMatrix(scaled).rows(city, shard)
     views = [
         smooth_shard(city, scaled, shard, ShardedGraph(city, streets), [STREET_HOPS]),
-        smooth_shard(city, scaled, shard, all_around(city, inputs), [AROUND_HOPS]),
+        smooth_shard(city, scaled, shard, undirected_topology(city, inputs), [AROUND_HOPS]),
         np.zeros_like(own),
     ]
     if similar:
@@ -64,8 +64,8 @@ def gather_views(
     cells = city.read_table(inputs.roads[shard], ["h3"])["h3"].to_numpy(zero_copy_only=False)
     is_held_out = pd.util.hash_array(cells) % _HELD_OUT_ONE_CELL_IN == 0
     whole = sample = stage.write_arrays("rows", rows=rows, is_held_out=is_held_out)
-    if starts[-1] > MOST_TRAINING_ROADS:
-        drawn = np.random.default_rng(shard).permutation(len(rows))[: 1 + len(rows) * MOST_TRAINING_ROADS // starts[-1]]
+    if starts[-1] > MAX_TRAINING_ROADS:
+        drawn = np.random.default_rng(shard).permutation(len(rows))[: 1 + len(rows) * MAX_TRAINING_ROADS // starts[-1]]
         sample = stage.write_arrays("sample", rows=rows[drawn], is_held_out=is_held_out[drawn])
     return Receipt(tables={"rows": [whole], "sample": [sample]})
 
@@ -76,9 +76,8 @@ def prepare(tasks: Tasks, inputs: CityInputs, basis: bytes | None) -> Receipt:
     shared: dict[str, Any] = {"inputs": inputs, "scaling": file}
     scaled = combine(tasks.map("scaling inputs", scale_shard, inputs.shards, **shared)).tables["scaled"]
     streets = tasks.one("following streets", write_streets, inputs.roads, topology=inputs.graphs[TOPOLOGY])
-    similar = (
-        Neighbours.of(tasks, [inputs.graphs[SIMILARITY]], Reduced(scaled)) if SIMILARITY in inputs.graphs else None
-    )
+    similarity = inputs.graphs.get(SIMILARITY)
+    similar = None if similarity is None else Neighbours.of(tasks, [similarity], StoredMatrix(scaled))
     shared |= {"scaled": scaled, "streets": streets.tables["streets"], "similar": similar}
     gathered = tasks.map("gathering views", gather_views, inputs.shards, **shared)
     dims = Scaling(safetensors.numpy.load(basis)).dims()
@@ -99,17 +98,17 @@ def new_sampler(
     shards = [city.read_arrays(file) for file in prepared.tables["sample"]]
     is_held_out = np.concatenate([shard["is_held_out"] for shard in shards])
     rows = np.concatenate([shard.pop("rows") for shard in shards])
-    # A village of a few cells cannot spare any.
-    training, unseen = (rows[~is_held_out], rows[is_held_out]) if 0 < is_held_out.mean() < 0.25 else (rows, rows)
+    # In a village of a few H3 cells, validate on the training rows, since no cell can be spared.
+    training, validation = (rows[~is_held_out], rows[is_held_out]) if 0 < is_held_out.mean() < 0.25 else (rows, rows)
     size, negative_graph = min(sampling.sample_size, len(training)), None
     if sampling.negative_degree:
         regular = random_regular_graph(size, sampling.negative_degree, sampling.seed)
         negative_graph = SparseRows.of(row_means(with_self_loops(regular)), device)
-    return RowSampler(_shape(inputs, prepared), training, unseen, negative_graph, size, sampling.seed, device)
+    return RowSampler(_shape(inputs, prepared), training, validation, negative_graph, size, sampling.seed, device)
 
 
 def shard_rows(city: CityStore, inputs: CityInputs, prepared: Receipt, shard: int) -> tuple[Array, Array]:
-    """What the layer reads, and the values that tell the position."""
+    """Return a shard's input rows for the model, and the Fourier features of its roads' positions."""
     place = Scaling(city.read_arrays(prepared.file("basis"))).rows(city, inputs, shard, "place")
     return city.read_arrays(prepared.tables["rows"][shard])["rows"].astype(np.float32), place
 

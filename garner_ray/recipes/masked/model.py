@@ -1,4 +1,4 @@
-"""One layer over a road and its three views, its two objectives, and the batches for them."""
+"""The masked recipe's model (one layer over a road and its three views), its two losses, and its sampler."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,10 +10,9 @@ from torch.nn import functional
 
 from garner_ray.arrays import Array
 from garner_ray.recipes.loop import OptimiserSettings, RecipeModel
-from garner_ray.recipes.parts import DIFFUSION, SIMILARITY, TOPOLOGY, VIEWS, step_rng
+from garner_ray.recipes.parts import DIFFUSION, OWN, SIMILARITY, TOPOLOGY, VIEWS, step_rng
 from garner_ray.recipes.products import SparseRows, small_linear, to_device
 
-OWN = "own"
 HIDDEN_SHARE = 0.5
 TEMPERATURE = 0.2
 CONTRAST_WEIGHT = 0.02
@@ -24,16 +23,16 @@ _HELD_OUT_BATCHES = 8
 @dataclass(frozen=True)
 class MaskedShape:
     road_dim: int
-    """Inputs about the road itself. Each view holds their means."""
+    """The number of inputs that describe the road itself. Each view holds their means over other roads."""
     area_dim: int
-    """Inputs that are already sums over an area."""
+    """The number of inputs that describe the surrounding area. The views leave these out."""
     place_dim: int = 0
-    """The embedding's last values, which tell where the road lies and are not learnt."""
+    """The number of values at the end of the embedding that encode position. They are not learnt."""
     views: tuple[str, ...] = VIEWS
     embedding_dim: int = 512
 
     def split(self, rows: Tensor) -> dict[str, Tensor]:
-        """A stored row has the road's own inputs, those of its area, and then every view."""
+        """Split stored rows into the road's own inputs (those of its area included) and each view that is in use."""
         parts = rows.split([self.road_dim + self.area_dim, *[self.road_dim] * len(VIEWS)], dim=1)
         return {name: part for name, part in zip((OWN, *VIEWS), parts, strict=True) if name in (OWN, *self.views)}
 
@@ -42,9 +41,9 @@ class MaskedShape:
 class Batch:
     rows: Mapping[str, Tensor]
     hidden: Tensor
-    """1 for each of a road's inputs that it must fill in. They are hidden in its views too."""
+    """The mask: 1 for each input that the model must reconstruct. It is hidden in the road's views too."""
     spectral_negatives: Tensor | None
-    """The roads' means on a random regular graph."""
+    """Each road's mean over its neighbours in a random regular graph."""
 
 
 class MaskedGarner(RecipeModel):
@@ -70,28 +69,27 @@ class MaskedGarner(RecipeModel):
     def embed(self, rows: Mapping[str, Tensor]) -> Tensor:
         return self._activate(torch.stack([small_linear(rows[name], self.encoders[name]) for name in rows]).sum(dim=0))
 
-    def _filling_in(self, batch: Batch, sums: dict[str, Tensor]) -> Tensor:
-        """The squared error of the hidden inputs, and of their means along the street and all around."""
+    def _reconstruction_loss(self, batch: Batch, sums: dict[str, Tensor]) -> Tensor:
+        """Return the mean squared error on the hidden inputs, and on the same in the topology and diffusion views."""
         targets = [batch.rows[name] for name in (OWN, TOPOLOGY, DIFFUSION)]
         hidden = torch.cat([batch.hidden[:, : target.shape[1]] for target in targets], dim=1)
-        guessed = small_linear(self._activate(sum(sums.values())), self.decoder.weight, self.decoder.bias)  # type: ignore[arg-type]
-        return ((guessed.float() - torch.cat(targets, dim=1)).square() * hidden).sum() / hidden.sum().clamp(min=1)
+        predicted = small_linear(self._activate(sum(sums.values())), self.decoder.weight, self.decoder.bias)  # type: ignore[arg-type]
+        return ((predicted.float() - torch.cat(targets, dim=1)).square() * hidden).sum() / hidden.sum().clamp(min=1)
 
-    def _contrast(self, batch: Batch, sums: dict[str, Tensor]) -> Tensor:
-        """From itself and its street, each road must pick out its own row among another view's."""
+    def _contrastive_loss(self, batch: Batch, sums: dict[str, Tensor]) -> Tensor:
+        """Return the InfoNCE loss of matching a road's inputs and topology view to its row in each other view."""
 
-        def judged(part: Tensor) -> Tensor:
+        def project(part: Tensor) -> Tensor:
             return functional.normalize(self.critic(self._activate(part)).float())
 
-        anchors, losses = judged(sums[OWN] + sums[TOPOLOGY]), []
+        anchors, losses = project(sums[OWN] + sums[TOPOLOGY]), []
         for view in (view for view in (DIFFUSION, SIMILARITY) if view in sums):
-            logits = (anchors @ judged(sums[view]).T).float()
+            logits = (anchors @ project(sums[view]).T).float()
             if view == SIMILARITY and batch.spectral_negatives is not None:
-                negatives = judged(small_linear(batch.spectral_negatives, self.encoders[view]))
+                negatives = project(small_linear(batch.spectral_negatives, self.encoders[view]))
                 logits = torch.cat([logits, (anchors * negatives).sum(dim=1, keepdim=True)], dim=1)
-            losses.append(
-                functional.cross_entropy(logits / TEMPERATURE, torch.arange(len(logits), device=logits.device))
-            )
+            own_row = torch.arange(len(logits), device=logits.device)
+            losses.append(functional.cross_entropy(logits / TEMPERATURE, own_row))
         return torch.stack(losses).mean()
 
     def forward(self, batch: Batch) -> Tensor:
@@ -100,31 +98,31 @@ class MaskedGarner(RecipeModel):
             name: small_linear(rows * shown[:, : rows.shape[1]], self.encoders[name])
             for name, rows in batch.rows.items()
         }
-        return self._filling_in(batch, sums) + CONTRAST_WEIGHT * self._contrast(batch, sums)
+        return self._reconstruction_loss(batch, sums) + CONTRAST_WEIGHT * self._contrastive_loss(batch, sums)
 
 
 @dataclass
 class RowSampler:
-    """A batch follows from the seed, the step and the rank alone."""
+    """Draws batches of rows, each with a random mask."""
 
     shape: MaskedShape
     training: Array
-    unseen: Array
-    """Rows of districts that training does not draw from."""
+    validation: Array
+    """The rows that the held-out batches are drawn from."""
     negative_graph: SparseRows | None
-    """Over the places in a sample."""
+    """A random regular graph over the rows of a batch, or None for no spectral negatives."""
     sample_size: int
     seed: int
     device: torch.device
 
     def __post_init__(self) -> None:
         rng = np.random.default_rng(self.seed)
-        count = min(_HELD_OUT_BATCHES, 1 + 2 * len(self.unseen) // self.sample_size)
-        self.held_out = [self._draw(self.unseen, rng) for _ in range(count)]
+        count = min(_HELD_OUT_BATCHES, 1 + 2 * len(self.validation) // self.sample_size)
+        self.held_out = [self._draw(self.validation, rng) for _ in range(count)]
 
-    def _draw(self, among: Array, rng: np.random.Generator) -> Batch:
-        chosen = rng.choice(len(among), self.sample_size, replace=self.sample_size > len(among))
-        rows = self.shape.split(to_device(among[chosen], self.device).float())
+    def _draw(self, candidates: Array, rng: np.random.Generator) -> Batch:
+        chosen = rng.choice(len(candidates), self.sample_size, replace=self.sample_size > len(candidates))
+        rows = self.shape.split(to_device(candidates[chosen], self.device).float())
         hidden = to_device(rng.random(rows[OWN].shape, dtype=np.float32) < HIDDEN_SHARE, self.device).float()
         own = rows[OWN][:, : self.shape.road_dim].contiguous()
         return Batch(rows, hidden, self.negative_graph @ own if self.negative_graph else None)

@@ -1,4 +1,4 @@
-"""Brings columns of any unit to one scale. It is fitted to the cities that are trained on, and kept in the model."""
+"""Standardises input columns of any unit. The scaling is fitted to the training cities and kept in the model file."""
 
 import math
 from collections import defaultdict
@@ -15,24 +15,24 @@ from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt
 
 COMPONENTS = 32
-WAVES, WAVELENGTHS_M = 32, (1000, 3000)
-# Small beside the learnt values, so that a road's look-alikes are not simply its neighbours.
-_WAVE_HEIGHT = 0.3
-_MOST_DEVIATIONS = 5
+FREQUENCY_COUNT, WAVELENGTHS_M = 32, (1000, 3000)
+# Small beside the learnt values, so that the roads most similar to a road are not simply its neighbours.
+_FOURIER_AMPLITUDE = 0.3
+_MAX_DEVIATIONS = 5
 _SAMPLE_SHARDS, _SAMPLE_ROADS = 16, 32_000
 
 
-def _fit_numbers(values: Array) -> Array | None:
-    """A unit, a mean and a deviation. `asinh` leaves values below the unit as they are, and takes logs above it."""
+def _fit_scalars(values: Array) -> Array | None:
+    """Return `[unit, mean, deviation]` that standardise `asinh(values / unit)`, or None if the values never vary."""
     values = values[~np.isnan(values)].astype(np.float64)
-    if not len(sizes := np.abs(values[np.abs(values) > 1e-6])):
+    if not len(magnitudes := np.abs(values[np.abs(values) > 1e-6])):
         return None
-    bent = np.arcsinh(values / (unit := 0.7 * np.median(sizes)))
-    return np.array([unit, bent.mean(), bent.std()]) if bent.std() > 1e-6 else None
+    compressed = np.arcsinh(values / (unit := 0.7 * np.median(magnitudes)))
+    return np.array([unit, compressed.mean(), compressed.std()]) if compressed.std() > 1e-6 else None
 
 
 def _fit_vectors(vectors: Array) -> Array | None:
-    """Their mean, and then their principal components, half whitened so that the first few do not drown the rest."""
+    """Return the mean, stacked on the principal components. These are half whitened, so that none dominates."""
     vectors = vectors[~np.isnan(vectors[:, 0])].astype(np.float64)
     if len(vectors) < 2 or not np.ptp(vectors, axis=0).any():
         return None
@@ -45,13 +45,15 @@ def _fit_vectors(vectors: Array) -> Array | None:
     return np.asarray(np.vstack([vectors.mean(axis=0), directions * scales[:, None]]))
 
 
-def _waves(places: Array) -> Array:
-    """Random Fourier features. They are the same in every model."""
-    return np.asarray(np.random.default_rng(0).standard_normal((3, WAVES)) / np.resize(WAVELENGTHS_M, WAVES))
+def _fourier_frequencies(places: Array) -> Array:
+    """Return the frequencies for random Fourier features of position. They are the same in every model."""
+    return np.asarray(
+        np.random.default_rng(0).standard_normal((3, FREQUENCY_COUNT)) / np.resize(WAVELENGTHS_M, FREQUENCY_COUNT)
+    )
 
 
 def _by_key(city: CityStore, columns: list[Columns], shard: int, roads: int) -> dict[str, Array]:
-    """Each column of numbers, and each whole vector or place, under the name that it has in a model."""
+    """Return a shard's inputs by their keys in the basis: one for each scalar column, and for each vector or place."""
     found = {}
     for part in columns:
         values = part.read(city, shard, roads)
@@ -63,11 +65,11 @@ def _by_key(city: CityStore, columns: list[Columns], shard: int, roads: int) -> 
 
 
 def fit_scaling(stage: StageStore, inputs: CityInputs, *, others: dict[str, CityInputs]) -> Receipt:
-    """A column that never varies is left out."""
+    """Fit the scaling to a sample of each city's roads, and store it. A column that never varies is left out."""
     cities = {stage.city: inputs} | {CityStore(stage.city.store, name): other for name, other in others.items()}
     samples, rng = defaultdict(list), np.random.default_rng(0)
     for city, own in cities.items():
-        # Each city counts the same, and few photos must not be missed.
+        # Cities weigh the same. The shard with the most vectors is always sampled, in case photos are few.
         shards = set(own.shards[:: math.ceil(len(own.shards) / _SAMPLE_SHARDS)])
         shards |= {int(np.argmax([file.rows for file in part.shards])) for part in own.columns if part.form == "vector"}
         share = _SAMPLE_ROADS / len(cities) / sum(own.roads[shard].rows for shard in shards)
@@ -76,8 +78,8 @@ def fit_scaling(stage: StageStore, inputs: CityInputs, *, others: dict[str, City
             rows = np.resize(rng.permutation(roads), math.ceil(roads * (share if others else min(share, 1))))
             for key, values in _by_key(city, own.columns, shard, roads).items():
                 samples[key].append(values[rows])
-    fits = {"vector": _fit_vectors, "place": _waves}
-    fitted = {key: fits.get(key.partition("/")[0], _fit_numbers)(np.concatenate(of)) for key, of in samples.items()}
+    fits = {"vector": _fit_vectors, "place": _fourier_frequencies}
+    fitted = {key: fits.get(key.partition("/")[0], _fit_scalars)(np.concatenate(of)) for key, of in samples.items()}
     kept = {key: values for key, values in fitted.items() if values is not None}
     if not any(key.startswith(("road/", "vector/")) for key in kept):
         raise GarnerError(f"All the roads of {stage.city.name} have the same inputs, so there is nothing to learn.")
@@ -103,13 +105,13 @@ class Scaling:
         fitted = self.fitted[key]
         if key.startswith("place/"):
             phases = in_space(values) @ fitted
-            return np.asarray(_WAVE_HEIGHT * np.hstack([np.cos(phases), np.sin(phases)]))
+            return np.asarray(_FOURIER_AMPLITUDE * np.hstack([np.cos(phases), np.sin(phases)]))
         if key.startswith("vector/"):
             return np.asarray((values - fitted[0].astype(np.float32)) @ fitted[1:].T.astype(np.float32))
         return np.asarray((np.arcsinh(values / fitted[0]) - fitted[1]) / fitted[2])[:, None]
 
     def rows(self, city: CityStore, inputs: CityInputs, shard: int, *forms: str) -> Array:
-        """What is unknown, or what the city lacks, is 0: the mean that the model was trained with."""
+        """Return a shard's scaled inputs of the given forms. A missing value or column is 0, the training mean."""
         roads = inputs.roads[shard].rows
         found = _by_key(city, [part for part in inputs.columns if part.form in forms], shard, roads)
         parts = [
@@ -117,4 +119,4 @@ class Scaling:
             for key in self._keys(*forms)
         ]
         rows = np.hstack([np.empty((roads, 0)), *parts], dtype=np.float32, casting="same_kind")
-        return np.asarray(np.nan_to_num(rows, copy=False).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS))
+        return np.asarray(np.nan_to_num(rows, copy=False).clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS))

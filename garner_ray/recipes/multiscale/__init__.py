@@ -1,4 +1,4 @@
-"""Roads are contrasted one by one, and smoothed over several ranges."""
+"""The multiscale recipe: a contrastive loss between single roads, then smoothing over several ranges."""
 
 from garner_ray.recipes.declaration import Method, Recipe
 

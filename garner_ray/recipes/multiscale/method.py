@@ -1,6 +1,7 @@
-"""The multiscale recipe. Every step works on a few H3 shards at a time."""
+"""The multiscale recipe's functions. Each works on a few H3 shards at a time, and never holds the whole city."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,6 @@ from garner_ray.network.sharded import Neighbours, ShardedGraph
 from garner_ray.recipes.inputs import CityInputs, Sampling
 from garner_ray.recipes.multiscale import per_shard
 from garner_ray.recipes.multiscale.model import (
-    OWN,
     PHOTOS,
     MultiscaleGarner,
     MultiscaleShape,
@@ -19,9 +19,9 @@ from garner_ray.recipes.multiscale.model import (
     ShardStream,
     TowerSampler,
 )
-from garner_ray.recipes.parts import random_regular_graph, with_weights
+from garner_ray.recipes.parts import OWN, random_regular_graph, with_weights
 from garner_ray.recipes.products import SparseRows
-from garner_ray.recipes.smoothing import Reduced, read_matrix, write_matrix, write_streets
+from garner_ray.recipes.smoothing import StoredMatrix, read_matrix, write_matrix, write_streets
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine
 from garner_ray.store.receipts import Tasks
@@ -39,20 +39,14 @@ def prepare(tasks: Tasks, inputs: CityInputs, basis: bytes | None) -> Receipt:
     reduced = tasks.map(
         "reducing features", per_shard.reduce_shard, inputs.shards, features=inputs.features, basis_file=file
     )
-    gathered = tasks.map(
-        "gathering neighbourhoods",
-        per_shard.gather_rows,
-        inputs.shards,
-        inputs=inputs,
-        reduced=Neighbours.of(tasks, list(inputs.graphs.values()), Reduced(combine(reduced).tables["reduced"])),
-    )
+    rows = Neighbours.of(tasks, list(inputs.graphs.values()), StoredMatrix(combine(reduced).tables["reduced"]))
+    gathered = tasks.map("gathering neighbourhoods", per_shard.gather_rows, inputs.shards, inputs=inputs, reduced=rows)
     return combine([Receipt(tables={"basis": [file]}), *gathered])
 
 
 def _shape(inputs: CityInputs) -> MultiscaleShape:
-    return MultiscaleShape(
-        len(inputs.vocabulary), min(inputs.image_dim, per_shard.PHOTO_COMPONENTS), tuple(inputs.graphs)
-    )
+    image_dim = min(inputs.image_dim, per_shard.PHOTO_COMPONENTS)
+    return MultiscaleShape(len(inputs.vocabulary), image_dim, tuple(inputs.graphs))
 
 
 def new_model(inputs: CityInputs, prepared: Receipt) -> MultiscaleGarner:
@@ -78,9 +72,8 @@ def new_sampler(
 ) -> TowerSampler:
     streams = {}
     for tower in _shape(inputs).ranges:
-        counts = np.array(
-            [file.rows for file in (tower == PHOTOS and inputs.features.pooled) or inputs.features.attributes]
-        )
+        eligible = (tower == PHOTOS and inputs.features.pooled) or inputs.features.attributes
+        counts = np.array([file.rows for file in eligible])
         size = int(min(sampling.sample_size, counts.sum()))
         negative_graph = None
         if sampling.negative_degree:
@@ -105,17 +98,8 @@ def encode_shard(
 
 
 def embed(tasks: Tasks, inputs: CityInputs, prepared: Receipt, fitted: Receipt) -> Receipt:
-    encoded = tasks.map(
-        "encoding roads", encode_shard, inputs.shards, inputs=inputs, prepared=prepared, model_file=fitted.file("model")
-    )
+    shared: dict[str, Any] = {"inputs": inputs, "prepared": prepared, "model_file": fitted.file("model")}
+    encoded = combine(tasks.map("encoding roads", encode_shard, inputs.shards, **shared)).tables
     streets = tasks.one("following streets", write_streets, inputs.roads, topology=inputs.graphs["topology"])
-    mixed = tasks.map(
-        "mixing ranges",
-        per_shard.mix_ranges,
-        inputs.shards,
-        inputs=inputs,
-        shape=_shape(inputs),
-        streets=streets.tables["streets"],
-        encoded=combine(encoded).tables,
-    )
-    return combine(mixed)
+    shared = {"inputs": inputs, "shape": _shape(inputs), "streets": streets.tables["streets"], "encoded": encoded}
+    return combine(tasks.map("mixing ranges", per_shard.mix_ranges, inputs.shards, **shared))

@@ -1,4 +1,4 @@
-"""Garner's three views, contrasted road by road in a tower for each kind of input, and the batches for it."""
+"""The multiscale recipe's model, with one tower for attributes and one for photos, and its sampler."""
 
 import threading
 from collections.abc import Callable
@@ -13,22 +13,20 @@ from torch.nn import functional
 
 from garner_ray.arrays import Array
 from garner_ray.recipes.loop import OptimiserSettings, RecipeModel
-from garner_ray.recipes.parts import DIFFUSION, SIMILARITY, TOPOLOGY, VIEWS, ViewEncoder, step_rng
+from garner_ray.recipes.parts import DIFFUSION, OWN, SIMILARITY, TOPOLOGY, VIEWS, ViewEncoder, step_rng
 from garner_ray.recipes.products import SparseRows, to_device
 
 if TYPE_CHECKING:
     from scipy import sparse
 
-
 ATTRIBUTES, PHOTOS = "attributes", "photos"
 STREET, NETWORK = "street", "network"
 TEMPERATURE = 0.2
-# Photo vectors arrive already trained, and a city has few of them beside what the encoder saw.
+# Photo vectors are pretrained on far more photos than a city has, so their tower should change them little.
 _PHOTO_LEARNING_RATE_SCALE = 1 / 16
 
-OWN = "own"
 WALK_HOPS = 12
-_HELD_SHARDS = 4
+_CACHED_SHARDS = 4
 _STEPS_PER_SWAP = 10
 
 
@@ -36,13 +34,13 @@ _STEPS_PER_SWAP = 10
 class MultiscaleShape:
     attribute_dim: int
     image_dim: int
-    """After the reduction to principal components. 0 for a model of roads alone."""
+    """The width of the photo vectors after PCA, or 0 for a model without photos."""
     views: tuple[str, ...] = VIEWS
     embedding_dim: int = 512
 
     @property
     def ranges(self) -> dict[str, dict[str, tuple[int, ...]]]:
-        """For each tower: over which graph, and how many hops, its output is smoothed. The embedding joins them."""
+        """For each tower, the graphs and hop counts by which its output is smoothed. The embedding joins them all."""
         # Speed carries on along a street, and land use spreads over a district.
         ranges: dict[str, dict[str, tuple[int, ...]]] = {ATTRIBUTES: {STREET: (0, 12), NETWORK: (12, 32)}}
         return ranges | ({PHOTOS: {NETWORK: (0, 12)}} if self.image_dim else {})
@@ -54,16 +52,16 @@ class MultiscaleShape:
 @dataclass(frozen=True)
 class TowerBatch:
     rows: dict[str, Tensor]
-    """For each view, n rows of `M·features` on the whole graph. Diffusion's are of roads a short walk away."""
+    """For each view, n rows of `M·features`. The diffusion rows are those of roads a short random walk away."""
     spectral_negatives: Tensor | None
-    """The same roads' rows on a random regular graph."""
+    """Each of the n roads' mean over its neighbours in a random regular graph."""
 
 
 class Tower(nn.Module):
     def __init__(self, input_dim: int, width: int, views: tuple[str, ...], *, stay_near_input: bool) -> None:
         super().__init__()
         self.encoders = {view: ViewEncoder(input_dim, width) for view in views}
-        # The views are averaged in the end, so they start in one space.
+        # The embedding averages the views, so their encoders start with the same weights.
         start = nn.init.orthogonal_(torch.empty(input_dim, width))
         for view, encoder in self.encoders.items():
             self.add_module(view, encoder)
@@ -78,7 +76,7 @@ class Tower(nn.Module):
             return self.encoders[view].activate(product.float())
 
     def forward(self, batch: TowerBatch) -> Tensor:
-        """From its topology view, each road must pick out its own row among another view's."""
+        """Return the InfoNCE loss of matching each road's topology view to its own row in each other view."""
         encoded = {view: self.encode(view, rows) for view, rows in batch.rows.items()}
         centres = {view: rows.mean(dim=0) for view, rows in encoded.items()}
         anchors, losses = encoded[TOPOLOGY] - centres[TOPOLOGY], []
@@ -119,11 +117,11 @@ class MultiscaleGarner(RecipeModel):
 @dataclass(frozen=True)
 class ShardRows:
     rows: dict[str, Array]
-    """Each view's rows, and under `OWN` the roads' own features."""
+    """The shard's rows for each view, and under `OWN` the roads' own features."""
     eligible: Array
-    """The rows that may be drawn."""
+    """The numbers of the rows that may be drawn."""
     links: "sparse.csr_array"
-    """Within the shard, in both directions, with self-loops."""
+    """The links between the shard's roads, in both directions and with self-loops."""
 
     def walk(self, starts: Array, rng: np.random.Generator) -> Array:
         for _ in range(WALK_HOPS):
@@ -133,38 +131,37 @@ class ShardRows:
 
 @dataclass
 class ShardStream:
-    """One tower's batches, from a few H3 shards at a time. Which ones follows from the seed, step and rank alone."""
+    """Draws one tower's batches from a few cached shards, which are chosen by the seed, the step and the rank."""
 
     load: Callable[[int], ShardRows]
     eligible_counts: Array
     negative_graph: SparseRows | None
-    """Random and regular, over the places in a sample."""
+    """A random regular graph over the rows of a batch, or None for no spectral negatives."""
     sample_size: int
     seed: int
     device: torch.device
 
     def __post_init__(self) -> None:
-        # With one to spare, since draws from before and after a swap may run at once.
-        self._held, self._loading = lru_cache(_HELD_SHARDS + 1)(self.load), threading.Lock()
+        # The cache has one spare slot, since draws from before and after a swap of shards may run at once.
+        self._cached_load, self._loading = lru_cache(_CACHED_SHARDS + 1)(self.load), threading.Lock()
 
     def _shares(self, step: int, rank: int) -> dict[int, float]:
-        """Over time every eligible road is drawn equally often."""
-        chances = self.eligible_counts / self.eligible_counts.sum()
-        if np.count_nonzero(chances) <= _HELD_SHARDS:
-            return {int(shard): chances[shard] for shard in np.flatnonzero(chances)}
-        swaps = range(step // _STEPS_PER_SWAP, step // _STEPS_PER_SWAP + _HELD_SHARDS)
-        held = [
-            int(np.random.default_rng([self.seed, swap, rank, 1]).choice(len(chances), p=chances)) for swap in swaps
-        ]
-        return {shard: held.count(shard) / _HELD_SHARDS for shard in held}
+        """Return the shards to draw from, with their shares of the batch. Over time all roads are equally likely."""
+        probabilities = self.eligible_counts / self.eligible_counts.sum()
+        if np.count_nonzero(probabilities) <= _CACHED_SHARDS:
+            return {int(shard): probabilities[shard] for shard in np.flatnonzero(probabilities)}
+        swaps = range(step // _STEPS_PER_SWAP, step // _STEPS_PER_SWAP + _CACHED_SHARDS)
+        rngs = (np.random.default_rng([self.seed, swap, rank, 1]) for swap in swaps)
+        active = [int(rng.choice(len(probabilities), p=probabilities)) for rng in rngs]
+        return {shard: active.count(shard) / _CACHED_SHARDS for shard in active}
 
     def draw(self, step: int, rank: int, rng: np.random.Generator) -> TowerBatch:
         shares = self._shares(step, rank)
         with self._loading:
-            held = {number: self._held(number) for number in shares}
+            active = {number: self._cached_load(number) for number in shares}
         parts = []
         for number, size in zip(shares, rng.multinomial(self.sample_size, list(shares.values())), strict=True):
-            shard = held[number]
+            shard = active[number]
             roads = rng.choice(shard.eligible, size, replace=size > len(shard.eligible))
             nearby = shard.walk(roads, rng)
             parts.append({view: rows[nearby if view == DIFFUSION else roads] for view, rows in shard.rows.items()})

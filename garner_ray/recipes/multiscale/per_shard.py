@@ -1,7 +1,7 @@
-"""The recipe's work before and after training, a shard at a time.
+"""The multiscale recipe's tasks before and after training, each for one shard.
 
-An encoder is linear before its PReLU, so `M·features` is computed once, before. Afterwards each tower's output is
-smoothed along streets and over the network, and joined.
+An encoder is linear before its PReLU, so `M·features` is computed once, before training. After training, each tower's
+output is smoothed along streets and over the network, and the results are concatenated.
 """
 
 from functools import partial
@@ -16,32 +16,32 @@ from garner_ray.network.matrices import row_means
 from garner_ray.network.sharded import Features, Neighbours, ShardedGraph, shard_starts
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.recipes.multiscale.model import NETWORK, STREET, MultiscaleShape
-from garner_ray.recipes.smoothing import all_around, smooth_shard, write_matrix
+from garner_ray.recipes.smoothing import smooth_shard, undirected_topology, write_matrix
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile
 
 PHOTO_COMPONENTS = 128
-# Between none (0) and full (1). Without any, a few components such as the weather drown the rest.
+# The strength of whitening, from 0 to 1. Without any, a few components, such as the weather, dominate the rest.
 _WHITENING = 0.25
-# Several times the attributes' length, so that roads which look alike have a high cosine.
-_PHOTO_LENGTH = 8
-# Photos are sparse, so a mean over neighbours alone would wash a road's own out.
+# The typical norm of a photo vector: several times the attributes', so that look-alike roads have a high cosine.
+_PHOTO_NORM = 8
+# The weight of a road's own photo vector in each view. Photos are sparse, so a plain mean would dilute it.
 _OWN_PHOTO_SHARE = 0.5
 _BASIS_SHARDS, _BASIS_ROADS = 16, 48_000
 
 
-def _photo_sample(city: CityStore, features: Features, most: int) -> Array:
-    """An even sample of the roads that have photos."""
+def _photo_sample(city: CityStore, features: Features, limit: int) -> Array:
+    """Return the photo vectors of at most `limit` roads, spread evenly over those that have photos."""
     assert features.pooled is not None
     shards = [shard for shard, file in enumerate(features.pooled) if file.rows]
     shards = shards[:: -(-len(shards) // _BASIS_SHARDS)]
-    step = -(-sum(features.pooled[shard].rows for shard in shards) // most)
+    step = -(-sum(features.pooled[shard].rows for shard in shards) // limit)
     # A copy, or the slice would keep its whole shard in memory.
     return np.concatenate([features.appearance(city, shard)[1][::step].copy() for shard in shards])
 
 
 def _photo_basis(cities: dict[CityStore, Features]) -> dict[str, Array]:
-    """Principal components."""
+    """Return the mean and the lightly whitened principal components of the cities' photo vectors."""
     mean = np.mean([features.mean_vector(city) for city, features in cities.items()], axis=0)
     samples = [_photo_sample(city, features, _BASIS_ROADS // len(cities)) for city, features in cities.items()]
     sample = (np.concatenate(samples) - mean).astype(np.float64)
@@ -50,7 +50,7 @@ def _photo_basis(cities: dict[CityStore, Features]) -> dict[str, Array]:
     # An eigenvector's sign is arbitrary, and must not depend on the machine.
     directions = directions * np.sign(directions[np.abs(directions).argmax(axis=0), np.arange(len(variances))])
     scales = np.maximum(variances, max(1e-6 * variances[0], 1e-12)) ** (-_WHITENING / 2)
-    scales *= _PHOTO_LENGTH / np.sqrt(max((variances * scales**2).sum(), 1e-6))
+    scales *= _PHOTO_NORM / np.sqrt(max((variances * scales**2).sum(), 1e-6))
     return {"photo_mean": mean, "photo_components": np.ascontiguousarray(directions * scales, dtype=np.float32)}
 
 
@@ -61,7 +61,7 @@ def _attribute_mean(city: CityStore, features: Features) -> Array:
 
 
 def fit_basis(stage: StageStore, features: Features, *, others: dict[str, Features]) -> Receipt:
-    """What centres the attributes and reduces the photo vectors. It becomes part of the model."""
+    """Fit and store the mean of the attributes and the PCA of the photo vectors. They become part of the model."""
     cities = {stage.city: features} | {CityStore(stage.city.store, name): other for name, other in others.items()}
     basis = {"attribute_mean": np.mean([_attribute_mean(*city) for city in cities.items()], axis=0)}
     basis |= _photo_basis(cities) if features.pooled else {}
@@ -69,7 +69,7 @@ def fit_basis(stage: StageStore, features: Features, *, others: dict[str, Featur
 
 
 def reduce_shard(stage: StageStore, shard: int, *, features: Features, basis_file: StoredFile) -> Receipt:
-    """`[X, C]`, centred and reduced. A road without photos has 0, the mean that the model was trained with."""
+    """Store a shard's `[X, C]`, centred and with C reduced by PCA. Without photos, a road's C is 0: the mean."""
     basis = stage.city.read_arrays(basis_file)
     parts = [features.road_attributes(stage.city, shard) - basis["attribute_mean"]]
     if features.pooled:
@@ -81,7 +81,7 @@ def reduce_shard(stage: StageStore, shard: int, *, features: Features, basis_fil
 
 
 def gather_rows(stage: StageStore, shard: int, *, inputs: CityInputs, reduced: Neighbours) -> Receipt:
-    """For each tower and road: its own features, and then its mean over its whole neighbourhood in each view."""
+    """Store, for each tower, every road's own features and then their mean over its neighbours in each view."""
     city, split = stage.city, len(inputs.vocabulary)
     graphs = [row_means(ShardedGraph(city, shards).shard(shard)) for shards in inputs.graphs.values()]
     means = sharded.propagate(graphs, shard_starts(inputs.roads), partial(reduced.read, city, shard))
@@ -89,11 +89,8 @@ def gather_rows(stage: StageStore, shard: int, *, inputs: CityInputs, reduced: N
     towers = {"attributes": rows[..., :split]}
     if inputs.features.pooled:
         towers["photos"] = (1 - _OWN_PHOTO_SHARE) * rows[..., split:] + _OWN_PHOTO_SHARE * rows[:, :1, split:]
-    files = {
-        f"{name}_rows": write_matrix(stage, f"{name}_rows", part.reshape(len(rows), -1))
-        for name, part in towers.items()
-    }
-    return Receipt(tables={name: [file] for name, file in files.items()})
+    matrices = {f"{name}_rows": part.reshape(len(rows), -1) for name, part in towers.items()}
+    return Receipt(tables={name: [write_matrix(stage, name, matrix)] for name, matrix in matrices.items()})
 
 
 def mix_ranges(
@@ -105,9 +102,11 @@ def mix_ranges(
     streets: list[StoredFile],
     encoded: dict[str, list[StoredFile]],
 ) -> Receipt:
-    graphs: dict[str, GraphRows] = {STREET: ShardedGraph(stage.city, streets), NETWORK: all_around(stage.city, inputs)}
+    """Store a shard's embeddings: each tower's output, smoothed over each of its ranges, side by side."""
+    city = stage.city
+    graphs: dict[str, GraphRows] = {STREET: ShardedGraph(city, streets), NETWORK: undirected_topology(city, inputs)}
     parts = [
-        smooth_shard(stage.city, encoded[tower], shard, graphs[over], hops)
+        smooth_shard(city, encoded[tower], shard, graphs[over], hops)
         for tower, ranges in shape.ranges.items()
         for over, hops in ranges.items()
     ]

@@ -1,4 +1,4 @@
-"""The paper's recipe."""
+"""The recipe that trains Garner as the paper describes it."""
 
 from garner_ray.recipes.declaration import Method, Recipe
 

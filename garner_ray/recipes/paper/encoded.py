@@ -1,4 +1,4 @@
-"""`Z = PReLU(M·Y + b)` for a loss that sees Z only through its mean and its products with a few vectors.
+"""A fast backward pass for `Z = PReLU(M·Y + b)`, when the loss uses only Z's mean and its products with a few vectors.
 
 Such a loss gives Z a gradient of very low rank, `U·Vᵀ`. Autograd would build each of its terms as a matrix of Z's
 size and add them up, and those passes over memory take longer than all the matrix products of a step. Here the
@@ -15,12 +15,14 @@ from garner_ray.recipes.products import Propagation, low_rank_product
 
 
 class _Encode(torch.autograd.Function):
+    """Computes Z and its positives' mean, and the two placeholders whose gradients are the factors of Z's."""
+
     @staticmethod
     def forward(context: Any, rows: Tensor, bias: Tensor, slope: Tensor, graph: Propagation, rank: int) -> Any:
-        before = (graph.matrix @ rows.detach()).add_(bias)
-        encoded = torch.prelu(before, slope)
+        preactivation = (graph.matrix @ rows.detach()).add_(bias)
+        encoded = torch.prelu(preactivation, slope)
         context.graph = graph
-        context.save_for_backward(before, slope)
+        context.save_for_backward(preactivation, slope)
         context.mark_non_differentiable(encoded)
         context.set_materialize_grads(False)
         mean = encoded[: len(encoded) // 2].mean(dim=0)
@@ -28,14 +30,14 @@ class _Encode(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, _: None, mean_gradient: Tensor, left: Tensor, right: Tensor) -> Any:
-        before, slope = context.saved_tensors
-        count = len(before) // 2
+        preactivation, slope = context.saved_tensors
+        count = len(preactivation) // 2
         in_mean = (torch.arange(2 * count, device=left.device) < count) / count
         left, right = torch.cat([left, in_mean[None]]), torch.cat([right, mean_gradient[None]])
         gradient = low_rank_product(left, right)
-        # In place, since nothing else needs `before`: first its negative part, then PReLU's derivative there.
-        slope_gradient = ((left @ before.clamp_(max=0)) * right).sum()
-        gradient.addcmul_(gradient, before.sign_().mul_(1 - slope))
+        # In place, since nothing else needs this tensor: it becomes its negative part, then PReLU's derivative less 1.
+        slope_gradient = ((left @ preactivation.clamp_(max=0)) * right).sum()
+        gradient.addcmul_(gradient, preactivation.sign_().mul_(1 - slope))
         return context.graph.transposed @ gradient, gradient.sum(dim=0), slope_gradient[None], None, None
 
 
@@ -53,11 +55,11 @@ class _Products(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class Encoded:
-    """`[2n, d]`: n positives above n negatives."""
+    """One view's encoder output Z, as `[2n, d]`: the n positive rows, and below them the n negative rows."""
 
     _rows: Tensor
     mean: Tensor
-    """Of the positives."""
+    """The mean of the positive rows."""
     _left: Tensor
     _right: Tensor
 
@@ -66,6 +68,6 @@ class Encoded:
         return cls(*_Encode.apply(rows.float(), bias, slope, graph, vector_count))  # type: ignore[no-untyped-call]
 
     def dot(self, vectors: Tensor) -> Tensor:
-        """`[vector_count, d]` to `[vector_count, 2n]`. Call it exactly once."""
+        """Return the `[vector_count, 2n]` dot products of `vectors` with Z's rows. Call it exactly once."""
         products: Tensor = _Products.apply(self._rows, vectors, self._left, self._right)  # type: ignore[no-untyped-call]
         return products

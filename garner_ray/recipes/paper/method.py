@@ -1,6 +1,7 @@
-"""The paper's recipe. Its samples are uniform over the city, so each worker holds the city's features and graphs."""
+"""The paper recipe's functions. It samples the city uniformly, so each worker holds all features and graphs."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -61,9 +62,6 @@ def embed_shard(
 
 
 def embed(tasks: Tasks, inputs: CityInputs, prepared: Receipt, fitted: Receipt) -> Receipt:
-    features, model_file = Neighbours.of(tasks, list(inputs.graphs.values()), inputs.features), fitted.file("model")
-    return combine(
-        tasks.map(
-            "embedding roads", embed_shard, inputs.shards, inputs=inputs, features=features, model_file=model_file
-        )
-    )
+    features = Neighbours.of(tasks, list(inputs.graphs.values()), inputs.features)
+    shared: dict[str, Any] = {"inputs": inputs, "features": features, "model_file": fitted.file("model")}
+    return combine(tasks.map("embedding roads", embed_shard, inputs.shards, **shared))

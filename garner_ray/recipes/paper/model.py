@@ -16,7 +16,7 @@ from garner_ray.recipes.products import Propagation, linear
 class Shape:
     attribute_dim: int
     image_dim: int
-    """0 for a model of roads alone."""
+    """The width of the photo vectors, or 0 for a model without photos."""
     attribute_hidden: int = 256
     image_hidden: int = 256
     embedding_dim: int = 512
@@ -26,13 +26,13 @@ class Shape:
 @dataclass(frozen=True)
 class Batch:
     features: Tensor
-    """`[X, C]` of the n sampled roads."""
+    """The attributes and photo vectors, `[X, C]`, of the n sampled roads."""
     graphs: dict[str, Propagation]
-    """For each view, `[2n, n]`: its graph, and below that the graph that gives its negatives."""
+    """For each view, a `[2n, n]` matrix: its graph, and below that the graph that gives its negatives."""
 
 
 class Critic(nn.Module):
-    """`D(z, s) = zᵀ·W·s + c`."""
+    """The bilinear discriminator `D(z, s) = zᵀ·W·s + c`, of a road's encoding z and a graph summary s."""
 
     def __init__(self, embedding_dim: int) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class Critic(nn.Module):
         self.bias = nn.Parameter(torch.empty(1).uniform_(-bound, bound))
 
     def query(self, summary: Tensor) -> Tensor:
-        """`W·s`, once for all roads."""
+        """Return `W·s`, which is the same for all roads."""
         return self.weight @ summary
 
 
@@ -62,7 +62,7 @@ class Garner(RecipeModel):
         return OptimiserSettings(weight_decay=0, learning_rate_scales={})
 
     def _hidden(self, features: Tensor, weight_sums: Tensor | None = None) -> Tensor:
-        """`[X, 1, C·Wc + bc]`. X is narrow, so its projection is left to `_folded`."""
+        """Return `[X, 1, C·Wc + bc]`: H, except that X is narrow and so `_folded` applies its projection."""
         attributes, images = features.split([self.shape.attribute_dim, self.shape.image_dim], dim=1)
         hidden = [attributes, torch.ones_like(attributes[:, :1]) if weight_sums is None else weight_sums]
         if self.image_projection:
@@ -72,7 +72,7 @@ class Garner(RecipeModel):
         return torch.cat(hidden, dim=1)
 
     def _folded(self, view: str) -> Tensor:
-        """Θ with X's projection folded in."""
+        """Return a view's weight matrix Θ with the projection of X multiplied into it."""
         weight, split = self.encoders[view].weight, self.shape.attribute_hidden
         projection = torch.cat([self.road_projection.weight.T, self.road_projection.bias[None]])
         return torch.cat([projection @ weight[:split], weight[split:]])
@@ -80,12 +80,12 @@ class Garner(RecipeModel):
     def transform(
         self, features: Tensor, weight_sums: Tensor | None = None, views: list[str] | None = None
     ) -> dict[str, Tensor]:
-        """`H·Θ` for each view; or `M·H·Θ`, given `M·features` and M's row sums, which scale the biases."""
+        """Return `H·Θ` for each view; or `M·H·Θ`, given `M·features` and M's row sums, which scale the biases."""
         hidden = self._hidden(features, weight_sums)
         return {view: linear(hidden, self._folded(view).T) for view in views or self.encoders}
 
     def _factors(self, batch: Batch) -> dict[str, tuple[Propagation, Tensor]]:
-        """Two factors of each view's `M·H·Θ`. Without photos H is narrow and fixed, so `M·H` comes first."""
+        """Return two factors of each view's `M·H·Θ`. Without photos H is narrow and fixed, so `M·H` comes first."""
         if self.image_projection:
             return {view: (batch.graphs[view], rows) for view, rows in self.transform(batch.features).items()}
         hidden = self._hidden(batch.features)
@@ -94,19 +94,14 @@ class Garner(RecipeModel):
         }
 
     def forward(self, batch: Batch) -> Tensor:
-        """The loss. Shuffling and propagating commute with Θ, so one product serves positives and negatives."""
+        """Return the loss. Shuffling and propagating commute with Θ, so one product serves positives and negatives."""
         factors = self._factors(batch)
         # Sums over neighbours and the critics stay in float32 under mixed precision.
         with torch.autocast(batch.features.device.type, enabled=False):
-            encoded = {
-                view: Encoded.of(
-                    *factors[view],
-                    encoder.bias,
-                    encoder.slope,
-                    vector_count=len(self.critics) if view == TOPOLOGY else 1,
-                )
-                for view, encoder in self.encoders.items()
-            }
+            encoded = {}
+            for view, encoder in self.encoders.items():
+                vector_count = len(self.critics) if view == TOPOLOGY else 1
+                encoded[view] = Encoded.of(*factors[view], encoder.bias, encoder.slope, vector_count=vector_count)
             summaries = {view: rows.mean.sigmoid() for view, rows in encoded.items()}
             critics = self.critics.items()
             # Each view's roads against topology's summary, and topology's roads against each view's summary.
@@ -117,5 +112,5 @@ class Garner(RecipeModel):
             return functional.binary_cross_entropy_with_logits(logits, is_true.float().expand_as(logits))
 
     def embed(self, propagated: dict[str, Tensor]) -> Tensor:
-        """The mean of the views, from each view's `M·H·Θ` on the whole graph."""
+        """Return the embeddings: the mean of the views' encodings, given each view's `M·H·Θ` on the whole graph."""
         return torch.stack([self.encoders[view].activate(rows) for view, rows in propagated.items()]).mean(dim=0)

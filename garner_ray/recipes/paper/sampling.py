@@ -1,4 +1,4 @@
-"""The paper's training batch: a uniform sample of roads, with every graph cut down to it."""
+"""Draws the paper's training batch: a uniform sample of roads, and the subgraph of each view among them."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,57 +13,55 @@ from garner_ray.recipes.products import Propagation, SparseRows, to_device_toget
 if TYPE_CHECKING:
     from scipy import sparse
 
-
 _BLOCK = 8
 
 
 class Edges(NamedTuple):
-    """In order of their targets."""
+    """A graph's weighted edges, sorted by target."""
 
     targets: Array
     sources: Array
     weights: Array
 
-    def above(self, other: "Edges", row_count: int) -> "Edges":
+    def stacked_on(self, other: "Edges", row_count: int) -> "Edges":
         return Edges(*map(np.concatenate, zip(self, other._replace(targets=other.targets + row_count), strict=True)))
 
     def transposed(self, column_count: int) -> "Edges":
-        # NumPy sorts 16-bit numbers by radix.
+        # The narrowest type is fastest, since NumPy uses radix sort for integers of up to 16 bits.
         order = self.sources.astype(np.min_scalar_type(column_count)).argsort(kind="stable")
         return Edges(self.sources.take(order), self.targets.take(order), self.weights.take(order))
 
     def offsets(self, row_count: int) -> Array:
-        """Each row's first edge."""
+        """Return the index of each row's first edge, as in a CSR matrix."""
         counts = np.bincount(self.targets, minlength=row_count)
         return np.cumsum(counts) - counts
 
 
 class BlockedGraph:
-    """Each road's sources, padded to whole blocks, so that a sample's are gathered a block at a time.
+    """A graph whose adjacency lists are padded to whole blocks, so that a subgraph is gathered block by block.
 
-    SciPy's slicing runs much Python between its kernels, and so holds the lock that the thread which feeds a GPU needs.
+    SciPy's slicing runs much Python between its kernels, and so holds the GIL, which the thread that feeds a GPU needs.
     """
 
     def __init__(self, graph: "sparse.csr_array", *, keep_weights: bool) -> None:
-        """Without `keep_weights`, a cut is weighted as `graphs.matrices.normalise` would."""
+        """Unless `keep_weights` is set, each subgraph is normalised as by `network.matrices.normalise`."""
         degrees = np.diff(graph.indptr)
         counts = -(-degrees // _BLOCK)
-        self._firsts = np.concatenate([[0], np.cumsum(counts)])
-        is_edge = np.repeat(
-            np.tile([True, False], len(degrees)), np.column_stack([degrees, counts * _BLOCK - degrees]).ravel()
-        )
+        self._first_blocks = np.concatenate([[0], np.cumsum(counts)])
+        edges_and_padding = np.column_stack([degrees, counts * _BLOCK - degrees]).ravel()
+        is_edge = np.repeat(np.tile([True, False], len(degrees)), edges_and_padding)
         # The padding is a road beyond the last, which is in no sample.
-        self._sources = np.full((self._firsts[-1], _BLOCK), graph.shape[1], dtype=np.int32)
+        self._sources = np.full((self._first_blocks[-1], _BLOCK), graph.shape[1], dtype=np.int32)
         self._sources.ravel()[is_edge] = graph.indices
         self._weights = None
         if keep_weights:
             self._weights = np.zeros(len(is_edge), dtype=np.float32)
             self._weights[is_edge] = graph.data
 
-    def cut(self, sample: Array, places: Array) -> Edges:
-        """`graph[sample][:, sample]`. `places` has each road's place in the sample or -1, and then one more -1."""
-        firsts = self._firsts.take(sample)
-        counts = self._firsts.take(sample + 1) - firsts
+    def subgraph(self, sample: Array, places: Array) -> Edges:
+        """Return `graph[sample][:, sample]`. `places` has each road's index in the sample or -1, and a final -1."""
+        firsts = self._first_blocks.take(sample)
+        counts = self._first_blocks.take(sample + 1) - firsts
         owners = np.repeat(np.arange(len(sample)), counts)
         blocks = (firsts + counts - np.cumsum(counts)).take(owners) + np.arange(len(owners))
         found = places.take(self._sources.take(blocks, axis=0).ravel())
@@ -89,7 +87,7 @@ class SubgraphSampler:
     ) -> None:
         """`features` is `[X, C]` of every road, on the training device.
 
-        `negative_graph` has self-loops. None is the `-sns` ablation: shuffled rows on the similarity graph.
+        `negative_graph` has self-loops. With None, the `-sns` ablation, similarity's negatives are shuffled rows.
         """
         self._features, self._size, self._seed = features, min(sample_size, len(features)), seed
         self._graphs = {view: BlockedGraph(graph, keep_weights=view == DIFFUSION) for view, graph in graphs.items()}
@@ -100,22 +98,23 @@ class SubgraphSampler:
         sample = np.sort(rng.choice(len(self._features), self._size, replace=False))
         return self.batch(sample, rng.permutation(self._size))
 
-    def _stacked(self, view: str, sample: Array, places: Array, shuffle: Array) -> Edges:
-        positive = self._graphs[view].cut(sample, places)
+    def _positives_and_negatives(self, view: str, sample: Array, places: Array, shuffle: Array) -> Edges:
+        positive = self._graphs[view].subgraph(sample, places)
         if view == SIMILARITY and self._negative_graph:
-            return positive.above(self._negative_graph.cut(sample, places), len(sample))
+            return positive.stacked_on(self._negative_graph.subgraph(sample, places), len(sample))
         # M·H[shuffle] is M, with its columns renamed, times H.
-        return positive.above(positive._replace(sources=shuffle.take(positive.sources)), len(sample))
+        return positive.stacked_on(positive._replace(sources=shuffle.take(positive.sources)), len(sample))
 
     def batch(self, sample: Array, shuffle: Array) -> Batch:
         size, device = len(sample), self._features.device
         places = np.full(len(self._features) + 1, -1, dtype=np.min_scalar_type(-size))
         places[sample] = np.arange(size)
-        stacked = [self._stacked(view, sample, places, shuffle) for view in self._graphs]
-        turned = [edges.transposed(size) for edges in stacked]
-        offsets = [edges.offsets(2 * size) for edges in stacked] + [edges.offsets(size) for edges in turned]
-        roads, *parts = to_device_together([sample, *offsets, *(edges.sources for edges in stacked + turned)], device)
-        weights = to_device_together([edges.weights for edges in stacked + turned], device)
+        stacked = [self._positives_and_negatives(view, sample, places, shuffle) for view in self._graphs]
+        transposed = [edges.transposed(size) for edges in stacked]
+        offsets = [edges.offsets(2 * size) for edges in stacked] + [edges.offsets(size) for edges in transposed]
+        sources = [edges.sources for edges in stacked + transposed]
+        roads, *parts = to_device_together([sample, *offsets, *sources], device)
+        weights = to_device_together([edges.weights for edges in stacked + transposed], device)
         matrices = list(map(SparseRows, parts[: len(offsets)], parts[len(offsets) :], weights))
         graphs = map(Propagation, matrices[: len(stacked)], matrices[len(stacked) :])
         return Batch(self._features.index_select(0, roads), dict(zip(self._graphs, graphs, strict=True)))

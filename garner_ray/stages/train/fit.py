@@ -25,11 +25,11 @@ from garner_ray.store.manifest import FORMAT_VERSION, Receipt, fingerprint
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """They live in the store, so they are atomic and checksummed, and any later run finds them."""
+    """A training run's checkpoints. They are in the store, so they are atomic and checksummed, and outlive the run."""
 
     stage: StageStore
     run: str
-    """A fingerprint of the data and the settings, less the number of workers."""
+    """A fingerprint of the data and the settings, leaving out the number of workers."""
 
     def _keys(self) -> list[str]:
         return self.stage.receipt_keys(f"checkpoints/{self.run}")
@@ -38,7 +38,7 @@ class Checkpoints:
         file = self.stage.write_bytes("checkpoint", state, extension="safetensors")
         receipt = Receipt(tables={"checkpoint": [file]}, counts={"step": step})
         self.stage.write_receipt(f"checkpoints/{self.run}/{step:010}", receipt)
-        # The one before stays, in case the newest is damaged.
+        # Keep the previous checkpoint too, in case the newest is damaged.
         self._remove(self._keys()[:-2])
 
     def latest(self) -> bytes | None:
@@ -60,14 +60,14 @@ class Checkpoints:
 
 
 def model_bytes(weights: dict[str, torch.Tensor], basis: bytes | None, card: dict[str, Any]) -> bytes:
-    """`basis` is the recipe's fitted preprocessing, without which the weights mean nothing."""
+    """Return a model file: the weights, the card, and the fitted preprocessing (`basis`) that the weights need."""
     fitted = {BASIS_PREFIX + name: value for name, value in safetensors.torch.load(basis).items()} if basis else {}
     return safetensors.torch.save(weights | fitted, metadata={CARD_KEY: json.dumps(card, sort_keys=True)})
 
 
 @dataclass(frozen=True)
-class Turns:
-    """A batch is of one city. Cities take turns, so each counts the same whatever its size."""
+class RoundRobinSampler:
+    """Draws each batch from the next city in turn, so that all cities weigh the same whatever their size."""
 
     samplers: list[Sampler]
 
@@ -100,13 +100,13 @@ class Job:
         return self.recipe.steps_for(self.roads)
 
     def card(self) -> dict[str, Any]:
-        """What the model was trained on. It has an encoder if any of its cities has photos."""
+        """Return the model card's entries on the inputs of all cities. It names an encoder if any has photos."""
         cards = [city.inputs.card() for city in (self, *self.others.values())]
         kinds = sorted({kind for card in cards for kind in card.get("kinds", ())})
         return max(cards, key=lambda card: bool(card["encoder"])) | ({"kinds": kinds} if kinds else {})
 
     def run_id(self) -> str:
-        """The same with any number of workers, so that they share checkpoints."""
+        """Return a fingerprint of the run. It ignores the number of workers, so any number can resume it."""
         others = [other.inputs for other in self.others.values()]
         return fingerprint(self.inputs, others, self.settings.model_dump(exclude={"workers", "checkpoint_s"}))
 
@@ -114,14 +114,13 @@ class Job:
         torch.manual_seed(self.settings.seed)
         return self.recipe.load().new_model(self.inputs, self.prepared)
 
-    def new_sampler(self, city: CityStore, device: torch.device) -> Turns:
+    def new_sampler(self, city: CityStore, device: torch.device) -> RoundRobinSampler:
         settings = self.settings
-        sampling = Sampling(
-            settings.sample_size, settings.seed, settings.negative_degree * (settings.ablation == "none")
-        )
+        negative_degree = settings.negative_degree if settings.ablation == "none" else 0
+        sampling = Sampling(settings.sample_size, settings.seed, negative_degree)
         samplers = [self.recipe.load().new_sampler(city, self.inputs, self.prepared, sampling, device)]
         samplers += [other.new_sampler(CityStore(city.store, name), device) for name, other in self.others.items()]
-        return Turns(samplers)
+        return RoundRobinSampler(samplers)
 
 
 def fit(
@@ -132,9 +131,9 @@ def fit(
     is_leader: bool = True,
     report: Callable[[int, float], object] = lambda step, loss: None,
 ) -> Receipt | None:
-    """All workers hold the same state, so the leader alone stores it, beside the checkpoints."""
+    """Train as one worker. The leader stores checkpoints and the model, and returns a receipt; others return None."""
     stage, settings = checkpoints.stage, job.settings
-    # Read before the workers first wait for each other, so that all of them get the same one.
+    # Read the checkpoint before the workers first synchronise, so that all of them resume from the same one.
     checkpoint = checkpoints.latest()
     model, sampler = job.new_model(), job.new_sampler(stage.city, device)
     trainer = Trainer(

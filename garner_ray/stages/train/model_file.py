@@ -1,4 +1,4 @@
-"""A model that was trained before, and whether a city fits it. It needs no torch."""
+"""Reads a trained model's file, and checks that a city's inputs suit the model. It needs no torch."""
 
 import json
 import logging
@@ -43,10 +43,10 @@ def read_model_file(uri: str) -> TrainedModel:
 
 
 def require_same_inputs(theirs: dict[str, Any], ours: dict[str, Any], owner: str, city: str) -> None:
-    """Each side is a model's card, or a city's."""
+    """Raise unless the cards of `owner` (a model or a city) and of `city` agree on attributes and photo vectors."""
     if "kinds" in theirs:
         if not (theirs["encoder"] and ours["encoder"]):
-            return  # A model of every kind of input can do without any.
+            return  # A recipe that reads every kind of input can do without photos on either side.
     elif theirs["vocabulary"] != ours["vocabulary"]:
         raise GarnerError(f"{owner} and {city} describe roads by different attributes. Read both from map files.")
     if ours["encoder"] and not theirs["encoder"]:
@@ -64,7 +64,7 @@ def require_same_inputs(theirs: dict[str, Any], ours: dict[str, Any], owner: str
 
 
 def require_known_kinds(model: dict[str, Any], ours: dict[str, Any], owner: str, city: str) -> None:
-    """Each side is a card."""
+    """Compare two cards: raise if the city has a kind of input that the model lacks, and warn of the reverse."""
     known, given = set(model.get("kinds", ())), set(ours.get("kinds", ()))
     if new := ",".join(sorted(given - known)):
         raise GarnerError(f"{owner} was trained without {new}, which {city} has. Add --without {new}.")
