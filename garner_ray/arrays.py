@@ -15,19 +15,16 @@ def vector_column(matrix: Array) -> pa.Array:
 
 
 def vector_matrix(column: pa.ChunkedArray) -> Array:
-    matrix: Array = column.combine_chunks().flatten().to_numpy().reshape(len(column), column.type.list_size)
-    return matrix
+    return np.asarray(column.combine_chunks().flatten().to_numpy()).reshape(len(column), column.type.list_size)
 
 
 def unit_rows(vectors: Array) -> Array:
-    scaled: Array = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-20)
-    return scaled
+    return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-20))
 
 
 def rank_within(groups: Array) -> Array:
-    """0, 1, 2, ... along each run of equal values."""
+    """Return each element's position (0, 1, 2, ...) within its run of equal values."""
     positions = np.arange(len(groups))
     is_first = np.ones(len(groups), dtype=bool)
     is_first[1:] = groups[1:] != groups[:-1]
-    ranks: Array = positions - np.maximum.accumulate(np.where(is_first, positions, 0))
-    return ranks
+    return np.asarray(positions - np.maximum.accumulate(np.where(is_first, positions, 0)))

@@ -1,4 +1,4 @@
-"""Choosing a torch device and a precision for it."""
+"""Checks that torch can use a GPU, chooses a training precision, and tunes the process for torch."""
 
 import ctypes
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from garner_ray.errors import GarnerError
 
 
 def require_usable_gpu(device: torch.device) -> None:
-    """Fails with the cause, where torch would say only that no kernel image is available."""
+    """Raise an error with the cause and the fix if torch has no driver or no kernels for this GPU."""
     if not torch.cuda.is_available():
         fix = "It is a build without CUDA: install the torch that constraints.txt pins"
         if torch.version.cuda:
@@ -28,7 +28,8 @@ def require_usable_gpu(device: torch.device) -> None:
 
 
 def has_kernels(architectures: list[str], major: int, minor: int) -> bool:
-    """Machine code runs on later GPUs of its own generation; `compute_` code runs on any later GPU."""
+    """Whether a torch build for `architectures` runs on a GPU of compute capability `major.minor`."""
+    # Machine code (`sm_`) runs on later GPUs of its own generation, and PTX (`compute_`) on any later GPU.
     for architecture in architectures:
         kind, _, number = architecture.rstrip("af").partition("_")
         built = divmod(int(number), 10)
@@ -41,12 +42,12 @@ def has_kernels(architectures: list[str], major: int, minor: int) -> bool:
 
 
 def has_fast_bf16() -> bool:
-    """Any other CPU only emulates it, more slowly than fp32."""
+    """Whether this CPU has bfloat16 instructions. Without them, bfloat16 is emulated and is slower than float32."""
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, and faulting it in again takes a third of a CPU step."""
+    """Make glibc keep freed memory. Otherwise page faults on large tensors take a third of a CPU training step."""
     trim_threshold, top_pad, mmap_threshold = -1, -2, -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(mmap_threshold, 32 << 20)
@@ -57,7 +58,7 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def borrowing_torch(threads: int) -> Iterator[None]:
-    """The process may be a user's notebook, so it gets its threads, its seed and its arithmetic back."""
+    """Run torch on `threads` threads, then reset its threads, seed and denormal mode: this may be a user's notebook."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:

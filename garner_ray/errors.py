@@ -17,7 +17,7 @@ class DamagedFileError(GarnerError):
 
 
 def did_you_mean(found: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or the first few when none is near."""
+    """Return a sentence that suggests the choice most like `found`, or lists the first 30 if none is close."""
     choices = list(dict.fromkeys(choices))
     if nearest := difflib.get_close_matches(found, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
@@ -30,7 +30,7 @@ def first_line(error: BaseException) -> str:
 
 
 def find_garner_error(error: BaseException) -> GarnerError | None:
-    """Our own error, from inside the wrappers that Ray tasks, Ray Data and Ray Train put around it."""
+    """Return the `GarnerError` inside the wrappers of Ray tasks, Ray Data and Ray Train, or None if there is none."""
     pending: list[object] = [error]
     seen = set()
     while pending:

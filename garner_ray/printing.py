@@ -18,7 +18,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]
 
 
 def harmless(text: str) -> str:
-    """A file's text may hold characters that a terminal would obey. They are spelt out."""
+    """Return `text` with its control characters escaped, so that text from a file cannot command the terminal."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -31,7 +31,7 @@ class Summary:
 
 
 class Progress(AbstractContextManager["Progress"]):
-    """A bar in a terminal, and a plain line now and then in a job's log."""
+    """Shows progress as a bar in a terminal, and otherwise as an occasional line in the log."""
 
     def __init__(self, label: str, total: int, unit: str) -> None:
         self._label, self._total, self._unit = label, total, unit

@@ -1,4 +1,4 @@
-"""Threads that spin while they wait take the core that the thread they wait for needs, if the machine is busy."""
+"""Stops idle threads from busy-waiting, which on a loaded machine takes cores from the threads that have work."""
 
 WAIT_WITHOUT_SPINNING = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "0", "OPENBLAS_THREAD_TIMEOUT": "16"}
-"""OpenMP and OpenBLAS read these when they are loaded."""
+"""Environment variables for OpenMP and OpenBLAS. They must be set before those libraries are loaded."""

@@ -1,1 +1,1 @@
-"""H3 cells, and lines and points in true metres."""
+"""Geometry: H3 cells, and lines and points measured in metres on the ground."""

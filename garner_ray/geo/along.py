@@ -1,4 +1,4 @@
-"""Which roads run along some other lines, such as a route or a layer of measured streets."""
+"""Finds the roads that run along other lines, such as a route or a layer of surveyed streets."""
 
 import numpy as np
 import pandas as pd
@@ -8,8 +8,8 @@ from garner_ray.arrays import Array
 from garner_ray.geo.lines import local_plane
 
 REACH_M = 20
-_SAMPLES = np.linspace(0.1, 0.9, 5)
-_LEAST_COSINE = np.cos(np.radians(35))
+_SAMPLE_FRACTIONS = np.linspace(0.1, 0.9, 5)
+_MIN_COSINE = np.cos(np.radians(35))
 
 
 def _directions(lines: Array, at_m: Array) -> Array:
@@ -20,24 +20,21 @@ def _directions(lines: Array, at_m: Array) -> Array:
 
 
 def roads_along(roads: Array, others: Array) -> pd.DataFrame:
-    """Pairs of a road's `row` and the `entry` of `others` that it follows, in either direction.
-
-    Five points along a road each take the nearest line that runs the same way, and three must find one.
-    """
+    """Return a table that pairs a road's `row` with each `entry` of `others` that it follows, in either direction."""
+    # Five points on each road vote for the nearest parallel line within reach. At least three must find one.
     plane = local_plane(roads)
     parts, entries = shapely.get_parts(others, return_index=True)
     is_line = (shapely.get_type_id(parts) == shapely.GeometryType.LINESTRING) & ~shapely.is_empty(parts)
-    # In one orientation, so that both directions of a street are sampled at the same points.
-    roads, parts = (
-        shapely.transform(shapes, plane, interleaved=False) for shapes in (shapely.normalize(roads), parts[is_line])
-    )
-    sampled, at_m = np.repeat(roads, len(_SAMPLES)), np.outer(shapely.length(roads), _SAMPLES).ravel()
+    # Normalise the orientation, so that both directions of a street are sampled at the same points.
+    roads = shapely.transform(shapely.normalize(roads), plane, interleaved=False)
+    parts = shapely.transform(parts[is_line], plane, interleaved=False)
+    sampled, at_m = np.repeat(roads, len(_SAMPLE_FRACTIONS)), np.outer(shapely.length(roads), _SAMPLE_FRACTIONS).ravel()
     points = shapely.line_interpolate_point(sampled, at_m)
     point, part = shapely.STRtree(parts).query(points, "dwithin", distance=REACH_M)
-    theirs = _directions(parts[part], shapely.line_locate_point(parts[part], points[point]))
-    is_parallel = np.abs((theirs * _directions(sampled[point], at_m[point])).sum(axis=1)) >= _LEAST_COSINE
+    part_directions = _directions(parts[part], shapely.line_locate_point(parts[part], points[point]))
+    is_parallel = np.abs((part_directions * _directions(sampled[point], at_m[point])).sum(axis=1)) >= _MIN_COSINE
     point, part = point[is_parallel], part[is_parallel]
     distance_m = shapely.distance(points[point], parts[part]).round(1)
-    votes = pd.DataFrame({"point": point, "row": point // len(_SAMPLES), "entry": entries[is_line][part]})
+    votes = pd.DataFrame({"point": point, "row": point // len(_SAMPLE_FRACTIONS), "entry": entries[is_line][part]})
     votes = votes[distance_m == pd.Series(distance_m).groupby(point).transform("min")]
-    return votes[votes.groupby("row")["point"].transform("nunique") > len(_SAMPLES) / 2][["row", "entry"]]
+    return votes[votes.groupby("row")["point"].transform("nunique") > len(_SAMPLE_FRACTIONS) / 2][["row", "entry"]]

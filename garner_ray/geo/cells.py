@@ -28,10 +28,10 @@ def cell_numbers(names: list[str]) -> Array:
 
 
 def first_cells_of_shards(cells: Array, counts: Array, shard_rows: int) -> Array:
-    """Cuts cells, in order, into runs of about `shard_rows` rows. No cell is split. Cells may repeat."""
+    """Split the sorted cells into shards of about `shard_rows` rows, and return each shard's first cell."""
+    # `counts` has the rows in each of `cells`, which may repeat. No cell is split between shards.
     distinct, inverse = np.unique(cells, return_inverse=True)
     totals = np.bincount(inverse, weights=counts)
     shard_count = int(np.ceil(totals.sum() / shard_rows))
     shards = ((np.cumsum(totals) - totals / 2) * shard_count / totals.sum()).astype(np.int64)
-    first_cells: Array = distinct[np.unique(shards, return_index=True)[1]]
-    return first_cells
+    return np.asarray(distinct[np.unique(shards, return_index=True)[1]])

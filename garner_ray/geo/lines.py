@@ -1,4 +1,4 @@
-"""Roads as lines, and measuring them in metres."""
+"""Reads roads as Shapely lines, and measures them in metres."""
 
 import numpy as np
 import pyarrow as pa
@@ -11,40 +11,39 @@ _EARTH = Geod(ellps="WGS84")
 
 
 def road_lines(roads: pa.Table) -> Array:
-    lines: Array = shapely.from_wkb(roads["geometry"].to_numpy(zero_copy_only=False))
-    return lines
+    return np.asarray(shapely.from_wkb(roads["geometry"].to_numpy(zero_copy_only=False)))
 
 
 def street_numbers(lines: Array) -> Array:
-    """Equal for the two directions of a street, and counted in order of first appearance."""
+    """Return an id for each line, in order of first appearance. The two directions of a street share one."""
     numbers: dict[bytes, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in shapely.to_wkb(shapely.normalize(lines))])
 
 
 def points_every(lines: Array, spacing: float) -> Array:
-    """`[points, 2]`, at most that far apart along each line. GEOS cannot segmentize a line of no length."""
-    has_length = shapely.length(lines) > 0
+    """Return `[points, 2]` coordinates along the lines, at most `spacing` apart."""
+    has_length = shapely.length(lines) > 0  # GEOS cannot segmentize a line of no length.
     return np.asarray(shapely.get_coordinates([*shapely.segmentize(lines[has_length], spacing), *lines[~has_length]]))
 
 
 def plane_at(*, lon: float, lat: float) -> Proj:
-    """Longitude and latitude to metres. Lengths are true to 1 part in 10⁵ within 50 km, and in 10³ within 500."""
+    """Return a projection to metres around a point. Lengths are true to 1 in 10⁵ within 50 km, 1 in 10³ within 500."""
     return Proj(proj="aeqd", lat_0=lat, lon_0=lon, ellps="WGS84")
 
 
 def local_plane(shapes: Array) -> Proj:
-    """Around one of the shapes, since a mean longitude is wrong across the 180th meridian."""
+    """Return a projection to metres around one of the shapes. Their mean would be wrong across the antimeridian."""
     lon, lat = shapely.get_coordinates(shapes[len(shapes) // 2])[0]
     return plane_at(lon=lon, lat=lat)
 
 
 def measure(lines: Array) -> tuple[Array, Array, Array]:
-    """Each line's length in metres, and the longitude and latitude halfway along it."""
-    # In one orientation, so that both directions of a street get the same figures to the last bit.
+    """Return each line's length in metres, and the longitude and latitude of its midpoint."""
+    # Normalise the orientation, so that both directions of a street get the same figures to the last bit.
     points, owners = shapely.get_coordinates(shapely.normalize(lines), return_index=True)
     (lon, lat), within = points.T, np.diff(owners) == 0
     azimuth, _, step_m = _EARTH.inv(lon[:-1], lat[:-1], lon[1:], lat[1:])
-    # Whole micrometres add up exactly, wherever in the block a line lies.
+    # Whole micrometres add up exactly, so a line's result does not depend on the lines before it.
     along = np.concatenate([[0], np.cumsum(np.round(step_m * within * 1e6).astype(np.int64))])
     first = np.flatnonzero(np.diff(owners, prepend=-1))
     last = np.append(first[1:], len(owners)) - 1

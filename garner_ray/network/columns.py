@@ -1,4 +1,4 @@
-"""What a model may see of each road: named columns, in tables that are sharded as the roads are."""
+"""A model's inputs for each road, as named columns in tables that are sharded as the roads are."""
 
 import re
 from typing import Literal
@@ -11,20 +11,20 @@ from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Shards
 
 Form = Literal["road", "area", "vector", "place"]
-"""Numbers about the road itself; numbers about the area around it; a learnt vector; or longitude and latitude."""
+"""What columns hold: numbers about the road itself, numbers about its area, a learnt vector, or lon and lat."""
 
 
 class Columns(BaseModel, frozen=True):
-    """Some columns of one table. A `vector` table has a `row` and an `embedding` for the roads that have one."""
+    """A group of input columns in one table. A `vector` table has `row` and `embedding`, for roads that have one."""
 
     kind: str
     form: Form
     names: list[str]
-    """Each starts with the kind, as in `structure.dead_end`."""
+    """The column names. Each starts with the kind of input, as in `structure.dead_end`."""
     shards: Shards
 
     def read(self, city: CityStore, shard: int, roads: int) -> Array:
-        """`[roads, names]`. What is unknown is NaN."""
+        """Return a shard's values as a `[roads, names]` matrix, with NaN where a value is unknown."""
         if self.form != "vector":
             table = city.read_table(self.shards[shard], self.names)
             return np.column_stack([column.to_numpy() for column in table.columns])
@@ -35,11 +35,11 @@ class Columns(BaseModel, frozen=True):
 
 
 def is_named(column: str, name: str) -> bool:
-    """Whether `name` is the start of the column's name, up to a word's end. It may leave the kind out."""
+    """Whether the column's name, with or without its kind, starts with `name` and has a word boundary after it."""
     return bool(re.match(rf"([^.]+\.)?{re.escape(name)}($|[._=])", column))
 
 
 def follows_from_class(column: str) -> bool:
-    """Such a column would give away a road's class where that is withheld."""
+    """Whether the column is derived from road classes, and so would leak them where they are withheld."""
     words = ("main_roads", "highways", "_kph", "_5min", "_time")
     return column.startswith("structure.") and any(word in column for word in words)

@@ -1,4 +1,4 @@
-"""Spreading values over the road network. The diffusion graph is personalised PageRank, with nothing n × n.
+"""Spreads values over the road network, and builds the diffusion graph (personalised PageRank) with no n × n matrix.
 
 Twenty rounds carry a road's mass twenty hops at most. So a few neighbouring roads at a time are diffused as a
 small dense block over the roads within their reach.
@@ -21,13 +21,13 @@ _BLOCK_ROADS = 96
 
 
 class GraphRows(Protocol):
-    """A SciPy matrix, or a `ShardedGraph`."""
+    """A graph whose rows can be read by index, such as a SciPy matrix or a `ShardedGraph`."""
 
     def __getitem__(self, rows: Array, /) -> sparse.csr_array: ...
 
 
 def neighbourhood(graph: GraphRows, seeds: Array, hops: int) -> tuple[Array, sparse.csr_array, list[int]]:
-    """The roads within `hops` of `seeds` from near to far, the graph among them, and the count within each hop."""
+    """Return the roads within `hops` of `seeds`, nearest first; their subgraph; and how many are within each hop."""
     rings, pieces = [seeds], [graph[seeds]]
     places = np.full(pieces[0].shape[1], -1, dtype=np.int32)
     places[seeds] = np.arange(len(seeds))
@@ -47,6 +47,7 @@ def neighbourhood(graph: GraphRows, seeds: Array, hops: int) -> tuple[Array, spa
 
 
 def _diffuse_block(reversed_topology: sparse.csr_array, seeds: Array, road_count: int) -> sparse.csr_array:
+    """Return the diffusion rows of a few `seeds`: their PageRank mass, thresholded and min-max scaled."""
     roads, local, reach = neighbourhood(reversed_topology, seeds, ROUNDS)
     local.data *= 1 - RESTART
     mass = np.eye(len(seeds), dtype=np.float32)  # [roads reached, seeds]
@@ -67,7 +68,7 @@ def _diffuse_block(reversed_topology: sparse.csr_array, seeds: Array, road_count
 
 
 def diffuse(reversed_topology: GraphRows, rows: Array) -> sparse.csr_array:
-    """Those rows of the diffusion graph. `reversed_topology` is `norm(A)` transposed."""
+    """Return the given rows of the diffusion graph. `reversed_topology` is the transpose of `norm(A)`."""
     road_count = reversed_topology[rows[:1]].shape[1]
     halo, local, _ = neighbourhood(reversed_topology, rows, ROUNDS)
     blocks = np.array_split(np.arange(len(rows)), -(-len(rows) // _BLOCK_ROADS))
@@ -78,7 +79,7 @@ def diffuse(reversed_topology: GraphRows, rows: Array) -> sparse.csr_array:
 
 @dataclass(frozen=True)
 class BothWays:
-    """Each road's mean over itself and the roads that it links to or from."""
+    """The undirected topology, whose rows average each road with the roads that it links to or from."""
 
     topology: GraphRows
     reversed_topology: GraphRows
@@ -88,9 +89,9 @@ class BothWays:
 
 
 def smooth(graph: sparse.csr_array, values: Array, hops: Sequence[int], reach: Sequence[int] | None = None) -> Array:
-    """`values` after each number of `hops`, side by side.
+    """Return `values` multiplied by `graph` each number of `hops` times, with the results side by side.
 
-    With the `reach` of a `neighbourhood`, only its seeds' rows are given, and only what they depend on is computed.
+    Given the `reach` from `neighbourhood`, it returns only the seeds' rows, and computes only what they depend on.
     """
     reach = reach or [len(values)] * (max(hops) + 1)
     found = []

@@ -1,4 +1,4 @@
-"""Operations on `[target, source]` matrices, and the links between roads."""
+"""Builds the graph of links between roads, and normalises graphs that are held as `[target, source]` matrices."""
 
 import numpy as np
 from scipy import sparse
@@ -14,7 +14,7 @@ def with_self_loops(graph: sparse.csr_array) -> sparse.csr_array:
 
 
 def normalise(graph: sparse.csr_array) -> sparse.csr_array:
-    """`Din^-1/2 · M · Dout^-1/2` of the graph's edges, whatever weights they had."""
+    """Return the symmetric normalisation `Din^-1/2 · M · Dout^-1/2` of the edges, ignoring their weights."""
     received = np.diff(graph.indptr)
     sent = np.bincount(graph.indices, minlength=graph.shape[1])
     weights = (np.repeat(received, received) * sent[graph.indices]) ** -0.5
@@ -22,13 +22,13 @@ def normalise(graph: sparse.csr_array) -> sparse.csr_array:
 
 
 def row_means(graph: sparse.csr_array) -> sparse.csr_array:
-    """Scaled so that each row sums to 1."""
+    """Return the graph with each row scaled to sum to 1, so that multiplying by it takes weighted means."""
     weights = graph.data / np.repeat(graph.sum(axis=1), np.diff(graph.indptr))
     return sparse.csr_array((weights.astype(np.float32), graph.indices, graph.indptr), shape=graph.shape)
 
 
 def link_roads(start_ids: Array, end_ids: Array) -> sparse.csr_array:
-    """Road i links to road j when i ends where j starts, U-turns included."""
+    """Return a matrix with 1 at `[j, i]` where road i ends at the start of road j, U-turns included."""
     count = len(start_ids)
     junctions, numbers = np.unique(np.concatenate([start_ids, end_ids]), return_inverse=True)
     meeting = np.bincount(numbers)

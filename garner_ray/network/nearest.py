@@ -1,4 +1,4 @@
-"""FAISS. Only kNN workers import this: FAISS and torch clash in one process on macOS."""
+"""Nearest-neighbour search with FAISS. Only kNN workers import this, since FAISS and torch clash on macOS."""
 
 from functools import cache
 from typing import Any
@@ -10,7 +10,7 @@ from faiss.contrib import ivf_tools
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 
-_QUERIES_AT_ONCE = 4096
+_BATCH_QUERIES = 4096
 
 
 def train_centroids(sample: Array, count: int) -> Array:
@@ -20,28 +20,27 @@ def train_centroids(sample: Array, count: int) -> Array:
 
 
 def nearest_lists(vectors: Array, centroids: Array, count: int) -> Array:
-    """For each vector, the `count` nearest centroids. It is stored in the first one's list."""
-    lists: Array = faiss.knn(vectors, centroids, min(count, len(centroids)))[1]
-    return lists
+    """Return each vector's `count` nearest centroids. An inverted file stores it in the list of the first."""
+    return np.asarray(faiss.knn(vectors, centroids, min(count, len(centroids)))[1])
 
 
-def _grouped(lists: Array) -> dict[int, Array]:
-    """The places at which each list is named."""
+def _indices_by_value(lists: Array) -> dict[int, Array]:
+    """Return, for each distinct value in `lists`, the indices at which it occurs."""
     order = np.argsort(lists, kind="stable")
     names, firsts = np.unique(lists[order], return_index=True)
     return dict(zip(names.tolist(), np.split(order, firsts[1:]), strict=True))
 
 
-def _search_list_by_list(queries: Array, asked: Array, vectors: Array, stored: Array, k: int) -> tuple[Array, Array]:
-    """FAISS's inverted file scans for one query at a time, and waits on memory. Here a list meets all its queries
-    in one matrix product."""
-    best, members = faiss.ResultHeap(len(queries), k), _grouped(stored)
-    for name, places in _grouped(asked.ravel()).items():
+def _search_list_by_list(queries: Array, probed: Array, vectors: Array, stored: Array, k: int) -> tuple[Array, Array]:
+    """Search an inverted file with one matrix product for each list, and return the distances and the indices."""
+    # FAISS's own scans for one query at a time, and so is bound by memory bandwidth.
+    best, members = faiss.ResultHeap(len(queries), k), _indices_by_value(stored)
+    for name, places in _indices_by_value(probed.ravel()).items():
         if name in members:
-            askers, own = places // asked.shape[1], vectors[members[name]]
-            for some in np.split(askers, range(_QUERIES_AT_ONCE, len(askers), _QUERIES_AT_ONCE)):
-                distances, found = faiss.knn(queries[some], own, min(k, len(own)))
-                best.add_result_subset(some, distances, members[name][found])
+            query_rows, own = places // probed.shape[1], vectors[members[name]]
+            for batch in np.split(query_rows, range(_BATCH_QUERIES, len(query_rows), _BATCH_QUERIES)):
+                distances, found = faiss.knn(queries[batch], own, min(k, len(own)))
+                best.add_result_subset(batch, distances, members[name][found])
     best.finalize()
     return best.D, best.I
 
@@ -53,19 +52,19 @@ def _faiss_index(vectors: Array, centroids: Array | None, lists: Array | None) -
         return flat
     flat.add(centroids)
     index = faiss.IndexIVFFlat(flat, vectors.shape[1], len(centroids))
-    # Unlike the rest of FAISS, this reads the arrays' memory as it is.
+    # Unlike the rest of FAISS, this reads the arrays' raw memory without converting them.
     ivf_tools.add_preassigned(index, np.ascontiguousarray(vectors, np.float32), np.ascontiguousarray(lists, np.int64))
     return index
 
 
 @cache
 def _gpu_resources() -> Any:
-    """One for the process: each sets aside up to 1.5 GiB of the GPU, and must outlive its indexes."""
+    """Return the process's FAISS GPU resources. The object reserves up to 1.5 GiB and must outlive its indexes."""
     return faiss.StandardGpuResources()
 
 
 def _to_gpu(index: Any) -> Any:
-    """Ray shows a task its own GPU alone, as number 0. A GPU takes a k, and a number of lists, of up to 2,048."""
+    """Copy an index to the task's GPU, which Ray numbers 0. There, k and the lists to probe are limited to 2,048."""
     if not faiss.get_num_gpus():
         raise GarnerError(
             "This worker was given a GPU, but FAISS sees none. Run `make install-gpu` on its node and check the "
@@ -75,7 +74,7 @@ def _to_gpu(index: Any) -> Any:
 
 
 class IndexShard:
-    """Exact; or, given `centroids` and the list of each vector, an inverted file. All shards share the centroids."""
+    """One shard of a kNN index: exact, or an inverted file given the shared `centroids` and each vector's list."""
 
     def __init__(
         self,
@@ -90,7 +89,7 @@ class IndexShard:
         self._on_gpu = _to_gpu(_faiss_index(vectors, centroids, lists)) if use_gpu else None
 
     def search(self, queries: Array, k: int, lists: Array | None = None) -> tuple[Array, Array]:
-        """Ids and squared distances; the id is -1 where fewer than k are found. `lists` are those to look in."""
+        """Return the k nearest ids, padded with -1, and their squared distances. `lists` are the lists to probe."""
         if self._on_gpu is not None:
             if lists is not None:  # A GPU finds the nearest lists faster than they are copied to it.
                 self._on_gpu.nprobe = lists.shape[1]

@@ -1,4 +1,4 @@
-"""Tables whose rows are the city's roads, numbered across the shards in order: graphs, features, neighbours."""
+"""Reads and writes sharded graphs and features. Each row is a road, numbered across the shards in order."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,19 +15,16 @@ from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine
 from garner_ray.store.receipts import Tasks
 
-# Up to here, reading every shard whole is quicker than two more rounds of tasks.
+# With up to this many shards, reading each one whole is faster than two more rounds of tasks to exchange rows.
 READ_WHOLE_UP_TO = 16
 
 
 def graph_table(graph: sparse.csr_array) -> pa.Table:
-    """One row for each target road: the rows that it receives from, and their weights."""
+    """Return a graph as a table with one row for each target road, which lists its sources and their weights."""
     offsets = pa.array(graph.indptr.astype(np.int32))
-    return pa.table(
-        {
-            "sources": pa.ListArray.from_arrays(offsets, graph.indices.astype(np.int32)),
-            "weights": pa.ListArray.from_arrays(offsets, graph.data.astype(np.float32)),
-        }
-    )
+    sources = pa.ListArray.from_arrays(offsets, graph.indices.astype(np.int32))
+    weights = pa.ListArray.from_arrays(offsets, graph.data.astype(np.float32))
+    return pa.table({"sources": sources, "weights": weights})
 
 
 def graph_matrix(table: pa.Table, road_count: int) -> sparse.csr_array:
@@ -37,12 +34,12 @@ def graph_matrix(table: pa.Table, road_count: int) -> sparse.csr_array:
 
 
 def shard_starts(shards: Sequence[StoredFile]) -> Array:
-    """Each shard's first row, and then the number of rows."""
+    """Return the number of each shard's first row, followed by the total number of rows."""
     return np.cumsum([0, *(file.rows for file in shards)])
 
 
 def split_by_shard(rows: Array, starts: Array) -> Iterator[tuple[int, Array, Array]]:
-    """For each shard that holds some of `rows`: its number, their places in `rows`, and their places in it."""
+    """Yield, for each shard that has some of `rows`, its number and their indices in `rows` and in the shard."""
     owners = np.searchsorted(starts, rows, side="right") - 1
     for shard in np.unique(owners):
         places = np.flatnonzero(owners == shard)
@@ -80,7 +77,7 @@ def sources_of(graphs: Sequence[sparse.csr_array]) -> Array:
 
 
 def propagate(graphs: Sequence[sparse.csr_array], starts: Array, read: Callable[[int, Array], Array]) -> list[Array]:
-    """Each graph times a matrix that is read a shard at a time: `read(shard, rows)` gives the rows that are needed."""
+    """Return each graph's product with a sharded matrix, whose rows are fetched by `read(shard, rows)`."""
     by_source = [graph.tocsc() for graph in graphs]
     totals: list[Array] = []
     for number, _, rows in split_by_shard(sources_of(graphs), starts):
@@ -113,10 +110,10 @@ def send_rows(stage: StageStore, shard: int, *, asked: list[StoredFile], matrix:
 
 @dataclass(frozen=True)
 class Neighbours:
-    """Brings each shard the rows of its roads' neighbours.
+    """Gives each shard the rows of a matrix that belong to its roads' neighbours.
 
-    A road's look-alikes lie all over the city, so a shard needs a few rows of nearly every other. Were each to read the
-    others whole, the work would grow with the square of the city. So each asks for its rows, and each other sends them.
+    Similar roads lie all over the city, so a shard needs a few rows of nearly every other. Reading those shards whole
+    would take quadratic work. So each shard requests the rows that it needs, and their owners send them.
     """
 
     matrix: ShardedMatrix
@@ -132,7 +129,7 @@ class Neighbours:
         return cls(matrix, sent)
 
     def read(self, city: CityStore, asker: int, shard: int, rows: Array) -> Array:
-        """`rows` must be all the rows of `shard` that the roads of `asker` receive from, in order."""
+        """Return `rows` of `shard`. They must be all the rows there that shard `asker` needs, in ascending order."""
         if self.sent is None or shard == asker:
             return np.asarray(self.matrix.rows(city, shard)[rows])
         return vector_matrix(exchange.receive_from(city, self.sent[shard], asker)["embedding"])
@@ -140,11 +137,11 @@ class Neighbours:
 
 @dataclass(frozen=True)
 class Features:
-    """The model's inputs, X and C, read a shard at a time."""
+    """The paper's inputs, road attributes X and pooled photo vectors C, read a shard at a time."""
 
     attributes: list[StoredFile]
     pooled: list[StoredFile] | None
-    """None for a city without photos."""
+    """The pooled photo vectors of the roads that have photos, or None for a city without photos."""
     pooled_mean: StoredFile | None
 
     def road_attributes(self, city: CityStore, shard: int) -> Array:
@@ -154,14 +151,14 @@ class Features:
         return vector_matrix(city.read_table(self.pooled_mean)["embedding"])[0] if self.pooled_mean else np.empty(0)
 
     def appearance(self, city: CityStore, shard: int) -> tuple[Array, Array]:
-        """The rows and vectors that the similarity graph compares: C, or X in a city without photos."""
+        """Return the row numbers and vectors that the similarity graph compares: C, or X in a city without photos."""
         if self.pooled is None:
             return np.arange(self.attributes[shard].rows), self.road_attributes(city, shard)
         pooled = city.read_table(self.pooled[shard])
         return pooled["row"].to_numpy(), vector_matrix(pooled["embedding"])
 
     def rows(self, city: CityStore, shard: int) -> Array:
-        """`[X, C]`. A road without photos has the mean of the other roads' vectors."""
+        """Return a shard's `[X, C]`. A road without photos gets the mean of the other roads' photo vectors."""
         attributes, mean = self.road_attributes(city, shard), self.mean_vector(city)
         features = np.empty((len(attributes), attributes.shape[1] + len(mean)), dtype=np.float32)
         features[:, : attributes.shape[1]] = attributes

@@ -1,4 +1,4 @@
-"""How roads run on from each other: turns, straight streets, junctions and dead ends."""
+"""Measures how roads continue into each other: turns, straight streets, junctions and dead ends."""
 
 import numpy as np
 import shapely
@@ -11,7 +11,7 @@ from garner_ray.network.matrices import row_means
 
 STRAIGHT_DEGREES = 25
 _EARTH = Geod(ellps="WGS84")
-_MOST_DEAD_END_DEPTH = 32
+_MAX_DEAD_END_DEPTH = 32
 
 _BEND_DEGREES = 35
 _U_TURN_DEGREES = 178
@@ -23,7 +23,7 @@ def degrees_between(bearings: Array, others: Array) -> Array:
 
 
 def bends(lines: Array) -> Array:
-    """`[lines, 3]`: the bearings at which each starts and ends, and the degrees that it turns in all."""
+    """Return `[lines, 3]` degrees: each line's bearing at its start and at its end, and its total turning."""
     points, owners = shapely.get_coordinates(lines, return_index=True)
     bearing, _, step_m = _EARTH.inv(*points[:-1].T, *points[1:].T)
     is_step = (np.diff(owners) == 0) & (step_m > 0)
@@ -36,37 +36,37 @@ def bends(lines: Array) -> Array:
 
 
 def straight_streets(count: int, before: Array, after: Array, turn: Array) -> Array:
-    """A number for each road. Two roads share one if each is the other's straightest way on. Ties go to the first."""
+    """Return a street id for each road. Linked roads share one if each is the other's straightest continuation."""
+    # Link i leads from road `before[i]` to road `after[i]`, turning by `turn[i]` degrees. Ties go to the first.
     order = np.argsort(turn, kind="stable")
     order = order[turn[order] < STRAIGHT_DEGREES]
-    way_on, way_in = (order[np.unique(ends[order], return_index=True)[1]] for ends in (before, after))
-    best = np.intersect1d(way_on, way_in)
+    best_out, best_in = (order[np.unique(ends[order], return_index=True)[1]] for ends in (before, after))
+    best = np.intersect1d(best_out, best_in)
     joined = sparse.csr_array((np.ones(len(best)), (before[best], after[best])), shape=(count, count))
     return np.asarray(csgraph.connected_components(joined, directed=False)[1])
 
 
 def junction_shapes(start: Array, end: Array) -> tuple[Array, Array]:
-    """How many other junctions each junction is joined to, and whether it lies on a branch that leads nowhere.
-
-    `start` and `end` are the roads' junctions, numbered from 0.
-    """
+    """Return each junction's degree, and whether it is on a dead-end branch, given the roads' junction indices."""
     count = max(start.max(), end.max()) + 1
-    is_open = start != end
-    joined = sparse.csr_array((np.ones(is_open.sum()), (start[is_open], end[is_open])), shape=(count, count))
+    is_not_loop = start != end
+    joined = sparse.csr_array(
+        (np.ones(is_not_loop.sum()), (start[is_not_loop], end[is_not_loop])), shape=(count, count)
+    )
     joined, is_dead = ((joined + joined.T) > 0).astype(np.int32), np.zeros(count, dtype=bool)
-    for _ in range(_MOST_DEAD_END_DEPTH):
+    for _ in range(_MAX_DEAD_END_DEPTH):
         is_dead = joined @ (~is_dead).astype(np.int32) <= 1
     return np.diff(joined.indptr), is_dead
 
 
 def headings(lines: Array) -> Array:
-    """`[roads, 2]`: the compass bearing, in degrees, at which each road starts and ends."""
+    """Return `[roads, 2]` compass bearings in degrees, at each road's start and at its end."""
     points = [shapely.get_coordinates(shapely.get_point(lines, place)) for place in (0, 1, -2, -1)]
     return np.column_stack([_EARTH.inv(*start.T, *end.T)[0] for start, end in (points[:2], points[2:])])
 
 
 def along_streets(topology: sparse.csr_array, road_headings: Array) -> sparse.csr_array:
-    """Each road's weighted mean over itself and the roads that it links to or from."""
+    """Return a matrix that averages each road with its linked roads, weighting straight continuations most."""
     links = topology.tocoo()
     turn = degrees_between(road_headings[links.row, 0], road_headings[links.col, 1])
     weights = np.select(

@@ -1,1 +1,1 @@
-"""From a photo's bytes to its vector."""
+"""Turns a photo's bytes into its vector: decoding, cropping, and pretrained image encoders."""

@@ -1,4 +1,4 @@
-"""How `transformers` models ran before they were checked on loading, to find stores whose vectors are out of date."""
+"""Reproduces how earlier releases ran `transformers` models, to detect stores whose photo vectors are out of date."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def _earlier_vectors(name: str, pictures: list[Image.Image]) -> Any:
 
 @torch.no_grad()
 def gave_other_vectors(name: str) -> bool:
-    """Encodes one picture in both ways."""
+    """Whether earlier releases gave other vectors with this encoder than this one does, judged on one test picture."""
     pictures = probe_pictures()[:1]
     model, preprocessing = hugging_face.load(name)
     now = model(preprocessing.normalised(pictures))

@@ -11,18 +11,18 @@ import torch
 from garner_ray.arrays import Array
 from garner_ray.devices import keep_freed_memory, require_usable_gpu
 from garner_ray.errors import GarnerError
-from garner_ray.vision.precision import Choice, Model, Precision, choose, convert, quicker_precisions
+from garner_ray.vision.precision import Choice, Model, Precision, choose, convert, faster_precisions
 from garner_ray.vision.weights import Weights, load_weights
 
-_MOST_LANES = 8
-_PICTURES_TO_JUDGE_ON = 16
+_MAX_PARALLEL_BATCHES = 8
+_CALIBRATION_PICTURES = 16
 
 Pixels = Array | torch.Tensor
-"""`[pictures, size, size, 3]` bytes: an array, or a tensor on the encoder's device."""
+"""Pictures as `[pictures, size, size, 3]` bytes, in an array or in a tensor on the encoder's device."""
 
 
 class Encoder:
-    """Holds its own copy of the model, on its device and in its precision. With `threads`, it sets torch's."""
+    """An image encoder on one device and in one precision. Passing `threads` sets torch's thread count."""
 
     def __init__(
         self,
@@ -45,12 +45,12 @@ class Encoder:
         self._mean, self._std = (
             255 * torch.tensor(part, device=self.device).view(3, 1, 1) for part in (self.weights.mean, self.weights.std)
         )
-        self._copies = torch.cuda.Stream() if use_gpu else None
-        # A CPU takes several batches at once, since threads that share one batch all wait for the slowest.
-        lanes = min(threads, _MOST_LANES) if threads and not use_gpu else 1
-        self._map: Callable[..., Iterator[Any]] = ThreadPoolExecutor(lanes).map if lanes > 1 else map
+        self._copy_stream = torch.cuda.Stream() if use_gpu else None
+        # A CPU encodes several batches in parallel, since threads that share one batch all wait for the slowest.
+        parallel = min(threads, _MAX_PARALLEL_BATCHES) if threads and not use_gpu else 1
+        self._map: Callable[..., Iterator[Any]] = ThreadPoolExecutor(parallel).map if parallel > 1 else map
         if threads:
-            torch.set_num_threads(threads // lanes)
+            torch.set_num_threads(threads // parallel)
 
     @cached_property
     def model(self) -> Model:
@@ -61,27 +61,27 @@ class Encoder:
         return convert(self.weights.model, "fp32", self.device, self.framing.size)
 
     def choose_precision(self, sample: Callable[[], Array]) -> Choice:
-        """Changes to the quickest precision that keeps the vectors of `sample()`, which is called only if needed."""
-        choice, precisions = Choice(), quicker_precisions(self.weights.model, self.device)
-        if precisions and len(pixels := sample()[:_PICTURES_TO_JUDGE_ON]):
+        """Switch to the fastest precision that preserves the vectors of `sample()`, which is called only if needed."""
+        choice, precisions = Choice(), faster_precisions(self.weights.model, self.device)
+        if precisions and len(pixels := sample()[:_CALIBRATION_PICTURES]):
             choice = choose(self.weights.model, precisions, self._normalised(torch.tensor(pixels, device=self.device)))
         self.precision = choice.precision
         vars(self).pop("model", None)
         return choice
 
     def _batches(self, pixels: Pixels) -> Iterator[torch.Tensor]:
-        """On a GPU, a batch is copied on a stream of its own while the batch before it is being encoded."""
+        """Yield batches on the device. A GPU copies each on a separate stream while it encodes the one before."""
         if isinstance(pixels, torch.Tensor):
             yield from pixels.split(self.batch_size)
             return
         for start in range(0, len(pixels), self.batch_size):
             part = pixels[start : start + self.batch_size]
-            batch = torch.empty(part.shape, dtype=torch.uint8, pin_memory=self._copies is not None)
+            batch = torch.empty(part.shape, dtype=torch.uint8, pin_memory=self._copy_stream is not None)
             batch.numpy()[...] = part
-            if self._copies is not None:
-                with torch.cuda.stream(self._copies):
+            if self._copy_stream is not None:
+                with torch.cuda.stream(self._copy_stream):
                     batch = batch.to(self.device, non_blocking=True)
-                torch.cuda.current_stream().wait_stream(self._copies)
+                torch.cuda.current_stream().wait_stream(self._copy_stream)
                 batch.record_stream(torch.cuda.current_stream())
             yield batch
 
@@ -97,7 +97,7 @@ class Encoder:
         return np.array(torch.cat(parts).float().cpu().numpy())
 
     def encode(self, pixels: Pixels, views: Sequence[int] | Array | None = None) -> Array:
-        """Gives float32 vectors. Each run of `views` pictures is averaged."""
+        """Return a float32 vector for each picture; or, given each photo's number of `views`, their mean for each."""
         vectors = self._vectors(self.model, pixels)
         # The precision was chosen on a sample, so an unusual picture can still overflow.
         if self.precision != "fp32" and (rows := np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist()):

@@ -1,4 +1,4 @@
-"""Decodes and frames plain JPEGs with torchvision, which on a GPU uses nvJPEG. On a CPU it serves tests."""
+"""Decodes and crops plain JPEGs with torchvision, which uses nvJPEG on a GPU. Only tests run it on a CPU."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -15,10 +15,10 @@ from garner_ray.vision.encoders import Encoder
 from garner_ray.vision.pictures import Framing, decode, placement
 
 # Enough for the hardware decoder to work on several at once, and few enough to fit its memory at their full size.
-_FILES_AT_ONCE = 32
+_BATCH_FILES = 32
 _TIMED_PHOTOS = 128
-# In levels of 255. Two right decoders differ by about one, since they round and upsample colour in their own ways.
-_MOST_MEAN_DIFFERENCE = 3
+# In pixel values from 0 to 255. Correct decoders differ by about 1, from rounding and chroma upsampling.
+_MAX_MEAN_DIFFERENCE = 3
 
 
 def _decoded(files: Sequence[bytes], device: torch.device) -> list[Tensor | None]:
@@ -36,11 +36,11 @@ def _framed(picture: Tensor, framing: Framing) -> Tensor:
 
 
 def decode_jpegs(files: Sequence[bytes], framing: Framing, device: torch.device) -> tuple[Tensor, list[int]]:
-    """`[files, size, size, 3]` bytes on `device`, and the numbers of the files that failed, whose pixels are 0."""
+    """Return `[files, size, size, 3]` bytes on `device`, and the indices of failed files, whose pixels are 0."""
     pixels = torch.zeros((len(files), framing.size, framing.size, 3), dtype=torch.uint8, device=device)
     failed = []
-    for start in range(0, len(files), _FILES_AT_ONCE):
-        for number, picture in enumerate(_decoded(files[start : start + _FILES_AT_ONCE], device), start):
+    for start in range(0, len(files), _BATCH_FILES):
+        for number, picture in enumerate(_decoded(files[start : start + _BATCH_FILES], device), start):
             if picture is None:
                 failed.append(number)
             else:
@@ -59,26 +59,24 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def pictures_per_s(encoder: Encoder) -> float:
-    """Its speed on pictures that are already on its device."""
+    """Measure the encoder's throughput on pictures that are already on its device."""
     size = encoder.framing.size
     pixels = torch.zeros((_TIMED_PHOTOS, size, size, 3), dtype=torch.uint8, device=encoder.device)
     return _TIMED_PHOTOS / _seconds(partial(encoder.encode, pixels))
 
 
 def is_quicker(files: Sequence[bytes], encoder: Encoder, cores: float) -> bool:
-    """Whether the encoder gets through photos like these sooner by decoding them itself than when `cores` feed it.
-
-    That depends on the GPU, of which few have a JPEG decoder in hardware, and on the files. So it is measured.
-    """
-    framing, many = encoder.framing, list(islice(cycle(files), _TIMED_PHOTOS))
+    """Whether photos like `files` are encoded faster if the GPU decodes them than if `cores` CPU cores do."""
+    # It is measured, since it depends on the files and on the GPU: few have a JPEG decoder in hardware.
+    framing, repeated = encoder.framing, list(islice(cycle(files), _TIMED_PHOTOS))
     if framing.interpolation not in ("bilinear", "bicubic"):
         return False
     started = time.perf_counter()
     expected = np.concatenate([decode(file, framing, is_panorama=False) for file in files])
-    cores_s = (time.perf_counter() - started) * len(many) / len(files) / cores
-    pixels, failed = decode_jpegs(many, framing, encoder.device)
+    cores_s = (time.perf_counter() - started) * len(repeated) / len(files) / cores
+    pixels, failed = decode_jpegs(repeated, framing, encoder.device)
     differences = np.abs(pixels[: len(files)].cpu().numpy() - expected.astype(np.int16)).mean(axis=(1, 2, 3))
-    if failed or differences.max() > _MOST_MEAN_DIFFERENCE:
+    if failed or differences.max() > _MAX_MEAN_DIFFERENCE:
         return False
-    model_s = len(many) / pictures_per_s(encoder)
-    return model_s + _seconds(partial(decode_jpegs, many, framing, encoder.device)) < cores_s
+    model_s = len(repeated) / pictures_per_s(encoder)
+    return model_s + _seconds(partial(decode_jpegs, repeated, framing, encoder.device)) < cores_s

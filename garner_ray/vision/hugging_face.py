@@ -1,4 +1,4 @@
-"""Vision models of Hugging Face's `transformers`, such as DINOv2, SigLIP, CLIP and ViT."""
+"""Loads vision models from Hugging Face's `transformers`, such as DINOv2, SigLIP, CLIP and ViT."""
 
 from importlib.util import find_spec
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from garner_ray.errors import GarnerError, first_line
-from garner_ray.vision.pooling import Pooled, features, has_text_tower
-from garner_ray.vision.processors import NotUnderstoodError, Preprocessing, preprocessing_of, probe_pictures
+from garner_ray.vision.pooling import Pooled, features_of, has_text_tower
+from garner_ray.vision.processors import Preprocessing, UnsupportedModelError, preprocessing_of, probe_pictures
 
 
 def import_transformers(name: str) -> Any:
@@ -21,21 +21,21 @@ def import_transformers(name: str) -> Any:
 
 
 def _model(name: str) -> tuple[Any, bool]:
-    """The model without any task's head, and whether the checkpoint has all the weights of its pooler."""
+    """Return the model without its task head, and whether the checkpoint has all the weights of its pooler."""
     transformers = import_transformers(name)
     saved_as = (transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).architectures or [""])[0]
     # AutoModel would drop the projection of a `CLIPVisionModelWithProjection`.
     kind = getattr(transformers, saved_as if saved_as.endswith("VisionModelWithProjection") else "AutoModel")
     model, loaded = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
     missing = [key for key in loaded["missing_keys"] if "num_batches_tracked" not in key]
-    # A classifier's checkpoint lacks the pooler, and another vector is taken. A model with a text tower has no other.
+    # A classifier's checkpoint may lack the pooler, and other pooling is then used. A model with a text tower needs it.
     if needed := [key for key in missing if "pooler." not in key or has_text_tower(model)]:
         raise GarnerError(f"The encoder {name!r} lacks weights, such as {min(needed)}. Choose a whole vision model.")
     return model.eval(), not missing
 
 
 def load(name: str) -> tuple[torch.nn.Module, Preprocessing]:
-    """The model, which gives one vector for a picture, and how it wants its pictures. Both are tried first."""
+    """Return a model that gives one vector for a picture, and its preprocessing. Both are checked on test pictures."""
     processor = import_transformers(name).AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     try:
         preprocessing = preprocessing_of(processor)
@@ -44,8 +44,8 @@ def load(name: str) -> tuple[torch.nn.Module, Preprocessing]:
         try:
             pooled = Pooled(model, pictures, has_trained_pooler=has_trained_pooler, is_bgr=preprocessing.is_bgr)
         except (ValueError, TypeError, RuntimeError, AttributeError) as error:
-            raise NotUnderstoodError(f"does not run on its own processor's pictures: {first_line(error)}") from None
-    except NotUnderstoodError as cause:
+            raise UnsupportedModelError(f"does not run on its own processor's pictures: {first_line(error)}") from None
+    except UnsupportedModelError as cause:
         raise GarnerError(
             f"The encoder {name!r} {str(cause).rstrip('.')}. Choose another --encoder, such as facebook/dinov2-small, "
             "or encode the photos yourself and give --images a table of their vectors."
@@ -69,8 +69,8 @@ class TextTower:
         length = min(config.text_config.max_position_embeddings, self._tokeniser.model_max_length)
         options = {"max_length": length, "truncation": True, "return_tensors": "pt"}
         if config.model_type.startswith("siglip"):
-            # As in training: padded and unmasked, since it reads its last position, and in lower case, which
-            # SigLIP2's tokenizer does not see to.
+            # Match SigLIP's training: padded and unmasked, since it pools its last position, and in lower case, which
+            # SigLIP2's tokenizer does not apply.
             text = text.lower()
             options |= {"padding": "max_length", "return_attention_mask": False}
-        return features(self._model.get_text_features(**self._tokeniser([text], **options)))
+        return features_of(self._model.get_text_features(**self._tokeniser([text], **options)))

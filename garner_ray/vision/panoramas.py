@@ -12,9 +12,10 @@ from garner_ray.vision.tags import Sphere
 VIEWS = 4
 SEAM_HEIGHT = 128
 """The height in pixels at which a picture's edges are compared."""
+# The limit on the difference across the seam, as a multiple of that between adjacent columns.
 # Three real panoramas, turned to every heading, reach 1.9. Of 1,250 flat street photos, 99.8% are above 2.1.
-_MOST_SEAM_CONTRAST = 2
-_LEAST_EDGE_DEVIATION = 2
+_MAX_SEAM_CONTRAST = 2
+_MIN_EDGE_DEVIATION = 2
 
 
 def is_two_to_one(size: tuple[int, int]) -> bool:
@@ -22,18 +23,18 @@ def is_two_to_one(size: tuple[int, int]) -> bool:
 
 
 def edges_meet(picture: Image.Image) -> bool:
-    """Whether the right edge runs on into the left one, as in a full panorama and hardly ever in a flat photo."""
+    """Whether the right edge continues into the left one, as in a full panorama and hardly ever in a flat photo."""
     height = min(SEAM_HEIGHT, picture.height)
     small = np.asarray(picture.resize((2 * height, height), Image.Resampling.BOX), dtype=np.int16)
-    if small[:, 0].std(axis=0).max() < _LEAST_EDGE_DEVIATION:
+    if small[:, 0].std(axis=0).max() < _MIN_EDGE_DEVIATION:
         return False  # Plain borders match each other too.
     seam, *steps = np.abs(small - np.roll(small, 1, axis=1)).sum(axis=0).sum(axis=1)
-    return bool(seam <= _MOST_SEAM_CONTRAST * max(np.mean(steps), np.mean(steps[:4] + steps[-4:])))
+    return bool(seam <= _MAX_SEAM_CONTRAST * max(np.mean(steps), np.mean(steps[:4] + steps[-4:])))
 
 
 @lru_cache(8)
 def _view_sources(size: int, width: int, height: int, sphere: Sphere) -> tuple[tuple[Array, Array], int, int]:
-    """The x and y that each pixel of each 90° view shows, in a band of the panorama; and that band's top and bottom."""
+    """Return the x and y that each pixel of each 90° view samples in a band of rows, and the band's top and bottom."""
     across = (np.arange(size) + 0.5) * 2 / size - 1
     right, down = np.meshgrid(across, across)
     if sphere.turn == 1:
@@ -49,7 +50,7 @@ def _view_sources(size: int, width: int, height: int, sphere: Sphere) -> tuple[t
 
 
 def cut_views(picture: Image.Image, size: int, sphere: Sphere) -> Array:
-    """`[views, size, size, 3]` bytes: four views of 90° around the horizon, or fewer of a cropped panorama."""
+    """Return `[views, size, size, 3]` bytes: four 90° views around the horizon, or fewer of a cropped panorama."""
     import cv2
 
     width = round(VIEWS * size * sphere.turn)

@@ -1,4 +1,4 @@
-"""Makes one vector of the whole picture from whatever a `transformers` model gives.
+"""Pools the output of any `transformers` vision model into one vector for each picture.
 
 The first of these that the model has is taken:
 
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from garner_ray.vision.processors import NotUnderstoodError
+from garner_ray.vision.processors import UnsupportedModelError
 
 _CLASS_TOKEN_NAMES = ("cls_token", "class_token", "class_embedding")
 
@@ -25,8 +25,8 @@ def has_text_tower(model: Any) -> bool:
     return hasattr(model, "get_image_features") and hasattr(model, "get_text_features")
 
 
-def features(output: Any) -> Any:
-    """The result of `get_image_features` or `get_text_features`, which `transformers` 5 wraps and 4 does not."""
+def features_of(output: Any) -> Any:
+    """Return the tensor from `get_image_features` or `get_text_features`, which `transformers` 5 wraps in an object."""
     return output if isinstance(output, Tensor) else output.pooler_output
 
 
@@ -43,12 +43,12 @@ def _mean(output: Any, axes: tuple[int, ...], skipped_tokens: int = 0) -> Any:
 
 
 class Pooled(nn.Module):
-    """`[n, 3, size, size]`, red first, to `[n, d]`. How to pool is decided on `pictures`, and then checked."""
+    """Maps `[n, 3, size, size]` RGB pictures to `[n, d]` vectors. The pooling is chosen and checked on `pictures`."""
 
     def __init__(self, model: Any, pictures: Tensor, *, has_trained_pooler: bool, is_bgr: bool) -> None:
         super().__init__()
-        self.model, self.is_bgr, self.shares_space = model, is_bgr, has_text_tower(model)
-        if self.shares_space and hasattr(model, "text_model"):
+        self.model, self.is_bgr, self.has_text_tower = model, is_bgr, has_text_tower(model)
+        if self.has_text_tower and hasattr(model, "text_model"):
             del model.text_model  # It would be copied to every worker and GPU, and never run.
         # A masked autoencoder hides patches at random even in evaluation mode.
         self.shuffles_patches = model.config.model_type == "vit_mae"
@@ -66,7 +66,7 @@ class Pooled(nn.Module):
 
     def _output(self, pictures: Tensor) -> Any:
         inputs = {"pixel_values": pictures.flip(1) if self.is_bgr else pictures}
-        if self.shares_space:
+        if self.has_text_tower:
             return self.model.get_image_features(**inputs)
         if self.shuffles_patches:
             # Patches are sorted by their noise, so rising noise keeps their order, and with it the rounding.
@@ -75,24 +75,26 @@ class Pooled(nn.Module):
         return self.model(**inputs, return_dict=True)
 
     def _pooling(self, output: Any, picture: Tensor, *, has_trained_pooler: bool) -> Callable[[Any], Any]:
-        if self.shares_space:
-            return features
+        if self.has_text_tower:
+            return features_of
         # CvT gives its class token apart from its feature map.
         for name in ("image_embeds", *["pooler_output"] * has_trained_pooler, "cls_token_value"):
             if isinstance(found := output.get(name), Tensor) and found.squeeze().ndim == 1:
                 return partial(_field, name=name)
         states = output.get("last_hidden_state")
         if not isinstance(states, Tensor) or states.ndim not in (3, 4):
-            raise NotUnderstoodError(f"gives no vector, tokens or feature map, but {', '.join(output)}")
+            raise UnsupportedModelError(f"gives no vector, tokens or feature map, but {', '.join(output)}")
         if states.ndim == 3:
             return self._token_pooling(states.shape[1])
         return partial(_mean, axes=self._map_axes(states.shape, picture))
 
     def _token_pooling(self, tokens: int) -> Callable[[Any], Any]:
-        """A square picture has a square number of patches, so any other number includes special tokens."""
+        """Choose how to pool tokens. The patches are a square number, so any other count includes special tokens."""
         has_class_token = any(name.endswith(_CLASS_TOKEN_NAMES) for name, _ in self.model.named_parameters())
         if has_class_token == (math.isqrt(tokens) ** 2 == tokens):
-            raise NotUnderstoodError(f"gives {tokens} tokens, and it is not known which of them describe the picture")
+            raise UnsupportedModelError(
+                f"gives {tokens} tokens, and it is not known which of them describe the picture"
+            )
         if not has_class_token:
             return partial(_mean, axes=(1,))
         # BEiT and data2vec have a class token, but say in this setting that their patches are what to use.
@@ -101,19 +103,21 @@ class Pooled(nn.Module):
         return _class_token
 
     def _map_axes(self, shape: torch.Size, picture: Tensor) -> tuple[int, int]:
-        """The height's and the width's axes, which are equally long. The channels come before or after them."""
+        """Return the two spatial axes of a feature map, which are equally long. The channels are first or last."""
         if shape[1] == shape[2] == shape[3]:  # A larger picture changes all but the number of channels.
             shape = self._output(picture.repeat(1, 1, 2, 2)).last_hidden_state.shape
         if (shape[1] == shape[2]) == (shape[2] == shape[3]):
-            raise NotUnderstoodError(f"gives a feature map of {list(shape[1:])}, whose channels cannot be told apart")
+            raise UnsupportedModelError(
+                f"gives a feature map of {list(shape[1:])}, whose channels cannot be told apart"
+            )
         return (1, 2) if shape[1] == shape[2] else (2, 3)
 
 
 def _require_repeatable(alone: Any, in_batch: Any) -> None:
-    """Takes one picture's vector, and the vectors of a batch that starts with that picture."""
+    """Raise unless a picture's vector is finite, and the same alone as at the start of a batch."""
     if not isinstance(alone, Tensor) or alone.ndim != 2:
-        raise NotUnderstoodError("does not give one vector for a picture")
+        raise UnsupportedModelError("does not give one vector for a picture")
     if not in_batch.isfinite().all():
-        raise NotUnderstoodError("gives values that are not finite")
+        raise UnsupportedModelError("gives values that are not finite")
     if (alone[0] - in_batch[0]).norm() > 1e-3 * alone.norm():
-        raise NotUnderstoodError("gives different vectors for the same picture")
+        raise UnsupportedModelError("gives different vectors for the same picture")

@@ -1,4 +1,4 @@
-"""Quicker forms of a model, in lower precision or another runtime, and the choice of one that keeps its vectors."""
+"""Converts a model to a lower precision or a faster runtime, and chooses the fastest that preserves its vectors."""
 
 import copy
 import io
@@ -15,11 +15,11 @@ from garner_ray.devices import has_fast_bf16
 from garner_ray.errors import first_line
 
 Model = Callable[[Tensor], Any]
-"""From normalised fp32 pictures to vectors."""
+"""A function from normalised fp32 pictures to their vectors."""
 Precision = Literal["fp32", "fp16", "bf16", "mixed bf16", "bf16 with folded batch norms", "ONNX Runtime"]
-LEAST_COSINE = 0.999
-# On a CPU, a smaller model takes less time than decoding does.
-_WORTH_PARAMETERS = 1_000_000
+MIN_COSINE = 0.999
+# On a CPU, a model with fewer parameters takes less time than decoding does, so converting it gains little.
+_MIN_PARAMETERS_TO_CONVERT = 1_000_000
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -27,15 +27,15 @@ _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 class Choice:
     precision: Precision = "fp32"
     refusals: Sequence[str] = ()
-    """Why each quicker precision was passed over, for the log."""
+    """Why each faster precision was rejected, for the log."""
 
 
-def _held_in(model: nn.Module, dtype: torch.dtype, device: torch.device) -> Model:
-    """The weights are converted once. `model` stays as it is, on the CPU and in fp32."""
+def _in_dtype(model: nn.Module, dtype: torch.dtype, device: torch.device) -> Model:
+    """Return the model with its weights converted to `dtype` on `device`. `model` itself stays in fp32 on the CPU."""
     if (dtype, device.type) != (torch.float32, "cpu"):
         model = copy.deepcopy(model).train().eval()  # A change of mode clears caches, such as LeViT's fp32 biases.
-    held = model.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return lambda pictures: held(pictures.to(dtype))
+    converted = model.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return lambda pictures: converted(pictures.to(dtype))
 
 
 def _in_mixed_bf16(model: nn.Module) -> Model:
@@ -64,7 +64,7 @@ def _in_onnx_runtime(model: nn.Module, size: int, threads: int) -> Model:
 
 
 def convert(model: nn.Module, precision: Precision, device: torch.device, size: int) -> Model:
-    """`model` in that precision on `device`, for pictures of `size`² pixels."""
+    """Return `model` in that precision on `device`, for square pictures of `size` pixels a side."""
     if precision == "ONNX Runtime":
         return _in_onnx_runtime(model, size, torch.get_num_threads())
     if precision == "mixed bf16":
@@ -72,16 +72,16 @@ def convert(model: nn.Module, precision: Precision, device: torch.device, size: 
     if precision == "bf16 with folded batch norms":  # Folding is quicker, and rounds less often.
         from torch.fx.experimental.optimization import fuse
 
-        return _held_in(fuse(model), torch.bfloat16, device)
-    return _held_in(model, _DTYPES[precision], device)
+        return _in_dtype(fuse(model), torch.bfloat16, device)
+    return _in_dtype(model, _DTYPES[precision], device)
 
 
-def quicker_precisions(model: nn.Module, device: torch.device) -> list[Precision]:
-    """Those that beat fp32 on this device, best first."""
+def faster_precisions(model: nn.Module, device: torch.device) -> list[Precision]:
+    """Return the precisions that are faster than fp32 for this model on this device, best first."""
     if device.type == "cuda":
         # fp16 rounds less than bf16, which has fp32's range. A V100 would only emulate bf16.
         return ["fp16", "bf16"] if torch.cuda.is_bf16_supported(including_emulation=False) else ["fp16"]
-    if sum(one.numel() for one in model.parameters()) < _WORTH_PARAMETERS:
+    if sum(one.numel() for one in model.parameters()) < _MIN_PARAMETERS_TO_CONVERT:
         return []
     is_convolutional = any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
     gains: dict[Precision, bool] = {
@@ -89,7 +89,7 @@ def quicker_precisions(model: nn.Module, device: torch.device) -> list[Precision
         "mixed bf16": has_fast_bf16(),
         "ONNX Runtime": is_convolutional,  # It gains nothing on transformers.
     }
-    return [precision for precision, is_quicker in gains.items() if is_quicker]
+    return [precision for precision, is_faster in gains.items() if is_faster]
 
 
 @torch.inference_mode()
@@ -98,9 +98,9 @@ def _vectors(model: Model, pictures: Tensor) -> Tensor:
 
 
 def choose(model: nn.Module, precisions: Sequence[Precision], pictures: Tensor) -> Choice:
-    """The first of `precisions` whose vectors of `pictures` agree with fp32's, on the pictures' device.
+    """Choose the first of `precisions` whose vectors of `pictures` agree with fp32's, on the pictures' device.
 
-    They must be real photos: in bf16, ResNet-50 keeps a cosine of 0.9997 on noise and 0.993 on streets.
+    The pictures must be real photos: in bf16, ResNet-50 keeps a cosine of 0.9997 on noise but 0.993 on streets.
     """
     device, size, refusals = pictures.device, pictures.shape[-1], []
     exact = _vectors(convert(model, "fp32", device, size), pictures)
@@ -112,7 +112,7 @@ def choose(model: nn.Module, precisions: Sequence[Precision], pictures: Tensor) 
             continue
         if not vectors.isfinite().all():
             refusals.append(f"it overflows in {precision}")
-        elif (cosine := torch.cosine_similarity(vectors, exact).min()) < LEAST_COSINE:
+        elif (cosine := torch.cosine_similarity(vectors, exact).min()) < MIN_COSINE:
             refusals.append(f"in {precision} its vectors have a cosine of only {cosine:.4f} with fp32's")
         else:
             return Choice(precision, refusals)

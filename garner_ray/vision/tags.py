@@ -1,4 +1,4 @@
-"""What a photo says of itself in EXIF and XMP: where it was taken, and whether it is a panorama."""
+"""Reads a photo's EXIF and XMP tags: where it was taken, and whether it is a panorama."""
 
 import math
 import re
@@ -22,9 +22,9 @@ class Sphere(NamedTuple):
     """The part of a whole panorama that a picture shows."""
 
     turn: float = 1
-    """Its width, as a share of the full circle."""
+    """The picture's width, as a share of the full circle."""
     horizon: float = 0.5
-    """From its top, as a share of its height."""
+    """The horizon's distance from the top, as a share of the picture's height."""
 
 
 def _flattened(tree: Any) -> dict[str, str]:
@@ -51,12 +51,12 @@ def _exif_position(picture: Image.Image) -> Position:
     gps = picture.getexif().get_ifd(ExifTags.IFD.GPSInfo)
     written = (gps.get(tag, "") for tag in (_GPS.GPSLongitudeRef, _GPS.GPSLatitudeRef))
     east, north = ((side.decode() if isinstance(side, bytes) else str(side))[:1].upper() for side in written)
-    is_sided = east in ("E", "W") and north in ("N", "S")
-    return Position(_degrees(gps[_GPS.GPSLongitude], east), _degrees(gps[_GPS.GPSLatitude], north), is_sided)
+    has_hemispheres = east in ("E", "W") and north in ("N", "S")
+    return Position(_degrees(gps[_GPS.GPSLongitude], east), _degrees(gps[_GPS.GPSLatitude], north), has_hemispheres)
 
 
 def _xmp_position(picture: Image.Image) -> Position:
-    """XMP writes `51,57.5N` or `51,57,30N`. Drones write signed degrees."""
+    """Parse the position in XMP, which is `51,57.5N`, `51,57,30N` or, from drones, signed degrees."""
     tags = {name.casefold(): value for name, value in _xmp(picture).items()}
     texts = (tags.get("gpslongitude") or tags["gpslongtitude"], tags["gpslatitude"])  # DJI's spelling.
     lon, lat = (_degrees(re.sub("[NSEW]$", "", text).split(","), text[-1:]) for text in texts)
@@ -73,7 +73,7 @@ def position_of(picture: Image.Image) -> Position | None:
 
 
 def sphere_of(picture: Image.Image) -> Sphere | None:
-    """None unless its GPano tags call it a panorama of at least a quarter turn."""
+    """Return the part of the sphere that the GPano tags give, or None unless it is a panorama of 90° or more."""
     tags = _xmp(picture)
     if tags.get("ProjectionType", "").casefold() != "equirectangular":
         return None

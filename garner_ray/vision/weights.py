@@ -1,4 +1,4 @@
-"""Loads a pretrained encoder by its name. Never with random weights, and never another than named."""
+"""Loads a pretrained encoder by name. It never falls back on random weights or on another model."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +27,7 @@ def _wrong_activation(name: str, right_name: str) -> GarnerError:
 
 
 def _require_trained_activation(name: str) -> None:
-    """timm builds some CLIP towers with GELU, and says only in a note that their weights want QuickGELU."""
+    """Raise if timm would run a CLIP tower with GELU although its weights were trained with QuickGELU."""
     import timm
 
     weights: Any = timm.models.get_pretrained_cfg(name)
@@ -53,7 +53,7 @@ def _load_timm(name: str) -> tuple[torch.nn.Module, dict[str, Any]]:
 
 
 def load_open_clip(name: str) -> tuple[Any, str]:
-    """The whole model, with its text tower, and the name under which open_clip knows it."""
+    """Return the whole open_clip model, with its text tower, and the name of its architecture."""
     import open_clip
 
     if Path(name).is_dir():
@@ -98,7 +98,7 @@ def _loading(name: str) -> Iterator[None]:
 
 
 def _library(name: str) -> str:
-    """open_clip's names start with an architecture, such as `ViT-B-32`, and Hugging Face's with an owner."""
+    """Return the library that loads an encoder. open_clip's names start with an architecture, others with an owner."""
     if Path(name).is_dir():
         return "open_clip" if any(Path(name).glob("open_clip*")) else "transformers"
     if (owner := name.rpartition("/")[0]) == "timm":
@@ -110,7 +110,7 @@ def _library(name: str) -> str:
 
 
 class TextEncoder:
-    """The other tower of a CLIP or a SigLIP."""
+    """Encodes text into the space of the photo vectors, with the text tower of a CLIP or SigLIP model."""
 
     def __init__(self, name: str) -> None:
         self._encode: Callable[[str], Any]
@@ -145,7 +145,7 @@ def _framing(name: str, preprocess: dict[str, Any]) -> Framing:
 
 @dataclass(frozen=True)
 class Weights:
-    """A model as it was downloaded, and the pictures that it takes. One task loads it for a whole cluster."""
+    """A pretrained model and its preprocessing. One task loads it for the whole cluster."""
 
     name: str
     model: torch.nn.Module
@@ -168,9 +168,9 @@ def load_weights(name: str) -> Weights:
 
 
 def vectors_have_changed(name: str) -> bool:
-    """Whether the encoder gives other vectors than it did before `transformers` models were checked on loading.
+    """Whether earlier releases gave other vectors with this encoder. Only `transformers` models can differ.
 
-    Only a `transformers` model is loaded. One that is missing, or is now refused, raises as in `load_weights`.
+    Such a model is loaded to find out. If it is missing or unsupported, this raises as `load_weights` does.
     """
     with _loading(name):
         return _library(name) == "transformers" and earlier.gave_other_vectors(name)

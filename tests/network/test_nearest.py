@@ -1,4 +1,4 @@
-"""FAISS runs in a process of its own here, as it does in the pipeline."""
+"""Tests the kNN indexes. FAISS runs in a process of its own here, as it does in the pipeline."""
 
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata

@@ -44,7 +44,7 @@ def test_timm_gives_what_timm_gives():
 
 @pytest.mark.parametrize("family", ["DINOv2", "CLIP", "Siglip", "ViT"])
 def test_transformers_gives_what_transformers_gives(family, tmp_path):
-    """DINOv2 is the real one. The others are tiny and untrained."""
+    """DINOv2 has its real weights. The other models are tiny and untrained."""
     import transformers
 
     name, small = str(tmp_path), {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}

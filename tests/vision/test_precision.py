@@ -1,4 +1,4 @@
-"""A CPU runs every precision, if slowly, so a GPU's choice among them is tested on one."""
+"""Tests the choice of precision. A CPU can run every precision, if slowly, so it stands in for a GPU."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from tests.made_up import picture
 PIXELS = np.stack([np.asarray(picture(seed, (32, 32))) for seed in range(4)])
 
 
-def least_cosine(ours, exact):
+def min_cosine(ours, exact):
     return torch.cosine_similarity(torch.tensor(ours), torch.tensor(exact)).min()
 
 
@@ -22,8 +22,8 @@ def weights_of(model):
     return Weights("made up", model, Framing(32, 32, "bicubic", False), [0] * 3, [1] * 3)
 
 
-class Loud(torch.nn.Module):
-    """Its activations are `gain` times a picture's values, which run from 0 to 1. fp16 ends at 65,504."""
+class Amplifier(torch.nn.Module):
+    """A model whose activations are `gain` times the pixel values of 0 to 1. fp16 overflows above 65,504."""
 
     def __init__(self, gain):
         super().__init__()
@@ -37,7 +37,7 @@ class Loud(torch.nn.Module):
 @pytest.fixture
 def like_a_gpu(monkeypatch):
     def offer(*precisions):
-        monkeypatch.setattr("garner_ray.vision.encoders.quicker_precisions", lambda *_: precisions)
+        monkeypatch.setattr("garner_ray.vision.encoders.faster_precisions", lambda *_: precisions)
 
     return offer
 
@@ -52,19 +52,19 @@ def like_a_gpu(monkeypatch):
 )
 def test_a_model_that_overflows_in_fp16_goes_to_a_wider_precision(like_a_gpu, gain, offered, logged):
     like_a_gpu(*offered)
-    encoder = Encoder(weights_of(Loud(gain)))
+    encoder = Encoder(weights_of(Amplifier(gain)))
     exact, choice = encoder.encode(PIXELS), encoder.choose_precision(lambda: PIXELS)
     assert str(Tuning(choice.precision, tuple(choice.refusals))) == logged
-    assert least_cosine(encoder.encode(PIXELS), exact) > 0.999
+    assert min_cosine(encoder.encode(PIXELS), exact) > 0.999
     assert encoder.overflows == 0
 
 
 def test_a_later_picture_that_overflows_is_encoded_in_fp32(like_a_gpu):
     like_a_gpu("fp16")
-    encoder, mixed = Encoder(weights_of(Loud(1e5))), np.concatenate([PIXELS // 2, PIXELS[:1] | 255, PIXELS // 3])
+    encoder, mixed = Encoder(weights_of(Amplifier(1e5))), np.concatenate([PIXELS // 2, PIXELS[:1] | 255, PIXELS // 3])
     exact = encoder.encode(mixed)
     assert encoder.choose_precision(lambda: PIXELS // 2).precision == "fp16"
-    assert least_cosine(encoder.encode(mixed), exact) > 0.999
+    assert min_cosine(encoder.encode(mixed), exact) > 0.999
     assert encoder.overflows == 1
 
 
@@ -76,7 +76,7 @@ def test_the_weights_are_held_in_half_precision_and_the_given_ones_are_left(tiny
         half = encoder.encode(PIXELS)
     assert seen == {torch.float16}
     assert {one.dtype for one in encoder.weights.model.parameters()} == {torch.float32}
-    assert least_cosine(half, Encoder(encoder.weights).encode(PIXELS)) > 0.999
+    assert min_cosine(half, Encoder(encoder.weights).encode(PIXELS)) > 0.999
 
 
 @pytest.mark.parametrize(
@@ -85,19 +85,19 @@ def test_the_weights_are_held_in_half_precision_and_the_given_ones_are_left(tiny
 )
 def test_every_kind_of_cpu_gives_comparable_vectors(monkeypatch, has_bf16, least, chosen):
     monkeypatch.setattr("garner_ray.vision.precision.has_fast_bf16", lambda: has_bf16)
-    monkeypatch.setattr("garner_ray.vision.precision.LEAST_COSINE", least)
+    monkeypatch.setattr("garner_ray.vision.precision.MIN_COSINE", least)
     pixels = np.stack([np.asarray(picture(seed, (224, 224))) for seed in range(2)])
     with borrowing_torch(1):
         encoder = Encoder("timm/resnet18.a1_in1k", threads=2)
         plain = encoder.encode(pixels)
         assert encoder.choose_precision(lambda: pixels).precision == chosen
         quick = encoder.encode(pixels)
-    assert least_cosine(quick, plain) > 0.999
+    assert min_cosine(quick, plain) > 0.999
     assert np.allclose(quick, plain, atol=1e-4) == ("bf16" not in chosen)
 
 
 class Sensitive(torch.nn.Module):
-    """What is left of a picture less a constant. On a nearly even picture, that is lost in bf16's rounding."""
+    """A model that subtracts a constant from a picture. For a nearly uniform picture, bf16 rounds the rest away."""
 
     def __init__(self):
         super().__init__()
@@ -117,7 +117,7 @@ def test_a_precision_is_judged_on_the_photos_themselves(monkeypatch, least, most
     pixels = np.random.default_rng(0).integers(least, most, (4, 32, 32, 3), dtype=np.uint8)
     plain = encoder.encode(pixels)
     assert encoder.choose_precision(lambda: pixels).precision == chosen
-    assert least_cosine(encoder.encode(pixels), plain) > 0.999
+    assert min_cosine(encoder.encode(pixels), plain) > 0.999
 
 
 def test_many_quick_gpus_get_larger_batches():

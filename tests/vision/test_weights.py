@@ -1,4 +1,4 @@
-"""Every `transformers` model here is tiny and untrained. The right vector comes from the library's own calls."""
+"""Tests loading encoders, mostly on tiny untrained models whose expected vectors come from `transformers` itself."""
 
 import copy
 import io
@@ -56,7 +56,7 @@ def unmasked(model, pixels):
     return class_token(model, pixels)
 
 
-# The class, its settings, its processor, the right vector, and whether stores hold another from before the checks.
+# For each family: its class, settings, processor and expected vector, and whether earlier releases gave another.
 FAMILIES = {
     "vit": ("ViTModel", VIT, SQUASH, pooled, False),
     "vit classifier": ("ViTForImageClassification", VIT, SQUASH, class_token, False),
@@ -138,7 +138,7 @@ def relative_error(found, right):
 def test_each_family_gives_the_vector_of_the_whole_picture(family, tmp_path):
     *how, right, has_changed = FAMILIES[family]
     model, processor = save(tmp_path, *how)
-    # With these shapes, `transformers` and torchvision round the margins of the cut alike.
+    # With these shapes, `transformers` and torchvision round the margins of the crop alike.
     images = [picture(0, (300, 300)), picture(1, (500, 400)), picture(2, (400, 500))]
     weights = load_weights(str(tmp_path))
     pixels = normalised(weights, images)
@@ -160,14 +160,14 @@ def test_the_checks_leave_nothing_cached_in_float32(tmp_path):
     assert halved(torch.ones(1, 3, 224, 224, dtype=torch.bfloat16)).shape == (1, 384)
 
 
-def test_a_cut_that_is_rounded_otherwise_is_accepted(tmp_path):
+def test_a_crop_that_is_rounded_otherwise_is_accepted(tmp_path):
     save(tmp_path, "ViTModel", VIT, ("CLIP", CROP[1] | {"size": {"shortest_edge": 35}}))
     framing = load_weights(str(tmp_path)).framing
     assert (framing.size, framing.scaled, framing.squash) == (32, 35, False)
 
 
 def changing_output(monkeypatch, change):
-    """Stands for a family that is not known: I-JEPA, with `change` applied to its tokens."""
+    """Simulate an unknown family of models, by applying `change` to the tokens that I-JEPA outputs."""
     forward = transformers.IJepaModel.forward
 
     def changed(self, *arguments, **options):
