@@ -6,9 +6,12 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import ftfy
 import geopandas as gpd
 import numpy as np
 import pandas as pd
@@ -40,6 +43,7 @@ _DATASET = re.compile(r"(.*?\.(gdb(?=/)|(shp|gpkg|geojson|fgb|gml|kml|tab|mif|sq
 _GEOMETRY_IN_TEXT = {"GEOM_POSSIBLE_NAMES": "wkt,geometry,geom,the_geom,shape,wkb_geometry", "KEEP_GEOM_COLUMNS": "NO"}
 # A local projection can fold a wider box onto itself.
 _WIDEST_PROJECTED_DEGREES = 20
+_BUILT_IN_ERRORS = (RuntimeError, ValueError, OSError, TypeError, EOFError)
 
 
 class _Layer(NamedTuple):
@@ -86,44 +90,45 @@ def _choose_layer(path: Path, label: str, shape: Shape, layer: str | None, setti
     return _Layer(source, {"layer": name} | (_GEOMETRY_IN_TEXT if is_text else {}))
 
 
+def _guess_encoding(opened: _Layer, **options: Any) -> str:
+    """Return the encoding that ftfy guesses for a layer that does not declare one, and UTF-8 for any other layer."""
+    ending = Path(opened.source.lower().removesuffix(".gz")).suffix
+    is_bare_shapefile = ending == ".shp" and pyogrio.read_info(opened.source)["encoding"] != "UTF-8"
+    if not (is_bare_shapefile or ending in (".csv", ".tsv", ".mif", ".tab")):
+        return "utf-8"
+    # Latin-1 maps each byte to one character, so encoding the text again gives the stored bytes.
+    meta, _, _, columns = pyogrio.raw.read(opened.source, **opened.options, encoding="ISO-8859-1", **options)
+    cells = chain(meta["fields"], *(column for column in columns if column.dtype == object))
+    return ftfy.guess_bytes("\n".join(map(str, cells)).encode("latin-1") + b"\n")[1].removeprefix("sloppy-")
+
+
 def _gdal_frame(opened: _Layer, label: str, encoding: str | None, **options: Any) -> Any:
-    """Arrow is quicker, and keeps long ids exact, but it passes curves and text on as they are stored."""
-    if encoding:
-        return pyogrio.read_dataframe(opened.source, **opened.options, encoding=encoding, **options)
+    """Read a layer with GDAL. Arrow is faster and keeps long ids exact, but handles only UTF-8 and no curves."""
+    read = partial(pyogrio.read_dataframe, opened.source, **opened.options, **options)
+    used = encoding or _guess_encoding(opened, **options)
+    if encoding or not used.startswith("utf-8"):
+        frame, note = read(encoding=used), f"{label} is read as {used}. If that is wrong, set roads.encoding."
+        frame.attrs["notes"] = [] if encoding else [note]
+        return frame
     try:
-        frame = pyogrio.read_dataframe(
-            opened.source, **opened.options, use_arrow=True, arrow_to_pandas_kwargs=EXACT_INTEGERS, **options
-        )
-        for _, column in frame.select_dtypes("string").items():
-            pa.array(column).validate(full=True)
+        frame = read(use_arrow=True, arrow_to_pandas_kwargs=EXACT_INTEGERS)
     except NotImplementedError:
-        frame = pyogrio.read_dataframe(opened.source, **opened.options, **options)
-    except (pa.ArrowException, UnicodeDecodeError):
-        frame = pyogrio.read_dataframe(opened.source, **opened.options, encoding="cp1252", **options)
-        frame.attrs["notes"] = [f"{label} is not UTF-8, so it is read as cp1252. If it is not, set roads.encoding."]
+        return read()
+    for _, column in frame.select_dtypes("string").items():
+        pa.array(column).validate(full=True)
     return frame
 
 
 @contextmanager
-def _reading(label: str) -> Iterator[None]:
+def _explaining_errors(label: str) -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             yield
-    except (
-        RuntimeError,
-        ValueError,
-        OSError,
-        RecursionError,
-        TypeError,
-        ShapelyError,
-        pa.ArrowException,
-        tarfile.TarError,
-        EOFError,
-    ) as error:
+    except (*_BUILT_IN_ERRORS, ShapelyError, pa.ArrowException, tarfile.TarError) as error:
+        is_encoding = re.search("utf-?8|codec", str(error), re.IGNORECASE)
+        fix = "Set roads.encoding if it is a map" if is_encoding else "Check that the file is whole"
         raise GarnerError(
-            f"Cannot read {label} as a GIS layer: {first_line(error)} "
-            "Check that the file is whole, or save it again as a GeoPackage."
+            f"Cannot read {label} as a GIS layer: {first_line(error)} {fix}, or save it again as a GeoPackage."
         ) from None
 
 
@@ -181,7 +186,7 @@ def read_layer(
     With `bounds`, in degrees, the result has every feature that meets them, in the file's order. It may have others
     too, or be empty.
     """
-    with _reading(label):
+    with _explaining_errors(label):
         if parts := parquet_files(path, label):
             frame = pd.concat([_read_parquet_file(part, bounds) for part in parts])
         else:
@@ -194,7 +199,7 @@ def read_layer(
     return _checked(frame, label, shape)
 
 
-def _gdal_batches(opened: _Layer, is_wanted: Callable[[str], bool]) -> Iterator[gpd.GeoDataFrame]:
+def _gdal_batches(opened: _Layer, label: str, is_wanted: Callable[[str], bool]) -> Iterator[gpd.GeoDataFrame]:
     columns, done = list(filter(is_wanted, pyogrio.read_info(opened.source, **opened.options)["fields"])), 0
     try:
         with pyogrio.open_arrow(
@@ -206,22 +211,22 @@ def _gdal_batches(opened: _Layer, is_wanted: Callable[[str], bool]) -> Iterator[
                 shapes = gpd.GeoSeries.from_wkb(frame.pop(meta["geometry_name"] or "wkb_geometry"), crs=meta["crs"])
                 yield gpd.GeoDataFrame(frame, geometry=shapes)
                 done += len(batch)
-    except (NotImplementedError, pa.ArrowInvalid):  # As in `_gdal_frame`.
-        yield pyogrio.read_dataframe(opened.source, **opened.options, columns=columns, skip_features=done)
+    except (NotImplementedError, pa.ArrowInvalid):  # The layer has curves, or text that is not UTF-8.
+        yield _gdal_frame(opened, label, None, columns=columns, skip_features=done)
 
 
 def scan_layer(
     path: Path, *, label: str, shape: Shape, layer: str | None, is_wanted: Callable[[str], bool]
 ) -> Iterator[gpd.GeoDataFrame]:
     """Every feature of a file that `read_layer` accepts, in batches, with some columns and in the file's own CRS."""
-    with _reading(label):
+    with _explaining_errors(label):
         parts: Iterator[gpd.GeoDataFrame]
         if found := parquet_files(path, label):
             parts = (batch for file in found for batch in parquet_batches(file, is_wanted))
         else:
-            parts = _gdal_batches(_choose_layer(path, label, shape, layer, ""), is_wanted)
+            parts = _gdal_batches(_choose_layer(path, label, shape, layer, ""), label, is_wanted)
     while True:
-        with _reading(label):
+        with _explaining_errors(label):
             part = next(parts, None)
         if part is None:
             return

@@ -3,7 +3,6 @@
 import csv
 import json
 import logging
-import math
 import re
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-import charset_normalizer
+import ftfy
 
 from garner_ray.errors import GarnerError, first_line
 from garner_ray.tables.columns import plain_name
@@ -23,9 +22,7 @@ log = logging.getLogger(__name__)
 
 MAX_TITLE_ROWS = 50
 MAX_LINE_CHARACTERS = 1_000_000
-# What spreadsheets save. A wider choice misreads short files: one accent fits a dozen code pages.
-_USUAL_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
-_NAME_IT = "name its encoding: --set images.encoding=NAME, --set evaluate.encoding=NAME, or `predict --encoding NAME`"
+_ADVICE = "name its encoding: --set images.encoding=NAME, --set evaluate.encoding=NAME, or `predict --encoding NAME`"
 
 
 @dataclass(frozen=True)
@@ -53,12 +50,17 @@ def _from_header(rows: Rows, reading: Reading) -> Rows | None:
 
 
 def read_text(path: Path, reading: Reading) -> str:
-    allowed = [reading.encoding] if reading.encoding else _USUAL_ENCODINGS
-    if (text := charset_normalizer.from_path(path, cp_isolation=allowed, threshold=math.inf).best()) is None:
-        raise GarnerError(f"{reading.label} is not text in {', '.join(allowed)}. Save it as UTF-8, or {_NAME_IT}.")
-    if not (reading.encoding or text.encoding.startswith("utf")):
-        log.warning(f"{reading.label} is not Unicode, so it is read as {text.encoding}. If it is not, {_NAME_IT}.")
-    return str(text).replace("\x1a", "").replace("\ufeff", "")
+    """Return the file's text, decoded with the encoding that the user named, or else the one that ftfy guesses."""
+    data, label, named = path.read_bytes(), reading.label, reading.encoding
+    try:
+        text, encoding = (data.decode(named), named) if named else ftfy.guess_bytes(data)
+    except (UnicodeError, LookupError):  # Without a name, only a broken file with UTF-16's BOM fails.
+        raise GarnerError(f"{label} is not text in {named or 'UTF-16'}. Save it as UTF-8, or {_ADVICE}.") from None
+    if "\0" in text:
+        raise GarnerError(f"{label} has NUL characters, as UTF-16 without a BOM does. Save it as UTF-8, or {_ADVICE}.")
+    if not (named or encoding.startswith("utf")):
+        log.warning(f"{label} is read as {encoding.removeprefix('sloppy-')}. If that is wrong, {_ADVICE}.")
+    return text.replace("\x1a", "").replace("\ufeff", "")  # DOS's end-of-file mark, and the BOM of each joined file.
 
 
 def _lines(text: str, label: str) -> Iterator[str]:
