@@ -1,13 +1,17 @@
-"""Compares a photo with the city's own photos, and says how likely a match is to be the right place."""
+"""Finds the city's photos that are most like a query photo, and the probability that each shows the right place."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+import sqlite3
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 from scipy.optimize import minimize
 from scipy.special import expit, log_expit
 
@@ -16,125 +20,197 @@ from garner_ray.errors import GarnerError
 from garner_ray.geo.lines import measure
 from garner_ray.geo.nearby import in_space
 from garner_ray.results.embedded import EmbeddedCity
-from garner_ray.results.ranking import best_apart
+from garner_ray.results.ranking import top_k, top_k_distinct
 from garner_ray.stages.images import IMAGES, Images
-from garner_ray.store.manifest import StoredFile
 
 log = logging.getLogger(__name__)
 
 COMPONENTS = 256
-PLACE_M = 50
-"""Photos within this distance are of one place."""
-# The rest of a photo's score is the mean over all the photos of its road.
-_PHOTO_SHARE = 0.5
-# A copy of a photo needs no second opinion.
-_COPY_COSINE = 0.95
-_FITTED_FILES, _FITTED_ROADS = 8, 20_000
-_TRIALS, _LEAST_TRIALS, _RIVALS = 300, 20, 20
-# A trial leaves out the photos this near to its query, which are often the frames just before and after it.
-_TRIAL_GAP_M = 25
+PLACE_M = 50  # Photos within this distance show the same place.
+_OWN_WEIGHT = 0.5  # A photo's score mixes its own cosine with the mean cosine of its road's photos.
+_COPY_COSINE = 0.95  # Above this, a photo is a copy of the query, and its own cosine is its score.
+_WHITENING_PACKS, _WHITENING_ROADS = 8, 20_000
+_TRIALS, _MIN_TRIALS, _RUNNERS_UP, _CANDIDATES = 300, 20, 20, 1024
+# A calibration trial hides the photos this near to its query, which are often the frames just before and after it.
+_HIDDEN_M = 25
+# `road` is the row of the photo's nearest road, and `place` is in metres from the Earth's centre.
+_PHOTO = np.dtype([("pack", "i4"), ("number", "i4"), ("road", "i8"), ("place", "f8", 3), ("score", "f4")])
 
 
-@dataclass(frozen=True)
-class Whitening:
-    """All streets look alike to an encoder. This evens out its directions, so that details count."""
+class _Pack(NamedTuple):
+    """A shard of photos. Each row of `matches` is a photo's number here and the row of a road near it."""
 
-    mean: Array
-    directions: Array
-
-    @classmethod
-    def of(cls, vectors: Array) -> "Whitening":
-        vectors = unit_rows(vectors)
-        variances, directions = np.linalg.eigh(np.atleast_2d(np.cov(vectors, rowvar=False, ddof=0)))
-        variances, directions = variances[::-1][:COMPONENTS].clip(0), directions[:, ::-1][:, :COMPONENTS]
-        # Adding the mean variance keeps the directions that few photos span from being blown up.
-        return cls(vectors.mean(axis=0), (directions / np.sqrt(variances + variances.mean() + 1e-12)).astype("f4"))
-
-    def __call__(self, vectors: Array) -> Array:
-        return unit_rows((unit_rows(vectors) - self.mean) @ self.directions)
+    photos: Array
+    ids: Array
+    vectors: Array
+    matches: Array
 
 
-def _standing(scores: Array, rivals: Array) -> Array:
-    """How far each score stands out from the runners-up, whether it is the first, and a constant.
+def _pack(number: int, ids: Array, lon_lat: Array, vectors: Array, matches: Array) -> _Pack:
+    """Assemble a pack. The `matches` are sorted by photo, with each photo's nearest road first."""
+    photos, nearest = np.zeros(len(ids), _PHOTO), np.unique(matches[:, 0], return_index=True)[1]
+    photos["pack"], photos["place"] = number, in_space(lon_lat)
+    photos["number"], photos["road"] = matches[nearest].T
+    return _Pack(photos, np.char.encode(ids.astype(str)), vectors, matches)
 
-    A new camera lowers all scores, and leaves these as they are.
-    """
-    rest = rivals[1:_RIVALS]
+
+def _join(database: sqlite3.Connection, city: EmbeddedCity, images: Images) -> list[int]:
+    """Fill the database with the photos that match a road, and return the shards that hold their vectors."""
+    database.executescript("""CREATE TABLE places (image_id, lon, lat, shard, row); CREATE INDEX s ON places (shard);
+        CREATE TABLE matches (image_id, road, distance_m); CREATE INDEX i ON matches (image_id);""")
+    for table in city.store.each_table(images.places):
+        columns = table.select(["image_id", "lon", "lat", "shard", "row"]).to_pydict().values()
+        database.executemany("INSERT INTO places VALUES (?, ?, ?, ?, ?)", zip(*columns, strict=True))
+    for table in city.store.each_table(city.trained.matches):
+        ids, roads, distances_m = table.select(["image_id", "road_id", "distance_m"]).to_pydict().values()
+        rows = zip(ids, city.rows_of(roads).tolist(), distances_m, strict=True)
+        database.executemany("INSERT INTO matches VALUES (?, ?, ?)", rows)
+    return sorted(shard for (shard,) in database.execute("SELECT DISTINCT shard FROM places NATURAL JOIN matches"))
+
+
+def _read_packs(database: sqlite3.Connection, city: EmbeddedCity, images: Images, shards: list[int]) -> Iterator[_Pack]:
+    query = "SELECT * FROM places NATURAL JOIN matches WHERE shard = ? ORDER BY places.rowid, distance_m, matches.rowid"
+    for number, shard in enumerate(shards):
+        pairs = pd.read_sql(query, database, params=(shard,))
+        photos = pairs.drop_duplicates("image_id")
+        vectors = vector_matrix(city.store.read_table(images.vectors[shard], ["embedding"])["embedding"])[photos["row"]]
+        matches = np.column_stack([pairs["image_id"].factorize()[0], pairs["road"]])
+        yield _pack(number, photos["image_id"].to_numpy(), photos[["lon", "lat"]].to_numpy(), vectors, matches)
+
+
+def _fit_whitening(batches: Iterable[Array]) -> tuple[Array, Array]:
+    """Return the mean and the projection of a PCA whitening. All streets look alike, and this brings out details."""
+    moments = [(len(x), x.mean(axis=0), np.atleast_2d(np.cov(x.T, ddof=0))) for x in map(unit_rows, batches)]
+    counts, means, covariances = map(np.array, zip(*moments, strict=True))
+    shares = counts / counts.sum()
+    offsets = means - (mean := shares @ means)
+    variances, directions = np.linalg.eigh(np.tensordot(shares, covariances, 1) + offsets.T * shares @ offsets)
+    variances, directions = variances[::-1][:COMPONENTS].clip(0), directions[:, ::-1][:, :COMPONENTS]
+    # Adding the mean variance keeps the directions that few photos span from being blown up.
+    return mean.astype("f4"), (directions / np.sqrt(variances + variances.mean() + 1e-12)).astype("f4")
+
+
+def _confidence_features(scores: Array, best_scores: Array) -> Array:
+    """Return each score's lead over the runners-up, whether it is first, and a 1. Another camera changes none."""
+    rest = best_scores[1:_RUNNERS_UP]
     lead = np.arcsinh((scores - rest.mean()) / max(rest.std(), 1e-6)) if len(rest) > 1 else 0 * scores
     return np.column_stack([lead, np.arange(len(scores)) == 0, np.ones(len(scores))])
 
 
+def _distances_m(photos: Array, other: Array) -> Array:
+    return np.asarray(np.linalg.norm(photos["place"] - other["place"], axis=1))
+
+
+def _is_duplicate(photos: Array, other: Array, apart_m: float) -> Array:
+    """Mark the `photos` that share a road with the photo `other`, or lie within `apart_m` of it."""
+    return np.asarray((photos["road"] == other["road"]) | (_distances_m(photos, other) < apart_m))
+
+
 class PhotoIndex:
-    """It holds about 1 KB for each photo. A photo stands for the road that lies nearest to it."""
+    """An exact index in a temporary file, of about 1 KB for each photo. Only one pack at a time is in memory."""
 
     def __init__(self, city: EmbeddedCity) -> None:
+        self._file, self._road_count = tempfile.TemporaryFile(), len(city.lines)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
         images = IMAGES.finished(city.store)
         if images and city.trained.matches and images.encoder_id == city.trained.encoder_id:
-            self._read_photos(city, images, city.store.read_tables(city.trained.matches).to_pandas())
+            with closing(sqlite3.connect("")) as database:  # A temporary database on disk, for a join beyond memory.
+                if not (shards := _join(database, city, images)):
+                    name, options = city.store.name, city.store.options()
+                    raise GarnerError(f"All of {name}'s photos have changed. Run: garner run {options}")
+                sample = _read_packs(database, city, images, shards[:: len(shards) // _WHITENING_PACKS + 1])
+                self._mean, self._projection = _fit_whitening(pack.vectors for pack in sample)
+                self._layouts = list(map(self._append, _read_packs(database, city, images, shards)))
             return
         log.warning(f"The store no longer has the photos that {city.store.name} was trained on: roads' means are used")
-        self._rows, column = city.pooled("embedding")
-        pooled = vector_matrix(column)
-        self._whiten = Whitening.of(pooled[:: len(pooled) // _FITTED_ROADS + 1])
-        self._vectors, self._ids = self._whiten(pooled), np.full(len(pooled), None)
-        self._places = in_space(np.column_stack(measure(city.lines[self._rows])[1:]))
-        self._road_photos, self._own_road = sparse.eye_array(len(pooled), format="csr"), np.arange(len(pooled))
+        roads, column = city.pooled("embedding")
+        means, matches = vector_matrix(column), np.column_stack([np.arange(len(roads)), roads])
+        self._mean, self._projection = _fit_whitening([means[:: len(means) // _WHITENING_ROADS + 1]])
+        lon_lat = np.column_stack(measure(city.lines[roads])[1:])
+        self._layouts = [self._append(_pack(0, np.full(len(roads), ""), lon_lat, means, matches))]
 
-    def _read_photos(self, city: EmbeddedCity, images: Images, matches: pd.DataFrame) -> None:
-        def stored(file: StoredFile) -> Array:
-            return vector_matrix(city.store.read_table(file, ["embedding"])["embedding"])
+    def _whiten(self, vectors: Array) -> Array:
+        return unit_rows((unit_rows(vectors) - self._mean) @ self._projection)
 
-        photos = city.store.read_tables(images.places).to_pandas().sort_values("shard", kind="stable")
-        photos = photos[photos["image_id"].isin(matches["image_id"])].reset_index(drop=True)
-        if photos.empty:
-            raise GarnerError(f"All of {city.store.name}'s photos have changed. Run: garner run {city.store.options()}")
-        matches = matches.assign(photo=pd.Index(photos["image_id"]).get_indexer(matches["image_id"]))
-        matches = matches[matches["photo"] >= 0].sort_values(["photo", "distance_m"], kind="stable")
-        rows, roads = np.unique(city.rows_of(matches["road_id"]), return_inverse=True)
-        self._road_photos = sparse.csr_array((np.ones(len(roads), np.float32), (roads, matches["photo"])))
-        self._own_road = roads[~matches["photo"].duplicated()]
-        self._rows, self._ids = rows[self._own_road], photos["image_id"].to_numpy(object)
-        self._places = in_space(photos[["lon", "lat"]].to_numpy())
-        files = [(images.vectors[shard], some["row"].to_numpy()) for shard, some in photos.groupby("shard")]
-        sample = files[:: len(files) // _FITTED_FILES + 1]
-        self._whiten = Whitening.of(np.concatenate([stored(file)[rows] for file, rows in sample]))
-        self._vectors = np.concatenate([self._whiten(stored(file)[rows]) for file, rows in files])
+    def _append(self, pack: _Pack) -> list[tuple[np.dtype, int, tuple[int, ...]]]:
+        """Write the pack to the file with its vectors whitened, and return each array's type, offset and shape."""
+        layout = []
+        for array in pack._replace(vectors=self._whiten(pack.vectors)):
+            layout.append((array.dtype, self._file.seek(-self._file.tell() % 64, 1), array.shape))  # Aligned, for BLAS.
+            array.tofile(self._file)
+        return layout
 
-    def _scores(self, query: Array, is_used: Array) -> Array:
-        own = (self._vectors @ query) * is_used
-        of_roads = (self._road_photos @ own) / (self._road_photos @ is_used).clip(1)
-        mixed = _PHOTO_SHARE * own + (1 - _PHOTO_SHARE) * of_roads[self._own_road]
-        return np.select([is_used == 0, own > _COPY_COSINE], [-np.inf, own], mixed)
+    def _load(self, pack: int) -> _Pack:
+        return _Pack(*(np.asarray(np.memmap(self._file, dtype, "r", *where)) for dtype, *where in self._layouts[pack]))
 
-    def _places_among(self, photos: Array) -> Callable[[int], Array]:
-        places, rows = self._places[photos], self._rows[photos]
-        return lambda one: (np.linalg.norm(places - places[one], axis=1) < PLACE_M) | (rows == rows[one])
+    def _scored(self, query: Array, hidden: Array | None) -> Iterator[Array]:
+        """Yield each pack's photos with their scores, except those near the photo `hidden`."""
+        sums, counts = np.zeros((2, self._road_count), np.float32)
+        # A road's photos may lie in several packs, so the cosines wait in a file until every road's mean is known.
+        with tempfile.TemporaryFile() as cosines:
+            for pack in map(self._load, range(len(self._layouts))):
+                own, (numbers, roads) = pack.vectors @ query, pack.matches.T
+                if hidden is not None:
+                    own[_distances_m(pack.photos, hidden) <= _HIDDEN_M] = np.nan
+                np.add.at(sums, roads, np.nan_to_num(own)[numbers])
+                np.add.at(counts, roads, np.isfinite(own).astype(np.float32)[numbers])
+                cosines.write(own.tobytes())
+            cosines.seek(0)
+            for pack in map(self._load, range(len(self._layouts))):
+                own = np.frombuffer(cosines.read(4 * len(pack.ids)), np.float32)
+                photos, own = pack.photos.compress(np.isfinite(own)), own[np.isfinite(own)]
+                mixed = _OWN_WEIGHT * own + (1 - _OWN_WEIGHT) * sums[photos["road"]] / counts[photos["road"]]
+                photos["score"] = np.where(own > _COPY_COSINE, own, mixed)
+                yield photos
 
-    def _roads_among(self, photos: Array) -> Callable[[int], Array]:
-        return lambda one: self._rows[photos] == self._rows[photos[one]]
+    def _best(self, query: Array, count: int, apart_m: float, hidden: Array | None = None) -> Array:
+        """Return the `count` best photos that lie on different roads and `apart_m` apart, from a running top k."""
+        found, limit = np.empty(0, _PHOTO), max(8 * count, _CANDIDATES)
+
+        def is_duplicate(rows: Array, row: int) -> Array:
+            return _is_duplicate(best.take(rows), best[row], apart_m)
+
+        while True:
+            best = found[:0]
+            for photos in self._scored(query, hidden):
+                for better in found:
+                    photos = photos.compress(~_is_duplicate(photos, better, apart_m))
+                best = np.concatenate([best, photos.take(top_k(photos["score"], limit))])
+                best = best.take(top_k(best["score"], limit))
+            found = np.concatenate([found, best[top_k_distinct(best["score"], count - len(found), is_duplicate)]])
+            # A few crowded places can fill the top k. The next round then leaves their photos out.
+            if len(found) == count or len(best) < limit:
+                return found
+
+    def _trial_photos(self) -> list[tuple[int, int]]:
+        """Return the pack and the number of some random photos. They are shuffled in a file, to spare memory."""
+        starts = np.cumsum([0, *(len(self._load(pack).ids) for pack in range(len(self._layouts)))])
+        with tempfile.TemporaryFile() as file:
+            for start, stop in pairwise(starts):
+                np.arange(start, stop).tofile(file)
+            np.random.default_rng(0).shuffle(order := np.asarray(np.memmap(file, np.int64)))
+        packs = np.searchsorted(starts, order[:_TRIALS], side="right") - 1
+        return list(zip(packs, order[:_TRIALS] - starts[packs], strict=True))
 
     @cached_property
     def _calibration(self) -> Array | None:
-        """A logistic regression from a place's standing to its being right, with the city's own photos as queries."""
-        standings, is_right = [], []
-        for photo in np.random.default_rng(0).permutation(len(self._rows))[:_TRIALS]:
-            distance_m = np.linalg.norm(self._places - self._places[photo], axis=1)
-            scores = self._scores(self._vectors[photo], (distance_m > _TRIAL_GAP_M).astype(np.float32))
-            found = best_apart(scores, _RIVALS, self._places_among)
-            found = found[np.isfinite(scores[found])]
-            standings.append(_standing(scores[found], scores[found]))
-            is_right.append(distance_m[found] <= PLACE_M + _TRIAL_GAP_M / 2)
-        if len(standings) < _LEAST_TRIALS:
+        """Logistic weights from `_confidence_features` to a match being right, with the city's photos as queries."""
+        features, is_right = [], []
+        for pack, number in ((self._load(pack), number) for pack, number in self._trial_photos()):
+            found = self._best(pack.vectors[number], _RUNNERS_UP, PLACE_M, hidden=pack.photos[number])
+            features.append(_confidence_features(found["score"], found["score"]))
+            is_right.append(_distances_m(found, pack.photos[number]) <= PLACE_M + _HIDDEN_M / 2)
+        if len(features) < _MIN_TRIALS:
             return None
-        standing, sign = np.concatenate(standings), 2.0 * np.concatenate(is_right) - 1
-        return np.asarray(minimize(lambda fit: fit @ fit / 20 - log_expit(sign * (standing @ fit)).sum(), [0, 0, 0]).x)
+        design, sign = np.concatenate(features), 2.0 * np.concatenate(is_right) - 1
+        return np.asarray(minimize(lambda fit: fit @ fit / 20 - log_expit(sign * (design @ fit)).sum(), [0, 0, 0]).x)
 
     def search(self, query: Array, top: int, *, distinct: bool) -> pd.DataFrame:
-        """The `row` of each road that was found, with its `score`, its `confidence` and the `image_id` that matched."""
-        scores = self._scores(self._whiten(query[None])[0], np.ones(len(self._rows), np.float32))
-        rivals = best_apart(scores, max(top, _RIVALS), self._places_among)
-        found = rivals[:top] if distinct else best_apart(scores, top, self._roads_among)
-        standing = _standing(scores[found], scores[rivals])
-        confidence = np.nan if self._calibration is None else expit(standing @ self._calibration)
-        columns = {"score": scores[found].astype(float), "confidence": confidence, "image_id": self._ids[found]}
-        return pd.DataFrame({"row": self._rows[found], **columns})
+        """Return the `row` of each road found, with its `score`, its `confidence` and the `image_id` that matched."""
+        query = self._whiten(query[None])[0]
+        places = self._best(query, max(top, _RUNNERS_UP), PLACE_M)
+        found = places[:top] if distinct else self._best(query, top, apart_m=0)
+        features, scores = _confidence_features(found["score"], places["score"]), found["score"].astype(float)
+        confidence = np.nan if self._calibration is None else expit(features @ self._calibration)
+        ids = [self._load(photo["pack"]).ids[photo["number"]].decode() or None for photo in found]
+        return pd.DataFrame({"row": found["road"], "score": scores, "confidence": confidence, "image_id": ids})

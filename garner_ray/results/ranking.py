@@ -1,4 +1,4 @@
-"""The best scores, with one for each place."""
+"""Picks the best-scoring search results, optionally one for each place."""
 
 from collections.abc import Callable
 
@@ -6,28 +6,22 @@ import numpy as np
 
 from garner_ray.arrays import Array
 
-_FIRST_LOOK = 64
 
-
-def best(scores: Array, count: int) -> Array:
-    """From the highest down. Equal scores keep their rows' order, however many are asked for."""
+def top_k(scores: Array, count: int) -> Array:
+    """Return the positions of the `count` highest scores, best first. Equal scores keep their order."""
     count = min(count, len(scores))
-    rows = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
+    rows = np.flatnonzero(scores >= np.partition(scores, -count)[-count]) if count else np.arange(0)
     return rows[np.argsort(-scores[rows], kind="stable")[:count]]
 
 
-def best_apart(scores: Array, count: int, same_among: Callable[[Array], Callable[[int], Array]]) -> Array:
-    """Each passes over those that are the same as one before it.
-
-    `same_among` takes some rows. What it gives takes a place in those, and marks the ones that are the same.
-    """
-    looked = max(8 * count, _FIRST_LOOK)
+def top_k_distinct(scores: Array, count: int, is_duplicate: Callable[[Array, int], Array]) -> Array:
+    """Like `top_k`, but skips duplicates of better results. `is_duplicate(rows, row)` marks those of `row`."""
+    candidates = max(8 * count, 64)
     while True:
-        rows, kept = best(scores, looked), list[int]()
-        same_as, is_open = same_among(rows), np.ones(len(rows), dtype=bool)
-        while len(kept) < count and is_open.any():
-            kept.append(int(is_open.argmax()))
-            is_open[kept[-1]] = is_open[same_as(kept[-1])] = False
-        if len(kept) == count or looked >= len(scores):
-            return rows[kept]
-        looked *= 8
+        rows, kept = top_k(scores, candidates), list[int]()
+        while len(kept) < count and len(rows):
+            kept.append(rows[0])
+            rows = rows[1:][~is_duplicate(rows[1:], rows[0])]
+        if len(kept) == count or candidates >= len(scores):
+            return np.array(kept, dtype=np.int64)
+        candidates *= 8

@@ -1,6 +1,5 @@
 """The roads most like some roads, a photo or a text."""
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,7 @@ from garner_ray.errors import GarnerError
 from garner_ray.geo.lines import local_plane
 from garner_ray.results.embedded import EmbeddedCity, with_columns
 from garner_ray.results.photo_index import PhotoIndex
-from garner_ray.results.ranking import best, best_apart
+from garner_ray.results.ranking import top_k, top_k_distinct
 from garner_ray.stages.images import IMAGES, UNKNOWN_ENCODER, encoder_id
 from garner_ray.store import files
 from garner_ray.vision.pictures import MAX_FILE_BYTES, BadPictureError, decode
@@ -59,15 +58,14 @@ class Search:
         numbers = pd.factorize(self._city.roads["name"])[0]
         return np.where(numbers < 0, -1 - np.arange(len(numbers)), numbers)
 
-    def _same_place(self, rows: Array) -> Callable[[int], Array]:
-        lines, names = self._lines[rows], self._names[rows]
-        return lambda one: (names == names[one]) | shapely.dwithin(lines, lines[one], SAME_PLACE_M)
-
     def _ranked(self, rows: Array, scores: Array, top: int, *, distinct: bool) -> Array:
-        """Places in `rows`."""
-        if not (len(rows) and top):
-            return rows[:0]
-        return best_apart(scores, top, lambda some: self._same_place(rows[some])) if distinct else best(scores, top)
+        """Return the positions in `rows` of the `top` best roads: one for each place, if `distinct`."""
+
+        def is_same_place(others: Array, one: int) -> Array:
+            is_near = shapely.dwithin(self._lines[rows[others]], self._lines[rows[one]], SAME_PLACE_M)
+            return np.asarray(is_near | (self._names[rows[others]] == self._names[rows[one]]))
+
+        return top_k_distinct(scores, top, is_same_place) if distinct else top_k(scores, top)
 
     def _within(self, rows: Array, distance_m: float) -> Array:
         is_within = np.zeros(len(self._lines), dtype=bool)
