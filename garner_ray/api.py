@@ -18,10 +18,10 @@ import shapely
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import GOAL, config
 from garner_ray.probes import labels as reading
-from garner_ray.results import queries as asking
 from garner_ray.results.embedded import EmbeddedCity
 from garner_ray.results.given import as_file, run_up_to
-from garner_ray.results.predict import Prediction, predict
+from garner_ray.results.predict import CityFeatures, Prediction, predict
+from garner_ray.results.queries import read_queries, rows_of_roads, rows_of_route
 from garner_ray.results.search import Search, UnusablePhotoError
 from garner_ray.stages.evaluate import EVALUATE, Evaluation
 from garner_ray.stages.fetch import FETCH
@@ -44,7 +44,7 @@ _LABELS = (str | os.PathLike | Mapping | pd.Series | pd.DataFrame, "a path, a fr
 
 
 def _checked(**kinds: tuple[type | UnionType, str]) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Makes a wrong argument a `GarnerError`. Each kind is a type, and the same in words."""
+    """Return a decorator that raises `GarnerError` for a mistyped argument. Each kind is a type and its description."""
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         @wraps(function)
@@ -64,20 +64,20 @@ def _checked(**kinds: tuple[type | UnionType, str]) -> Callable[[Callable[P, R]]
 
 
 class City:
-    """A city's last finished embeddings. Get one from `open_city` or `build_city`. It holds what it has read."""
+    """A city's last finished embeddings. Get one from `open_city` or `build_city`. It caches what it reads."""
 
     def __init__(self, embedded: EmbeddedCity) -> None:
-        self._city, self._search = embedded, Search(embedded)
+        self._city, self._search, self._features = embedded, Search(embedded), CityFeatures(embedded)
 
     def __repr__(self) -> str:
         return f"<City {self._city.store.name}: {sum(file.rows for file in self._city.trained.roads):,} roads>"
 
     def vectors(self) -> npt.NDArray[np.float32]:
-        """The embeddings as a read-only `[roads, 512]` array, in the order of `embeddings()`."""
+        """Return the embeddings as a read-only `[roads, 512]` array, in the order of `embeddings()`."""
         return self._city.vectors
 
     def embeddings(self) -> gpd.GeoDataFrame:
-        """A row for each road, with its attributes, your own columns, its line in WGS 84 and its `embedding`."""
+        """Return a row for each road, with its attributes, your own columns, its line in WGS 84 and its `embedding`."""
         frame = self._city.roads.copy()
         frame.insert(1, "embedding", list(self._city.vectors))
         return frame
@@ -101,7 +101,7 @@ class City:
         min_distance_m: float = 0,
         distinct: bool = True,
     ) -> gpd.GeoDataFrame:
-        """The `top` roads, best first, one for each place unless `distinct` is false. Give one kind of query.
+        """Return the `top` roads for one kind of query, best first, one for each place unless `distinct` is false.
 
         `road` is a `road_id` or several, and `route` a line. Results lie at least `min_distance_m` from those.
         `photo` is a file, and `text` needs a CLIP encoder. Both look among the roads that have photos.
@@ -116,7 +116,7 @@ class City:
         if queries is not None:
             return self._search_each(queries, top=top, min_distance_m=min_distance_m, distinct=distinct)
         if road is not None or route is not None:
-            rows = asking.rows_of_route(self._city, route) if road is None else asking.rows_of_roads(self._city, road)
+            rows = rows_of_route(self._city, route) if road is None else rows_of_roads(self._city, road)
             return self._search.like_roads(rows, top, min_distance_m, distinct=distinct)
         if min_distance_m:
             raise GarnerError("A least distance is measured from a road. Leave it out, or search by road.")
@@ -126,7 +126,7 @@ class City:
 
     def _search_each(self, queries: object, **options: Any) -> gpd.GeoDataFrame:
         found = []
-        for name, query in asking.read_queries(queries):
+        for name, query in read_queries(queries):
             try:
                 roads = self.search(**query, **options).rename(columns={"query": "query_own", "rank": "rank_own"})
             except UnusablePhotoError as error:
@@ -160,10 +160,10 @@ class City:
         for_city: "City | None" = None,
         for_city_labels: "Labels | None" = None,
     ) -> Prediction:
-        """Predicts every road from `labels`: a label file or a frame with its `column`, or values by `road_id`.
+        """Predict every road from `labels`: a label file or a frame with its `column`, or values by `road_id`.
 
-        For numbers, a road's `lower` and `upper` hold the truth with the chance `coverage`.
-        `encoding` is that of a text file, such as `cp1250`. `without` names inputs to leave out.
+        For numbers, the interval from a road's `lower` to its `upper` holds the truth with probability `coverage`.
+        `encoding` names a label file's text encoding, such as `cp1250`. `without` names inputs to leave out.
         With `for_city`, which must have this city's model, it predicts that city's roads instead. There are scores
         and intervals only if `for_city_labels` labels some of those roads.
         """
@@ -176,18 +176,17 @@ class City:
         if encoding and not any(isinstance(one, str | os.PathLike) for one in (labels, for_city_labels)):
             raise GarnerError("encoding applies to a file of labels, and these labels are in memory. Leave it out.")
         given, source = self._read_labels(labels, "the labels", column, encoding)
-        withheld = [name for text in ([without] if isinstance(without, str) else without) for name in _names(text)]
-        other, local = None, None
-        if for_city:
-            other = for_city._city
-            if for_city_labels is not None:
-                local = for_city._read_labels(for_city_labels, "for_city_labels", column, encoding)
-        return predict(self._city, given, source, kind, coverage, without=withheld, other=other, other_labels=local)
+        names = without if isinstance(without, str) else ",".join(map(str, without))
+        withheld = [name.strip() for name in names.split(",") if name.strip()]
+        other, local = for_city._features if for_city else None, None
+        if for_city and for_city_labels is not None:
+            local = for_city._read_labels(for_city_labels, "for_city_labels", column, encoding)
+        return predict(self._features, given, source, kind, coverage, without=withheld, other=other, other_labels=local)
 
     def _read_labels(
         self, labels: Labels, source: str, column: str | None, encoding: str | None
     ) -> tuple[reading.Labels, str]:
-        """The labels on this city's roads, and what messages call them: their path, or else `source`."""
+        """Return the labels on this city's roads, and their name in messages: their path, or else `source`."""
         wanted = column and plain_name(column)
         spellings = (wanted,) if wanted else ("label", *reading.FUNCTION_COLUMNS, *reading.SPEED_COLUMNS)
         if isinstance(labels, pd.DataFrame):
@@ -216,7 +215,7 @@ class City:
         queries: File | pd.DataFrame | None = None,
         settings: Mapping[str, Any] | None = None,
     ) -> pd.DataFrame:
-        """What `garner evaluate` prints: a row for each task, method, split and metric, with its `mean` and `sd`."""
+        """Run `garner evaluate`, and return the `mean` and `sd` of each task, method, split and metric."""
         store, given = self._city.store, {"function": function, "speeds": speeds, "queries": queries}
         chosen = {EVALUATE.key(name): as_file(store, name, one) for name, one in given.items() if one is not None}
         evaluation = Evaluation.of(run_up_to(store, EVALUATE, config.checked({**(settings or {}), **chosen})))
@@ -227,17 +226,13 @@ class City:
         return pd.DataFrame(evaluation.results)
 
 
-def _names(text: object) -> list[str]:
-    return [name.strip() for name in str(text).split(",") if name.strip()]
-
-
 def _store(store: File | None) -> str:
     return files.absolute(os.fspath(store)) if store else default_store()
 
 
 @_checked(name=(str, "text"), store=_FILE)
 def open_city(name: str, store: File | None = None) -> City:
-    """`store` is a folder or an `s3://` URI. It defaults to `$GARNER_STORE`, or else `./garner-store`."""
+    """Open a trained city. `store`, a folder or `s3://` URI, defaults to `$GARNER_STORE` or else `./garner-store`."""
     return City(EmbeddedCity(existing_city(_store(store), name)))
 
 
@@ -250,16 +245,15 @@ def build_city(
     store: File | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> City:
-    """Does what `garner run` does, and only what is not yet done.
+    """Build a city as `garner run` does, skipping the stages that are up to date, and return it.
 
     `roads` is a GeoDataFrame of lines, an OSMnx graph or a path. `images` is a path, or a frame of photos or of their
     vectors; a new city without any is built from its roads alone. `settings` go by their dotted names.
     """
     city, given = CityStore(_store(store), name), ((ROADS, roads), (IMAGES, images))
     choices = config.checked(dict(settings or {}))
-    choices |= config.checked(
-        {stage.key("source"): as_file(city, stage.name, one) for stage, one in given if one is not None}
-    )
+    sources = {stage.key("source"): as_file(city, stage.name, one) for stage, one in given if one is not None}
+    choices |= config.checked(sources)
     if not any((config.remembered(city) | choices).get(stage.key("source")) for stage in (IMAGES, FETCH)):
         choices.setdefault(IMAGES.key("enabled"), False)
     run_up_to(city, GOAL, choices)

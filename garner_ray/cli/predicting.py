@@ -21,9 +21,9 @@ def _score_line(prediction: "Prediction") -> str:
     if not (scores := prediction.scores):
         return f"There is no score on held-out districts: {prediction.no_score_because}."
     found = ", ".join(f"{words} {_number(scores[name])}" for name, words in METRIC_NAMES.items() if name in scores)
-    rival, metric = ("commonest class", "micro_f1") if prediction.kind == "classes" else ("mean", "mae")
+    guess, metric = ("commonest class", "micro_f1") if prediction.kind == "classes" else ("mean", "mae")
     baseline = f"{METRIC_NAMES[metric]} {_number(scores[f'baseline_{metric}'])}"
-    return f"On held-out districts: {found}. The {rival} alone has {baseline}."
+    return f"On held-out districts: {found}. The {guess} alone has {baseline}."
 
 
 def _report(prediction: "Prediction") -> Iterator[str]:
@@ -49,11 +49,12 @@ def predict(arguments: Namespace) -> Summary:
 
     out = checked_out(arguments, TABLE_ENDINGS)
     city = embedded_city(arguments)
-    options = {name: getattr(arguments, name) for name in ("column", "kind", "coverage", "encoding", "without")}
     other = open_city(arguments.for_city, city.store.store) if arguments.for_city else None
     prediction = City(city).predict(
-        arguments.labels, for_city=other, for_city_labels=arguments.for_city_labels, **options
-    )
+        arguments.labels, column=arguments.column, kind=arguments.kind, coverage=arguments.coverage,
+        encoding=arguments.encoding, without=arguments.without, for_city=other,
+        for_city_labels=arguments.for_city_labels,
+    )  # fmt: skip
     rows, labelled = write_frame(prediction.roads, out, "predictions"), int(prediction.roads["label"].count())
     data: dict[str, object] = {"kind": prediction.kind, "labelled": labelled, "rows": rows, "out": out}
     data |= {"scores": prediction.scores, "no_score_because": prediction.no_score_because}

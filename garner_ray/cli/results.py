@@ -48,9 +48,8 @@ def plot_sweeps(summary: dict[str, Any], out: str) -> None:
     if not panels:
         raise GarnerError("There is nothing to plot: every task was skipped. Give --function, --speeds or --queries.")
     figure = Figure(figsize=(4 * len(panels), 3), layout="constrained")
-    for axes, ((task, study), results) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
-    ):
+    for number, ((task, study), results) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(1, len(panels), number)
         for split in dict.fromkeys(result["split"] for result in results):
             x, y, sd = zip(*((r["swept"], r["mean"], r["sd"]) for r in results if r["split"] == split), strict=True)
             axes.errorbar(x, y, sd, marker="o", capsize=3, label=f"{split} splits")
@@ -62,21 +61,19 @@ def plot_sweeps(summary: dict[str, Any], out: str) -> None:
 
 
 def _finished_city(arguments: Namespace, stage: AnyStage = GOAL) -> tuple[CityStore, str | None]:
-    """The city, and why the stage's result is out of date, if it is."""
+    """Return the city, and the reason why the stage's result is out of date, or None if it is current."""
     stage.required(city := stored_city(arguments))
     return city, warn_if_outdated(stage, setup_of(city, arguments))
 
 
 def checked_out(arguments: Namespace, endings: Sequence[str] = (), option: str = "out") -> str:
-    """The file that `--out` names, if it may be written and has one of any `endings`."""
-    out, given = files.absolute(getattr(arguments, option)), vars(arguments)
+    """Return the file that `--out` names, after checking that it may be written and has one of any `endings`."""
+    out, given = files.absolute(vars(arguments)[option]), vars(arguments)
     if endings:
         from garner_ray.results.export import ending_of
 
         ending_of(out, endings)
-    read_now = [
-        (f"--{name}".replace("_", "-"), files.absolute(given[name])) for name in _FILE_OPTIONS if given.get(name)
-    ]
+    read_now = [(f"--{key}".replace("_", "-"), files.absolute(given[key])) for key in _FILE_OPTIONS if given.get(key)]
     settings = config.options()
     read_now += [(name, uri) for name, uri in choices_of(arguments).items() if uri and settings[name].is_file]
     refuse_to_overwrite(f"--{option}", out, store_of(arguments), read_now)
@@ -100,7 +97,7 @@ def export(arguments: Namespace) -> Summary:
 
 
 def _printable(value: Any, template: str) -> str:
-    """A street's name must not move the terminal's cursor."""
+    """Format a value without control characters, so that a street's name cannot move the terminal's cursor."""
     return "" if value is None else "".join(c if c.isprintable() else " " for c in template.format(value))
 
 
@@ -112,13 +109,16 @@ def search(arguments: Namespace) -> Summary:
 
     out = arguments.out and checked_out(arguments, TABLE_ENDINGS)
     city = embedded_city(arguments)
-    names = ("road", "route", "queries", "photo", "text", "top", "min_distance_m", "distinct")
-    found = City(city).search(**{name: getattr(arguments, name) for name in names})
+    found = City(city).search(
+        road=arguments.road, route=arguments.route, photo=arguments.photo, text=arguments.text,
+        queries=arguments.queries, top=arguments.top, min_distance_m=arguments.min_distance_m,
+        distinct=arguments.distinct,
+    )  # fmt: skip
     if out:
         write_frame(found, out, "search")
     lon, lat = shapely.get_coordinates(shapely.line_interpolate_point(found.geometry.values, 0.5, normalized=True)).T
-    ours = found.columns[: found.columns.get_loc("u")]  # The user's own columns may have any name.
-    located = found[[*ours, "name", "highway"]].assign(lon=lon, lat=lat)
+    built_in = found.columns[: found.columns.get_loc("u")]  # The user's own columns may have any name.
+    located = found[[*built_in, "name", "highway"]].assign(lon=lon, lat=lat)
     shown = {name: template for name, template in _SHOWN.items() if name in located}
     results = json.loads(located[list(shown)].to_json(orient="records"))
     rows = [[_printable(result[name], template) for name, template in shown.items()] for result in results]

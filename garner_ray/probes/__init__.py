@@ -1,4 +1,4 @@
-"""Linear probes: how well a matrix of road vectors predicts labels."""
+"""Models that predict labels from road embeddings, and the scores of their predictions."""
 
 import math
 
@@ -9,5 +9,5 @@ METRIC_NAMES = {
 
 
 def decimals(value: float) -> int:
-    """How many decimals to print a score with: two, or as many as show two significant digits of a small one."""
+    """Return how many decimals to print a score with: two, or enough for two significant digits of a small one."""
     return max(2, 1 - math.floor(math.log10(abs(value)))) if value and math.isfinite(value) else 2

@@ -1,4 +1,4 @@
-"""A blend of a ridge on the embedding, boosted trees on the inputs, and the labels of nearby roads."""
+"""A stacked ensemble of ridge regressions, boosted trees on the inputs, and the labels of nearby roads."""
 
 import os
 from collections import Counter
@@ -9,8 +9,8 @@ import numpy as np
 from scipy.optimize import nnls
 
 from garner_ray.arrays import Array
-from garner_ray.probes.evidence import Evidence, neighbours
-from garner_ray.probes.ridge import deal_folds, fit_probe
+from garner_ray.probes.features import RoadFeatures, neighbours
+from garner_ray.probes.ridge import fit_probe, group_folds
 from garner_ray.probes.trees import boost, fit_trees, predict_with
 
 MEAN, NEARBY, PLAIN_TREES = "the mean", "nearby labels", "trees on attributes and position"
@@ -18,110 +18,109 @@ EMBEDDING, INPUTS, TREES = "ridge on the embedding", "ridge on the inputs", "tre
 TRANSFERRED = "the other city's labels"
 CORRECTED = ", corrected by its errors nearby "
 FOLDS = 5
-# Rarer classes than these take the ridge's score in place of trees of their own.
+# Only this many of the commonest classes get trees. The rest use the ridge's score.
 CLASSES_WITH_TREES = 8
 # The prior that the ridge and the trees weigh equally is as strong as this many labels.
 _PRIOR_LABELS = 10
+ByMember = dict[str, float]
 
 
 @dataclass(frozen=True)
-class Guesses:
+class Predictions:
     members: dict[str, Array]
-    """Each is `[roads, outputs]`."""
-    hints: Array
-    """`[roads, hints]`: what may foretell a large error."""
+    """Each ensemble member's prediction, as `[roads, outputs]`."""
+    error_features: Array
+    """`[roads, features]` from which the size of each road's error is predicted."""
     gains: Counter[str] = field(default_factory=Counter)
-    """How much the trees gained from each kind of column."""
+    """The trees' total split gain from each kind of column."""
 
 
-def _scaled(known: Array, asked: Array) -> tuple[Array, Array]:
-    """Inputs fit for a ridge: asinh compresses long tails, and the mean fills unknown values."""
-    is_known = ~np.isnan(known)
-    unit = (np.nansum(np.abs(known), axis=0) / (np.nan_to_num(known) != 0).sum(axis=0).clip(1)).clip(1e-9)
-    mean = np.nansum(np.arcsinh(known / unit), axis=0) / is_known.sum(axis=0).clip(1)
-    known, asked = (np.nan_to_num(np.arcsinh(part / unit) - mean).astype(np.float32) for part in (known, asked))
-    return known, asked.clip(known.min(axis=0), known.max(axis=0))
+def _scaled(train: Array, query: Array) -> tuple[Array, Array]:
+    """Scale both sets of inputs for a ridge: asinh compresses long tails, and the mean fills missing values."""
+    is_known = ~np.isnan(train)
+    unit = (np.nansum(np.abs(train), axis=0) / (np.nan_to_num(train) != 0).sum(axis=0).clip(1)).clip(1e-9)
+    mean = np.nansum(np.arcsinh(train / unit), axis=0) / is_known.sum(axis=0).clip(1)
+    train, query = (np.nan_to_num(np.arcsinh(part / unit) - mean).astype(np.float32) for part in (train, query))
+    return train, query.clip(train.min(axis=0), train.max(axis=0))
 
 
-def _for_ridges(known: Evidence, asked: Evidence) -> dict[str, tuple[Array, Array]]:
+def _for_ridges(train: RoadFeatures, query: RoadFeatures) -> dict[str, tuple[Array, Array]]:
     both = {
-        TRANSFERRED: (known.transferred, asked.transferred),
-        INPUTS: _scaled(known.columns, asked.columns),
-        EMBEDDING: (known.vectors, asked.vectors),
+        TRANSFERRED: (train.transferred, query.transferred),
+        INPUTS: _scaled(train.columns, query.columns),
+        EMBEDDING: (train.vectors, query.vectors),
     }
     return {name: pair for name, pair in both.items() if pair[0].shape[1]}
 
 
-def _nearby_labels(asked: Evidence, known: Evidence, targets: Array) -> tuple[Array, Array]:
-    """`[roads, outputs, kinds]` of means, and `[roads, kinds]` of distances. Both are NaN where there is no label."""
-    found = neighbours(asked, known)
+def _nearby_labels(query: RoadFeatures, train: RoadFeatures, targets: Array) -> tuple[Array, Array]:
+    """Return each neighbourhood's mean label `[roads, outputs, kinds]` and distance `[roads, kinds]`, or NaN."""
+    found = neighbours(query, train)
     distances = np.column_stack([np.where(np.isinf(metres), np.nan, metres) for _, metres in found])
     return np.stack([weights @ targets for weights, _ in found], axis=2) + 0 * distances[:, None], distances
 
 
-def _nearby_labels_within(known: Evidence, targets: Array, groups: Array) -> tuple[Array, Array]:
-    """`_nearby_labels` of the labelled roads themselves, each without the labels of its own group."""
-    folds = deal_folds(groups, FOLDS, np.random.default_rng(0))
+def _nearby_labels_within(train: RoadFeatures, targets: Array, groups: Array) -> tuple[Array, Array]:
+    """Return `_nearby_labels` for the training roads themselves, each without the labels of its own fold."""
+    folds = group_folds(groups, FOLDS, np.random.default_rng(0))
     order = np.argsort(np.argsort(folds, kind="stable"))
-    parts = [
-        _nearby_labels(known.take(folds == fold), known.take(folds != fold), targets[folds != fold])
-        for fold in np.unique(folds)
-    ]
+    tests = (folds == fold for fold in np.unique(folds))
+    parts = [_nearby_labels(train.take(test), train.take(~test), targets[~test]) for test in tests]
     means, distances = (np.concatenate(part)[order] for part in zip(*parts, strict=True))
     return means, distances
 
 
-def guess(
-    asked: Evidence, known: Evidence, targets: Array, groups: Array, *, use_nearby: bool, penalties: dict[str, float]
-) -> Guesses:
-    """Every member's prediction, from the `known` roads alone."""
-    members = {MEAN: np.tile(targets.mean(axis=0), (len(asked), 1))}
+def predict_members(
+    query: RoadFeatures, train: RoadFeatures, targets: Array, groups: Array, *, use_nearby: bool, penalties: ByMember
+) -> Predictions:
+    """Fit every ensemble member on the `train` roads, and return their predictions for the `query` roads."""
+    members = {MEAN: np.tile(targets.mean(axis=0), (len(query), 1))}
     residuals, ridge = {MEAN: targets - targets.mean(axis=0)}, members[MEAN]
-    for name, (theirs, ours) in _for_ridges(known, asked).items():
-        probe = fit_probe(theirs, targets, groups, penalties[name])
-        residuals[name], members[name] = targets - probe(theirs), (ridge := probe(ours))
+    for name, (train_x, query_x) in _for_ridges(train, query).items():
+        probe = fit_probe(train_x, targets, groups, penalties[name])
+        residuals[name], members[name] = targets - probe(train_x), (ridge := probe(query_x))
 
-    kinds, hints = [name.partition(".")[0] for name in known.names], []
-    seen = [(np.empty((len(part), targets.shape[1], 0)), np.empty((len(part), 0))) for part in (known, asked)]
+    kinds, error_features = [name.partition(".")[0] for name in train.names], []
+    seen = [(np.empty((len(part), targets.shape[1], 0)), np.empty((len(part), 0))) for part in (train, query)]
     if use_nearby:
-        found = neighbours(asked, known)
+        found = neighbours(query, train)
         for name in list(residuals)[1:]:
             for number, (weights, _) in enumerate(found):
                 members[f"{name}{CORRECTED}{number}"] = members[name] + weights @ residuals[name]
         (on_way, way_m), (close_by, close_m), (around, _) = found[0], found[-2], found[-1]
         members[NEARBY] = np.where(np.isinf(way_m)[:, None], close_by @ targets, on_way @ targets)
         errors = np.abs([*residuals.values()][-1]).sum(axis=1)
-        hints = [np.log1p(close_m), around @ errors, close_by @ errors]
+        error_features = [np.log1p(close_m), around @ errors, close_by @ errors]
         if len(np.unique(groups)) > 1:
-            seen = [_nearby_labels_within(known, targets, groups), _nearby_labels(asked, known, targets)]
+            seen = [_nearby_labels_within(train, targets, groups), _nearby_labels(query, train, targets)]
             kinds += [NEARBY] * 2 * len(found)
 
     members[TREES], gains = ridge.copy(), Counter[str]()
     for output in np.argsort(-targets.mean(axis=0))[:CLASSES_WITH_TREES] if kinds else ():
-        theirs, ours = (
+        train_x, query_x = (
             np.hstack([part.columns, means[:, output], distances], dtype=np.float32, casting="same_kind")
-            for part, (means, distances) in zip((known, asked), seen, strict=True)
+            for part, (means, distances) in zip((train, query), seen, strict=True)
         )
-        trees = boost(theirs, targets[:, output])
-        members[TREES][:, output] = predict_with(trees, ours)
+        trees = boost(train_x, targets[:, output])
+        members[TREES][:, output] = predict_with(trees, query_x)
         for kind, gain in zip(kinds, trees.feature_importance("gain"), strict=True):
             gains[kind] += gain
-    hints.append(np.std([values for name, values in members.items() if name != MEAN] or [ridge], axis=0).sum(axis=1))
-    return Guesses(members, np.column_stack(hints), gains)
+    disagreement = np.std([values for name, values in members.items() if name != MEAN] or [ridge], axis=0).sum(axis=1)
+    return Predictions(members, np.column_stack([*error_features, disagreement]), gains)
 
 
-def _plain_trees(asked: Evidence, known: Evidence, targets: Array, groups: Array) -> Array:
-    """The rival that an analyst would try first: boosted trees on attributes and position."""
-    theirs, ours = (part.of_kinds("attributes", "position").columns for part in (known, asked))
-    predicted = np.tile(targets.mean(axis=0), (len(asked), 1))
-    if theirs.shape[1]:
+def _plain_trees(query: RoadFeatures, train: RoadFeatures, targets: Array, groups: Array) -> Array:
+    """Predict with the baseline that an analyst would try first: boosted trees on attributes and position."""
+    train_x, query_x = (part.of_kinds("attributes", "position").columns for part in (train, query))
+    predicted = np.tile(targets.mean(axis=0), (len(query), 1))
+    if train_x.shape[1]:
         outputs = np.argsort(-targets.mean(axis=0))[:CLASSES_WITH_TREES]
-        predicted[:, outputs] = fit_trees(theirs, targets[:, outputs], groups)(ours)
+        predicted[:, outputs] = fit_trees(train_x, targets[:, outputs], groups)(query_x)
     return predicted
 
 
-def blend_weights(members: dict[str, Array], targets: Array) -> dict[str, float]:
-    """The members' weights with the least squared error. They are not negative, and add up to 1."""
+def blend_weights(members: dict[str, Array], targets: Array) -> ByMember:
+    """Return the members' weights that minimise the squared error. They are non-negative, and add up to 1."""
     errors = np.column_stack([(values - targets).ravel() for values in members.values()])
     errors /= max(np.sqrt((errors**2).mean(axis=0).min() * targets.shape[1]), 1e-9 * np.abs(errors).max(), 1e-30)
     usual = np.array([name in (EMBEDDING, TREES, TRANSFERRED) for name in members], dtype=float)
@@ -132,12 +131,12 @@ def blend_weights(members: dict[str, Array], targets: Array) -> dict[str, float]
     return dict(zip(members, weights / weights.sum(), strict=True))
 
 
-def blended(members: dict[str, Array], weights: dict[str, float]) -> Array:
+def blended(members: dict[str, Array], weights: ByMember) -> Array:
     return np.asarray(sum(weight * members[name] for name, weight in weights.items()))
 
 
 def cross_blended(members: dict[str, Array], targets: Array, folds: Array) -> Array:
-    """Each fold's blend, weighed on the other folds. Weights fitted to the labels that score them would flatter."""
+    """Blend each fold with weights fitted on the other folds, so that its score is not optimistic."""
     found = np.empty(targets.shape)
     for test in (folds == fold for fold in np.unique(folds)):
         rest = test if test.all() else ~test
@@ -147,32 +146,34 @@ def cross_blended(members: dict[str, Array], targets: Array, folds: Array) -> Ar
 
 
 @dataclass(frozen=True)
-class Trial:
-    """The labelled roads, each predicted without its own group, and the asked ones, predicted from all."""
+class CrossValidation:
+    """Out-of-fold predictions for the labelled roads, and predictions from all the labels for the query roads."""
 
-    known: Evidence
-    unknown: Evidence
-    held_out: Guesses
+    train: RoadFeatures
+    query: RoadFeatures
+    held_out: Predictions
     folds: Array
-    asked: Guesses
+    final: Predictions
 
 
-def cross_validate(asked: Evidence, known: Evidence, targets: Array, groups: Array, *, use_nearby: bool) -> Trial:
-    folds = deal_folds(groups, FOLDS, np.random.default_rng(0))
+def cross_validate(
+    query: RoadFeatures, train: RoadFeatures, targets: Array, groups: Array, *, use_nearby: bool
+) -> CrossValidation:
+    folds = group_folds(groups, FOLDS, np.random.default_rng(0))
 
-    def held_out(fold: int) -> Guesses:
+    def held_out(fold: int) -> Predictions:
         rest = folds != fold
-        arguments = known.take(~rest), known.take(rest), targets[rest], groups[rest]
-        found = guess(*arguments, use_nearby=use_nearby, penalties=penalties)
-        return Guesses(found.members | {PLAIN_TREES: _plain_trees(*arguments)}, found.hints)
+        arguments = train.take(~rest), train.take(rest), targets[rest], groups[rest]
+        found = predict_members(*arguments, use_nearby=use_nearby, penalties=penalties)
+        return Predictions(found.members | {PLAIN_TREES: _plain_trees(*arguments)}, found.error_features)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        # Chosen once for all folds. One number, from so few, learns next to nothing of the held-out labels.
-        ridges = _for_ridges(known, known)
+        # Each ridge penalty is chosen once for all folds. A single number leaks almost nothing of the held-out labels.
+        ridges = _for_ridges(train, train)
         penalties = {name: fit_probe(ridges[name][0], targets, groups).penalty for name in ridges}
-        final = pool.submit(guess, asked, known, targets, groups, use_nearby=use_nearby, penalties=penalties)
+        final = pool.submit(predict_members, query, train, targets, groups, use_nearby=use_nearby, penalties=penalties)
         parts = list(pool.map(held_out, np.unique(folds)))
     order = np.argsort(np.argsort(folds, kind="stable"))
     members = {name: np.concatenate([part.members[name] for part in parts])[order] for name in parts[0].members}
-    hints = np.concatenate([part.hints for part in parts])[order]
-    return Trial(known, asked, Guesses(members, hints), folds, final.result())
+    error_features = np.concatenate([part.error_features for part in parts])[order]
+    return CrossValidation(train, query, Predictions(members, error_features), folds, final.result())

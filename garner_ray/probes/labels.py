@@ -1,10 +1,10 @@
-"""Puts a user's labels on roads: from polygons or lines, or from a table that names roads in any of four ways."""
+"""Assigns a user's labels to roads: from polygons, from lines, or from a table with road ids or positions."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import geopandas as gpd
 import numpy as np
 import osmium
 import pandas as pd
@@ -15,10 +15,11 @@ from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.geo.along import roads_along
 from garner_ray.geo.lines import local_plane, road_lines
-from garner_ray.probes.keys import KEYS, NEEDS, has_ids, keys_of, roads_named
+from garner_ray.probes.road_keys import KEYS, NEEDS, has_ids, join_to_roads, keys_of
 from garner_ray.store import files
 from garner_ray.tables import columns
 from garner_ray.tables.formats import is_osm, sniff
+from garner_ray.tables.layers import in_degrees, read_layer, with_lon_lat
 from garner_ray.tables.osm import reading_osm
 from garner_ray.tables.overpass import as_plain_osm
 from garner_ray.tables.read import cell_text, frame_as_text, is_layer, local_chunks
@@ -40,7 +41,7 @@ SPEED_COLUMNS = (
 
 
 def osm_land_use(path: Path, file_format: str) -> tuple[Array, Array]:
-    """The polygons of the paper's eight classes, and the class of each."""
+    """Return an OSM file's polygons of the paper's eight land-use classes, and the class of each."""
     wanted = osmium.filter.TagFilter(*(("landuse", name) for name in CLASSES))
     factory, shapes, names = osmium.geom.WKBFactory(), [], []
     for area in osmium.FileProcessor(osmium.io.File(path, file_format)).with_areas(wanted).with_filter(wanted):
@@ -51,14 +52,13 @@ def osm_land_use(path: Path, file_format: str) -> tuple[Array, Array]:
 
 
 def label_by_polygons(lines: Array, polygons: Array, values: Array) -> "pd.Series[str]":
-    """By road row. Five points along a road each take the nearest polygon, and three must agree."""
+    """Return labels by road row. Five points along a road each take the nearest polygon, and three must agree."""
     if not len(polygons):
         return pd.Series(dtype=str)
     plane = local_plane(lines)
     # In one orientation, so that both directions of a street are sampled at the same points.
-    lines, polygons = (
-        shapely.transform(shapes, plane, interleaved=False) for shapes in (shapely.normalize(lines), polygons)
-    )
+    lines = shapely.transform(shapely.normalize(lines), plane, interleaved=False)
+    polygons = shapely.transform(polygons, plane, interleaved=False)
     points = shapely.line_interpolate_point(lines[:, None], _SAMPLES, normalized=True).ravel()
     point, polygon = shapely.STRtree(polygons).query_nearest(points, max_distance=_REACH_M)
     # Where polygons overlap, the smallest is the most specific.
@@ -71,10 +71,10 @@ def label_by_polygons(lines: Array, polygons: Array, values: Array) -> "pd.Serie
 @dataclass(frozen=True)
 class Labels:
     values: pd.Series
-    """Text, indexed by road row. A road may have several."""
+    """The labels as text, indexed by road row. A road may have several."""
     column: str
     unmatched: int
-    """Rows of the user's table that name no road of the city."""
+    """The number of rows of the user's table that match no road of the city."""
 
 
 def label_reading(label: str, encoding: str | None = None) -> Reading:
@@ -91,18 +91,18 @@ def _value_column(names: list[str], spellings: Collection[str], label: str) -> s
     )
 
 
-def _attributes(frame: Any) -> dict[str, Any]:
-    """The frame's column names other than its geometry, keyed by their plain spelling."""
+def _attributes(frame: gpd.GeoDataFrame) -> dict[str, Hashable]:
+    """Return the frame's column names other than its geometry, keyed by their plain spelling."""
     return {columns.plain_name(name): name for name in frame if name != frame.geometry.name}
 
 
-def _labelling_shape(frame: Any) -> str | None:
-    """None for a layer of points, and for lines that name their roads."""
+def _labelling_shape(frame: gpd.GeoDataFrame) -> str | None:
+    """Return the geometry type to match roads by, or None for points and for lines that carry road ids."""
     shapes = ["Polygon"] if has_ids(_attributes(frame)) else ["Polygon", "LineString"]
     return next((shape for shape in shapes if frame.geom_type.str.endswith(shape, na=False).any()), None)
 
 
-def _from_shapes(frame: Any, label: str, roads: pa.Table, spellings: Collection[str]) -> Labels | None:
+def _from_shapes(frame: gpd.GeoDataFrame, label: str, roads: pa.Table, spellings: Collection[str]) -> Labels | None:
     if (shape := _labelling_shape(frame)) is None:
         return None
     column = _value_column(list(names := _attributes(frame)), spellings, label)
@@ -115,7 +115,7 @@ def _from_shapes(frame: Any, label: str, roads: pa.Table, spellings: Collection[
 
 
 def _from_table(table: pa.Table, label: str, roads: pa.Table, spellings: Collection[str]) -> Labels:
-    column, pairs = _value_column(table.column_names, spellings, label), roads_named(table, roads, label)
+    column, pairs = _value_column(table.column_names, spellings, label), join_to_roads(table, roads, label)
     if table[column].null_count == len(table):
         raise GarnerError(f"{label}: the column {column} is empty. Export it again with its values.")
     values = table[column].take(pairs["entry"].to_numpy(np.int64)).to_pandas().set_axis(pairs["row"]).dropna()
@@ -123,7 +123,7 @@ def _from_table(table: pa.Table, label: str, roads: pa.Table, spellings: Collect
 
 
 def osm_labels(uri: str, roads: pa.Table) -> Labels | None:
-    """None unless `uri` is an OSM file."""
+    """Return land-use labels from the OSM file at `uri`, or None if it is not an OSM file."""
     if not files.info(uri):
         return None
     with files.local_copy(uri) as path:
@@ -143,9 +143,7 @@ def _not_empty(labels: Labels, label: str) -> Labels:
 
 
 def read_labels(uri: str, roads: pa.Table, spellings: Collection[str], encoding: str | None = None) -> Labels:
-    """The values come from the column with one of these `spellings`, or else from the only one that is no key."""
-    from garner_ray.tables.layers import read_layer
-
+    """Read labels from a file: from the column with one of these `spellings`, or else the only one that is no key."""
     if not files.info(uri):
         raise GarnerError(f"{uri} does not exist. Check the path.")
     with files.local_copy(uri) as path:
@@ -159,9 +157,7 @@ def read_labels(uri: str, roads: pa.Table, spellings: Collection[str], encoding:
 
 
 def describe_labels(uri: str, spellings: Collection[str], encoding: str | None) -> tuple[str, str]:
-    """What would tie the file's rows to roads, and the column of their values."""
-    from garner_ray.tables.layers import read_layer
-
+    """Return, in words, how the file's rows would be joined to roads, and which column holds their values."""
     with files.local_copy(uri) as path:
         if is_osm(sniff(path, uri)):
             return "the polygons beside them", "landuse"
@@ -174,29 +170,24 @@ def describe_labels(uri: str, spellings: Collection[str], encoding: str | None) 
 
 
 def labels_of_frame(frame: pd.DataFrame, roads: pa.Table, spellings: Collection[str]) -> Labels:
-    """Reads a frame in memory as `read_labels` would read it from a file."""
-    from garner_ray.tables.layers import in_degrees
-
-    label, labels = "The frame of labels", None
+    """Read labels from a frame in memory, as `read_labels` would from a file."""
+    label = "The frame of labels"
     frame = frame.reset_index(drop=not any(name and name not in frame for name in frame.index.names))
-    if getattr(frame, "active_geometry_name", None):
-        labels = _from_shapes(frame := in_degrees(frame, label), label, roads, spellings)
-    if labels is None:
-        table = frame_as_text(frame, label_reading(label))
-        labels = _from_table(table, label, roads, spellings)
-    return _not_empty(labels, label)
+    if isinstance(frame, gpd.GeoDataFrame) and frame.active_geometry_name:
+        if labels := _from_shapes(frame := in_degrees(frame, label), label, roads, spellings):
+            return _not_empty(labels, label)
+        frame = with_lon_lat(frame)
+    return _not_empty(_from_table(frame_as_text(frame, label_reading(label)), label, roads, spellings), label)
 
 
 def labels_by_id(given: pd.Series, roads: pa.Table) -> Labels:
-    """From values that are indexed by `road_id`."""
+    """Return the labels in a Series that is indexed by `road_id`."""
     if given.isna().all():
         raise GarnerError("No label has a value: they are all empty or NaN.")
     given = given.dropna()
     rows = pd.Index(roads["road_id"].to_pandas()).get_indexer(given.index)
     if not (rows >= 0).any():
-        raise GarnerError(
-            "No label is indexed by a road_id of this city. Use, say, frame.set_index('road_id')['speed']."
-        )
+        raise GarnerError("No label is indexed by a road_id of this city. Try frame.set_index('road_id')['speed'].")
     values = pd.Series(list(map(cell_text, given.tolist())), rows, dtype="string")[rows >= 0].dropna()
     is_categorical = isinstance(given.dtype, pd.CategoricalDtype)
     column = "class" if is_categorical else columns.plain_name(given.name or "value")
@@ -218,7 +209,7 @@ def _with_a_value(labels: Labels, label: str, no_value: str) -> pd.Series:
 
 
 def as_classes(labels: Labels, label: str = "the labels") -> pd.Series:
-    """Each road's commonest class. Spellings that differ only in case, width or a full stop are one class."""
+    """Return each road's commonest class. Spellings that differ only in case, width or a full stop are one class."""
     # `none` may be a class, as it is of OSM's sidewalks.
     given = _with_a_value(labels, label, r"#?n/a|nan|null")
     votes = given.rename("value").rename_axis("row").reset_index()
@@ -229,17 +220,15 @@ def as_classes(labels: Labels, label: str = "the labels") -> pd.Series:
 
 
 def as_numbers(labels: Labels, label: str, *, above: float = -np.inf) -> pd.Series:
-    """Each road's mean value. Values that are not greater than `above` count as unknown."""
-    text = _with_a_value(labels, label, columns.NO_VALUE)
+    """Return each road's mean value. Values that are not greater than `above` count as missing."""
+    text, where = _with_a_value(labels, label, columns.NO_VALUE), f"{label}, column {labels.column}"
     try:
-        numbers = columns.quantities(
-            pa.chunked_array([pa.array(text, pa.string())]), f"{label}, column {labels.column}"
-        )
+        numbers = columns.quantities(pa.chunked_array([pa.array(text, pa.string())]), where)
     except GarnerError as error:
         raise NotANumberError(str(error)) from None
     if np.abs(numbers).max() > _LARGEST:
         raise GarnerError(
-            f"{label}, column {labels.column}: {text.iloc[int(np.abs(numbers).argmax())]} is beyond ±{_LARGEST:g}. "
+            f"{where}: {text.iloc[int(np.abs(numbers).argmax())]} is beyond ±{_LARGEST:g}. "
             "If it stands for no data, leave the cell empty. Otherwise use a larger unit."
         )
     if numbers.max() <= above:

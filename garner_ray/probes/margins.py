@@ -1,4 +1,4 @@
-"""How much worse than its held-out score a prediction may do on the roads that have no label."""
+"""Safety margins: how much worse than its held-out score a prediction may do on the unlabelled roads."""
 
 from collections.abc import Callable
 
@@ -6,17 +6,17 @@ import numpy as np
 from scipy import stats
 
 from garner_ray.arrays import Array
-from garner_ray.probes.ridge import deal_folds
+from garner_ray.probes.ridge import group_folds
 from garner_ray.probes.scoring import Scores
 
 ERRORS = ("mae", "rmse", "mape")
-"""The metrics of which less is better."""
+"""The metrics for which lower is better."""
 _CONFIDENCE = 0.95
 _JACKKNIFE_BLOCKS = 20
 
 
 def margin_of_mean(values: Array, groups: Array) -> float:
-    """The distance from the mean to its one-sided confidence bound, by a standard error clustered on `groups`."""
+    """Return the distance from the mean to its one-sided confidence bound, with errors clustered by `groups`."""
     sums = np.bincount(np.unique(groups, return_inverse=True)[1], values - values.mean())
     if (count := len(sums)) < 2:
         return np.inf
@@ -24,13 +24,13 @@ def margin_of_mean(values: Array, groups: Array) -> float:
 
 
 def margins(measure: Callable[[Array], Scores], groups: Array, weights: Array, growth: float) -> Scores:
-    """What to add to each held-out score, which `measure` gives for any rows. It is negative where more is better.
+    """Return the margin to add to each score that `measure` computes from rows. It is negative if higher is better.
 
     1. The unlabelled roads may be harder. Take the worst of the plain score, the score under the importance
        `weights`, and an error times the `growth` that the model of errors expects there.
     2. The labelled `groups` are only a sample. Add a one-sided confidence margin, from a jackknife over them.
     """
-    rows, blocks = np.arange(len(groups)), deal_folds(groups, _JACKKNIFE_BLOCKS, np.random.default_rng(0))
+    rows, blocks = np.arange(len(groups)), group_folds(groups, _JACKKNIFE_BLOCKS, np.random.default_rng(0))
     resampled = np.searchsorted(np.cumsum(weights), (rows + 0.5) * weights.mean())
     plain, weighted, found = measure(rows), measure(resampled), {}
     left_out = [measure(rows[blocks != block]) for block in np.unique(blocks) if (blocks != block).any()]

@@ -1,13 +1,14 @@
 """The linear model that is fitted on frozen embeddings: ridge regression on standardised values."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import reduce
+from operator import add
 
 import numpy as np
 
 from garner_ray.arrays import Array
 
-# For each training row, so that they mean the same in any city.
+# The candidate penalties are multiplied by the number of training rows, so they mean the same in any city.
 PENALTIES = np.logspace(-4, 2, 13)
 _INNER_FOLDS = 4
 
@@ -19,12 +20,11 @@ class Probe:
     penalty: float
 
     def __call__(self, features: Array) -> Array:
-        predicted: Array = features @ self.weights.astype(np.float32) + self.intercept
-        return predicted
+        return np.asarray(features @ self.weights.astype(np.float32) + self.intercept)
 
 
-def deal_folds(groups: Array, count: int, rng: np.random.Generator) -> Array:
-    """A fold for each row, with whole groups kept together and folds of similar size."""
+def group_folds(groups: Array, count: int, rng: np.random.Generator) -> Array:
+    """Return a fold number for each row, with whole groups kept together and folds of similar size."""
     _, inverse, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     order = rng.permutation(len(sizes))
     folds = np.empty(len(sizes), dtype=np.int64)
@@ -34,7 +34,7 @@ def deal_folds(groups: Array, count: int, rng: np.random.Generator) -> Array:
 
 @dataclass(frozen=True)
 class _Moments:
-    """Sums over some rows, from which a ridge fit and its squared error both follow."""
+    """The sufficient statistics of some rows, from which a ridge fit and its squared error both follow."""
 
     count: int
     x: Array
@@ -46,36 +46,32 @@ class _Moments:
     def of(cls, x: Array, y: Array) -> "_Moments":
         return cls(len(x), x.sum(axis=0), y.sum(axis=0), x.T @ x, x.T @ y)
 
-    @classmethod
-    def total(cls, parts: list["_Moments"]) -> "_Moments":
-        sums: list[Any] = [sum(getattr(part, name) for part in parts) for name in ("count", "x", "y", "xx", "xy")]
-        return cls(*sums)
+    def __add__(self, other: "_Moments") -> "_Moments":
+        count = self.count + other.count
+        return _Moments(count, self.x + other.x, self.y + other.y, self.xx + other.xx, self.xy + other.xy)
 
-    def about(self, x_mean: Array, y_mean: Array) -> tuple[Array, Array]:
+    def centred(self, x_mean: Array, y_mean: Array) -> tuple[Array, Array]:
         x_off = self.x - self.count * x_mean
-        return (
-            self.xx - np.outer(self.x, x_mean) - np.outer(x_mean, x_off),
-            self.xy - np.outer(x_off, y_mean) - np.outer(x_mean, self.y),
-        )
+        gram = self.xx - np.outer(self.x, x_mean) - np.outer(x_mean, x_off)
+        return gram, self.xy - np.outer(x_off, y_mean) - np.outer(x_mean, self.y)
 
 
 def _held_out_errors(train: _Moments, test: _Moments) -> Array:
-    """For each penalty, less a term that is the same for all."""
+    """Return the squared error on `test` for each of the `PENALTIES`, up to a constant that they all share."""
     means = train.x / train.count, train.y / train.count
-    (gram, cross), (test_gram, test_cross) = train.about(*means), test.about(*means)
+    (gram, cross), (test_gram, test_cross) = train.centred(*means), test.centred(*means)
     spectrum, basis = np.linalg.eigh(gram)
     cross, shrink = basis.T @ cross, 1 / (spectrum + train.count * PENALTIES[:, None])
     quadratic = (basis.T @ test_gram @ basis) * (cross @ cross.T)
-    errors: Array = ((shrink @ quadratic) * shrink).sum(1) - 2 * shrink @ (cross * (basis.T @ test_cross)).sum(1)
-    return errors
+    return np.asarray(((shrink @ quadratic) * shrink).sum(1) - 2 * shrink @ (cross * (basis.T @ test_cross)).sum(1))
 
 
 def fit_probe(features: Array, targets: Array, groups: Array, penalty: float | None = None) -> Probe:
-    """`targets` is `[rows, outputs]`. Unless given, the penalty is chosen among these rows, by whole `groups`."""
+    """Fit a ridge to `targets` of `[rows, outputs]`. Unless given, the penalty is cross-validated by `groups`."""
     centre, spread = features.mean(axis=0, dtype=np.float64), features.std(axis=0, dtype=np.float64)
-    # A value that hardly varies here may vary elsewhere, and must not be blown up there.
+    # A feature that hardly varies in training may vary elsewhere, and standardising must not blow it up there.
     spread = np.maximum(spread, max(1e-2 * spread.mean(), 1e-12))
-    folds = deal_folds(groups, _INNER_FOLDS, np.random.default_rng(0))
+    folds = group_folds(groups, _INNER_FOLDS, np.random.default_rng(0))
     # The weights lie in the span of the rows, which with few labels is a far smaller space to search.
     span = np.linalg.qr(((features - centre) / spread).T)[0] if len(features) < len(centre) else None
     parts = []
@@ -83,9 +79,9 @@ def fit_probe(features: Array, targets: Array, groups: Array, penalty: float | N
         scaled = (features[folds == fold] - centre) / spread
         parts.append(_Moments.of(scaled if span is None else scaled @ span, targets[folds == fold].astype(np.float64)))
     if penalty is None and len(parts) > 1:
-        others = (_Moments.total(parts[:n] + parts[n + 1 :]) for n in range(len(parts)))
+        others = (reduce(add, parts[:n] + parts[n + 1 :]) for n in range(len(parts)))
         penalty = PENALTIES[np.sum([_held_out_errors(*pair) for pair in zip(others, parts, strict=True)], 0).argmin()]
-    whole, penalty = _Moments.total(parts), penalty or 1.0
+    whole, penalty = reduce(add, parts), penalty or 1.0
     weights = np.linalg.solve(whole.xx + whole.count * penalty * np.eye(len(whole.xx)), whole.xy)
     weights = (weights if span is None else span @ weights) / spread[:, None]
     return Probe(weights, whole.y / whole.count - centre @ weights, float(penalty))

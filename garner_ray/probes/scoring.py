@@ -11,20 +11,20 @@ from scipy.stats import rankdata
 
 from garner_ray.arrays import Array, unit_rows
 from garner_ray.geo.cells import cell_numbers, parents
-from garner_ray.probes.ridge import deal_folds, fit_probe
+from garner_ray.probes.ridge import fit_probe, group_folds
 
 Scores = dict[str, float]
 Fit = Callable[[Array, Array, Array], Callable[[Array], Array]]
-"""From features, targets and groups to a model."""
+"""A function that takes features, targets and groups, and returns a fitted predictor."""
 
 Split = Literal["random", "spatial"]
 DISTRICT_RESOLUTION = 8
 SPATIAL_FOLDS = 5
-_QUERIES_AT_ONCE = 256
+_QUERY_BATCH = 256
 
 
 def classification(truth: Array, scores: Array) -> Scores:
-    """In percent. `scores` has a column for each class. Classes that are absent from `truth` have no AUROC."""
+    """Return F1 and AUROC in percent, from a column of `scores` for each class. AUROC skips classes not in `truth`."""
     predicted = scores.argmax(axis=1)
     f1, auroc = [], []
     for label in np.union1d(truth, predicted):
@@ -39,15 +39,12 @@ def classification(truth: Array, scores: Array) -> Scores:
 
 def regression(truth: Array, predicted: Array) -> Scores:
     error = np.abs(predicted - truth)
-    return {
-        "mae": float(error.mean()),
-        "rmse": float(np.sqrt((error**2).mean())),
-        "mape": float((error / np.abs(truth).clip(1e-12)).mean()),
-    }
+    relative = error / np.abs(truth).clip(1e-12)
+    return {"mae": float(error.mean()), "rmse": float(np.sqrt((error**2).mean())), "mape": float(relative.mean())}
 
 
 def first_right_ranks(similarity: Array, is_right: Array) -> Array:
-    """For each query, the place of its best right road, from 1. Tied roads count as if shuffled, on average."""
+    """Return each query's rank, from 1, of its best correct road. Ties get their expected rank when shuffled."""
     best = np.where(is_right, similarity, -np.inf).max(axis=1, keepdims=True)
     tied = similarity == best
     ranks: Array = (similarity > best).sum(axis=1) + (tied.sum(axis=1) + 1) / ((tied & is_right).sum(axis=1) + 1)
@@ -59,15 +56,15 @@ def retrieval(ranks: Array) -> Scores:
 
 
 def spatial_folds(districts: Array, repeat: int) -> Iterator[Array]:
-    """Test masks that cover every row once. Both directions of a street share a district, and so a fold."""
-    folds = deal_folds(districts, SPATIAL_FOLDS, np.random.default_rng(repeat))
+    """Yield test masks that cover every row once. Both directions of a street share a district, and so a fold."""
+    folds = group_folds(districts, SPATIAL_FOLDS, np.random.default_rng(repeat))
     return (folds == fold for fold in np.unique(folds))
 
 
 def held_out_predictions(
     features: Array, targets: Array, groups: Array, repeat: int = 0, fit: Fit = fit_probe
 ) -> Array:
-    """Each row is predicted by a probe that saw nothing of its group."""
+    """Return out-of-fold predictions: each row's comes from a model that saw nothing of its group."""
     predicted = np.empty(targets.shape)
     for test in spatial_folds(groups, repeat):
         predicted[test] = fit(features[~test], targets[~test], groups[~test])(features[test])
@@ -76,7 +73,7 @@ def held_out_predictions(
 
 @dataclass(frozen=True)
 class LabelTask:
-    """Road function if there are `classes`, and traffic speed if not."""
+    """Labels to predict for some roads: classes such as road function if `classes` is set, or else numbers."""
 
     rows: Array
     labels: Array
@@ -117,7 +114,7 @@ class RetrievalTask:
     training: Photos
     queries: Photos
 
-    def _ranks(self, gallery: Array, fitted_on: Array, asked: Array, among: Array) -> Array:
+    def _ranks(self, gallery: Array, fitted_on: Array, is_query: Array, among: Array) -> Array:
         roads = self.training.roads[np.flatnonzero(fitted_on)]
         targets = roads @ gallery / roads.sum(axis=1)[:, None]
         # One group for each photo: a map that is tuned on whole districts shrinks until it tells none apart.
@@ -126,7 +123,7 @@ class RetrievalTask:
         # Equal vectors must get equal scores, which a matrix product does not promise.
         distinct, inverse = np.unique(gallery[among], axis=0, return_inverse=True)
         distinct, ranks = unit_rows(distinct - centre), []
-        for queries in np.array_split(np.flatnonzero(asked), -(-asked.sum() // _QUERIES_AT_ONCE)):
+        for queries in np.array_split(np.flatnonzero(is_query), -(-is_query.sum() // _QUERY_BATCH)):
             similarity = ((probe(self.queries.vectors[queries]) - centre) @ distinct.T)[:, inverse]
             ranks.append(first_right_ranks(similarity, self.queries.roads[queries].toarray()[:, among] > 0))
         return np.concatenate(ranks)

@@ -1,4 +1,4 @@
-"""Fills in the report's page. Users' text reaches it only escaped, or as JSON that the script sets as text."""
+"""Renders the report's page. Users' text reaches it only escaped, or as JSON that the script sets as text."""
 
 import base64
 import hashlib
@@ -29,10 +29,10 @@ from garner_ray.version import __version__
 CLUSTERS = 8
 _COLOUR_LEVELS = 6
 _VECTOR_BYTES = 8 << 20
-_FEWEST_COMPONENTS = 16
-_FITTED_ON = 20_000
-_ROWS_AT_ONCE = 2048
-# Rounding to this moves a cosine by about 0.001. Most components then take few values, and so compress well.
+_MIN_COMPONENTS = 16
+_SAMPLE_ROWS = 20_000
+_BATCH_ROWS = 2048
+# Quantising by this step moves a cosine by about 0.001. Most components then take few values, and compress well.
 _FINEST_STEP = 0.004
 _TOLERANCE_M = 1
 
@@ -40,56 +40,51 @@ _CURVE_POINTS = 300
 _OSM_CREDIT = "Roads © OpenStreetMap contributors, under the Open Database Licence (openstreetmap.org/copyright)."
 
 
-def _packed(values: Array, dtype: str) -> str:
+def _base64(values: Array, dtype: str) -> str:
     return base64.b64encode(np.ascontiguousarray(values, dtype=dtype).tobytes()).decode()
 
 
 def _components(vectors: Array, rows: Array) -> tuple[Array, float]:
-    """As many principal components of the unit vectors as the page has room for, and their share of the variance.
+    """Return as many principal components of the unit vectors as fit in the page, and their share of the variance.
 
     Among unit vectors the nearest has the highest cosine, and the components keep distances.
     """
 
     def runs(some: Array) -> Iterator[Array]:
-        return (unit_rows(vectors[run]) for run in np.array_split(some, -(-len(some) // _ROWS_AT_ONCE)))
+        return (unit_rows(vectors[run]) for run in np.array_split(some, -(-len(some) // _BATCH_ROWS)))
 
     mean = sum(run.sum(axis=0) for run in runs(rows)) / np.float32(len(rows))
-    sample = ((run - mean).astype(np.float64) for run in runs(rows[:: -(-len(rows) // _FITTED_ON)]))
+    sample = ((run - mean).astype(np.float64) for run in runs(rows[:: -(-len(rows) // _SAMPLE_ROWS)]))
     variances, directions = np.linalg.eigh(np.asarray(sum(run.T @ run for run in sample)))
-    count = max(_FEWEST_COMPONENTS, _VECTOR_BYTES // len(rows))
+    count = max(_MIN_COMPONENTS, _VECTOR_BYTES // len(rows))
     share = variances[::-1][:count].sum() / variances.sum() if variances.sum() > 0 else 1
     kept = directions[:, ::-1][:, :count].astype(np.float32)
     return np.concatenate([((run - mean) @ kept).astype(np.float16) for run in runs(rows)]), float(share)
 
 
-def _rounded(components: Array) -> tuple[str, list[float]]:
-    """Bytes, a component after another, deflated; and the size of each component's step."""
+def _quantised(components: Array) -> tuple[str, list[float]]:
+    """Quantise to int8, one component after another. Return that deflated in base64, and each component's step."""
     steps = [round(max(float(np.abs(values).max()) / 126, _FINEST_STEP), 5) for values in components.T]
-    whole = b"".join(
-        np.round(one.astype("f4") / step).astype("i1").tobytes() for one, step in zip(components.T, steps, strict=True)
-    )
+    whole = np.round(components.astype("f4") / np.array(steps, "f4")).astype("i1").T.tobytes()
     # These bytes have no repeats to find, and looking for some would lengthen their codes.
     packer = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
     return base64.b64encode(packer.compress(whole) + packer.flush()).decode(), steps
 
 
 def _clusters(components: Array) -> Array:
-    """Numbered from the largest down."""
+    """Return each street's k-means cluster. Clusters are numbered from the largest down."""
     points = components[:, :32].astype(np.float32)
-    sample = points[:: -(-len(points) // _FITTED_ON)]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # An empty cluster does no harm.
+    sample = points[:: -(-len(points) // _SAMPLE_ROWS)]
+    with warnings.catch_warnings(action="ignore"):  # An empty cluster does no harm.
         centres, _ = kmeans2(sample, min(CLUSTERS, len(np.unique(sample, axis=0))), 20, minit="++", seed=0)
     clusters = vq(points, centres)[0]
-    by_size: Array = np.argsort(np.argsort(-np.bincount(clusters), kind="stable"))[clusters]
-    return by_size
+    return np.asarray(np.argsort(np.argsort(-np.bincount(clusters), kind="stable"))[clusters])
 
 
 def _colours(components: Array) -> Array:
-    """The ranks of the first three components, as the digits of one number."""
+    """Return each street's colour code, whose three digits are the binned ranks of its first three components."""
     ranks = np.column_stack([np.searchsorted(np.sort(values), values) for values in components[:, :3].T])
-    colours: Array = (ranks * _COLOUR_LEVELS // len(components)) @ _COLOUR_LEVELS ** np.arange(3)
-    return colours
+    return np.asarray((ranks * _COLOUR_LEVELS // len(components)) @ _COLOUR_LEVELS ** np.arange(3))
 
 
 def map_data(city: EmbeddedCity) -> dict[str, Any]:
@@ -97,7 +92,7 @@ def map_data(city: EmbeddedCity) -> dict[str, Any]:
     flat = shapely.transform(city.lines[rows], local_plane(city.lines), interleaved=False)
     points, owners = shapely.get_coordinates(shapely.simplify(flat, _TOLERANCE_M), return_index=True)
     components, variance_share = _components(city.vectors, rows)
-    deflated, steps = _rounded(components)
+    deflated, steps = _quantised(components)
     photos = np.zeros(len(city.lines))
     if city.has_photos:
         photographed, counts = city.pooled("photos")
@@ -107,12 +102,12 @@ def map_data(city: EmbeddedCity) -> dict[str, Any]:
         "ids": roads["road_id"].to_pylist(),
         "names": roads["name"].fill_null("").to_pylist(),
         "classes": roads["highway"].fill_null("").to_pylist(),
-        "points": _packed(points, "<f4"),
-        "starts": _packed(np.searchsorted(owners, np.arange(len(rows) + 1)), "<u4"),
-        "colours": _packed(_colours(components), "u1"),
+        "points": _base64(points, "<f4"),
+        "starts": _base64(np.searchsorted(owners, np.arange(len(rows) + 1)), "<u4"),
+        "colours": _base64(_colours(components), "u1"),
         "colourLevels": _COLOUR_LEVELS,
-        "clusters": _packed(_clusters(components), "u1"),
-        "photos": _packed(photos[rows], "<u4"),
+        "clusters": _base64(_clusters(components), "u1"),
+        "photos": _base64(photos[rows], "<u4"),
         "components": deflated,
         "steps": steps,
         "varianceShare": variance_share,
@@ -120,7 +115,7 @@ def map_data(city: EmbeddedCity) -> dict[str, Any]:
 
 
 def _loss_curve(city: EmbeddedCity) -> dict[str, Any] | None:
-    """Points in a box of 100 by 100. Where there are many steps, each point is the mean of a run of them."""
+    """Return the loss curve as SVG points in a 100 by 100 box, averaged over runs of steps, or None without one."""
     losses = np.concatenate([[], *(city.store.read_table(f)["loss"] for f in city.trained.losses)])
     if len(losses) < 2:
         return None
@@ -131,7 +126,7 @@ def _loss_curve(city: EmbeddedCity) -> dict[str, Any] | None:
 
 
 def _evaluation(city: EmbeddedCity) -> dict[str, Any] | None:
-    """For each task its rows, or why it was skipped. None unless these very embeddings were evaluated."""
+    """Return each task's score rows or why it was skipped, or None unless these very embeddings were evaluated."""
     if (evaluation := EVALUATE.of_embeddings(city.store, city.trained.content_id)) is None:
         return None
     return {TITLES[task]: facts.get("skipped") or evaluation.rows(task) for task, facts in evaluation.tasks.items()}
@@ -154,17 +149,14 @@ def _credits(city: EmbeddedCity) -> list[str]:
 
 def write_report(city: EmbeddedCity, out: str, more_credits: Sequence[str] = ()) -> None:
     ending_of(out, (".html", ".htm"))
-    template, script, style = (
-        resources.files("garner_ray.report").joinpath(name).read_text("utf-8")
-        for name in ("page.html", "map.js", "page.css")
-    )
+    folder = resources.files("garner_ray.report")
+    template, script, style = ((folder / name).read_text("utf-8") for name in ("page.html", "map.js", "page.css"))
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     page = environment.from_string(template).render(
         name=city.store.name,
         roads=len(city.table),
         model=city.trained.card,
-        has_photos=city.has_photos,
         data=map_data(city),
         loss=_loss_curve(city),
         evaluation=_evaluation(city),

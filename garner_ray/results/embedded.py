@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import geopandas as gpd
 import numpy as np
@@ -19,26 +18,23 @@ from garner_ray.stages.roads import OWN_SUFFIX
 from garner_ray.stages.train import TRAIN
 from garner_ray.store.city import CityStore
 
-if TYPE_CHECKING:
-    from garner_ray.probes.evidence import Evidence
-
 
 def as_frame(table: pa.Table) -> gpd.GeoDataFrame:
-    """Integers stay integers where some are unknown."""
+    """Convert a table of roads to a GeoDataFrame. Integer columns with missing values stay integers."""
     nullable = {pa.int32(): pd.Int32Dtype(), pa.int64(): pd.Int64Dtype()}
     frame = table.drop_columns("geometry").to_pandas(types_mapper=nullable.get)
     return gpd.GeoDataFrame(frame, geometry=road_lines(table), crs=4326)
 
 
 def with_columns(roads: gpd.GeoDataFrame, found: pd.DataFrame) -> gpd.GeoDataFrame:
-    """`found` comes right after `road_id`. A column of the user's that has one of its names makes way."""
+    """Insert the columns of `found` after `road_id`. A user's column whose name clashes with one gets a suffix."""
     taken = {name.casefold() for name in found}
     rest = roads.drop(columns="road_id").rename(columns=lambda name: name + OWN_SUFFIX * (name.casefold() in taken))
     return gpd.GeoDataFrame(pd.concat([roads[["road_id"]], found, rest], axis=1))
 
 
 class EmbeddedCity:
-    """Each part is read when it is first needed. All have the same rows."""
+    """A trained city. Each table and array is read when first needed, and all list the roads in the same order."""
 
     def __init__(self, store: CityStore, choices: Choices | None = None) -> None:
         self.store, self.trained, self._choices = store, TRAIN.required(store), choices or {}
@@ -74,7 +70,7 @@ class EmbeddedCity:
         return vectors
 
     def pooled(self, column: str) -> tuple[Array, pa.ChunkedArray]:
-        """The rows of the roads that have photos, and their `photos` counts or their mean `embedding`."""
+        """Return the rows of the roads that have photos, and their `photos` counts or their mean `embedding`."""
         starts = shard_starts(self.trained.roads)
         shards = [(start, file) for start, file in zip(starts, self.trained.pooled or [], strict=False) if file.rows]
         tables = [(start, self.store.read_table(file, ["row", column])) for start, file in shards]
@@ -97,12 +93,6 @@ class EmbeddedCity:
             for kind, some in names.groupby(names.str.partition(".")[0], sort=False)
         ]
         return pd.concat([table.to_pandas() for table in tables], axis=1)
-
-    @cached_property
-    def evidence(self) -> "Evidence":
-        from garner_ray.results.known import evidence_of
-
-        return evidence_of(self)
 
     def rows_of(self, road_ids: Iterable[str]) -> Array:
         asked = pd.Index(road_ids, dtype=object)

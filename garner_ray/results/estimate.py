@@ -1,4 +1,4 @@
-"""Predicts each road with the inputs that it really has, and scores that on held-out labels like it."""
+"""Predicts each road from the inputs that do not leak labels, and scores that on similar held-out roads."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,71 +8,70 @@ import numpy as np
 import pandas as pd
 
 from garner_ray.arrays import Array
-from garner_ray.probes import blend, uncertainty
-from garner_ray.probes.answers import Answer, Calibration, answer, label_range
-from garner_ray.probes.evidence import Evidence
+from garner_ray.probes import blend
+from garner_ray.probes.calibration import Calibration, GapResult, calibrate, label_range
+from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.gaps import Gap, find_gaps, labelled_districts
 from garner_ray.probes.leaks import Leak, find_leaks
 from garner_ray.probes.scoring import LabelTask
-from garner_ray.results import known
+from garner_ray.probes.uncertainty import CovariateShift, measure_shift, of_unlabelled_class
+from garner_ray.results.road_features import drop_columns
 
-CLAIMS = ["uncertainty", "lower", "upper"]
-_IN_LABEL_UNITS = ["prediction", *CLAIMS, "mae", "rmse", "margin"]
-# These kinds say where a road is, which the gaps deal with, and not what kind of road it is.
+INTERVAL_COLUMNS = ["uncertainty", "lower", "upper"]
+_IN_LABEL_UNITS = ["prediction", *INTERVAL_COLUMNS, "mae", "rmse", "margin"]
+# These inputs say where a road is, not what it is like. The gaps handle location, so covariate shift ignores them.
 _PLACE_KINDS = ("surroundings", "position", "photos")
 
 
 @dataclass(frozen=True)
 class Estimate:
     roads: pd.DataFrame
-    """Every road's `prediction`, `gap` and `outside`, and the `CLAIMS`, which are NaN for a road that is outside."""
+    """Every road's `prediction`, `gap` and `outside`, and the `INTERVAL_COLUMNS`, which are NaN where it is outside."""
     comparison: pd.DataFrame
     importance: dict[str, float]
     no_score_because: str | None
     """Why `comparison` has no rows for held-out districts."""
     leaks: list[Leak]
-    likeness: uncertainty.Likeness
+    shift: CovariateShift
 
 
-def _views(evidence: Evidence, leaks: list[Leak], is_labelled: Array) -> Iterator[tuple[Evidence, Array]]:
-    """The inputs that may be used, and the roads that they serve: first those that lack no input, then the rest."""
-    evidence = known.without(evidence, [column for leak in leaks if leak.roads.all() for column in leak.columns])
+def _input_sets(features: RoadFeatures, leaks: list[Leak], is_labelled: Array) -> Iterator[tuple[RoadFeatures, Array]]:
+    """Yield each set of leak-free inputs and the roads that it serves: those that lack no input, then the rest."""
+    features = drop_columns(features, [column for leak in leaks if leak.roads.all() for column in leak.columns])
     partial = [leak for leak in leaks if not leak.roads.all()]
     lacks = np.any([np.zeros_like(is_labelled), *(leak.roads for leak in partial)], axis=0)
     if partial and (lacks | is_labelled).all():
         lacks[:] = True
     if not lacks.all():
-        yield evidence, ~lacks
+        yield features, ~lacks
     if partial:
-        yield known.without(evidence, [column for leak in partial for column in leak.columns]), lacks
+        yield drop_columns(features, [column for leak in partial for column in leak.columns]), lacks
 
 
-def _likeness(evidence: Evidence, is_labelled: Array, is_served: Array) -> tuple[uncertainty.Likeness, Array]:
-    """How the served roads differ from the labelled ones, and which of them no labelled road stands for."""
+def _covariate_shift(features: RoadFeatures, is_labelled: Array, is_served: Array) -> tuple[CovariateShift, Array]:
+    """Return how the served roads differ from the labelled ones, and a mask of those that are out of distribution."""
     rows = np.flatnonzero(is_labelled | is_served)
-    names = [name for name in evidence.names if name.partition(".")[0] not in _PLACE_KINDS]
-    roads, is_outside = evidence.keeping(names).take(rows), np.zeros(len(evidence), dtype=bool)
-    likeness = uncertainty.likeness(roads, is_labelled[rows])
-    is_outside[rows] = likeness.is_outside(is_labelled[rows]) | uncertainty.of_unlabelled_class(
-        roads, is_labelled[rows]
-    )
-    rarity = np.ones(len(evidence))
-    rarity[rows] = likeness.rarity
-    return replace(likeness, rarity=rarity), is_outside & ~is_labelled
+    names = [name for name in features.names if name.partition(".")[0] not in _PLACE_KINDS]
+    roads, is_outside = features.keeping(names).take(rows), np.zeros(len(features), dtype=bool)
+    shift = measure_shift(roads, is_labelled[rows])
+    is_outside[rows] = shift.is_outside(is_labelled[rows]) | of_unlabelled_class(roads, is_labelled[rows])
+    rarity = np.ones(len(features))
+    rarity[rows] = shift.rarity
+    return replace(shift, rarity=rarity), is_outside & ~is_labelled
 
 
-def _held_across(name: str, folds: Array, ways: Array) -> Array:
-    """A held-out segment stands for the gap of segments only if another fold has part of its way."""
+def _test_rows(name: str, folds: Array, ways: Array) -> Array:
+    """Return the labelled rows that test a gap. A segment tests its gap only if another fold has part of its way."""
     if name == "segments":
         return np.flatnonzero(pd.Series(folds).groupby(ways).transform("nunique") > 1)
     return np.arange(len(folds))
 
 
-def _comparison(answers: list[tuple[str, int, Answer]], gaps: dict[str, Gap]) -> pd.DataFrame:
-    """A row for each gap and method. Where views share a gap, their scores are averaged by the roads served."""
+def _comparison(by_gap: list[tuple[str, int, GapResult]], gaps: dict[str, Gap]) -> pd.DataFrame:
+    """Return a row of scores for each gap and method, averaged over sets of inputs by the roads that each serves."""
     rows = []
     for gap in (name for name, gap in gaps.items() if not gap.no_score_because):
-        parts = [(count, found) for name, count, found in answers if name == gap]
+        parts = [(count, found) for name, count, found in by_gap if name == gap]
         parts = [(count, found) for count, found in parts if count] or parts[-1:]
         counts, weights = [count for count, _ in parts], [max(count, 1) for count, _ in parts]
         for method in parts[-1][1].scores:
@@ -82,10 +81,10 @@ def _comparison(answers: list[tuple[str, int, Answer]], gaps: dict[str, Gap]) ->
     return pd.DataFrame(rows)
 
 
-def _importance(answers: list[tuple[str, int, Answer]]) -> dict[str, float]:
-    shares, is_any_claimed = Counter[str](), any(count for _, count, _ in answers)
-    for _, count, found in answers:
-        shares.update({name: share * (count if is_any_claimed else 1) for name, share in found.shares.items()})
+def _importance(by_gap: list[tuple[str, int, GapResult]]) -> dict[str, float]:
+    shares, is_any_scored = Counter[str](), any(count for _, count, _ in by_gap)
+    for _, count, found in by_gap:
+        shares.update({name: share * (count if is_any_scored else 1) for name, share in found.shares.items()})
     return {name: float(share / shares.total()) for name, share in shares.most_common() if share > 0}
 
 
@@ -93,43 +92,42 @@ def _in_unit(frame: pd.DataFrame, unit: float) -> pd.DataFrame:
     return frame.assign(**{name: frame[name] * unit for name in _IN_LABEL_UNITS if name in frame})
 
 
-def estimate(evidence: Evidence, task: LabelTask, coverage: float, *, use_nearby: bool) -> Estimate:
-    gaps = find_gaps(evidence, task.rows, use_nearby=use_nearby)
-    is_labelled = np.isin(np.arange(len(evidence)), task.rows)
-    low, high = label_range(task.labels, evidence.segments[task.rows])
+def estimate(features: RoadFeatures, task: LabelTask, coverage: float, *, use_nearby: bool) -> Estimate:
+    """Predict every road, with one cross-validation for each gap and each set of leak-free inputs."""
+    gaps = find_gaps(features, task.rows, use_nearby=use_nearby)
+    is_labelled = np.isin(np.arange(len(features)), task.rows)
+    low, high = label_range(task.labels, features.segments[task.rows])
     # The models' tolerances assume values near 1. Dividing by a power of two loses no precision.
     unit = 1 if task.classes else 2.0 ** np.round(np.log2(task.labels.std()))
     scaled = task if task.classes else replace(task, labels=task.labels / unit)
-    leaks, answers, parts, likenesses = list(find_leaks(evidence, scaled, gaps)), [], [], []
-    districts = evidence.districts.copy()
-    districts[task.rows] = labelled_districts(evidence, task.rows)
-    views = list(_views(evidence, leaks, is_labelled))
-    for view, is_served in views:
-        likeness, is_unlike = _likeness(replace(view, districts=districts), is_labelled, is_served)
-        likenesses.append(likeness)
-        labelled, weights = view.take(task.rows), likeness.weights[task.rows]
+    leaks, by_gap, parts, shifts = list(find_leaks(features, scaled, gaps)), [], [], []
+    districts = features.districts.copy()
+    districts[task.rows] = labelled_districts(features, task.rows)
+    input_sets = list(_input_sets(features, leaks, is_labelled))
+    for inputs, is_served in input_sets:
+        shift, is_unlike = _covariate_shift(replace(inputs, districts=districts), is_labelled, is_served)
+        shifts.append(shift)
+        labelled, weights = inputs.take(task.rows), shift.weights[task.rows]
         for name, gap in gaps.items():
-            asked = np.flatnonzero(gap.is_asked & is_served)
+            query = np.flatnonzero(gap.is_query & is_served)
             # A gap that no road lies across is still scored, but only once, and with the fewest inputs.
-            if not len(asked) and (gap.no_score_because or view is not views[-1][0]):
+            if not len(query) and (gap.no_score_because or inputs is not input_sets[-1][0]):
                 continue
-            is_outside = (is_unlike | gap.is_remote)[asked]
-            is_claimed = ~is_outside & ~is_labelled[asked]
-            trial = blend.cross_validate(view.take(asked), labelled, scaled.targets, gap.groups, use_nearby=use_nearby)
-            rows = _held_across(name, trial.folds, labelled.ways)
-            bounds = low / unit, high / unit
-            found = answer(
-                scaled, trial, Calibration(rows, gap.groups[rows], weights[rows], is_claimed, coverage, bounds)
-            )
-            answers.append((name, int(is_claimed.sum()), found))
-            parts.append(found.roads.set_axis(asked).assign(gap=name, outside=is_outside))
-    roads, comparison = pd.concat(parts).sort_index(), _comparison(answers, gaps)
-    roads.loc[roads["outside"], roads.columns.intersection(CLAIMS)] = np.nan
+            is_outside = (is_unlike | gap.is_remote)[query]
+            is_scored = ~is_outside & ~is_labelled[query]
+            cv = blend.cross_validate(inputs.take(query), labelled, scaled.targets, gap.groups, use_nearby=use_nearby)
+            rows = _test_rows(name, cv.folds, labelled.ways)
+            basis = Calibration(rows, gap.groups[rows], weights[rows], is_scored, coverage, (low / unit, high / unit))
+            found = calibrate(scaled, cv, basis)
+            by_gap.append((name, int(is_scored.sum()), found))
+            parts.append(found.roads.set_axis(query).assign(gap=name, outside=is_outside))
+    roads, comparison = pd.concat(parts).sort_index(), _comparison(by_gap, gaps)
+    roads.loc[roads["outside"], roads.columns.intersection(INTERVAL_COLUMNS)] = np.nan
     why = gaps["districts"].no_score_because
     if not is_labelled.all() and not comparison["roads"].any():
         comparison, why = comparison[:0], why or "no labelled road is like those that have no label"
-    likeness = max(likenesses, key=lambda one: one.auroc)
+    shift = max(shifts, key=lambda one: one.auroc)
     roads = _in_unit(roads, unit)
     if task.classes:
         roads["prediction"] = np.array(task.classes, dtype=object)[roads["prediction"]]
-    return Estimate(roads, _in_unit(comparison, unit), _importance(answers), why, leaks, likeness)
+    return Estimate(roads, _in_unit(comparison, unit), _importance(by_gap), why, leaks, shift)

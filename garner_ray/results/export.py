@@ -31,8 +31,8 @@ from garner_ray.stages.train import TRAIN
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
 
-# SQLite takes 2,000 columns.
-_MOST_GEOPACKAGE_COLUMNS = 1990
+# SQLite allows 2,000 columns.
+_MAX_GEOPACKAGE_COLUMNS = 1990
 _CELL_RESOLUTION = 8
 TABLE_ENDINGS = (".parquet", ".geoparquet", ".gpkg", ".csv")
 
@@ -54,7 +54,7 @@ def _write_parquet(path: Path, shards: Iterator[pa.Table], name: str) -> None:
 
 
 def _flat(table: pa.Table, text: Callable[[pa.ChunkedArray], pa.ChunkedArray] = lambda column: column) -> pa.Table:
-    """An embedding becomes the last columns, `e0`, `e1` and on, and any other list becomes `a;b`."""
+    """Flatten list columns: an embedding becomes the last columns, `e0`, `e1` and on, and any other list `a;b`."""
     columns, spread = {}, {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         if name == "embedding":
@@ -67,8 +67,8 @@ def _flat(table: pa.Table, text: Callable[[pa.ChunkedArray], pa.ChunkedArray] = 
     return pa.table(columns | spread)
 
 
-def _never_a_formula(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A spreadsheet runs a cell that starts with one of these, even in quotes."""
+def _escape_formulas(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Put an apostrophe before any cell that a spreadsheet would run as a formula, which quotes do not prevent."""
     return pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r])", r"'\1")
 
 
@@ -78,14 +78,14 @@ def _write_csv(path: Path, shards: Iterator[pa.Table], name: str) -> None:
             if "geometry" in shard.column_names:
                 lines = pa.array(shapely.to_wkt(road_lines(shard), rounding_precision=7), pa.string())
                 shard = shard.set_column(shard.column_names.index("geometry"), "geometry", lines)
-            flat = _flat(shard, _never_a_formula)
-            flat = flat.rename_columns(_never_a_formula(pa.chunked_array([flat.column_names])).to_pylist())
+            flat = _flat(shard, _escape_formulas)
+            flat = flat.rename_columns(_escape_formulas(pa.chunked_array([flat.column_names])).to_pylist())
             pa.csv.write_csv(flat, file, pa.csv.WriteOptions(include_header=not number))
 
 
 def _write_geopackage(path: Path, shards: Iterator[pa.Table], name: str) -> None:
     for number, shard in enumerate(map(_flat, shards)):
-        if shard.num_columns > _MOST_GEOPACKAGE_COLUMNS:
+        if shard.num_columns > _MAX_GEOPACKAGE_COLUMNS:
             raise GarnerError(f"A GeoPackage cannot hold {shard.num_columns:,} columns. Use .parquet or .npz.")
         if "lon" in shard.column_names and "geometry" not in shard.column_names:
             points = shapely.points(shard["lon"].to_numpy(), shard["lat"].to_numpy())
@@ -113,14 +113,8 @@ def _write_numpy(path: Path, shards: Iterator[pa.Table], name: str) -> None:
             np.savez(file, allow_pickle=False, embedding=vectors, **{key: np.array(table[key].to_pylist(), dtype=str)})
 
 
-_WRITERS = {
-    ".parquet": _write_parquet,
-    ".geoparquet": _write_parquet,
-    ".gpkg": _write_geopackage,
-    ".csv": _write_csv,
-    ".npy": _write_numpy,
-    ".npz": _write_numpy,
-}
+_WRITERS = dict.fromkeys((".parquet", ".geoparquet"), _write_parquet)
+_WRITERS |= {".gpkg": _write_geopackage, ".csv": _write_csv, ".npy": _write_numpy, ".npz": _write_numpy}
 
 
 def ending_of(out: str, allowed: Iterable[str]) -> str:
@@ -130,7 +124,7 @@ def ending_of(out: str, allowed: Iterable[str]) -> str:
 
 
 def write_shards(shards: Iterable[pa.Table], out: str, name: str) -> int:
-    """Returns the number of rows."""
+    """Write the shards as one file, in the format of `out`'s extension, and return the number of rows."""
     write, rows = _WRITERS[ending_of(out, _WRITERS)], 0
 
     def counted() -> Iterator[pa.Table]:
@@ -149,12 +143,10 @@ def write_shards(shards: Iterable[pa.Table], out: str, name: str) -> int:
 def write_frame(frame: gpd.GeoDataFrame, out: str, name: str) -> int:
     table = pa.Table.from_pandas(frame.to_wkb(), preserve_index=False).replace_schema_metadata()
     # pandas does not know the type of a column that has no values.
-    known = {"geometry": pa.binary(), "osm_way_ids": pa.list_(pa.int64())}
-    fields = [
-        field.with_type(known.get(field.name, pa.string() if pa.types.is_null(field.type) else field.type))
-        for field in table.schema
-    ]
-    return write_shards([table.cast(pa.schema(fields))], out, name)
+    known = {field.name: pa.string() for field in table.schema if pa.types.is_null(field.type)}
+    known |= {"geometry": pa.binary(), "osm_way_ids": pa.list_(pa.int64())}
+    schema = pa.schema(field.with_type(known.get(field.name, field.type)) for field in table.schema)
+    return write_shards([table.cast(schema)], out, name)
 
 
 def _outline(cell: int) -> shapely.Polygon:
@@ -163,7 +155,7 @@ def _outline(cell: int) -> shapely.Polygon:
 
 
 def cell_means(city: CityStore, resolution: int) -> pa.Table:
-    """Each road counts once, in the cell of its midpoint."""
+    """Return the mean embedding of each H3 cell. Each road counts once, in the cell of its midpoint."""
     if not 0 <= resolution <= ROAD_RESOLUTION:
         raise GarnerError(f"--resolution is {resolution}. It must be from 0 to {ROAD_RESOLUTION}.")
     totals: dict[int, Array] = defaultdict(lambda: np.zeros(()))
@@ -174,19 +166,13 @@ def cell_means(city: CityStore, resolution: int) -> pa.Table:
         for cell, row in zip(cells.tolist(), sums, strict=True):
             totals[cell] = totals[cell] + row
     sums = np.stack(list(totals.values()))
-    return pa.table(
-        {
-            "h3": cell_names(np.array(list(totals))),
-            "embedding": vector_column(sums[:, 2:] / sums[:, :1]),
-            "roads": sums[:, 0].astype(np.int64),
-            "length_m": sums[:, 1],
-            "geometry": pa.array(shapely.to_wkb(list(map(_outline, totals))), pa.binary()),
-        }
-    )
+    names, means = cell_names(np.array(list(totals))), vector_column(sums[:, 2:] / sums[:, :1])
+    table = pa.table({"h3": names, "embedding": means, "roads": sums[:, 0].astype(np.int64), "length_m": sums[:, 1]})
+    return table.append_column("geometry", pa.array(shapely.to_wkb(list(map(_outline, totals))), pa.binary()))
 
 
 def _export_graph(store: CityStore, out: str) -> int:
-    """Its nodes are the roads, and an edge leads from a road to each that starts where it ends."""
+    """Write the graph whose nodes are roads, with an edge from each road to those that start where it ends."""
     ending = ending_of(out, (".npz", ".dgl", ".bin"))
     if ending != ".npz" and not find_spec("dgl"):
         raise GarnerError("A DGL graph needs the dgl extra, on Python 3.11: pip install '.[dgl]'. Or use .npz.")
@@ -215,7 +201,7 @@ def table_shards(city: CityStore, table: str) -> Iterator[pa.Table]:
 
 
 def export(city: CityStore, table: str, out: str, resolution: int | None) -> int:
-    """Returns the number of rows."""
+    """Write one of the city's tables, or its cells, graph or model, to `out`, and return the number of rows."""
     if table == "cells":
         return write_shards([cell_means(city, _CELL_RESOLUTION if resolution is None else resolution)], out, table)
     if resolution is not None:

@@ -12,7 +12,7 @@ OUR_DESCRIPTION = "Written by garner-ray"
 
 
 def _descriptions(path: Path) -> dict[str, str]:
-    """Of every layer, rasters included, by its name in lower case. A file that is no GeoPackage has none."""
+    """Return every layer's description by its lower-case name, rasters included, or {} if it is no GeoPackage."""
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as database:
             return dict(database.execute("SELECT lower(table_name), description FROM gpkg_contents"))
@@ -21,13 +21,11 @@ def _descriptions(path: Path) -> dict[str, str]:
 
 
 def copy_other_layers(out: str, layer: str, path: Path) -> None:
-    """Starts the new file at `path` as a copy of `out`, if that has layers beside `layer`."""
+    """Copy the existing `out` to `path` if it has layers besides `layer`, so that writing `layer` keeps them."""
     if not files.info(out):
         return
     if any(map(files.info, (f"{out}-wal", f"{out}-journal"))):
-        raise GarnerError(
-            f"{out} is open in another program, such as QGIS. Close it there, or give --out another file."
-        )
+        raise GarnerError(f"{out} is open in another program, such as QGIS. Close it, or give --out another file.")
     with files.local_copy(out) as existing:
         layers = _descriptions(existing)
         if not layers.keys() - {layer}:

@@ -1,4 +1,4 @@
-"""Runs the pipeline on what a notebook holds in memory, by keeping that in the city's folder as a file."""
+"""Saves a notebook's in-memory frames and graphs as files in the city's folder, so the pipeline can read them."""
 
 import io
 import os
@@ -21,7 +21,7 @@ from garner_ray.tables import columns
 
 
 def _storable(column: pd.Series) -> pd.Series:
-    """As text where Parquet cannot hold the values, or gives them back as something else.
+    """Return the column, converted to text if Parquet cannot hold its values or would read them back changed.
 
     OSMnx mixes values and lists of them in one column, and `pd.qcut` gives categories of intervals.
     """
@@ -52,13 +52,13 @@ def _parquet(frame: pd.DataFrame, name: str) -> bytes:
         raise GarnerError(f"The frame has two columns named {frame.columns[frame.columns.duplicated()][0]!r}.")
     for column in frame.columns:
         frame[column] = _storable(frame[column])
-    frame.attrs = {}  # They are written as JSON, which not all can be.
+    frame.attrs = {}  # pandas writes these as JSON, and fails on values that JSON cannot hold.
     frame.to_parquet(file := io.BytesIO())
     return file.getvalue()
 
 
 def _graphml(graph: nx.Graph) -> bytes:
-    """As OSMnx saves one: every value is text."""
+    """Serialise a graph as GraphML, with node positions and all but numeric and boolean edge values as text."""
     plain, file = nx.MultiDiGraph() if graph.is_directed() else nx.MultiGraph(), io.BytesIO()
     plain.graph |= {"crs": str(graph.graph["crs"])} if graph.graph.get("crs") else {}
     plain.add_nodes_from((node, {k: str(facts[k]) for k in "xy" if k in facts}) for node, facts in graph.nodes.items())
@@ -68,8 +68,8 @@ def _graphml(graph: nx.Graph) -> bytes:
     return file.getvalue()
 
 
-def _with_whole_paths(photos: pd.DataFrame) -> pd.DataFrame:
-    """In a file, they would start from its folder."""
+def _with_absolute_paths(photos: pd.DataFrame) -> pd.DataFrame:
+    """Make photo paths absolute, since a saved table's start from its folder. Points of vectors become lon and lat."""
     names = {columns.plain_name(name): name for name in photos}
     if found := columns.find(names, columns.PHOTO_PATH):
         photos = photos.copy()
@@ -81,7 +81,7 @@ def _with_whole_paths(photos: pd.DataFrame) -> pd.DataFrame:
 
 
 def as_file(city: CityStore, name: str, given: object) -> str:
-    """The file is named by its content, so the same frame again is no change."""
+    """Return a path for `given`, saving it if it is in memory. The name is a checksum, so a repeat changes nothing."""
     if isinstance(given, str | os.PathLike):
         return os.fspath(given)
     if name == "roads" and isinstance(given, gpd.GeoSeries):
@@ -91,7 +91,8 @@ def as_file(city: CityStore, name: str, given: object) -> str:
     if name == "roads" and isinstance(given, nx.Graph):
         data, ending = _graphml(given), "graphml"
     elif isinstance(given, gpd.GeoDataFrame if name == "roads" else pd.DataFrame):
-        data, ending = _parquet(_with_whole_paths(given) if name in ("images", "queries") else given, name), "parquet"
+        frame = _with_absolute_paths(given) if name in ("images", "queries") else given
+        data, ending = _parquet(frame, name), "parquet"
     else:
         kinds = "a GeoDataFrame, an OSMnx graph" if name == "roads" else "a frame"
         raise GarnerError(f"{name} is a {type(given).__name__}. It must be {kinds} or a path.")

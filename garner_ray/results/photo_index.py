@@ -141,7 +141,8 @@ class PhotoIndex:
         return layout
 
     def _load(self, pack: int) -> _Pack:
-        return _Pack(*(np.asarray(np.memmap(self._file, dtype, "r", *where)) for dtype, *where in self._layouts[pack]))
+        arrays = (np.memmap(self._file, dtype, "r", offset, shape) for dtype, offset, shape in self._layouts[pack])
+        return _Pack(*map(np.asarray, arrays))
 
     def _scored(self, query: Array, hidden: Array | None) -> Iterator[Array]:
         """Yield each pack's photos with their scores, except those near the photo `hidden`."""
@@ -165,7 +166,8 @@ class PhotoIndex:
 
     def _best(self, query: Array, count: int, apart_m: float, hidden: Array | None = None) -> Array:
         """Return the `count` best photos that lie on different roads and `apart_m` apart, from a running top k."""
-        found, limit = np.empty(0, _PHOTO), max(8 * count, _CANDIDATES)
+        found: Array = np.empty(0, _PHOTO)
+        limit = max(8 * count, _CANDIDATES)
 
         def is_duplicate(rows: Array, row: int) -> Array:
             return _is_duplicate(best.take(rows), best[row], apart_m)

@@ -1,8 +1,9 @@
-"""From labels on a few roads to a prediction, with its uncertainty, for every road of the same city or another."""
+"""Predicts every road of a city, or of a second city, with its uncertainty, from labels on a few roads."""
 
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 import geopandas as gpd
@@ -12,12 +13,13 @@ from threadpoolctl import threadpool_limits
 
 from garner_ray.errors import GarnerError
 from garner_ray.probes import blend, uncertainty
-from garner_ray.probes.answers import BLEND
-from garner_ray.probes.evidence import Evidence
+from garner_ray.probes.calibration import BLEND
+from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.labels import Labels
-from garner_ray.results import known, targets
+from garner_ray.results import targets
 from garner_ray.results.embedded import EmbeddedCity, with_columns
-from garner_ray.results.estimate import CLAIMS, Estimate, estimate
+from garner_ray.results.estimate import INTERVAL_COLUMNS, Estimate, estimate
+from garner_ray.results.road_features import NEARBY, gather_features, stack_cities, withhold
 from garner_ray.results.targets import Kind
 
 log = logging.getLogger(__name__)
@@ -30,30 +32,32 @@ class Prediction:
     roads: gpd.GeoDataFrame
     """Every road with its `prediction`, its `uncertainty` and the `label` that it was given, if any."""
     scores: dict[str, float]
-    """What to expect in districts without labels. Empty if that could not be measured."""
+    """The scores to expect in districts without labels. Empty if they could not be measured."""
     kind: Kind
     comparison: pd.DataFrame = field(default_factory=pd.DataFrame)
-    """The scores of this prediction and of its rivals, for each `gap` and `method`."""
+    """The scores of this prediction and of the baselines, for each `gap` and `method`."""
     importance: dict[str, float] = field(default_factory=dict)
-    """Each group of inputs' share in the prediction. Empty unless that clearly beats the mean."""
+    """Each group of inputs' share in the prediction. Empty unless the prediction clearly beats the mean."""
     warnings: list[str] = field(default_factory=list)
     no_score_because: str | None = None
     """Why `scores` is empty."""
 
 
-def _from_other_city(source: Evidence, given: pd.Series, target: Evidence, kind: Kind) -> Estimate:
-    """The `target` city's roads, from the `source` city's labels. Nothing was measured there, so nothing is claimed."""
-    both = known.side_by_side(source.take(given.index.to_numpy(np.int64)), target)
+def _from_other_city(source: RoadFeatures, given: pd.Series, target: RoadFeatures, kind: Kind) -> Estimate:
+    """Predict the `target` city from the `source` city's labels, without scores or intervals: none can be measured."""
+    both = stack_cities(source.take(given.index.to_numpy(np.int64)), target)
     task = targets.task_of(both, given.reset_index(drop=True), kind)
     found = estimate(both, task, DEFAULT_COVERAGE, use_nearby=False)
     roads = found.roads[len(given) :].reset_index(drop=True).assign(gap="cities", outside=True)
-    roads[roads.columns.intersection(CLAIMS)] = np.nan
+    roads[roads.columns.intersection(INTERVAL_COLUMNS)] = np.nan
     leaks = [replace(leak, roads=leak.roads[len(given) :]) for leak in found.leaks]
     return replace(found, roads=roads, comparison=found.comparison[:0], importance={}, leaks=leaks)
 
 
-def _with_transferred(source: Evidence, given: pd.Series, target: Evidence, local: pd.Series, kind: Kind) -> Evidence:
-    """The `target` city's evidence, with what the `source` city's labels predict for it as one more member."""
+def _with_transferred(
+    source: RoadFeatures, given: pd.Series, target: RoadFeatures, local: pd.Series, kind: Kind
+) -> RoadFeatures:
+    """Return the `target` city's features, with the prediction from the `source` city's labels added to them."""
     # Where two cities overlap, the source's labels would give away the target's held-out ones.
     given = given[~np.isin(source.districts[given.index], target.districts[local.index])]
     if targets.count_streets(source, given.index.to_numpy()) < targets.MIN_LABELLED_STREETS or given.nunique() < 2:
@@ -77,10 +81,10 @@ def _leak_warnings(city: EmbeddedCity, found: Estimate) -> Iterator[str]:
 
 
 def _reach_warnings(found: Estimate) -> Iterator[str]:
-    if found.likeness.auroc >= uncertainty.UNLIKE_AUROC:
+    if found.shift.auroc >= uncertainty.UNLIKE_AUROC:
         yield (
-            f"The labelled roads are unlike the rest (AUROC {found.likeness.auroc:.2f}), most of all in "
-            f"{found.likeness.telling_column}."
+            f"The labelled roads are unlike the rest (AUROC {found.shift.auroc:.2f}), most of all in "
+            f"{found.shift.top_column}."
         )
     if outside := found.roads["outside"].sum():
         yield (
@@ -105,48 +109,60 @@ def _check_same_model(city: EmbeddedCity, other: EmbeddedCity) -> None:
         )
 
 
+@dataclass
+class CityFeatures:
+    """A city and its roads' features, which are gathered once for all of its predictions."""
+
+    city: EmbeddedCity
+
+    @cached_property
+    def features(self) -> RoadFeatures:
+        return gather_features(self.city)
+
+
 def predict(
-    city: EmbeddedCity,
+    own: CityFeatures,
     labels: Labels,
     source: str,
     kind: Literal["auto"] | Kind,
     coverage: float,
     *,
     without: Sequence[str] = (),
-    other: EmbeddedCity | None = None,
+    other: CityFeatures | None = None,
     other_labels: tuple[Labels, str] | None = None,
 ) -> Prediction:
-    """`source` names the `labels` in messages. With `other`, it predicts that city, which may have labels too."""
+    """Predict every road of `own`, or of `other`, which may have labels too. `source` names `labels` in messages."""
     warnings, kind = list[str](), targets.kind_of(labels) if kind == "auto" else kind
     if coverage != DEFAULT_COVERAGE and (kind == "classes" or (other and not other_labels)):
         raise GarnerError("--coverage is for intervals, which take numbers as labels in the predicted city.")
 
-    def values(of: EmbeddedCity, labels: Labels, source: str) -> pd.Series:
+    def values(of: CityFeatures, labels: Labels, source: str) -> pd.Series:
         if labels.unmatched:
-            warnings.append(f"{labels.unmatched:,} rows of {source} name no road of {of.store.name}, and are left out.")
-        return targets.checked_values(of.evidence, labels, source, kind)
+            name = of.city.store.name
+            warnings.append(f"{labels.unmatched:,} rows of {source} name no road of {name}, and are left out.")
+        return targets.checked_values(of.features, labels, source, kind)
 
     if other:
-        _check_same_model(city, other)
-    given, cities = values(city, labels, source), [city, other] if other else [city]
-    first, *rest = known.withheld([one.evidence for one in cities], without)
-    evidence = rest[0] if rest else first
-    with threadpool_limits(1):  # NumPy's threads spin while they wait. The folds run side by side instead.
+        _check_same_model(own.city, other.city)
+    given, cities = values(own, labels, source), [own, other] if other else [own]
+    first, *rest = withhold([one.features for one in cities], without)
+    features, city = rest[0] if rest else first, cities[-1].city
+    with threadpool_limits(1):  # NumPy's threads spin while they wait. The folds run in parallel instead.
         if other and not other_labels:
-            why = f"no road of {other.store.name} has a label to measure on. Give some with --for-city-labels"
-            found, shown = replace(_from_other_city(first, given, evidence, kind), no_score_because=why), given[:0]
-            warnings += [*_leak_warnings(city, found), f"There is no score and no uncertainty: {why}."]
+            why = f"no road of {city.store.name} has a label to measure on. Give some with --for-city-labels"
+            found, shown = replace(_from_other_city(first, given, features, kind), no_score_because=why), given[:0]
+            warnings += [*_leak_warnings(own.city, found), f"There is no score and no uncertainty: {why}."]
         else:
             if other and other_labels:
                 local = values(other, *other_labels)
-                evidence, given = _with_transferred(first, given, evidence, local, kind), local
-            task, shown = targets.task_of(evidence, given, kind), given
-            found = estimate(evidence, task, coverage, use_nearby=known.NEARBY not in without)
-            warnings += [*_leak_warnings(cities[-1], found), *_reach_warnings(found)]
+                features, given = _with_transferred(first, given, features, local, kind), local
+            task, shown = targets.task_of(features, given, kind), given
+            found = estimate(features, task, coverage, use_nearby=NEARBY not in without)
+            warnings += [*_leak_warnings(city, found), *_reach_warnings(found)]
 
     roads = found.roads.copy()
     roads.insert(roads.shape[1] - 2, "label", shown)
     for warning in warnings:
         log.warning(warning)
-    roads, scores = with_columns(cities[-1].roads, roads), _scores(found.comparison, kind)
+    roads, scores = with_columns(city.roads, roads), _scores(found.comparison, kind)
     return Prediction(roads, scores, kind, found.comparison, found.importance, warnings, found.no_score_because)

@@ -19,12 +19,12 @@ _PHOTO_FOLDERS = ("--images", "--queries", "--photo")
 
 
 def resolved(uri: str) -> str:
-    """With every link followed."""
+    """Return the path with every symbolic link followed. An S3 URI is returned as it is."""
     return uri if files.is_s3(uri) else os.path.realpath(uri)
 
 
 def sources_of_store(store: str) -> Iterator[tuple[str, str]]:
-    """What each city's sources are, in words, and where: both those that it has chosen and those that it last read."""
+    """Yield a description and a path for each source of each city: both those now chosen and those last read."""
     for name in list_cities(store):
         with suppress(GarnerError):  # A damaged city must not stop the work on another.
             city = CityStore(store, name)
@@ -59,7 +59,7 @@ def _listed_photos(city: CityStore) -> Iterator[tuple[str, str]]:
 
 
 def refuse_to_overwrite(option: str, out: str, store: str, read_now: Iterable[tuple[str, str]] = ()) -> None:
-    """`read_now` is the command's own sources, each with its option."""
+    """Raise an error if `out` is a source, a store's file or read-only. `read_now` adds (option, path) sources."""
     if not files.info(out):
         return
     advice = f"Give {option} another file."
@@ -77,5 +77,5 @@ def refuse_to_overwrite(option: str, out: str, store: str, read_now: Iterable[tu
 
 
 def written_through(out: str) -> str:
-    """The file that a link points to, so that writing replaces that and leaves the link."""
+    """Return the file that `out` links to, if it is a link, so that writing replaces that file and keeps the link."""
     return resolved(out) if not files.is_s3(out) and Path(out).is_symlink() else out

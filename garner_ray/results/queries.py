@@ -1,4 +1,4 @@
-"""What a search is asked with: roads by their ids or along a route, and many queries from a folder or a table."""
+"""Parses search queries: roads by id or along a route, and batches of queries from a folder or a table."""
 
 import os
 from collections.abc import Collection
@@ -17,11 +17,12 @@ from garner_ray.results.embedded import EmbeddedCity
 from garner_ray.stages.images import list_photos
 from garner_ray.store import files
 from garner_ray.tables import columns
+from garner_ray.tables.layers import in_degrees, read_layer
 from garner_ray.tables.read import cell_text, is_layer, read_chunks
 from garner_ray.tables.rows import Reading
 
 Query = dict[str, Any]
-"""A `road`, a `photo` or a `text`, as `City.search` takes it."""
+"""One keyword argument of `City.search`: a `road`, a `photo` or a `text`."""
 
 _KINDS = {"photo": columns.PHOTO_PATH, "road": ("roadid",), "text": ("text",)}
 _NAME = ("query", "route", *columns.PHOTO_ID)
@@ -45,9 +46,7 @@ def _table(uri: str, spellings: Collection[str], needs: str) -> pd.DataFrame:
 
 
 def rows_of_route(city: EmbeddedCity, route: object) -> Array:
-    """From lines, or a file of lines or of `road_id`s."""
-    from garner_ray.tables.layers import in_degrees, read_layer
-
+    """Return the rows of the roads along a route, given as lines or as a file of lines or of `road_id`s."""
     if isinstance(route, str | os.PathLike):
         if not files.info(uri := files.absolute(os.fspath(route))):
             raise GarnerError(f"{uri} does not exist. Check the path.")
@@ -65,7 +64,7 @@ def rows_of_route(city: EmbeddedCity, route: object) -> Array:
 
 
 def read_queries(given: object) -> list[tuple[str, Query]]:
-    """Each with its name. Rows of roads that share a name are one query."""
+    """Return the named queries in a folder, table or frame. Rows of roads that share a name form one query."""
     folder = "."
     if isinstance(given, pd.DataFrame):
         table = pd.DataFrame(given).rename(columns=columns.plain_name).astype(object)

@@ -1,4 +1,4 @@
-"""The roads most like some roads, a photo or a text."""
+"""Finds the roads that are most like some other roads, a photo or a text."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -26,11 +26,11 @@ SAME_PLACE_M = 100
 
 
 class UnusablePhotoError(GarnerError):
-    """One query's fault, which need not stop the others."""
+    """A query photo cannot be read. The other queries of a batch can still run."""
 
 
 class Search:
-    """Exact, by cosine. The first query of each kind loads what it needs, and later ones reuse that."""
+    """Exact cosine search in one city. The first query of each kind loads what it needs, and later ones reuse that."""
 
     def __init__(self, city: EmbeddedCity) -> None:
         self._city = city
@@ -39,13 +39,12 @@ class Search:
         return with_columns(self._city.roads.take(found["row"]).reset_index(drop=True), found.drop(columns="row"))
 
     @cached_property
-    def _lengths(self) -> Array:
-        lengths: Array = np.sqrt(np.einsum("ij,ij->i", self._city.vectors, self._city.vectors)).clip(1e-20)
-        return lengths
+    def _norms(self) -> Array:
+        return np.asarray(np.sqrt(np.einsum("ij,ij->i", self._city.vectors, self._city.vectors)).clip(1e-20))
 
     @cached_property
     def _lines(self) -> Array:
-        """In metres."""
+        """The roads' lines on a local plane, in metres."""
         return np.asarray(shapely.transform(self._city.lines, local_plane(self._city.lines), interleaved=False))
 
     @cached_property
@@ -54,7 +53,7 @@ class Search:
 
     @cached_property
     def _names(self) -> Array:
-        """A road without a name has a number of its own."""
+        """An id for each road's street name. Every unnamed road has an id of its own."""
         numbers = pd.factorize(self._city.roads["name"])[0]
         return np.where(numbers < 0, -1 - np.arange(len(numbers)), numbers)
 
@@ -72,19 +71,19 @@ class Search:
         is_within[self._tree.query(shapely.multilinestrings(self._lines[rows]), "dwithin", distance=distance_m)] = True
         return is_within
 
-    def like_roads(self, asked: Array, top: int, min_distance_m: float, *, distinct: bool) -> gpd.GeoDataFrame:
-        """Several roads count by their lengths. Where distinct places run out, the best of the rest follow."""
-        vectors, lengths_m = self._city.vectors, self._city.roads["length_m"].to_numpy(np.float32)[asked].clip(1)
-        scores = vectors @ unit_rows((lengths_m @ unit_rows(vectors[asked]))[None])[0] / self._lengths
-        is_open = ~self._within(asked, np.nextafter(min_distance_m, 0)) if min_distance_m else np.isfinite(scores)
-        is_open[asked], found = False, asked[:0]
+    def like_roads(self, query_rows: Array, top: int, min_distance_m: float, *, distinct: bool) -> gpd.GeoDataFrame:
+        """Rank roads by cosine to the query roads' length-weighted mean. Distinct places come first, if asked for."""
+        vectors, lengths_m = self._city.vectors, self._city.roads["length_m"].to_numpy(np.float32)[query_rows].clip(1)
+        scores = vectors @ unit_rows((lengths_m @ unit_rows(vectors[query_rows]))[None])[0] / self._norms
+        is_left = ~self._within(query_rows, np.nextafter(min_distance_m, 0)) if min_distance_m else np.isfinite(scores)
+        is_left[query_rows], found = False, query_rows[:0]
         if distinct:
-            is_own = self._within(asked, SAME_PLACE_M) | np.isin(self._names, self._names[asked])
-            rows = np.flatnonzero(is_open & ~is_own)
-            is_open[found := rows[self._ranked(rows, scores[rows], top, distinct=True)]] = False
-        rows = np.flatnonzero(is_open)
+            is_own = self._within(query_rows, SAME_PLACE_M) | np.isin(self._names, self._names[query_rows])
+            rows = np.flatnonzero(is_left & ~is_own)
+            is_left[found := rows[self._ranked(rows, scores[rows], top, distinct=True)]] = False
+        rows = np.flatnonzero(is_left)
         found = np.append(found, rows[self._ranked(rows, scores[rows], top - len(found), distinct=False)])
-        distance_m = shapely.distance(shapely.multilinestrings(self._lines[asked]), self._lines[found])
+        distance_m = shapely.distance(shapely.multilinestrings(self._lines[query_rows]), self._lines[found])
         return self._found(pd.DataFrame({"row": found, "score": scores[found].astype(float), "distance_m": distance_m}))
 
     @cached_property
@@ -92,7 +91,7 @@ class Search:
         city, trained = self._city.store, self._city.trained
         if trained.encoder is None:
             raise GarnerError(f"{city.name} was built without photos, so it can be searched by road alone.")
-        # A folder of weights is known by its content, so the city's settings may say where it has moved to.
+        # A folder of weights is identified by its checksum, so the city's settings may say where it has moved to.
         for name in (trained.encoder, self._city.settings.of(IMAGES).encoder):
             if name != UNKNOWN_ENCODER and not name.startswith("folder-") and encoder_id(name) == trained.encoder_id:
                 return name
@@ -121,7 +120,7 @@ class Search:
         return TextEncoder(name)
 
     @cached_property
-    def _looks(self) -> tuple[Array, Array]:
+    def _road_means(self) -> tuple[Array, Array]:
         """The rows of the roads that have photos, and their photos' mean vector, of length 1."""
         rows, vectors = self._city.pooled("embedding")
         return rows, unit_rows(vector_matrix(vectors))
@@ -143,7 +142,7 @@ class Search:
     def like_text(self, text: str, top: int, *, distinct: bool) -> gpd.GeoDataFrame:
         if not text.strip():
             raise GarnerError("The text is empty. Describe a street, as in 'a narrow lane with trees'.")
-        query, (rows, looks) = self._text_encoder.encode(text), self._looks
-        scores = looks @ unit_rows(query)[0]
+        query, (rows, means) = self._text_encoder.encode(text), self._road_means
+        scores = means @ unit_rows(query)[0]
         found = self._ranked(rows, scores, top, distinct=distinct)
         return self._found(pd.DataFrame({"row": rows[found], "score": scores[found].astype(float)}))

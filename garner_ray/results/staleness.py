@@ -1,4 +1,4 @@
-"""Says when a command reads a result that `garner status` would call out of date."""
+"""Warns when a command reads a result that `garner status` would call out of date."""
 
 import logging
 
@@ -10,7 +10,7 @@ from garner_ray.store import files
 
 log = logging.getLogger(__name__)
 
-# Looking at each file takes about a second for so many, which is as long as a search may be kept waiting.
+# Checking this many photo files takes about a second, which is as long as a search should be kept waiting.
 MOST_PHOTOS_LOOKED_AT = 100_000
 
 
@@ -27,7 +27,7 @@ def _first_change(last: AnyStage, setup: Setup) -> str | None:
 
 
 def warn_if_outdated(stage: AnyStage, setup: Setup) -> str | None:
-    """Logs and returns the reason, if the stage's result no longer follows from the city's settings and sources."""
+    """Log and return the reason, if the stage's result no longer follows from the city's settings and sources."""
     city, images = setup.city, IMAGES.finished(setup.city)
     why, unchecked = why_outdated(stage, Setup(city, setup.settings)), ""
     if not why and images and images.watched and len(images) > MOST_PHOTOS_LOOKED_AT:

@@ -8,7 +8,7 @@ import pandas as pd
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.probes import labels as reading
-from garner_ray.probes.evidence import Evidence
+from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.scoring import LabelTask
 from garner_ray.tables import columns
 
@@ -18,7 +18,7 @@ MAX_CLASSES = 200
 
 
 def kind_of(labels: reading.Labels) -> Kind:
-    """Values that are mostly numbers are numbers, except whole codes in a column such as `class`."""
+    """Infer the kind: numbers if most values are numeric, except for integer codes in a column such as `class`."""
     is_code = labels.column in set(reading.FUNCTION_COLUMNS) - {"label"}
     if is_code and labels.values.str.fullmatch(r"[0-9]+").all():
         return "classes"
@@ -35,19 +35,19 @@ def _values(labels: reading.Labels, source: str, kind: Kind) -> pd.Series:
         raise GarnerError(f"{error} If the values are names, or bands such as 0-10, add --kind classes.") from None
 
 
-def count_streets(evidence: Evidence, rows: Array) -> int:
-    return len(np.unique(evidence.segments[rows]))
+def count_streets(features: RoadFeatures, rows: Array) -> int:
+    return len(np.unique(features.segments[rows]))
 
 
-def checked_values(evidence: Evidence, labels: reading.Labels, source: str, kind: Kind) -> pd.Series:
-    """One label for each labelled road, indexed by its row."""
+def checked_values(features: RoadFeatures, labels: reading.Labels, source: str, kind: Kind) -> pd.Series:
+    """Return one label for each labelled road, indexed by its row. Raise an error if they are too few or uniform."""
     given = _values(labels, source, kind)
     if kind == "classes" and not 2 <= given.nunique() <= MAX_CLASSES:
         raise GarnerError(
             f"{source}, column {labels.column}, has {given.nunique():,} classes, and it takes 2 to {MAX_CLASSES}. "
             "Choose another --column, or --kind numbers."
         )
-    if (count := count_streets(evidence, given.index.to_numpy(np.int64))) < MIN_LABELLED_STREETS:
+    if (count := count_streets(features, given.index.to_numpy(np.int64))) < MIN_LABELLED_STREETS:
         raise GarnerError(f"{source} labels {count} streets, and it takes {MIN_LABELLED_STREETS}. Label more.")
     if kind == "numbers" and np.allclose(given, given.iloc[0], rtol=1e-12, atol=0):
         raise GarnerError(
@@ -57,9 +57,9 @@ def checked_values(evidence: Evidence, labels: reading.Labels, source: str, kind
     return given
 
 
-def task_of(evidence: Evidence, given: pd.Series, kind: Kind) -> LabelTask:
+def task_of(features: RoadFeatures, given: pd.Series, kind: Kind) -> LabelTask:
     rows = given.index.to_numpy(np.int64)
     if kind == "numbers":
-        return LabelTask(rows, given.to_numpy(), evidence.districts[rows])
+        return LabelTask(rows, given.to_numpy(), features.districts[rows])
     numbers, names = pd.factorize(given, sort=True)
-    return LabelTask(rows, numbers, evidence.districts[rows], tuple(names))
+    return LabelTask(rows, numbers, features.districts[rows], tuple(names))

@@ -1,1 +1,1 @@
-"""Reading the tables and layers that users bring."""
+"""Readers for the tables, GIS layers and OpenStreetMap files that users supply."""

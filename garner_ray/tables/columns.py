@@ -1,4 +1,4 @@
-"""The spellings of the columns that we look for, and the numbers in them."""
+"""The accepted spellings of column names, and parsers for the numbers in text columns."""
 
 import re
 import unicodedata
@@ -27,7 +27,7 @@ _SEXAGESIMAL = (
 
 
 def plain_name(header: object) -> str:
-    """`Image ID`, `image_id` and `imageId` are one name, and so are `Lat (deg)` and `lat`."""
+    """Return a header in lower case, without punctuation or degree units: `Image ID` becomes `imageid`."""
     text = unicodedata.normalize("NFKC", str(header)).casefold()
     return re.sub(r"\((deg\w*|°|wgs ?84|dd)\)|[\W_]", "", text)
 
@@ -37,7 +37,7 @@ def find(names: Collection[str], spellings: Iterable[str]) -> str | None:
 
 
 def numbers(column: pa.ChunkedArray) -> Array:
-    """Text to floats, with a decimal point or a decimal comma. Anything else is NaN."""
+    """Parse text as floats, with a decimal point or a decimal comma. Anything else becomes NaN."""
     text = pc.replace_substring_regex(pc.utf8_normalize(column, "NFKC"), r"[\s\x{a0}\x{202f}°']", "")
     text = pc.replace_substring(pc.replace_substring_regex(text, r"[\x{2212}\x{2013}]", "-"), ",", ".")
     # Accountants' negatives: (5) and 5-.
@@ -47,14 +47,14 @@ def numbers(column: pa.ChunkedArray) -> Array:
 
 
 def whole_numbers(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Ids that were formatted as numbers, as plain digits: `41,542,771` and `41542771.0`. Other text is untouched."""
+    """Restore ids that were formatted as numbers, such as `41,542,771` or `41542771.0`, to plain digits."""
     column = pc.replace_substring_regex(column, r"^(-?[0-9]+)[.,]0{1,2}$|^(-?[0-9]{4,})[.,]0+$", r"\1\2")
     is_grouped = pc.match_substring_regex(column, r"^-?[1-9][0-9]{0,2}([,.' \x{a0}\x{202f}][0-9]{3})+$")
     return pc.if_else(is_grouped, pc.replace_substring_regex(column, "[^-0-9]", ""), column)
 
 
 def degrees(column: pa.ChunkedArray) -> Array:
-    """Like `numbers`, and also reads minutes, seconds and a hemisphere: `0° 7' 12" W` and `0.12 W` are -0.12."""
+    """Parse coordinates as degrees, with any minutes, seconds and hemisphere: `0° 7' 12" W` is -0.12."""
     text = pc.replace_substring_regex(column, r"^(?:[NE]([^+-]+)|([^+-]+)[NE])$", r"\1\2")
     text = pc.replace_substring_regex(text, r"^(?:[SW]\s*([^+-]+)|([^+-]+)[SW])$", r"-\1\2")
     found = numbers(pc.replace_substring_regex(text, r"deg\s*$", ""))
@@ -67,7 +67,7 @@ def degrees(column: pa.ChunkedArray) -> Array:
 
 
 def quantities(column: pa.ChunkedArray, label: str) -> Array:
-    """Like `numbers`, for values that may pass 1,000. A cell that is no number, or could be two, is an error."""
+    """Parse text as floats, and raise an error for a cell that is not a number or is ambiguous, as `1,234` is."""
     commas = column.filter(pc.match_substring(column, ","))
     grouped = pc.match_substring_regex(commas, r"^[+-]?[1-9][0-9]{0,2},[0-9]{3}$")
     if len(commas) and pc.all(grouped).as_py():

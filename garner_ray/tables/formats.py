@@ -1,4 +1,4 @@
-"""Tells a file's format from its first bytes, since downloads often have the wrong ending."""
+"""Detects a file's format from its first bytes, since downloads often have the wrong extension."""
 
 import re
 import zipfile
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from garner_ray.errors import GarnerError, first_line
 
+Bounds = tuple[float, float, float, float]  # West, south, east and north.
 MAX_UNPACKED_BYTES = 4 << 30
 MAX_DOCUMENT_BYTES = 2 << 30
 
@@ -21,7 +22,7 @@ def refuse_zip_bomb(path: Path, label: str) -> None:
 
 
 def refuse_huge_document(path: Path, label: str, instead: str) -> None:
-    """For formats that are parsed whole, into many times their size."""
+    """Raise an error if the file is too large to parse whole, which takes many times its size in memory."""
     if path.stat().st_size > MAX_DOCUMENT_BYTES:
         raise GarnerError(f"{label} is larger than {MAX_DOCUMENT_BYTES >> 30} GiB. Save it as {instead}.")
 
@@ -31,7 +32,7 @@ def is_osm(file_format: str) -> bool:
 
 
 def sniff(path: Path, label: str) -> str:
-    """`pbf`, `osm`, `osm.gz`, `osm.bz2`, `osm.json`, `graphml`, `parquet`, `zip`, or else `other`."""
+    """Return the format: `pbf`, `osm`, `osm.gz`, `osm.bz2`, `osm.json`, `graphml`, `parquet`, `zip` or `other`."""
     with path.open("rb") as file:
         head = file.read(2048)
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()

@@ -12,14 +12,14 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-from garner_ray.tables.formats import sniff
+from garner_ray.tables.formats import Bounds, sniff
 
 # Nullable types keep a long integer id exact when its column has gaps.
 EXACT_INTEGERS: dict[str, Any] = {"types_mapper": {pa.int64(): pd.Int64Dtype(), pa.int32(): pd.Int32Dtype()}.get}
 BATCH_ROWS = 32_768
 
 
-def read_parquet(source: Path | pa.BufferReader) -> gpd.GeoDataFrame:
+def read_whole(source: Path | pa.BufferReader) -> gpd.GeoDataFrame:
     schema = pq.read_schema(source)
     if b"geo" in (schema.metadata or {}) or "geometry" not in schema.names:
         return gpd.read_parquet(source, to_pandas_kwargs=EXACT_INTEGERS)
@@ -29,20 +29,20 @@ def read_parquet(source: Path | pa.BufferReader) -> gpd.GeoDataFrame:
 
 
 def _as_frame(table: pa.Table) -> gpd.GeoDataFrame:
-    """GeoPandas decodes GeoParquet's metadata and its kinds of geometry only from a file."""
+    """Convert a table through an in-memory file, since GeoPandas decodes GeoParquet's metadata only from files."""
     file = pa.BufferOutputStream()
     pq.write_table(table, file, compression="none", use_dictionary=False)
-    return read_parquet(pa.BufferReader(file.getvalue()))
+    return read_whole(pa.BufferReader(file.getvalue()))
 
 
 def _geometry_column(schema: pa.Schema) -> tuple[str, dict[str, list[str]] | None]:
-    """Its name, and the fields that hold each row's bounds, if the file has them."""
+    """Return the geometry column's name, and the fields that hold each row's bounding box, if there are any."""
     geo = json.loads((schema.metadata or {}).get(b"geo", "{}"))
     name = geo.get("primary_column", "geometry")
     return name, geo.get("columns", {}).get(name, {}).get("covering", {}).get("bbox")
 
 
-def parquet_batches(path: Path, is_wanted: Callable[[str], bool]) -> Iterator[gpd.GeoDataFrame]:
+def read_batches(path: Path, is_wanted: Callable[[str], bool]) -> Iterator[gpd.GeoDataFrame]:
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
         geometry, _ = _geometry_column(file.schema_arrow)
         columns = [name for name in file.schema_arrow.names if name == geometry or is_wanted(name)]
@@ -50,12 +50,12 @@ def parquet_batches(path: Path, is_wanted: Callable[[str], bool]) -> Iterator[gp
             yield _as_frame(pa.table(batch))
 
 
-def parquet_crs(path: Path) -> Any:
+def read_crs(path: Path) -> Any:
     return _as_frame(pq.read_schema(path).empty_table()).crs
 
 
-def parquet_within(path: Path, bounds: tuple[float, float, float, float]) -> gpd.GeoDataFrame:
-    """The rows whose bounds meet `bounds`, which are in the file's CRS."""
+def read_within(path: Path, bounds: Bounds) -> gpd.GeoDataFrame:
+    """Read the rows whose bounding boxes intersect `bounds`, which are in the file's CRS."""
     west, south, east, north = bounds
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
         geometry, covering = _geometry_column(file.schema_arrow)
@@ -72,8 +72,8 @@ def parquet_within(path: Path, bounds: tuple[float, float, float, float]) -> gpd
         return _as_frame(pa.concat_tables(kept) if kept else file.schema_arrow.empty_table())
 
 
-def parquet_files(path: Path, label: str) -> list[Path]:
-    """Empty for any other format. Spark, DuckDB and Overture write one table as a folder of parts."""
+def find_parts(path: Path, label: str) -> list[Path]:
+    """Return the Parquet file at `path`, or the parts in that folder, as Spark writes them; [] for other formats."""
     if path.is_file():
         return [path] if sniff(path, label) == "parquet" else []
     parts = sorted(part for part in path.rglob("*parquet") if part.is_file() and part.name[0] not in "._")

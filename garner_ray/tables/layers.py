@@ -23,38 +23,30 @@ from shapely.errors import ShapelyError
 
 from garner_ray.errors import GarnerError, did_you_mean, first_line
 from garner_ray.store import files
-from garner_ray.tables.formats import refuse_zip_bomb, sniff
-from garner_ray.tables.geoparquet import (
-    BATCH_ROWS,
-    EXACT_INTEGERS,
-    parquet_batches,
-    parquet_crs,
-    parquet_files,
-    parquet_within,
-    read_parquet,
-)
+from garner_ray.tables import geoparquet
+from garner_ray.tables.columns import plain_name
+from garner_ray.tables.formats import Bounds, refuse_zip_bomb, sniff
+from garner_ray.tables.geoparquet import BATCH_ROWS, EXACT_INTEGERS
 
 Shape = Literal["Point", "LineString", "Polygon"] | None
-"""The geometry to look for among a file's layers. None is any."""
-Bounds = tuple[float, float, float, float]
-"""West, south, east and north."""
+"""The geometry type to look for among a file's layers. None accepts any type."""
 
 _DATASET = re.compile(r"(.*?\.(gdb(?=/)|(shp|gpkg|geojson|fgb|gml|kml|tab|mif|sqlite)$))", re.IGNORECASE)
 _GEOMETRY_IN_TEXT = {"GEOM_POSSIBLE_NAMES": "wkt,geometry,geom,the_geom,shape,wkb_geometry", "KEEP_GEOM_COLUMNS": "NO"}
 # A local projection can fold a wider box onto itself.
 _WIDEST_PROJECTED_DEGREES = 20
-_BUILT_IN_ERRORS = (RuntimeError, ValueError, OSError, TypeError, EOFError)
+_BUILT_IN_ERRORS = (RuntimeError, ValueError, OSError, TypeError, EOFError)  # GDAL and pyogrio raise these.
 
 
 class _Layer(NamedTuple):
-    """As pyogrio opens it."""
+    """The path and the keyword arguments with which pyogrio opens one layer."""
 
     source: str
     options: dict[str, Any]
 
 
 def _datasets(path: Path, label: str) -> list[str]:
-    """What GDAL can open. It looks into an archive or a folder only as far as the top."""
+    """Return the GDAL paths of the datasets at `path`. GDAL itself searches only an archive's or folder's top."""
     if path.is_dir():
         root, names = str(path), [] if path.suffix.lower() == ".gdb" else list(files.walk(str(path)))
     elif sniff(path, label) == "zip":
@@ -71,11 +63,8 @@ def _datasets(path: Path, label: str) -> list[str]:
 
 
 def _choose_layer(path: Path, label: str, shape: Shape, layer: str | None, setting: str) -> _Layer:
-    found = [
-        (source, str(name), kind or "")
-        for source in _datasets(path, label)
-        for name, kind in pyogrio.list_layers(source)
-    ]
+    sources = _datasets(path, label)
+    found = [(source, str(name), kind or "") for source in sources for name, kind in pyogrio.list_layers(source)]
     # Folders of an archive may hold layers of one name.
     is_repeated = len({name for _, name, _ in found}) < len(found)
     layers = {f"{Path(one[0]).parent.name}/{one[1]}" if is_repeated else one[1]: one for one in found}
@@ -133,7 +122,7 @@ def _explaining_errors(label: str) -> Iterator[None]:
 
 
 def _projected(bounds: Bounds, crs: Any) -> Bounds | None:
-    """None where no box in that CRS is sure to hold them."""
+    """Return `bounds` transformed from degrees to `crs`, or None if no box there is sure to contain them."""
     if crs is None or CRS(crs).equals(4326, ignore_axis_order=True):
         return bounds
     if max(bounds[2] - bounds[0], bounds[3] - bounds[1]) > _WIDEST_PROJECTED_DEGREES:
@@ -146,22 +135,21 @@ def _projected(bounds: Bounds, crs: Any) -> Bounds | None:
 
 
 def _read_parquet_file(path: Path, bounds: Bounds | None) -> gpd.GeoDataFrame:
-    box = bounds and _projected(bounds, parquet_crs(path))
-    return parquet_within(path, box) if box else read_parquet(path)
+    box = bounds and _projected(bounds, geoparquet.read_crs(path))
+    return geoparquet.read_within(path, box) if box else geoparquet.read_whole(path)
 
 
 def _read_with_gdal(opened: _Layer, label: str, encoding: str | None, bounds: Bounds | None) -> Any:
     info = pyogrio.read_info(opened.source, **opened.options) if bounds else {}
     if not (box := bounds and info["geometry_type"] and _projected(bounds, info["crs"])):
         return _gdal_frame(opened, label, encoding)
-    # Through Arrow, GDAL 3.12 gives a batch of blank rows for a box that holds nothing of a FlatGeobuf.
-    if info["driver"] == "FlatGeobuf" and not len(
-        pyogrio.read_bounds(opened.source, **opened.options, bbox=box, max_features=1)[0]
-    ):
+    # Through Arrow, GDAL 3.12 returns blank rows when no feature of a FlatGeobuf lies in the box.
+    first_in_box = partial(pyogrio.read_bounds, opened.source, **opened.options, bbox=box, max_features=1)
+    if info["driver"] == "FlatGeobuf" and not len(first_in_box()[0]):
         return gpd.GeoDataFrame(geometry=[])
     if info["driver"] != "GPKG":
         return _gdal_frame(opened, label, encoding, bbox=box)
-    # A GeoPackage answers in the order of its spatial index.
+    # A GeoPackage returns features in the order of its spatial index, so restore the file's order.
     return _gdal_frame(opened, label, encoding, bbox=box, fid_as_index=True).sort_index().reset_index(drop=True)
 
 
@@ -181,18 +169,18 @@ def read_layer(
     bounds: Bounds | None = None,
     encoding: str | None = None,
 ) -> gpd.GeoDataFrame:
-    """`setting` says how the user can choose among several layers.
+    """Read one layer into WGS 84. `setting` names the option that chooses among layers, for error messages.
 
-    With `bounds`, in degrees, the result has every feature that meets them, in the file's order. It may have others
-    too, or be empty.
+    With `bounds`, in degrees, the result has every feature that intersects them, in the file's order. It may have
+    others too, or be empty.
     """
     with _explaining_errors(label):
-        if parts := parquet_files(path, label):
+        if parts := geoparquet.find_parts(path, label):
             frame = pd.concat([_read_parquet_file(part, bounds) for part in parts])
         else:
             frame = _read_with_gdal(_choose_layer(path, label, shape, layer, setting), label, encoding, bounds)
     if bounds and not len(frame):
-        # A wrong CRS also leaves the bounds empty, and any features will show it.
+        # A wrong CRS also gives an empty result, so check the coordinates of the first batch.
         batches = scan_layer(path, label=label, shape=shape, layer=layer, is_wanted=lambda _: False)
         _checked(next(batches, None), label, shape)
         return frame
@@ -218,18 +206,17 @@ def _gdal_batches(opened: _Layer, label: str, is_wanted: Callable[[str], bool]) 
 def scan_layer(
     path: Path, *, label: str, shape: Shape, layer: str | None, is_wanted: Callable[[str], bool]
 ) -> Iterator[gpd.GeoDataFrame]:
-    """Every feature of a file that `read_layer` accepts, in batches, with some columns and in the file's own CRS."""
+    """Yield every feature of a layer in batches, with only the wanted columns and in the file's own CRS."""
     with _explaining_errors(label):
         parts: Iterator[gpd.GeoDataFrame]
-        if found := parquet_files(path, label):
-            parts = (batch for file in found for batch in parquet_batches(file, is_wanted))
+        if found := geoparquet.find_parts(path, label):
+            parts = (batch for file in found for batch in geoparquet.read_batches(file, is_wanted))
         else:
             parts = _gdal_batches(_choose_layer(path, label, shape, layer, ""), label, is_wanted)
     while True:
         with _explaining_errors(label):
-            part = next(parts, None)
-        if part is None:
-            return
+            if (part := next(parts, None)) is None:
+                return
         yield part.reset_index(drop=not any(part.index.names))
 
 
@@ -254,3 +241,9 @@ def in_degrees(frame: gpd.GeoDataFrame, label: str) -> gpd.GeoDataFrame:
             "Assign its true CRS, as in `ogr2ogr -a_srs EPSG:27700 fixed.gpkg FILE`."
         )
     return frame
+
+
+def with_lon_lat(frame: gpd.GeoDataFrame) -> pd.DataFrame:
+    """Return the frame with `lon` and `lat` columns in place of its geometry, which must be in degrees."""
+    points, replaced = frame.representative_point(), [name for name in frame if plain_name(name) in ("lon", "lat")]
+    return frame.drop(columns=[frame.geometry.name, *replaced]).assign(lon=points.x, lat=points.y)

@@ -1,4 +1,4 @@
-"""Cropping an OSM file, and finding its nodes' positions."""
+"""Crops OpenStreetMap files, and looks up their nodes' positions."""
 
 import logging
 import warnings
@@ -10,32 +10,24 @@ from pathlib import Path
 import osmium
 
 from garner_ray.errors import GarnerError, first_line
+from garner_ray.tables.formats import Bounds
 
 log = logging.getLogger(__name__)
-
-Bounds = tuple[float, float, float, float]
-"""West, south, east and north."""
 
 
 def _crop_pbf(source: Path, bounds: Bounds, target: Path, relations: bool) -> None:
     # pyrosm's `OSM.to_pbf` is this function behind a check of the file's ending, which downloads often lack.
     from pyrosm.pbf_export import crop_pbf
 
+    options = {"keep_relations": relations, "complete_relations": relations, "progress": False}
     with warnings.catch_warnings():
         # The caller has a better message for an area that holds nothing.
         warnings.filterwarnings("ignore", "No node of")
-        crop_pbf(
-            str(source),
-            str(target),
-            list(bounds),
-            keep_relations=relations,
-            complete_relations=relations,
-            progress=False,
-        )
+        crop_pbf(str(source), str(target), list(bounds), **options)
 
 
 def crop_osm(path: Path, file_format: str, bounds: Bounds, folder: Path, *, relations: bool = False) -> Path:
-    """A PBF file in `folder` with every way that has a node within `bounds`, whole and in the source's order."""
+    """Write a PBF in `folder` with every way that has a node within `bounds`, whole and in the source's order."""
     from pyrosm.exceptions import PBFException
 
     target, plain = folder / "city.osm.pbf", folder / "plain.osm.pbf"
@@ -44,24 +36,21 @@ def crop_osm(path: Path, file_format: str, bounds: Bounds, folder: Path, *, rela
             _crop_pbf(path, bounds, target, relations)
             return target
         except (ValueError, PBFException) as error:
-            # libosmium reads more kinds of PBF, such as LZ4, and refuses a broken one in its turn.
+            # libosmium reads more kinds of PBF, such as LZ4, and raises its own error for a broken one.
             log.warning(f"The map must be rewritten before it is cropped, which takes longer: {first_line(error)}")
-    with (
-        osmium.io.Reader(
-            osmium.io.File(path, file_format), osmium.osm.NODE | osmium.osm.WAY | osmium.osm.RELATION
-        ) as reader,
-        osmium.SimpleWriter(osmium.io.File(plain, "pbf,add_metadata=false")) as writer,
-    ):
+    kinds = osmium.osm.NODE | osmium.osm.WAY | osmium.osm.RELATION
+    output = osmium.io.File(plain, "pbf,add_metadata=false")
+    with osmium.io.Reader(osmium.io.File(path, file_format), kinds) as reader, osmium.SimpleWriter(output) as writer:
         osmium.apply(reader, writer)
     _crop_pbf(plain, bounds, target, relations)
     return target
 
 
 def node_locations(file: osmium.io.File) -> osmium.NodeLocationsForWays:
-    """A filter that gives ways their nodes' positions."""
+    """Return an osmium handler that adds node positions to the file's ways."""
     locations = osmium.NodeLocationsForWays(osmium.index.create_map("flex_mem"))
     locations.ignore_errors()
-    # A pass of its own, since some tools write nodes after the ways that use them.
+    # Nodes are read in a separate pass, since some tools write them after the ways that use them.
     with osmium.io.Reader(file, osmium.osm.NODE) as reader:
         osmium.apply(reader, locations)
     return locations

@@ -1,4 +1,4 @@
-"""OSM files as editors and Overpass write them, which libosmium would misread or refuse."""
+"""Converts OSM files from editors and from Overpass, which libosmium would misread or refuse, to plain PBF."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 
 import fsspec
 import osmium
+from osmium.osm import mutable
 
 from garner_ray.errors import GarnerError
 from garner_ray.tables.formats import refuse_huge_document
@@ -18,21 +19,20 @@ from garner_ray.tables.formats import refuse_huge_document
 Element = dict[str, Any]
 """A node, way or relation, as in Overpass's JSON."""
 
-_UNUSUAL = re.compile(rb"""action=["']delete|visible=["']false|<remark|<nd [^>]*lat=""")
+_NEEDS_CONVERSION = re.compile(rb"""action=["']delete|visible=["']false|<remark|<nd [^>]*lat=""")
 _CHUNK_BYTES = 1 << 22
 
 
 def _opened(path: Path, file_format: str) -> Any:
-    return fsspec.open(
-        f"file://{path}", expand=False, compression={"osm.gz": "gzip", "osm.bz2": "bz2"}.get(file_format)
-    )
+    compression = {"osm.gz": "gzip", "osm.bz2": "bz2"}.get(file_format)
+    return fsspec.open(f"file://{path}", expand=False, compression=compression)
 
 
-def _is_unusual(path: Path, file_format: str) -> bool:
+def _needs_conversion(path: Path, file_format: str) -> bool:
     with _opened(path, file_format) as file:
         tail = b""
         while chunk := file.read(_CHUNK_BYTES):
-            if _UNUSUAL.search(tail + chunk):
+            if _NEEDS_CONVERSION.search(tail + chunk):
                 return True
             tail = chunk[-100:]
     return False
@@ -78,9 +78,7 @@ def _write(elements: Iterator[Element], target: Path) -> None:
             tags = {key: str(value) for key, value in element.get("tags", {}).items()}
             common: dict[str, Any] = {"id": int(element["id"]), "version": int(element.get("version", 0)), "tags": tags}
             if element["type"] == "node" and "lat" in element:
-                writer.add_node(
-                    osmium.osm.mutable.Node(location=(float(element["lon"]), float(element["lat"])), **common)
-                )
+                writer.add_node(mutable.Node(location=(float(element["lon"]), float(element["lat"])), **common))
             elif element["type"] == "way":
                 nodes = list(element.get("nodes") or [None] * len(element.get("geometry", ())))
                 for number, point in enumerate(element.get("geometry", ())):
@@ -88,17 +86,17 @@ def _write(elements: Iterator[Element], target: Path) -> None:
                         place = float(point["lon"]), float(point["lat"])
                         # `out tags geom` leaves the nodes' ids out, so their positions must tell them apart.
                         nodes[number] = nodes[number] or places.setdefault(place, -1 - len(places))
-                        writer.add_node(osmium.osm.mutable.Node(id=int(nodes[number] or 0), location=place))
-                writer.add_way(osmium.osm.mutable.Way(nodes=[int(node or 0) for node in nodes], **common))
+                        writer.add_node(mutable.Node(id=int(nodes[number] or 0), location=place))
+                writer.add_way(mutable.Way(nodes=[int(node or 0) for node in nodes], **common))
             elif element["type"] == "relation":
                 members = [(one["type"][0], int(one["ref"]), one.get("role", "")) for one in element.get("members", ())]
-                writer.add_relation(osmium.osm.mutable.Relation(members=members, **common))
+                writer.add_relation(mutable.Relation(members=members, **common))
 
 
 @contextmanager
 def as_plain_osm(path: Path, file_format: str, label: str) -> Iterator[tuple[Path, str]]:
-    """The file and its format; or, if it is one of those, a PBF of what it means."""
-    if file_format == "pbf" or (file_format != "osm.json" and not _is_unusual(path, file_format)):
+    """Yield a path and format that libosmium reads correctly: the file itself, or a temporary PBF made from it."""
+    if file_format == "pbf" or (file_format != "osm.json" and not _needs_conversion(path, file_format)):
         yield path, file_format
         return
     with tempfile.TemporaryDirectory(prefix="garner-osm-") as folder:

@@ -1,8 +1,8 @@
-"""Reads a user's table, whatever saved it. Every cell comes back as text, so no id is ever altered."""
+"""Reads a user's table in any supported format. Every cell is returned as text, so no id is ever altered."""
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -25,13 +25,13 @@ _CHUNK_ROWS = 16_384
 
 def cell_text(cell: object) -> str | None:
     if isinstance(cell, float):
-        if abs(cell) >= 1e15:  # It has lost digits. The exponent form lets `refuse_rounded_ids` see that.
+        if abs(cell) >= 1e15:  # A float this large has lost digits, which `refuse_rounded_ids` sees by this form.
             return f"{cell:.15e}"
         return None if math.isnan(cell) else str(int(cell)) if cell.is_integer() else str(cell)
     if cell is None or isinstance(cell, list | dict):
         return None
     text = str(cell).strip().strip("\u200b")
-    # The apostrophe with which `garner export` and others keep a spreadsheet from running a cell.
+    # Drop the apostrophe that `garner export` and others add to keep a spreadsheet from running a cell as a formula.
     return (text[1:] if text.startswith(("'=", "'+", "'-", "'@")) else text) or None
 
 
@@ -44,22 +44,22 @@ def refuse_rounded_ids(ids: pa.ChunkedArray, label: str) -> None:
         )
 
 
-def _wanted_places(header: Sequence[object], reading: Reading) -> dict[str, int]:
-    places: dict[str, int] = {}
-    for place, name in enumerate(map(plain_name, header)):
-        if header[place] is None or not name or not reading.wants(name):
+def _wanted_positions(header: Sequence[object], reading: Reading) -> dict[str, int]:
+    positions: dict[str, int] = {}
+    for position, name in enumerate(map(plain_name, header)):
+        if header[position] is None or not name or not reading.wants(name):
             continue
-        if name in places:
-            raise GarnerError(f"{reading.label} has two columns named {header[place]!r}. Rename or remove one.")
-        places[name] = place
-    return places
+        if name in positions:
+            raise GarnerError(f"{reading.label} has two columns named {header[position]!r}. Rename or remove one.")
+        positions[name] = position
+    return positions
 
 
 def _from_rows(cells: rows.Rows, reading: Reading) -> Iterator[pa.Table]:
     header = next(cells)
-    places, width = _wanted_places(header, reading), len(header)
+    positions, width = _wanted_positions(header, reading), len(header)
     header_text = [cell_text(cell) for cell in header]
-    schema = pa.schema(dict.fromkeys(places, pa.string()))
+    schema = pa.schema(dict.fromkeys(positions, pa.string()))
     yield schema.empty_table()
     while chunk := list(islice(cells, _CHUNK_ROWS)):
         kept = []
@@ -70,16 +70,16 @@ def _from_rows(cells: rows.Rows, reading: Reading) -> Iterator[pa.Table]:
                     f"{reading.label} has a row with more cells than its header: {','.join(map(str, row))[:200]}. "
                     "Quote the cells that hold the delimiter, such as numbers with a decimal comma."
                 )
-            # Joining files repeats the header.
+            # Concatenated files repeat the header.
             if any(texts) and texts != header_text:
                 kept.append(texts + [None] * (width - len(texts)))
-        yield pa.table({name: [row[place] for row in kept] for name, place in places.items()}, schema)
+        yield pa.table({name: [row[position] for row in kept] for name, position in positions.items()}, schema)
 
 
 def _from_arrow(table: pa.Table, reading: Reading) -> pa.Table:
     columns = {}
-    for name, place in _wanted_places(table.column_names, reading).items():
-        column = table.column(place)
+    for name, position in _wanted_positions(table.column_names, reading).items():
+        column = table.column(position)
         if pa.types.is_integer(column.type):
             columns[name] = column.cast(pa.string())
         else:
@@ -88,29 +88,17 @@ def _from_arrow(table: pa.Table, reading: Reading) -> pa.Table:
     return pa.table(columns)
 
 
-def _with_positions(table: pa.Table, positions: Mapping[str, object]) -> pa.Table:
-    table = table.select([name for name in table.column_names if plain_name(name) not in positions])
-    for name, values in positions.items():
-        table = table.append_column(name, pa.array(values))
-    return table
-
-
 def frame_as_text(frame: Any, reading: Reading) -> pa.Table:
-    """A GeoDataFrame, which must be in degrees, gets a `lon` and a `lat`."""
-    geometry = getattr(frame, "active_geometry_name", None)
-    attributes = frame.drop(columns=geometry or []).astype(object)
-    cells = [pa.array(map(cell_text, cells.where(cells.notna(), None)), pa.string()) for _, cells in attributes.items()]
-    table = pa.table(cells, list(map(str, attributes))) if cells else pa.table({"": pa.nulls(len(frame))})
-    if geometry:
-        points = frame.geometry.representative_point()
-        table = _with_positions(table, {"lon": points.x.to_numpy(), "lat": points.y.to_numpy()})
-    (table,) = _checked(iter([_from_arrow(table, reading)]), reading)
+    """Return the wanted columns of a pandas frame as text, under their plain names."""
+    cells = frame.astype(object).where(frame.notna(), None)
+    columns = [pa.array(map(cell_text, column), pa.string()) for _, column in cells.items()]
+    (table,) = _checked(iter([_from_arrow(pa.table(columns, list(map(str, frame))), reading)]), reading)
     return table
 
 
 @contextmanager
 def open_parquet(uri: str, label: str) -> Iterator[pq.ParquetFile]:
-    """For reading a batch at a time, however large its row groups are."""
+    """Open a Parquet file so that it can be read a batch at a time, however large its row groups are."""
     try:
         with files.open_seekable(uri) as file:
             yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
@@ -128,7 +116,7 @@ def _from_parquet(uri: str, reading: Reading, row_groups: Sequence[int] | None =
 
 
 def is_layer(path: Path, label: str) -> bool:
-    """Whether the file holds geometry."""
+    """Whether the file is a GIS layer, with geometry, rather than a plain table."""
     file_format = sniff(path, label)
     if file_format == "parquet":
         with suppress(pa.ArrowException, OSError):
@@ -156,12 +144,12 @@ def _checked(chunks: Iterator[pa.Table], reading: Reading, text: str = "") -> It
 
 
 def local_chunks(path: Path, reading: Reading) -> Iterator[pa.Table]:
-    """The wanted columns under their plain names, some rows at a time. A point layer gets `lon` and `lat`."""
+    """Yield the wanted columns in batches, under their plain names. A point layer gets `lon` and `lat`."""
     file_format, text = sniff(path, reading.label), ""
     if is_layer(path, reading.label):
-        from garner_ray.tables.layers import read_layer
+        from garner_ray.tables.layers import read_layer, with_lon_lat
 
-        return iter([frame_as_text(read_layer(path, label=reading.label, shape="Point"), reading)])
+        return iter([frame_as_text(with_lon_lat(read_layer(path, label=reading.label, shape="Point")), reading)])
     if file_format == "parquet":
         return _checked(_from_parquet(str(path), reading), reading)
     if file_format == "zip":
@@ -176,7 +164,7 @@ def local_chunks(path: Path, reading: Reading) -> Iterator[pa.Table]:
 
 
 def read_chunks(uri: str, reading: Reading, row_groups: Sequence[int] | None = None) -> Iterator[pa.Table]:
-    """As `local_chunks`. With `row_groups`, it reads only those of a plain Parquet file."""
+    """Yield batches of a local or S3 table, as `local_chunks` does. `row_groups` selects parts of a Parquet file."""
     if row_groups is not None:
         yield from _checked(_from_parquet(uri, reading, row_groups), reading)
         return

@@ -1,4 +1,4 @@
-"""Rows of cells from delimited text, spreadsheets and JSON Lines. Titles and blank rows are passed over."""
+"""Reads rows of cells from delimited text, spreadsheets and JSON, and skips any title rows above the header."""
 
 import csv
 import json
@@ -27,14 +27,14 @@ _ADVICE = "name its encoding: --set images.encoding=NAME, --set evaluate.encodin
 
 @dataclass(frozen=True)
 class Reading:
-    """What is looked for in a table."""
+    """How to read one table: how to recognise its header, which columns to keep, and its text encoding."""
 
     label: str
-    """What messages call the file."""
+    """The file's name in error messages."""
     is_header: Callable[[Collection[str]], bool]
-    """Recognises the header row by its plain names."""
+    """Whether a row is the header, given its cells as `plain_name` spells them."""
     needs: str
-    """The same, in words."""
+    """The columns that `is_header` requires, in words, for error messages."""
     wanted: Collection[str] | None = None
     encoding: str | None = None
 
@@ -78,7 +78,7 @@ def _cells(lines: Iterator[str], label: str, delimiter: str) -> Rows:
     last_line = 0
     try:
         for row in reader:
-            # An unclosed quote would otherwise swallow the rows after it without a word.
+            # An unclosed quote would otherwise silently swallow the rows after it.
             if reader.line_num - last_line > 1 and any(_holds_rows(cell, delimiter, len(row)) for cell in row):
                 raise csv.Error("a quote is never closed")
             last_line = reader.line_num
@@ -92,7 +92,7 @@ def _holds_rows(cell: str, delimiter: str, width: int) -> bool:
 
 
 def delimited_rows(text: str, reading: Reading) -> Rows | None:
-    """The delimiter is the one under which some early row is a header."""
+    """Return the rows from the header on, split by the first delimiter that reveals a header, or None."""
     head = list(islice(_lines(text, reading.label), MAX_TITLE_ROWS + 1))
     for delimiter in ",;\t| ":
         if _from_header(csv.reader((line[:100_000] for line in head), delimiter=delimiter), reading):
@@ -101,7 +101,7 @@ def delimited_rows(text: str, reading: Reading) -> Rows | None:
 
 
 def sheet_rows(path: Path, reading: Reading) -> Rows | None:
-    """The first sheet that has the header."""
+    """Return the rows of the one visible xlsx sheet that has the header, or None if no sheet has it."""
     import openpyxl
 
     refuse_zip_bomb(path, label := reading.label)

@@ -8,7 +8,7 @@ from sklearn.linear_model import Ridge
 from sklearn.preprocessing import StandardScaler
 
 from garner_ray.probes import scoring as metrics
-from garner_ray.probes.ridge import PENALTIES, deal_folds, fit_probe
+from garner_ray.probes.ridge import PENALTIES, fit_probe, group_folds
 from garner_ray.probes.scoring import (
     LabelTask,
     Photos,
@@ -57,7 +57,7 @@ def test_the_probe_equals_a_grid_search_with_scikit_learn(width):
     rng = np.random.default_rng(0)
     features, groups = rng.normal(3, rng.uniform(1, 9, width), (120, width)), rng.integers(15, size=120)
     targets = features[:, :2] + rng.normal(0, 6, (120, 2))
-    scaled, folds = StandardScaler().fit_transform(features), deal_folds(groups, 4, np.random.default_rng(0))
+    scaled, folds = StandardScaler().fit_transform(features), group_folds(groups, 4, np.random.default_rng(0))
 
     def error(penalty, test):
         model = Ridge(penalty * (~test).sum()).fit(scaled[~test], targets[~test])

@@ -12,15 +12,14 @@ import shapely
 from garner_ray.geo.lines import measure
 from garner_ray.probes.labels import labels_by_id
 from garner_ray.results.embedded import as_frame
-from garner_ray.results.known import evidence_of
-from garner_ray.results.predict import predict
+from garner_ray.results.predict import CityFeatures, predict
 from tests.made_up import street_grid
 
 
 class PlainCity:
     """Enough roads and districts to measure a rate on, with random vectors. A way is a few segments in a row."""
 
-    inputs, has_photos, evidence = None, False, cached_property(evidence_of)
+    inputs, has_photos, for_predict = None, False, cached_property(CityFeatures)
     store = SimpleNamespace(name="grid", options=lambda: "--city grid")
     trained = SimpleNamespace(model=[SimpleNamespace(path="one model")])
 
@@ -45,9 +44,10 @@ class PlainCity:
         self.roads = as_frame(self.table)
 
 
-def predicted(city, values, is_given, coverage=0.9, **options):
+def predicted(city, values, is_given, coverage=0.9, other=None, **options):
     given = pd.Series(values, city.roads["road_id"])[is_given]
-    return predict(city, labels_by_id(given, city.table), "labels", "auto", coverage, **options)
+    labels, other = labels_by_id(given, city.table), other and other.for_predict
+    return predict(city.for_predict, labels, "labels", "auto", coverage, other=other, **options)
 
 
 def hidden_roads(result, truth):

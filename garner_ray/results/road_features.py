@@ -1,7 +1,7 @@
-"""Gathers what a finished city knows of its roads for `predict`."""
+"""Gathers the features that `predict` learns from out of a trained city, and drops those that are withheld."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from garner_ray.geo.lines import local_plane, measure, street_numbers
 from garner_ray.geo.nearby import in_space
 from garner_ray.network.columns import follows_from_class, is_named
 from garner_ray.network.streets import headings
-from garner_ray.probes.evidence import Evidence
+from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.scoring import road_districts
 from garner_ray.results.embedded import EmbeddedCity
 
@@ -28,7 +28,7 @@ _PHOTO_COMPONENTS = 16
 
 
 def _attributes(city: EmbeddedCity) -> pd.DataFrame:
-    """The roads' attributes as columns, for a recipe that has no table of inputs."""
+    """Return the roads' attributes as numeric columns, for a recipe that has no table of inputs."""
     roads = city.roads
     frame = pd.concat([roads[list(_NUMBERS)], pd.get_dummies(roads[list(_WORDS)], prefix_sep="=")], axis=1)
     return frame.astype(np.float32).add_prefix("attributes.")
@@ -43,7 +43,7 @@ def _photos(city: EmbeddedCity) -> pd.DataFrame:
 
 
 def _ways(roads: pa.Table, segments: Array, streets: Array, districts: Array) -> Array:
-    """A number for each road, shared along an OSM way, or else along a street within one district."""
+    """Return an id for each road that is shared along an OSM way, or else along a street within one district."""
     ids = roads["osm_way_ids"].combine_chunks()
     owners, ways = pc.list_parent_indices(ids).to_numpy(), pc.list_flatten(ids).to_numpy(zero_copy_only=False)
     bare = np.setdiff1d(np.arange(len(roads)), owners)
@@ -54,14 +54,14 @@ def _ways(roads: pa.Table, segments: Array, streets: Array, districts: Array) ->
     return np.asarray(csgraph.connected_components(joined, directed=False)[1][segments])
 
 
-def evidence_of(city: EmbeddedCity) -> Evidence:
+def gather_features(city: EmbeddedCity) -> RoadFeatures:
     _, lon, lat = measure(city.lines)
     inputs = city.inputs
     parts = [_attributes(city) if inputs is None else inputs]
     if city.has_photos and (inputs is None or "photos.count" in inputs):
         parts.append(_photos(city))
     if inputs is None or "position.lon" in inputs:
-        # A tree cuts along its columns, and streets run in any direction.
+        # Trees split on one column at a time, and streets run in any direction, so add the diagonals.
         east, north = local_plane(city.lines)(lon, lat)
         axes = {"east": east, "north": north, "northeast": north + east, "northwest": north - east}
         parts.append(pd.DataFrame(axes).add_prefix("position."))
@@ -71,7 +71,7 @@ def evidence_of(city: EmbeddedCity) -> Evidence:
     streets = np.where(names < 0, -1 - segments, names)
     ways, bearings = _ways(city.table, segments, streets, districts), np.radians(headings(city.lines)[:, 0])
     is_class_known = any(is_named(name, "attributes.highway") for name in columns)
-    return Evidence(
+    return RoadFeatures(
         vectors=city.vectors,
         columns=columns.to_numpy(np.float32),
         names=list(columns),
@@ -86,32 +86,32 @@ def evidence_of(city: EmbeddedCity) -> Evidence:
     )
 
 
-def side_by_side(ours: Evidence, theirs: Evidence) -> Evidence:
-    """The rows of two cities, with the columns that mean the same in both."""
-    shared = [name for name in ours.names if name in theirs.names and not name.startswith(("position.", "photos.comp"))]
-    ours, theirs = ours.keeping(shared), theirs.keeping(shared)
-    arrays = [field.name for field in fields(ours) if field.name != "names"]
-    both: dict[str, Any] = {name: np.concatenate([getattr(ours, name), getattr(theirs, name)]) for name in arrays}
-    return replace(ours, **both)
+def stack_cities(first: RoadFeatures, second: RoadFeatures) -> RoadFeatures:
+    """Concatenate two cities' roads, keeping only the columns that mean the same in both."""
+    local = ("position.", "photos.component_")
+    shared = [name for name in first.names if name in second.names and not name.startswith(local)]
+    first, added = first.keeping(shared), second.keeping(shared).arrays
+    both: dict[str, Any] = {name: np.concatenate([array, added[name]]) for name, array in first.arrays.items()}
+    return replace(first, **both)
 
 
-def without(evidence: Evidence, columns: Collection[str], *, embedding: bool = False) -> Evidence:
-    """Leaves out `columns`. The embedding was made from them all, so it goes with any, or if `embedding` is set."""
-    gone = set(columns)
-    if any(is_named(column, "attributes.highway") for column in gone):
-        gone |= set(filter(follows_from_class, evidence.names))
-        evidence = replace(evidence, road_classes=0 * evidence.road_classes)
-    evidence = evidence.keeping([column for column in evidence.names if column not in gone])
-    return replace(evidence, vectors=evidence.vectors[:, :0]) if gone or embedding else evidence
+def drop_columns(features: RoadFeatures, columns: Collection[str], *, embedding: bool = False) -> RoadFeatures:
+    """Drop `columns`. The embedding was made from them all, so it is dropped with any, or if `embedding` is set."""
+    dropped = set(columns)
+    if any(is_named(column, "attributes.highway") for column in dropped):
+        dropped |= set(filter(follows_from_class, features.names))
+        features = replace(features, road_classes=0 * features.road_classes)
+    features = features.keeping([column for column in features.names if column not in dropped])
+    return replace(features, vectors=features.vectors[:, :0]) if dropped or embedding else features
 
 
-def withheld(cities: list[Evidence], names: Sequence[str]) -> list[Evidence]:
-    """Each city's evidence without what the `--without` options name."""
-    every, gone = [column for city in cities for column in city.names], []
+def withhold(cities: list[RoadFeatures], names: Sequence[str]) -> list[RoadFeatures]:
+    """Return each city's features without the inputs that the `--without` options name."""
+    every, dropped = [column for city in cities for column in city.names], []
     for name in (name for name in names if name not in (EMBEDDING, NEARBY)):
         if not (named := [column for column in every if is_named(column, name)]):
             parts = [column.partition("=")[0].partition(".") for column in every]
             hint = did_you_mean(name, [EMBEDDING, NEARBY, *(part[0] for part in parts), *(part[2] for part in parts)])
             raise GarnerError(f"--without {name} names nothing that the city has. {hint}")
-        gone += named
-    return [without(city, gone, embedding=EMBEDDING in names) for city in cities]
+        dropped += named
+    return [drop_columns(city, dropped, embedding=EMBEDDING in names) for city in cities]

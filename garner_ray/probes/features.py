@@ -1,0 +1,81 @@
+"""The features from which `predict` learns, and the weights with which labelled neighbours inform a road."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.spatial import KDTree
+
+from garner_ray.arrays import Array
+
+# A distance that keeps roads of different groups from ever being neighbours.
+_APART_M = 1e8
+# Scales the heading in neighbour searches: roads that run opposite ways count as twice this far apart.
+_HEADING_M = 40
+_SOFTENING_M = 30  # Added to every distance, so that no neighbour's weight is infinite.
+
+
+@dataclass(frozen=True)
+class RoadFeatures:
+    """Everything that is known of some roads apart from their labels. Every array has a row for each road."""
+
+    vectors: Array
+    """The embedding. It has no columns where it is withheld."""
+    columns: Array
+    names: list[str]
+    """The names of the `columns`. Each starts with its kind, as in `attributes.lanes`."""
+    places: Array
+    """Each road's midpoint, in metres from the Earth's centre."""
+    headings: Array
+    """Each road's direction, as a unit vector of east and north."""
+    segments: Array
+    """An id that the two directions of a street between two junctions share."""
+    ways: Array
+    """An id shared along an OSM way, or else a named street within a district. Labels often cover a whole way."""
+    streets: Array
+    """An id that all roads of one name share."""
+    road_classes: Array
+    districts: Array
+    transferred: Array
+    """What another city's labels predict for each road. It has no columns where there is no such city."""
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    @property
+    def arrays(self) -> dict[str, Any]:
+        return {name: array for name, array in vars(self).items() if name != "names"}
+
+    def take(self, rows: Array) -> "RoadFeatures":
+        return replace(self, **{name: array[rows] for name, array in self.arrays.items()})
+
+    def keeping(self, names: list[str]) -> "RoadFeatures":
+        return replace(self, columns=self.columns[:, [self.names.index(name) for name in names]], names=names)
+
+    def of_kinds(self, *kinds: str) -> "RoadFeatures":
+        return self.keeping([name for name in self.names if name.partition(".")[0] in kinds])
+
+
+def _nearest(query: Array, train: Array, count: int, power: int) -> tuple[sparse.csr_array, Array]:
+    """Return inverse-distance weights of the nearest `train` points (all 0 if none), and the smallest distance."""
+    distance_m, rows = KDTree(train).query(query, list(range(1, count + 1)), distance_upper_bound=_APART_M / 2)
+    weights = (distance_m + _SOFTENING_M) ** -float(power)
+    weights /= weights.sum(axis=1, keepdims=True).clip(1e-300)
+    cells = (np.repeat(np.arange(len(query)), count), rows.clip(max=len(train) - 1).ravel())
+    return sparse.csr_array((weights.ravel(), cells), shape=(len(query), len(train))), distance_m[:, 0]
+
+
+def neighbours(query: RoadFeatures, train: RoadFeatures) -> list[tuple[sparse.csr_array, Array]]:
+    """Return `_nearest` for five neighbourhoods: same way, same street, same class, close by, and the wider area."""
+
+    def along(roads: RoadFeatures, group: Array) -> Array:
+        return np.column_stack([roads.places, _HEADING_M * roads.headings, _APART_M * group])
+
+    return [
+        _nearest(along(query, query.ways), along(train, train.ways), 4, 2),
+        _nearest(along(query, query.streets), along(train, train.streets), 6, 1),
+        _nearest(along(query, query.road_classes), along(train, train.road_classes), 10, 1),
+        _nearest(query.places, train.places, 8, 2),
+        _nearest(query.places, train.places, 40, 1),
+    ]
