@@ -5,13 +5,13 @@ import logging
 from pathlib import Path
 
 from garner_ray.pipeline import config
-from garner_ray.pipeline.running import Pipeline
 from garner_ray.printing import markdown_table
 from garner_ray.probes import METRIC_NAMES
 from garner_ray.settings import Choices
 from garner_ray.stages.evaluate import EVALUATE, cell
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
+from garner_ray.studies import StudyPipeline
 
 ROADS_ALONE = {"images.enabled": False}
 CITIES: dict[str, Choices] = {
@@ -50,7 +50,7 @@ def main() -> None:
     logging.getLogger("garner_ray").setLevel(logging.INFO)
     study = {"evaluate.studies": ["recipes"], "evaluate.seeds": 3, "evaluate.random_splits": 0}
     columns: dict[str, dict[str, str]] = {}
-    with Pipeline() as pipeline:
+    with StudyPipeline() as pipeline:
         for name, sources in CITIES.items():
             choices = config.checked(sources | study, folder=str(arguments.data))
             outcomes = pipeline.run(CityStore(files.absolute(arguments.store), name), EVALUATE, choices)

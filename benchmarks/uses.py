@@ -16,18 +16,18 @@ import garner_ray
 from benchmarks.encoder import RESNET, SMALL_CLIP
 from benchmarks.timing import seconds
 from garner_ray.pipeline import config
-from garner_ray.pipeline.running import Pipeline
 from garner_ray.printing import markdown_table
 from garner_ray.settings import Choices
 from garner_ray.stages.evaluate import EVALUATE
 from garner_ray.stages.train import TRAIN
 from garner_ray.store.city import CityStore
+from garner_ray.studies import StudyPipeline
 
 ROADS_ALONE = {"images.enabled": False}
 _CLAIMS = ["Labels", "Error on all", "Claimed for", "Error there", "Printed", "Worst ratio", "In the interval (least)"]
 
 
-def _london(pipeline: Pipeline, store: str, data: Path, encoder: str) -> dict[str, str]:
+def _london(pipeline: StudyPipeline, store: str, data: Path, encoder: str) -> dict[str, str]:
     """A photo's roads are those within 50 m of it, in the British National Grid. Training plays no part."""
     name = f"london-{re.sub(r'[^a-z0-9]+', '-', encoder)}"
     sources = {"roads.source": str(data / "london/roads.gpkg"), "images.source": str(data / "london/photos.csv")}
@@ -51,7 +51,7 @@ def _london(pipeline: Pipeline, store: str, data: Path, encoder: str) -> dict[st
     }
 
 
-def search(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
+def search(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
     encoders = (RESNET, "facebook/dinov2-small", SMALL_CLIP)
     found = {encoder: _london(pipeline, store, data, encoder) for encoder in encoders}
     return [["London", *found], *([name, *(one[name] for one in found.values())] for name in found[RESNET])]
@@ -89,7 +89,7 @@ def _units(roads: pd.DataFrame) -> dict[str, pd.Series]:
     return {"roads": roads.index.to_series(), "ways": roads["osm_way_ids"].map(min), "districts": districts}
 
 
-def _built(pipeline: Pipeline, store: str, name: str, roads: Path, more: Choices | None = None) -> garner_ray.City:
+def _built(pipeline: StudyPipeline, store: str, name: str, roads: Path, more: Choices | None = None) -> garner_ray.City:
     choices = {"roads.source": str(roads)} | ROADS_ALONE | config.checked(more or {})
     pipeline.run(CityStore(store, name), TRAIN, choices)
     return garner_ray.open_city(name, store)
@@ -106,7 +106,7 @@ def _uber_speeds(city: garner_ray.City, file: Path) -> gpd.GeoDataFrame:
     return roads.assign(speed_kph=speeds).query("speed_kph > 0")
 
 
-def predict(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
+def predict(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
     """Labels on a random part of Manhattan."""
     city = _built(pipeline, store, "manhattan", data / "manhattan/roads.gpkg")
     roads, rows = _taxi_speeds(city, data), [_CLAIMS]
@@ -119,7 +119,7 @@ def predict(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
     return rows
 
 
-def leaks(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
+def leaks(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
     """Labels that were made from an input, and an input that was made from the labels."""
     folder = Path(store).with_name(f"{Path(store).name}-inputs")
     folder.mkdir(exist_ok=True)
@@ -149,7 +149,7 @@ def leaks(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
     ]
 
 
-def for_city(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
+def for_city(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
     """Seattle's speeds from Manhattan's, from a few of its own, and from both."""
     city = _built(pipeline, store, "manhattan", data / "manhattan/roads.gpkg")
     borrowed: Choices = {"train.model": "manhattan", "inputs.without": ["surroundings"]}
@@ -170,7 +170,7 @@ def for_city(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
     return rows
 
 
-def across(pipeline: Pipeline, store: str, data: Path) -> list[list[str]]:
+def across(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
     malta, baltimore = CityStore(store, "malta"), CityStore(store, "baltimore")
     pipeline.run(malta, TRAIN, {"roads.source": str(data / "osm/malta.osm.pbf")} | ROADS_ALONE)
     sources = {"roads.source": str(data / "osm/baltimore.osm.pbf"), "evaluate.random_splits": 0} | ROADS_ALONE
@@ -194,7 +194,7 @@ def main() -> None:
     parser.add_argument("--only", choices=measures, nargs="+", default=measures)
     parser.add_argument("--store", help="keep the cities here")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, Pipeline() as pipeline:
+    with tempfile.TemporaryDirectory() as folder, StudyPipeline() as pipeline:
         store = str(Path(arguments.store or f"{folder}/store").resolve())
         for name in arguments.only:
             print(markdown_table(measures[name](pipeline, store, arguments.data.resolve())), end="\n\n", flush=True)

@@ -27,6 +27,12 @@ def require_usable_gpu(device: torch.device) -> None:
         )
 
 
+def usable_device(name: str | torch.device) -> torch.device:
+    if (device := torch.device(name)).type == "cuda":
+        require_usable_gpu(device)
+    return device
+
+
 def has_kernels(architectures: list[str], major: int, minor: int) -> bool:
     """Whether a torch build for `architectures` runs on a GPU of compute capability `major.minor`."""
     # Machine code (`sm_`) runs on later GPUs of its own generation, and PTX (`compute_`) on any later GPU.

@@ -12,7 +12,7 @@ from garner_ray.cli.parser import choices_of, setup_of, store_of, stored_cities
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import GOAL, STAGES, config
 from garner_ray.pipeline.freshness import State, city_states
-from garner_ray.pipeline.running import Outcome, Outcomes, Pipeline
+from garner_ray.pipeline.running import Outcome, Outcomes
 from garner_ray.printing import Summary
 from garner_ray.results.protection import resolved, sources_of_store
 from garner_ray.settings import RUNTIME
@@ -26,6 +26,7 @@ from garner_ray.store.city import CityStore
 from garner_ray.store.claim import claimed, holder
 from garner_ray.store.cleaning import unused_files
 from garner_ray.store.manifest import Manifest
+from garner_ray.studies import StudyPipeline
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +108,7 @@ def _run(arguments: Namespace) -> Summary:
         log.info(f"{city.name} has nothing for {last.command}")
         return None
 
-    with Pipeline() as pipeline:
+    with StudyPipeline() as pipeline:
         if (name := ROADS.city_name(choices) if arguments.city is None else arguments.city) is not None:
             city = CityStore(store_of(arguments), name)
             return _summary_of_run(city, pipeline.run(city, last, choices))
@@ -128,7 +129,7 @@ def _demo(arguments: Namespace) -> Summary:
     log.info(demo.NOTICE)
     choices = {map_file: demo.helsinki_extract(), IMAGES.key("encoder"): demo.ENCODER, TRAIN.key("steps"): demo.STEPS}
     choices |= choices_of(arguments)
-    with Pipeline() as pipeline:
+    with StudyPipeline() as pipeline:
         roads = pipeline.run(city, ROADS, choices)
         outcomes = pipeline.run(city, GOAL, {IMAGES.key("source"): demo.draw_pictures(city)} | choices) | roads
     summary, report = _summary_of_run(city, outcomes), city.uri("report.html")
@@ -151,7 +152,7 @@ def _paper_tables(arguments: Namespace) -> Summary:
     from garner_ray.cli.release import import_release, release_cities
 
     done, paper = [], {TRAIN.key("recipe"): "paper", EVALUATE.key("studies"): ["baselines", "ablations"]}
-    with Pipeline() as pipeline:
+    with StudyPipeline() as pipeline:
         for folder in release_cities(arguments.release, arguments.city):
             city = CityStore(store_of(arguments), f"{folder.name}-release")
             choices = import_release(folder, city) | paper | choices_of(arguments)

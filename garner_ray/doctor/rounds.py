@@ -21,9 +21,10 @@ from garner_ray.doctor.computing import Losses, check_training, made_up_losses
 from garner_ray.doctor.findings import Finding, Passed, attempt, failure
 from garner_ray.doctor.node import SEARCH_FIX, STORAGE_FIX, check_search, check_store
 from garner_ray.errors import GarnerError
-from garner_ray.runtime.capacity import Capacity, Workers, running_machines
+from garner_ray.execution.capacity import Capacity, Workers
+from garner_ray.runtime.machines import cluster_capacity, running_machines
 from garner_ray.runtime.nodes import reserved
-from garner_ray.runtime.training import Mailbox, run_group
+from garner_ray.runtime.training import run_group
 from garner_ray.settings import RUNTIME, Settings
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.train import TRAIN
@@ -57,17 +58,15 @@ def all_reduce_s(rank: int, size: int, device: torch.device) -> float:
     return min(times)
 
 
-def _work(expected: Losses, rank: int, device: torch.device, mailbox: Mailbox) -> None:
+def _work(expected: Losses, rank: int, device: torch.device, _: object) -> tuple[str, float, Passed]:
     seconds = all_reduce_s(rank, torch.distributed.get_world_size(), device)
-    trained = check_training(device, expected)
-    if rank == 0:
-        mailbox.put("result", (torch.distributed.get_backend(), seconds, trained), confirm=True)
+    return torch.distributed.get_backend(), seconds, check_training(device, expected)
 
 
 def check_collective(workers: Workers, *, embedded: bool, wait_s: float) -> Passed:
     deadline = time.monotonic() + wait_s
 
-    def watch(letters: dict[str, Any]) -> None:
+    def watch(*_: object) -> None:
         if time.monotonic() > deadline:
             raise GarnerError(
                 f"{workers} did not finish in {wait_s:.0f} s. See `ray status` for a job that holds the machines, "
@@ -75,10 +74,9 @@ def check_collective(workers: Workers, *, embedded: bool, wait_s: float) -> Pass
             )
 
     work = partial(_work, made_up_losses(torch.device("cpu")))
-    letters, nodes = run_group(
-        "doctor", work, workers, embedded=embedded, watch=watch, restarts=0, timeout_s=_RENDEZVOUS_TIMEOUT_S
+    (backend, seconds, trained), nodes = run_group(
+        "doctor", work, workers, embedded=embedded, report=watch, restarts=0, timeout_s=_RENDEZVOUS_TIMEOUT_S
     )
-    backend, seconds, trained = letters["result"]
     how = "NCCL" if backend == "nccl" else f"{backend}, not NCCL,"
     joined = f"sums {_MIB} MiB in {seconds * 1000:.1f} ms" if workers.count > 1 else "starts, with no peer to reach"
     node_count = len(set(nodes))
@@ -204,11 +202,11 @@ def _running_workers(capacity: Capacity) -> int:
     if capacity.use_gpu:
         return int(sum(kind.gpus for kind in machines))
     cpus = [kind.cpus for kind in machines if kind.cpus >= 1]
-    return max(len(cpus), 2 if capacity.embedded or sum(cpus) >= 2 else 1)
+    return max(len(cpus), 2 if capacity.is_one_machine or sum(cpus) >= 2 else 1)
 
 
 def examine(store: str, settings: Settings) -> list[Finding]:
-    capacity, wait_s = Capacity.of_cluster(settings.of(RUNTIME)), settings.of(RUNTIME).wait_s
+    capacity, wait_s = cluster_capacity(settings.of(RUNTIME)), settings.of(RUNTIME).wait_s
     first = capacity.trainers(settings.of(TRAIN).workers or 1)
     with reserved([first.resources] * first.count, str(first), wait_s):
         # A node may bring more GPUs than were asked for.
@@ -218,5 +216,5 @@ def examine(store: str, settings: Settings) -> list[Finding]:
     if any(finding.check == "driver" and finding.state == "failed" for finding in findings):
         return [*findings, Finding("training", str(workers), "skipped", "it needs a working driver on every GPU")]
     log.info(f"Checking training on {workers}")
-    check = partial(check_collective, workers, embedded=capacity.embedded, wait_s=wait_s)
+    check = partial(check_collective, workers, embedded=capacity.is_one_machine, wait_s=wait_s)
     return [*findings, attempt("training", str(workers), check, COLLECTIVE_FIX)]

@@ -10,10 +10,11 @@ import pyarrow as pa
 from scipy import sparse
 
 from garner_ray.arrays import Array, vector_column, vector_matrix
-from garner_ray.store import exchange
+from garner_ray.execution.executor import Executor
+from garner_ray.execution.shuffle import Inbox, receive, send
+from garner_ray.execution.tasks import task
 from garner_ray.store.city import CityStore, StageStore
-from garner_ray.store.manifest import Receipt, StoredFile, combine
-from garner_ray.store.receipts import Tasks
+from garner_ray.store.manifest import Receipt, StoredFile
 
 # With up to this many shards, reading each one whole is faster than two more rounds of tasks to exchange rows.
 READ_WHOLE_UP_TO = 16
@@ -94,18 +95,20 @@ class ShardedMatrix(Protocol):
     def rows(self, city: CityStore, shard: int) -> Array: ...
 
 
-def ask_for_rows(stage: StageStore, shard: int, *, graphs: list[list[StoredFile]]) -> Receipt:
+@task("request_rows")
+def request_rows(stage: StageStore, shard: int, *, graphs: list[list[StoredFile]], count: int) -> Receipt:
     views = [ShardedGraph(stage.city, shards) for shards in graphs]
     starts, wanted = views[0].starts, sources_of([view.shard(shard) for view in views])
     owners = np.searchsorted(starts, wanted, side="right") - 1
-    asked = pa.table({"asker": np.full(len(wanted), shard), "row": wanted - starts[owners]}).filter(owners != shard)
-    return Receipt(tables={"asked": [exchange.send(stage, "asked", asked, owners[owners != shard], len(starts) - 1)]})
+    requests = pa.table({"asker": np.full(len(wanted), shard), "owner": owners, "row": wanted - starts[owners]})
+    return send(stage, requests.filter(owners != shard), owners[owners != shard], count)
 
 
-def send_rows(stage: StageStore, shard: int, *, asked: list[StoredFile], matrix: ShardedMatrix) -> Receipt:
-    wanted = exchange.receive(stage.city, asked, shard)
-    rows = pa.table({"embedding": vector_column(matrix.rows(stage.city, shard)[wanted["row"].to_numpy()])})
-    return Receipt(tables={"sent": [exchange.send(stage, "sent", rows, wanted["asker"].to_numpy(), len(asked))]})
+@task("answer_requests")
+def answer_requests(stage: StageStore, inbox: Inbox, *, matrix: ShardedMatrix, count: int) -> Receipt:
+    requests = receive(stage.city, inbox)
+    values = matrix.rows(stage.city, requests["owner"][0].as_py())[requests["row"].to_numpy()]
+    return send(stage, requests.append_column("embedding", vector_column(values)), requests["asker"].to_numpy(), count)
 
 
 @dataclass(frozen=True)
@@ -117,22 +120,28 @@ class Neighbours:
     """
 
     matrix: ShardedMatrix
-    sent: list[StoredFile] | None
+    inboxes: list[Inbox] | None
 
     @classmethod
-    def of(cls, tasks: Tasks, graphs: list[list[StoredFile]], matrix: ShardedMatrix) -> "Neighbours":
-        shards = range(len(graphs[0]))
-        if len(shards) <= READ_WHOLE_UP_TO:
+    def of(cls, executor: Executor, graphs: list[list[StoredFile]], matrix: ShardedMatrix) -> "Neighbours":
+        if (count := len(graphs[0])) <= READ_WHOLE_UP_TO:
             return cls(matrix, None)
-        asked = combine(tasks.map("asking for neighbours", ask_for_rows, shards, graphs=graphs)).tables["asked"]
-        sent = combine(tasks.map("sending neighbours", send_rows, shards, asked=asked, matrix=matrix)).tables["sent"]
-        return cls(matrix, sent)
+        requests, _ = executor.shuffle("asking for neighbours", request_rows, range(count), count=count, graphs=graphs)
+        answers, _ = executor.shuffle(
+            "sending neighbours", answer_requests, filter(None, requests), count=count, matrix=matrix
+        )
+        return cls(matrix, answers)
 
-    def read(self, city: CityStore, asker: int, shard: int, rows: Array) -> Array:
-        """Return `rows` of `shard`. They must be all the rows there that shard `asker` needs, in ascending order."""
-        if self.sent is None or shard == asker:
-            return np.asarray(self.matrix.rows(city, shard)[rows])
-        return vector_matrix(exchange.receive_from(city, self.sent[shard], asker)["embedding"])
+    def reader(self, city: CityStore, asker: int) -> Callable[[int, Array], Array]:
+        """The `read` of `propagate` for the shard `asker`."""
+        sent = receive(city, self.inboxes[asker]).sort_by("row") if self.inboxes and self.inboxes[asker] else None
+
+        def read(shard: int, rows: Array) -> Array:
+            if sent is None or shard == asker:
+                return np.asarray(self.matrix.rows(city, shard)[rows])
+            return vector_matrix(sent["embedding"].filter(sent["owner"].to_numpy() == shard))
+
+        return read
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Whether each stage's stored result still follows from the city's sources and settings. Needs no Ray."""
+"""Whether each stage's stored result still follows from the city's sources and settings."""
 
 import logging
 from dataclasses import dataclass
@@ -7,7 +7,9 @@ from typing import Any
 
 from garner_ray.errors import DamagedFileError
 from garner_ray.pipeline import GOAL, STAGES
-from garner_ray.stages.declaration import AnyStage, Setup
+from garner_ray.stages.declaration import AnyStage, Doubt, Setup
+from garner_ray.stages.images import IMAGES
+from garner_ray.stages.roads import ROADS
 from garner_ray.store.manifest import Manifest
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,7 @@ class State:
     manifest: Manifest | None = None
     missing: tuple[str, ...] = ()
     """The stage's sources that are not where the city remembers them."""
+    doubt: Doubt | None = None
 
 
 def stages_for(last: AnyStage, setup: Setup) -> list[AnyStage]:
@@ -31,8 +34,11 @@ def stages_for(last: AnyStage, setup: Setup) -> list[AnyStage]:
     wanted = {last}
     for stage in reversed(STAGES):
         if stage in wanted:
-            wanted.update(stage.runs_after(setup))
-    return [stage for stage in STAGES if stage in wanted and not stage.is_turned_off(setup)]
+            wanted.update(stage.needs(setup))
+    # Roads help to notice photos with swapped coordinates, but photos can be encoded without them.
+    if IMAGES in wanted and setup.settings.of(ROADS).is_chosen:
+        wanted.add(ROADS)
+    return [stage for stage in STAGES if stage in wanted and not (stage is IMAGES and IMAGES.is_turned_off(setup))]
 
 
 def stored_inputs(stage: AnyStage, setup: Setup) -> dict[str, Any]:
@@ -74,7 +80,7 @@ def _changes(stage: AnyStage, setup: Setup, manifest: Manifest, ids: SourceIds |
         lost = next(iter(missing.values()))
         log.warning(f"{stage.command}'s method has changed, but {lost} is gone, so its earlier result is kept")
     # A setting that is newer than the result had its default.
-    then = stage.settings().inputs() | stage.recorded_inputs(setup, manifest)
+    then = stage.settings().inputs() | manifest.inputs
     now = dict.fromkeys(name for name in then if name.endswith(_RESULT)) | stored_inputs(stage, setup)
     now |= _source_inputs(setup, manifest, then, ids, missing) if ids else {}
     changed = sorted(name for name, value in now.items() if value != then.get(name))
@@ -97,12 +103,13 @@ def stage_state(stage: AnyStage, setup: Setup, earlier: dict[AnyStage, State]) -
         return state("damaged", f"{damaged[0].path} is missing or has the wrong size")
     result = stage.result.of(manifest)
     try:
-        if change := stage.other_change(setup, result):
-            return state("out of date", change)
+        doubt = stage.verify(setup, result)
     except DamagedFileError as error:
         return state("damaged", f"{error.uri} differs from its checksum")
+    if doubt and doubt.kind == "changed":
+        return state("out of date", doubt.reason)
     setup.results[stage.name] = result
-    return state("done")
+    return state("done", doubt.reason if doubt else "", doubt=doubt)
 
 
 def city_states(setup: Setup) -> dict[AnyStage, State]:

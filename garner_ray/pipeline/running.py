@@ -3,25 +3,25 @@
 import logging
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from importlib import metadata
 
-from garner_ray.errors import DamagedFileError, GarnerError, find_garner_error
+from garner_ray.errors import DamagedFileError, GarnerError
 from garner_ray.pipeline import GOAL, STAGES, config
 from garner_ray.pipeline.freshness import State, stage_state, stages_for, stored_inputs
 from garner_ray.pipeline.lists import log_changes
 from garner_ray.pipeline.moves import is_reachable, paths_in
 from garner_ray.pipeline.unused import refuse_unused
-from garner_ray.runtime.capacity import ONE_CPU
-from garner_ray.runtime.cluster import Cluster, ClusterTasks
-from garner_ray.runtime.connection import connect, is_connected
+from garner_ray.runtime.connection import connect
+from garner_ray.runtime.executor import LostWorkError, executor_for, find_capacity
 from garner_ray.settings import RUNTIME, Choices
-from garner_ray.stages.declaration import AnyStage, Run, Setup
+from garner_ray.stages.declaration import AnyStage, Run, Setup, require_file
+from garner_ray.stages.train import TRAIN
 from garner_ray.store import files
 from garner_ray.store.city import CityStore, discard_if_damaged
 from garner_ray.store.claim import claimed, holder
-from garner_ray.store.manifest import Manifest, fingerprint
+from garner_ray.store.manifest import Manifest, Receipt, fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +43,6 @@ class Outcome:
 Outcomes = dict[AnyStage, Outcome]
 
 
-def _is_lost_work(error: BaseException) -> bool:
-    """Ray retries a lost task by itself, but cannot always make again the data that a lost node held."""
-    if not is_connected():
-        return False
-    from ray import exceptions
-
-    return isinstance(error, exceptions.ObjectLostError | exceptions.RayActorError | exceptions.NodeDiedError)
-
-
 def _check(setup: Setup, last: AnyStage, choices: Choices) -> list[AnyStage]:
     """Refuses wrong choices. Gives the stages that the user asked for: `last`, and those whose files were named."""
     refuse_unused(setup.settings, last, choices)
@@ -59,7 +50,7 @@ def _check(setup: Setup, last: AnyStage, choices: Choices) -> list[AnyStage]:
     for stage in STAGES:
         for name, uri in setup.settings.of(stage).files().items():
             if choices.get(stage.key(name)):
-                stage.require_file(name, uri)
+                require_file(stage, name, uri)
                 asked_for.append(stage)
     for stage in stages_for(last, setup):
         stage.check(setup, choices)
@@ -103,10 +94,10 @@ def _record_move(city: CityStore) -> None:
             config.record_move(city)
 
 
-def _usable(stage: AnyStage, state: State, setup: Setup, asked_for: list[AnyStage]) -> Manifest | None:
-    if state.name != "done" or (stage in asked_for and stage.may_find_more(setup.result(stage))):
-        return None
-    return state.manifest
+def _usable(stage: AnyStage, state: State, asked_for: list[AnyStage]) -> Manifest | None:
+    """The stage's manifest, unless the stage has to run."""
+    is_doubted = state.doubt and (state.doubt.kind == "unchecked" or stage in asked_for)
+    return state.manifest if state.name == "done" and not is_doubted else None
 
 
 class Pipeline(ExitStack):
@@ -125,10 +116,10 @@ class Pipeline(ExitStack):
         states: dict[AnyStage, State] = {}
         outcomes: Outcomes = {}
         for stage in stages_for(last, setup):
-            for other_city, need in stage.needs_elsewhere(setup):
-                self.run(other_city, need, {RUNTIME.key(name): value for name, value in machines})
+            for other_city in TRAIN.other_cities(setup) if stage is TRAIN else ():
+                self.run(other_city, TRAIN.needs(setup)[-1], {RUNTIME.key(name): value for name, value in machines})
             states[stage] = stage_state(stage, setup, states)
-            if manifest := _usable(stage, states[stage], setup, asked_for):
+            if manifest := _usable(stage, states[stage], asked_for):
                 outcomes[stage] = Outcome(manifest, ran=False, missing=states[stage].missing)
         if len(outcomes) == len(states) and config.lasting(before | choices) == before:
             return outcomes
@@ -148,21 +139,25 @@ class Pipeline(ExitStack):
                 raise
         return outcomes
 
+    def work(self, stage: AnyStage, run: Run) -> Receipt:
+        return stage.run(run)
+
+    def _connect(self) -> None:
+        """Keep Ray up until the pipeline closes. Later calls find it running, and leave it so."""
+        self.enter_context(connect())
+
     def _run_with_repairs(self, setup: Setup, last: AnyStage, asked_for: list[AnyStage], outcomes: Outcomes) -> None:
         for repairs in range(_MAX_REPAIRS + 1):
             try:
                 return self._run_stale(Setup(setup.city, setup.settings), last, asked_for, outcomes)
-            except Exception as raised:
-                error = find_garner_error(raised)
-                if error is None and repairs < _MAX_REPAIRS and _is_lost_work(raised):
-                    log.warning("Work was lost with a machine; going on from what is stored")
-                    continue
-                if error is None:
+            except LostWorkError:
+                if repairs == _MAX_REPAIRS:
                     raise
-                damaged = isinstance(error, DamagedFileError) and error.uri
-                if not damaged or repairs == _MAX_REPAIRS or not discard_if_damaged(damaged):
-                    raise error from None
-                log.warning(f"{damaged} is damaged; making it again")
+                log.warning("Work was lost with a machine; going on from what is stored")
+            except DamagedFileError as error:
+                if not error.uri or repairs == _MAX_REPAIRS or not discard_if_damaged(error.uri):
+                    raise
+                log.warning(f"{error.uri} is damaged; making it again")
         return None
 
     def _run_stale(self, setup: Setup, last: AnyStage, asked_for: list[AnyStage], outcomes: Outcomes) -> None:
@@ -170,7 +165,7 @@ class Pipeline(ExitStack):
         for place, stage in enumerate(stages):
             self._at_work = stage
             state, store = stage_state(stage, setup, {}), setup.city.stage(stage.name)
-            if manifest := _usable(stage, state, setup, asked_for):
+            if manifest := _usable(stage, state, asked_for):
                 outcomes.setdefault(stage, Outcome(manifest, ran=False, missing=state.missing))
                 if manifest.sources != (sources := stage.sources(setup)):  # They were moved.
                     store.publish(manifest.model_copy(update={"sources": sources}))
@@ -181,16 +176,16 @@ class Pipeline(ExitStack):
 
     def _run_stage(self, stage: AnyStage, setup: Setup, to_come: list[AnyStage], earlier: Outcomes) -> Manifest:
         shared_files, source_ids = stage.files_for_workers(setup), stage.source_ids(setup)
-        store, version = setup.city.stage(stage.name), stage.code_version(setup)
-        # After the first, `connect` finds Ray running and leaves it so.
-        cluster = Cluster(setup.settings.of(RUNTIME), setup.city, lambda: self.enter_context(connect()))
-        tasks, started = ClusterTasks(store, version, cluster=cluster, is_small=stage.is_small(setup)), time.monotonic()
-        for later in to_come:
-            self._at_work = later
-            later.check_machines(setup, cluster.capacity)
-        self._at_work = stage
-        with cluster.using(ONE_CPU, sources=shared_files):
-            made = stage.run(Run(**vars(setup), tasks=tasks, source_ids=source_ids, machines=cluster))
+        machines, version = setup.settings.of(RUNTIME), stage.code_version(setup)
+        capacity, started = find_capacity(machines, self._connect), time.monotonic()
+        if TRAIN in to_come:  # Before the earlier stages have taken hours.
+            self._at_work = TRAIN
+            TRAIN.check_workers(setup, capacity)
+            self._at_work = stage
+        with executor_for(setup.city.stage(stage.name), capacity, machines, self._connect, shared_files) as executor:
+            made = self.work(
+                stage, Run(**vars(setup), executor=replace(executor, version=version), source_ids=source_ids)
+            )
         inputs = stored_inputs(stage, setup) | source_ids
         kept = [earlier[need].manifest for need in stage.needs(setup) if stage.keeps_earlier_tables]
         return Manifest(
@@ -202,7 +197,7 @@ class Pipeline(ExitStack):
             fingerprint=fingerprint(inputs),
             finished_at=datetime.now(UTC).isoformat(timespec="seconds"),
             seconds=round(time.monotonic() - started, 1),
-            tasks=tasks.summary(),
+            tasks=executor.summary(),
             libraries={name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)},
             uses={name: shards for manifest in kept for name, shards in manifest.tables.items()},
         )

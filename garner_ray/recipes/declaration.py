@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     import torch
 
+    from garner_ray.execution.executor import Executor
     from garner_ray.recipes.inputs import CityInputs, Sampling
     from garner_ray.recipes.loop import RecipeModel
     from garner_ray.store.city import CityStore
     from garner_ray.store.manifest import Receipt
-    from garner_ray.store.receipts import Tasks
 
 BASIS_PREFIX = "basis."
 """Name prefix of the tensors in a model file that hold its basis: its fitted preprocessing."""
@@ -29,10 +29,10 @@ class Sampler(Protocol):
 class Method(Protocol):
     """The functions that a recipe's `method.py` module must have, in the order in which they are called."""
 
-    def basis(self, tasks: "Tasks", inputs: "CityInputs", others: "dict[str, CityInputs]") -> bytes | None:
+    def basis(self, executor: "Executor", inputs: "CityInputs", others: "dict[str, CityInputs]") -> bytes | None:
         """Fit the preprocessing to this city and `others`, and return it as safetensors; None if there is none."""
 
-    def prepare(self, tasks: "Tasks", inputs: "CityInputs", basis: bytes | None) -> "Receipt":
+    def prepare(self, executor: "Executor", inputs: "CityInputs", basis: bytes | None) -> "Receipt":
         """Store what training and embedding will read. The other functions get this receipt as `prepared`."""
 
     def new_model(self, inputs: "CityInputs", prepared: "Receipt") -> "RecipeModel": ...
@@ -41,7 +41,7 @@ class Method(Protocol):
         self, city: "CityStore", inputs: "CityInputs", prepared: "Receipt", sampling: "Sampling", device: "torch.device"
     ) -> Sampler: ...
 
-    def embed(self, tasks: "Tasks", inputs: "CityInputs", prepared: "Receipt", fitted: "Receipt") -> "Receipt":
+    def embed(self, executor: "Executor", inputs: "CityInputs", prepared: "Receipt", fitted: "Receipt") -> "Receipt":
         """Embed every road with the model in `fitted`, and return a receipt with the `embeddings` table."""
 
 

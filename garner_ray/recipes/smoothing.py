@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from garner_ray.arrays import Array
+from garner_ray.execution.tasks import task
 from garner_ray.geo.lines import road_lines
 from garner_ray.network.diffusion import BothWays, GraphRows, neighbourhood, smooth
 from garner_ray.network.sharded import ShardedGraph, shard_starts, split_by_shard, write_graph
@@ -31,6 +32,7 @@ class StoredMatrix:
         return read_matrix(city, self.shards[shard])
 
 
+@task("write_streets")
 def write_streets(stage: StageStore, roads: list[StoredFile], *, topology: list[StoredFile]) -> Receipt:
     """Store the graph that averages each road with its linked roads, weighting straight continuations most."""
     bearings = np.concatenate([headings(road_lines(stage.city.read_table(file, ["geometry"]))) for file in roads])

@@ -56,16 +56,13 @@ def private_home(folder: Path) -> dict[str, str]:
 
 
 def is_embedded() -> bool:
+    """Whether Ray runs privately on this machine, and not as a cluster that the user named."""
     return os.environ.get("RAY_ADDRESS", "local") in ("", "local")
 
 
 def is_connected() -> bool:
-    """Does not import Ray."""
+    """Whether Ray is up in this process. It finds out without importing Ray."""
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
-
-
-def node_name() -> str:
-    return str(sys.modules["ray"].get_runtime_context().get_node_id())[-8:] if is_connected() else "driver"
 
 
 @contextmanager

@@ -7,14 +7,14 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from garner_ray.errors import GarnerError, find_garner_error, first_line
-from garner_ray.runtime.capacity import ONE_CPU, CpuPool, Workers, running_machines
+from garner_ray.execution.capacity import Workers
+from garner_ray.runtime.machines import CpuPool, running_machines
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
 
@@ -39,7 +39,7 @@ def _gave_up(what: str, wait_s: float) -> GarnerError:
 def reserved(
     bundles: list[dict[str, float]], what: str, wait_s: float, selectors: list[dict[str, str]] | None = None
 ) -> Iterator[PlacementGroup]:
-    """The autoscaler adds the nodes that these need, and keeps them for the block."""
+    """Reserve resources for the block. The autoscaler adds the nodes that they need."""
     # Unlike a request to the autoscaler, a placement group ends with its driver, so no GPU is left running.
     group, started = placement_group(bundles, bundle_label_selector=selectors), time.monotonic()
     try:
@@ -55,31 +55,31 @@ def reserved(
 
 
 class Nodes:
-    def __init__(self, wait_s: float, city: CityStore) -> None:
-        self._wait_s, self._city = wait_s, city
-        self._checked: set[tuple[str, tuple[str, ...]]] = set()
+    def __init__(self, wait_s: float, city: CityStore, sources: tuple[str, ...]) -> None:
+        self._wait_s, self._city, self._sources = wait_s, city, sources
+        self._checked: set[str] = set()
 
     def _wait_for(self, workers: Workers, pool: CpuPool) -> None:
         selectors = [pool.label_selector] * workers.count if pool.avoided_nodes else None
         with reserved([workers.resources] * workers.count, str(workers), self._wait_s, selectors):
             pass
 
-    def _check_nodes(self, sources: tuple[str, ...], pool: CpuPool) -> None:
-        """A file written just now shows that a node sees this store, and not a folder of the same name."""
-        nodes = [node for node in ray.nodes() if node["Alive"] and (node["NodeID"], sources) not in self._checked]
-        nodes = [node for node in nodes if node["NodeID"] not in pool.avoided_nodes]
+    def _check_nodes(self, pool: CpuPool) -> None:
+        """Check that each node sees the sources, and this very store: a new file tells it from a folder of its name."""
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        nodes = [node for node in nodes if node["NodeID"] not in {*self._checked, *pool.avoided_nodes}]
         probe = self._city.uri(f"probe-{uuid.uuid4().hex}")
         files.write(probe, b"")
         try:
             answers = [
                 _first_unreachable.options(
                     scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-                ).remote([probe, *sources])
+                ).remote([probe, *self._sources])
                 for node in nodes
             ]
             for node, answer in zip(nodes, answers, strict=True):
                 self._check_answer(f"Node {node['NodeManagerAddress']}", answer, probe)
-                self._checked.add((node["NodeID"], sources))
+                self._checked.add(node["NodeID"])
         finally:
             files.remove(probe)
 
@@ -110,14 +110,13 @@ class Nodes:
                 log.warning(f"Machines have left. Waiting up to {self._wait_s:.0f} s for room for {workers}")
 
     @contextmanager
-    def using(self, workers: Workers, *, sources: Sequence[str] = (), at_least: int | None = None) -> Iterator[None]:
-        """Waits until `workers` fit and every node sees the store, then ends the block if they stop fitting."""
-        needed = replace(workers, count=at_least or workers.count)
+    def using(self, needed: Workers, *, is_any_cpu: bool = False) -> Iterator[None]:
+        """Wait until the workers fit and every node sees the store. End the block if they stop fitting."""
         if needed.gpus and not needed.use_cuda:
             log.warning("This cluster's GPUs are fake: its GPU workers compute on CPUs")
-        pool = CpuPool.of_cluster() if workers == ONE_CPU else CpuPool(workers.count)
+        pool = CpuPool.of_cluster() if is_any_cpu else CpuPool(needed.count)
         self._wait_for(needed, pool)
-        self._check_nodes(tuple(sources), pool)
+        self._check_nodes(pool)
         done, gave_up = threading.Event(), threading.Event()
         threading.Thread(target=self._watch, args=(needed, done, gave_up), daemon=True).start()
         try:

@@ -4,61 +4,37 @@ import logging
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 import ray.train
 import torch
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from garner_ray.devices import require_usable_gpu
+from garner_ray.devices import usable_device
 from garner_ray.errors import GarnerError
-from garner_ray.runtime.capacity import Workers
-from garner_ray.runtime.connection import node_name
-from garner_ray.runtime.tasks import MAX_RETRIES
+from garner_ray.execution.capacity import Workers
+from garner_ray.execution.executor import Report, Training
+from garner_ray.runtime.tasks import MAX_RETRIES, SharedObject, node_name
+
+T = TypeVar("T")
 
 
-class _Letters:
+class _Messages:
+    """What the workers tell the driver: their nodes, their progress, and the result or an error."""
+
     def __init__(self) -> None:
-        self._letters: dict[str, Any] = {}
+        self._messages: dict[str, Any] = {}
 
     def put(self, key: str, value: Any) -> None:
-        self._letters[key] = value
+        self._messages[key] = value
 
     def read(self) -> dict[str, Any]:
-        return self._letters
-
-
-class Mailbox(AbstractContextManager["Mailbox"]):
-    """Lets running workers leave small messages for the driver."""
-
-    def __init__(self) -> None:
-        # Beside the driver, so that it outlives any worker node.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        self._actor: Any = ray.remote(_Letters).options(num_cpus=0, scheduling_strategy=here).remote()
-
-    def __exit__(self, *_: object) -> None:
-        ray.kill(self._actor)
-
-    def put(self, key: str, value: Any, *, confirm: bool = False) -> None:
-        delivery = self._actor.put.remote(key, value)
-        if confirm:
-            ray.get(delivery)
-
-    def read(self) -> dict[str, Any]:
-        letters: dict[str, Any] = ray.get(self._actor.read.remote())
-        return letters
-
-
-Work = Callable[[int, torch.device, Mailbox], None]
-"""It gets its rank, its device, and the mailbox for its results."""
+        return self._messages
 
 
 def _join_through_file(config: TorchConfig, path: str, rank: int, size: int) -> None:
@@ -67,7 +43,7 @@ def _join_through_file(config: TorchConfig, path: str, rank: int, size: int) -> 
 
 
 class _OneMachineBackend(Backend):
-    """Workers meet through a file. torch's usual meeting point listens on every network interface."""
+    """Joins workers through a file. torch's usual TCP rendezvous listens on every network interface."""
 
     share_cuda_visible_devices = True
 
@@ -90,7 +66,7 @@ class _OneMachineConfig(TorchConfig):
         return _OneMachineBackend
 
 
-def _on_worker(work: Work, workers: Workers, mailbox: Mailbox) -> None:
+def _on_worker(work: Training[Any], workers: Workers, mailbox: SharedObject) -> None:
     torch.set_num_threads(workers.threads)
     rank = ray.train.get_context().get_world_rank()
     try:
@@ -98,15 +74,14 @@ def _on_worker(work: Work, workers: Workers, mailbox: Mailbox) -> None:
             return
     except ray.exceptions.RayActorError:
         return  # The driver has stopped waiting.
-    mailbox.put(f"node-{rank}", node_name(), confirm=True)
+    mailbox.put(f"node-{rank}", node_name())
     try:
-        device = torch.device("cpu")
-        if workers.use_cuda:
-            device = get_device()
-            require_usable_gpu(device)
-        work(rank, device, mailbox)
+        device = usable_device(get_device() if workers.use_cuda else "cpu")
+        result = work(rank, device, lambda *progress: mailbox.actor.put.remote("progress", progress))
+        if rank == 0:
+            mailbox.put("result", result)
     except GarnerError as error:
-        mailbox.put("error", error, confirm=True)
+        mailbox.put("error", error)
         # The others would hold their GPUs, waiting for this one. Ray Train ends them only if it raises, and the
         # workers that it then starts return at once, above.
         if workers.count > 1:
@@ -114,7 +89,7 @@ def _on_worker(work: Work, workers: Workers, mailbox: Mailbox) -> None:
 
 
 def _start(trainer: TorchTrainer) -> "Future[Any]":
-    """Off the main thread, where Ray Train would turn Ctrl-C into a successful exit."""
+    """Start training in a thread. On the main one, Ray Train would turn Ctrl-C into a successful exit."""
     future: Future[Any] = Future()
 
     def run() -> None:
@@ -129,15 +104,15 @@ def _start(trainer: TorchTrainer) -> "Future[Any]":
 
 def run_group(
     name: str,
-    work: Work,
+    work: Training[T],
     workers: Workers,
     *,
     embedded: bool,
-    watch: Callable[[dict[str, Any]], None],
+    report: Report,
     restarts: int = MAX_RETRIES,
     timeout_s: int = 1800,
-) -> tuple[dict[str, Any], list[str]]:
-    """The workers' letters, and the node of each. `watch` sees the letters so far, twice a second.
+) -> tuple[T, list[str]]:
+    """Return the first worker's result, and the node of each worker. `report` is called twice a second.
 
     A crash restarts the group, and a `GarnerError` ends it. `timeout_s` is how long workers wait for each other.
     """
@@ -145,7 +120,7 @@ def run_group(
     options: dict[str, Any] = {"backend": "nccl" if workers.use_cuda else "gloo", "timeout_s": timeout_s}
     scratch = tempfile.TemporaryDirectory(prefix="garner-train-", ignore_cleanup_errors=True)
     folder = scratch.name
-    with Mailbox() as mailbox:
+    with SharedObject(_Messages) as mailbox:
         finished = _start(
             TorchTrainer(
                 lambda: _on_worker(work, workers, mailbox),
@@ -165,11 +140,11 @@ def run_group(
         finished.add_done_callback(lambda _: scratch.cleanup())
         while True:
             is_done = bool(wait([finished], timeout=0.5).done)
-            letters = mailbox.read()
-            if "error" in letters:
-                raise letters["error"]
+            messages = mailbox.read()
+            if "error" in messages:
+                raise messages["error"]
             if is_done:
                 break
-            watch(letters)
+            report(*messages.get("progress", (0, "")))
         finished.result()
-    return letters, [letters[f"node-{rank}"] for rank in range(workers.count)]
+    return messages["result"], [messages[f"node-{rank}"] for rank in range(workers.count)]

@@ -2,22 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar, cast
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar, cast
 
 import pyarrow as pa
 from pydantic import BaseModel
 
 from garner_ray.errors import GarnerError
+from garner_ray.execution.executor import Executor
 from garner_ray.printing import Summary
 from garner_ray.settings import Choices, S, SectionOwner, Settings
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Manifest, Receipt, fingerprint
-from garner_ray.store.receipts import Tasks
-
-if TYPE_CHECKING:
-    from garner_ray.runtime.capacity import Capacity
-    from garner_ray.runtime.cluster import Cluster
 
 
 class Result(BaseModel, frozen=True):
@@ -25,11 +21,14 @@ class Result(BaseModel, frozen=True):
 
     content_id: str
     """Later stages depend on this, so they stay valid when a redone stage gives the same files."""
+    cache_tables: ClassVar[Sequence[str]] = ()
+    """Tables that only speed up the stage's next run, and so are no part of `content_id`."""
 
     @classmethod
     def of(cls, made: Receipt) -> Self:
         earlier = made.earlier_tables if isinstance(made, Manifest) else {}
-        whole = {"content_id": fingerprint(made.tables), "facts": made.facts}
+        content = {name: shards for name, shards in made.tables.items() if name not in cls.cache_tables}
+        whole = {"content_id": fingerprint(content), "facts": made.facts}
         return cls.model_validate({**earlier, **made.counts, **made.facts, **made.tables, **whole})
 
 
@@ -55,17 +54,19 @@ class Setup:
 
 @dataclass(frozen=True, kw_only=True)
 class Run(Setup):
-    tasks: Tasks
+    executor: Executor
     source_ids: dict[str, str | None] = field(default_factory=dict)
-    machines: "Cluster | None" = None
-    """None where the stage runs within one process."""
-    use_gpu: bool = False
-    """Whether that one process has a GPU."""
 
-    @property
-    def cluster(self) -> "Cluster":
-        assert self.machines is not None
-        return self.machines
+
+class Doubt(NamedTuple):
+    """Why a result may be out of date, though its inputs are the same.
+
+    `changed`: it is. `unchecked`: only running the stage can tell, so every run does. `incomplete`: it stays in use,
+    but running the stage on request may add to it.
+    """
+
+    kind: Literal["changed", "unchecked", "incomplete"]
+    reason: str = ""
 
 
 class Stage(SectionOwner[S], Generic[S, R]):
@@ -91,88 +92,56 @@ class Stage(SectionOwner[S], Generic[S, R]):
     """Its result is read with the tables that it needs, so those stay while their stages are redone."""
 
     def run(self, run: Run) -> Receipt:
-        """Imports the work, so that a command which runs nothing loads no heavy library."""
+        """Do the stage's work. It imports that work itself, so that a command which runs nothing starts quickly."""
         raise NotImplementedError
 
-    # What its result follows from, beside its settings.
+    # What the result depends on, beside the stage's settings.
 
     def needs(self, setup: Setup) -> Sequence[AnyStage]:
-        return ()
-
-    def runs_after(self, setup: Setup) -> Sequence[AnyStage]:
-        """It may also read results that its own does not depend on."""
-        return self.needs(setup)
-
-    def needs_elsewhere(self, setup: Setup) -> Sequence[tuple[CityStore, AnyStage]]:
-        """What other cities must have finished."""
+        """The earlier stages whose results it reads."""
         return ()
 
     def sources(self, setup: Setup) -> dict[str, str | None]:
-        """Where the things are that it reads from outside the store."""
+        """The paths of what it reads from outside the store, by name."""
         return setup.settings.of(self).files()
 
-    def identify(self, setup: Setup, name: str, location: str) -> str | None:
-        """Changes when a source's content does. None if the source is out of reach."""
-        return files.source_id(location)
-
     def source_ids(self, setup: Setup) -> dict[str, str | None]:
-        return {name: where and self.identify(setup, name, where) for name, where in self.sources(setup).items()}
+        """For each source, a value that changes when its content does, or None if it is out of reach."""
+        return {name: where and files.source_id(where) for name, where in self.sources(setup).items()}
 
     def code_version(self, setup: Setup) -> int:
+        """`version`, raised by that of any other code that the settings choose."""
         return self.version
 
-    def recorded_inputs(self, setup: Setup, manifest: Manifest) -> dict[str, Any]:
-        """Under today's names, whichever release wrote them."""
-        return manifest.inputs
-
-    def other_change(self, setup: Setup, result: R) -> str | None:
-        """Why the result is out of date, though its inputs are the same."""
+    def verify(self, setup: Setup, result: R) -> Doubt | None:
+        """Look for changes that none of the above shows, such as a new file in a folder."""
         return None
 
-    def may_find_more(self, result: R) -> bool:
-        """Whether running it on request could add to a result that is up to date."""
-        return False
-
-    # What is settled before it runs.
+    # What is settled before anything runs.
 
     def tidy(self, choices: Choices, folder: str) -> Choices:
-        """What to change in the choices of one config file or command line. Paths start from `folder`."""
+        """Corrections to the choices of one config file or command line, whose paths start from `folder`."""
         return {}
 
     def implied(self, city: CityStore, remembered: Choices, choices: Choices) -> Choices:
-        """What a command's choices imply, where they do not say otherwise."""
+        """The settings that a command's choices imply, unless they say otherwise."""
         return {}
 
-    def is_turned_off(self, setup: Setup) -> bool:
-        return False
-
     def applies_to(self, setup: Setup) -> bool:
-        """Whether a command for every city includes this one."""
+        """Whether the city has what the stage works on. A command for every city skips those that do not."""
         return True
 
     def check(self, setup: Setup, choices: Choices) -> None:
-        """Refuses what can be known to be wrong before anything is written or downloaded."""
-
-    def check_machines(self, setup: Setup, capacity: "Capacity") -> None:
-        """Refuses workers that can never fit, before the earlier stages have taken hours."""
-
-    def is_small(self, setup: Setup) -> bool:
-        """Whether one process is quicker than starting workers. A single task never needs them."""
-        return False
+        """Refuse what can be known to be wrong before anything is written or downloaded."""
 
     def files_for_workers(self, setup: Setup) -> list[str]:
-        """The user's files that every node must see."""
-        return [self.require_file(name, uri) for name, uri in setup.settings.of(self).files().items() if uri]
+        """The user's files that every node must be able to read."""
+        return [require_file(self, name, uri) for name, uri in setup.settings.of(self).files().items() if uri]
 
-    def require_file(self, setting: str, uri: str) -> str:
-        if not files.exists(uri):
-            option = self.settings.options()[setting].flag or self.key(setting)
-            raise GarnerError(f"{option} {uri} does not exist. Check the path.")
-        return uri
-
-    # Its result.
+    # Reading the result.
 
     def finished(self, city: CityStore) -> R | None:
+        """The city's last complete result, whether or not it is up to date."""
         manifest = city.stage(self.name).manifest()
         return self.result.of(manifest) if manifest else None
 
@@ -184,12 +153,19 @@ class Stage(SectionOwner[S], Generic[S, R]):
         return result
 
     def exports(self) -> Exports[R]:
-        """Its tables for `garner export`, a shard at a time."""
+        """The tables that `garner export` can write from the result, each a shard at a time."""
         return {}
 
     def details(self, result: R, *, ran: bool) -> Summary | None:
-        """What a run prints below the stages' lines."""
+        """What a run prints about the result, below the stages' lines."""
         return None
+
+
+def require_file(stage: AnyStage, setting: str, uri: str) -> str:
+    if not files.exists(uri):
+        option = stage.settings.options()[setting].flag or stage.key(setting)
+        raise GarnerError(f"{option} {uri} does not exist. Check the path.")
+    return uri
 
 
 def offer(city: CityStore, problem: str, command: str, options: dict[str, str]) -> GarnerError:

@@ -24,6 +24,7 @@ from garner_ray.arrays import Array
 from garner_ray.errors import DamagedFileError, GarnerError, did_you_mean
 from garner_ray.store import files
 from garner_ray.store.manifest import FORMAT_VERSION, Manifest, Receipt, StoredFile, checksum
+from garner_ray.store.migration import migrate
 from garner_ray.store.ownership import is_own, remove_own_files
 
 _CITY_NAME = re.compile(r"\w[\w.-]{0,63}")
@@ -177,8 +178,8 @@ class StageStore:
         """None if the stage never finished, or its manifest is unreadable and must be made again."""
         try:
             record = self.city.read_json(f"{self.name}/manifest.json")
-            return Manifest.model_validate(record) if record else None
-        except (DamagedFileError, ValidationError):
+            return Manifest.model_validate(migrate(record)) if record else None
+        except (DamagedFileError, ValidationError, KeyError):
             return None
 
     def refuse_foreign_manifest(self) -> None:
@@ -211,10 +212,11 @@ class StageStore:
                 return None
         return receipt
 
-    def receipt_keys(self, group: str) -> list[str]:
-        names = files.walk(self.city.uri(f"{self.name}/receipts/{group}"))
-        whole = (name for name in names if name.endswith(".json") and ".partial-" not in name)
-        return [f"{group}/{name.removesuffix('.json')}".lstrip("/") for name in whole]
+    def receipt_keys(self, group: str) -> dict[str, files.FileInfo]:
+        """The keys of a group's receipts, in order, each with what changes when it is written again."""
+        found = files.walk(self.city.uri(f"{self.name}/receipts/{group}"))
+        whole = (name for name in found if name.endswith(".json") and ".partial-" not in name)
+        return {f"{group}/{name.removesuffix('.json')}".lstrip("/"): found[name] for name in whole}
 
     def receipts(self, group: str) -> list[Receipt]:
         with ThreadPoolExecutor(16) as pool:
@@ -230,7 +232,7 @@ class StageStore:
 
     def remove_own_files(self, folder: str) -> None:
         """All that garner-ray wrote in a folder below this stage's."""
-        remove_own_files(self.city.uri(), f"{self.name}/{folder}")
+        remove_own_files(self.city.uri(), f"{self.name}/{folder}".rstrip("/"))
 
     def remove_receipt(self, key: str) -> None:
         files.remove(self.city.uri(f"{self.name}/receipts/{key}.json"))

@@ -11,6 +11,7 @@ import pytest
 
 import garner_ray
 from garner_ray.cli.parser import parse
+from garner_ray.execution.tasks import task
 from garner_ray.pipeline import STAGES
 from garner_ray.recipes import RECIPES
 from garner_ray.recipes.paper import PAPER
@@ -30,6 +31,7 @@ class LongRoads(Result, frozen=True):
     long: Shards
 
 
+@task("find_long")
 def find_long(stage, shard, *, least_m):
     roads = stage.city.read_table(shard, ["road_id", "length_m"]).filter(pc.field("length_m") >= least_m)
     return Receipt(tables=stage.write_tables(long=roads), counts={"long": len(roads), "found_by": FindLong.version})
@@ -42,12 +44,9 @@ class FindLong(Stage):
     def needs(self, setup):
         return [ROADS]
 
-    def is_small(self, setup):
-        return True
-
     def run(self, run):
         least_m = run.settings.of(self).least_m
-        return combine(run.tasks.map("measuring", find_long, run.result(ROADS).roads, least_m=least_m))
+        return combine(run.executor.map("measuring", find_long, run.result(ROADS).roads, seconds=0, least_m=least_m))
 
     def exports(self):
         return {"long": lambda city, result: city.each_table(result.long)}

@@ -9,6 +9,7 @@ from scipy import sparse
 from scipy.special import log_softmax, ndtr
 
 from garner_ray import open_city
+from garner_ray.execution.in_process import InProcessExecutor
 from garner_ray.network.sharded import ShardedGraph
 from garner_ray.network.streets import along_streets, headings
 from garner_ray.recipes.inputs import Sampling
@@ -20,7 +21,6 @@ from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN, city_inputs
 from garner_ray.store.city import CityStore
-from garner_ray.store.receipts import Tasks
 from tests.made_up import copy_of, street_grid, table_of
 
 CPU = torch.device("cpu")
@@ -100,8 +100,8 @@ def test_training_draws_from_every_shard_and_never_from_a_held_out_cell(trained,
     monkeypatch.setattr(method, "MAX_TRAINING_ROADS", limit)
     monkeypatch.setattr(method, "_HELD_OUT_ONE_CELL_IN", 8)
     city = copy_of(trained, tmp_path)
-    tasks, inputs = Tasks(city.stage("train"), version=99), inputs_of(city)
-    prepared = method.prepare(tasks, inputs, method.basis(tasks, inputs, {}))
+    executor, inputs = InProcessExecutor(city.stage("train"), version=99), inputs_of(city)
+    prepared = method.prepare(executor, inputs, method.basis(executor, inputs, {}))
     roads = {
         row.tobytes(): (shard, cell)
         for shard in inputs.shards
@@ -124,8 +124,8 @@ def test_training_draws_from_every_shard_and_never_from_a_held_out_cell(trained,
 
 def test_training_lowers_the_loss_of_roads_that_it_never_saw(trained, tmp_path):
     city = copy_of(trained, tmp_path)
-    tasks, inputs = Tasks(city.stage("train")), inputs_of(city)
-    prepared = method.prepare(tasks, inputs, method.basis(tasks, inputs, {}))
+    executor, inputs = InProcessExecutor(city.stage("train")), inputs_of(city)
+    prepared = method.prepare(executor, inputs, method.basis(executor, inputs, {}))
     sampler = method.new_sampler(city, inputs, prepared, Sampling(128, 0, 22), CPU)
     model = method.new_model(inputs, prepared)
     before = np.mean([model(batch).item() for batch in sampler.held_out])

@@ -10,12 +10,9 @@ from pathlib import Path
 import psutil
 import ray
 
-from garner_ray.runtime.capacity import Workers
+from garner_ray.execution.capacity import ANY_CPUS, Workers
 from garner_ray.runtime.connection import connect
-from garner_ray.runtime.tasks import spread
-from garner_ray.store.city import CityStore
-from garner_ray.store.manifest import Receipt
-from garner_ray.store.receipts import Tasks
+from garner_ray.runtime.tasks import run_tasks
 
 
 @cache
@@ -24,17 +21,16 @@ def first_gpu():
     return os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
-def note_worker(stage, item):
-    return Receipt(facts={"pid": os.getpid(), "used": first_gpu(), "granted": ",".join(map(str, ray.get_gpu_ids()))})
+def note_worker(item):
+    return {"pid": os.getpid(), "used": first_gpu(), "granted": ",".join(map(str, ray.get_gpu_ids()))}
 
 
-def check_workers(store):
+def check_workers():
     ray.init = partial(ray.init, num_cpus=2, num_gpus=2)
     with connect():
-        tasks = Tasks(CityStore(store, "town").stage("graphs"))
 
         def run(items, workers):
-            return [receipt.facts for receipt in spread(tasks, "noting", note_worker, items, workers, False, {})]
+            return [facts for _, facts, _ in run_tasks("noting", note_worker, items, workers)]
 
         on_gpus = run([0, 1, 2, 3], Workers(2, 0.5, 1, gpus=1))
         assert len({task["pid"] for task in on_gpus}) == 4, on_gpus
@@ -44,11 +40,11 @@ def check_workers(store):
         while any(psutil.pid_exists(task["pid"]) for task in on_gpus):
             assert time.monotonic() < deadline
             time.sleep(0.1)
-        assert len({task["pid"] for task in run(list(range(10, 50)), None)}) < 20
+        assert len({task["pid"] for task in run(list(range(10, 50)), ANY_CPUS)}) < 20
 
 
-def test_a_worker_that_was_given_a_gpu_ends_with_its_task_and_others_are_used_again(tmp_path):
+def test_a_worker_that_was_given_a_gpu_ends_with_its_task_and_others_are_used_again():
     # In a process of its own, since the other tests share a Ray that has no GPUs.
-    code = f"from tests.runtime.test_gpu_tasks import check_workers; check_workers({str(tmp_path)!r})"
+    code = "from tests.runtime.test_gpu_tasks import check_workers; check_workers()"
     root = Path(__file__).parents[2]
     subprocess.run([sys.executable, "-c", code], check=True, cwd=root, env=os.environ | {"PYTHONPATH": str(root)})

@@ -10,10 +10,10 @@ def test_one_workers_error_frees_the_machines_of_those_that_wait_for_it():
     import ray
     import torch
 
-    from garner_ray.runtime.capacity import Workers
+    from garner_ray.execution.capacity import Workers
     from garner_ray.runtime.training import run_group
 
-    def work(rank, device, mailbox):
+    def work(rank, device, report):
         if rank == 1:
             raise GarnerError("Out of memory")
         torch.distributed.all_reduce(torch.zeros(1))
@@ -24,7 +24,7 @@ def test_one_workers_error_frees_the_machines_of_those_that_wait_for_it():
 
     earlier = set(ray.util.placement_group_table())
     with pytest.raises(GarnerError, match="Out of memory"):
-        run_group("test", work, Workers(2, 0.5, 1), embedded=True, watch=lambda letters: None)
+        run_group("test", work, Workers(2, 0.5, 1), embedded=True, report=lambda *_: None)
     # Between its two attempts, Ray Train holds nothing for a moment.
     deadline, free_for = time.monotonic() + 300, 0
     while free_for < 5 and time.monotonic() < deadline:

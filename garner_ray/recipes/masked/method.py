@@ -1,6 +1,5 @@
 """The masked recipe's work on shards. Its layer is linear before the activation, so each view is computed only once."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,8 @@ import safetensors.numpy
 import torch
 
 from garner_ray.arrays import Array, vector_column
+from garner_ray.execution.executor import Executor
+from garner_ray.execution.tasks import task
 from garner_ray.network.matrices import row_means, with_self_loops
 from garner_ray.network.sharded import Neighbours, ShardedGraph, propagate, shard_starts
 from garner_ray.recipes.inputs import CityInputs, Sampling
@@ -20,7 +21,6 @@ from garner_ray.recipes.products import SparseRows
 from garner_ray.recipes.smoothing import StoredMatrix, smooth_shard, undirected_topology, write_matrix, write_streets
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine
-from garner_ray.store.receipts import Tasks
 
 STREET_HOPS, AROUND_HOPS = 8, 12
 # A factor for each view. Means vary less than their inputs, but the mean of similar roads adds little that is new.
@@ -29,15 +29,19 @@ MAX_TRAINING_ROADS = 250_000
 _HELD_OUT_ONE_CELL_IN = 20
 
 
-def basis(tasks: Tasks, inputs: CityInputs, others: dict[str, CityInputs]) -> bytes | None:
-    return tasks.stage.city.read_bytes(tasks.one("fitting scales", fit_scaling, inputs, others=others).file("basis"))
+def basis(executor: Executor, inputs: CityInputs, others: dict[str, CityInputs]) -> bytes | None:
+    return executor.stage.city.read_bytes(
+        executor.one("fitting scales", fit_scaling, inputs, others=others).file("basis")
+    )
 
 
+@task("scale_shard")
 def scale_shard(stage: StageStore, shard: int, *, inputs: CityInputs, scaling: StoredFile) -> Receipt:
     rows = Scaling(stage.city.read_arrays(scaling)).rows(stage.city, inputs, shard, "road", "vector")
     return Receipt(tables={"scaled": [write_matrix(stage, "scaled", rows)]})
 
 
+@task("gather_views")
 def gather_views(
     stage: StageStore,
     shard: int,
@@ -58,7 +62,7 @@ def gather_views(
     ]
     if similar:
         graph = row_means(ShardedGraph(city, inputs.graphs[SIMILARITY]).shard(shard))
-        (views[-1],) = propagate([graph], starts, partial(similar.read, city, shard))
+        (views[-1],) = propagate([graph], starts, similar.reader(city, shard))
     area = Scaling(city.read_arrays(scaling)).rows(city, inputs, shard, "area")
     rows = np.hstack([own, area, *map(np.multiply, views, VIEW_GAINS)]).astype(np.float16)
     cells = city.read_table(inputs.roads[shard], ["h3"])["h3"].to_numpy(zero_copy_only=False)
@@ -70,16 +74,16 @@ def gather_views(
     return Receipt(tables={"rows": [whole], "sample": [sample]})
 
 
-def prepare(tasks: Tasks, inputs: CityInputs, basis: bytes | None) -> Receipt:
+def prepare(executor: Executor, inputs: CityInputs, basis: bytes | None) -> Receipt:
     assert basis is not None
-    file = tasks.stage.write_bytes("basis", basis, extension="safetensors")
+    file = executor.stage.write_bytes("basis", basis, extension="safetensors")
     shared: dict[str, Any] = {"inputs": inputs, "scaling": file}
-    scaled = combine(tasks.map("scaling inputs", scale_shard, inputs.shards, **shared)).tables["scaled"]
-    streets = tasks.one("following streets", write_streets, inputs.roads, topology=inputs.graphs[TOPOLOGY])
+    scaled = combine(executor.map("scaling inputs", scale_shard, inputs.shards, **shared)).tables["scaled"]
+    streets = executor.one("following streets", write_streets, inputs.roads, topology=inputs.graphs[TOPOLOGY])
     similarity = inputs.graphs.get(SIMILARITY)
-    similar = None if similarity is None else Neighbours.of(tasks, [similarity], StoredMatrix(scaled))
+    similar = None if similarity is None else Neighbours.of(executor, [similarity], StoredMatrix(scaled))
     shared |= {"scaled": scaled, "streets": streets.tables["streets"], "similar": similar}
-    gathered = tasks.map("gathering views", gather_views, inputs.shards, **shared)
+    gathered = executor.map("gathering views", gather_views, inputs.shards, **shared)
     dims = Scaling(safetensors.numpy.load(basis)).dims()
     return combine([Receipt(tables={"basis": [file]}, facts={"dims": dims}), *gathered])
 
@@ -113,6 +117,7 @@ def shard_rows(city: CityStore, inputs: CityInputs, prepared: Receipt, shard: in
     return city.read_arrays(prepared.tables["rows"][shard])["rows"].astype(np.float32), place
 
 
+@task("encode_shard")
 @torch.inference_mode()
 def encode_shard(
     stage: StageStore, shard: int, *, inputs: CityInputs, prepared: Receipt, model_file: StoredFile, shape: MaskedShape
@@ -123,7 +128,7 @@ def encode_shard(
     return Receipt(tables=stage.write_tables(embeddings=pa.table({"embedding": vector_column(embeddings)})))
 
 
-def embed(tasks: Tasks, inputs: CityInputs, prepared: Receipt, fitted: Receipt) -> Receipt:
+def embed(executor: Executor, inputs: CityInputs, prepared: Receipt, fitted: Receipt) -> Receipt:
     shared: dict[str, Any] = {"inputs": inputs, "prepared": prepared, "model_file": fitted.file("model")}
     shape = MaskedShape(**fitted.facts["model"]["shape"])
-    return combine(tasks.map("encoding roads", encode_shard, inputs.shards, shape=shape, **shared))
+    return combine(executor.map("encoding roads", encode_shard, inputs.shards, shape=shape, **shared))

@@ -8,6 +8,7 @@ import numpy as np
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
+from garner_ray.execution.tasks import task
 from garner_ray.geo.nearby import in_space
 from garner_ray.network.columns import Columns
 from garner_ray.recipes.inputs import CityInputs
@@ -64,6 +65,7 @@ def _by_key(city: CityStore, columns: list[Columns], shard: int, roads: int) -> 
     return found
 
 
+@task("fit_scaling")
 def fit_scaling(stage: StageStore, inputs: CityInputs, *, others: dict[str, CityInputs]) -> Receipt:
     """Fit the scaling to a sample of each city's roads, and store it. A column that never varies is left out."""
     cities = {stage.city: inputs} | {CityStore(stage.city.store, name): other for name, other in others.items()}

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from garner_ray.arrays import Array
+from garner_ray.execution.executor import Executor
+from garner_ray.execution.tasks import task
 from garner_ray.network.matrices import row_means, with_self_loops
 from garner_ray.network.sharded import Neighbours, ShardedGraph
 from garner_ray.recipes.inputs import CityInputs, Sampling
@@ -24,23 +26,24 @@ from garner_ray.recipes.products import SparseRows
 from garner_ray.recipes.smoothing import StoredMatrix, read_matrix, write_matrix, write_streets
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine
-from garner_ray.store.receipts import Tasks
 
 
-def basis(tasks: Tasks, inputs: CityInputs, others: dict[str, CityInputs]) -> bytes | None:
+def basis(executor: Executor, inputs: CityInputs, others: dict[str, CityInputs]) -> bytes | None:
     features = {name: other.features for name, other in others.items()}
-    fitted = tasks.one("finding principal components", per_shard.fit_basis, inputs.features, others=features)
-    return tasks.stage.city.read_bytes(fitted.file("basis"))
+    fitted = executor.one("finding principal components", per_shard.fit_basis, inputs.features, others=features)
+    return executor.stage.city.read_bytes(fitted.file("basis"))
 
 
-def prepare(tasks: Tasks, inputs: CityInputs, basis: bytes | None) -> Receipt:
+def prepare(executor: Executor, inputs: CityInputs, basis: bytes | None) -> Receipt:
     assert basis is not None
-    file = tasks.stage.write_bytes("basis", basis, extension="safetensors")
-    reduced = tasks.map(
+    file = executor.stage.write_bytes("basis", basis, extension="safetensors")
+    reduced = executor.map(
         "reducing features", per_shard.reduce_shard, inputs.shards, features=inputs.features, basis_file=file
     )
-    rows = Neighbours.of(tasks, list(inputs.graphs.values()), StoredMatrix(combine(reduced).tables["reduced"]))
-    gathered = tasks.map("gathering neighbourhoods", per_shard.gather_rows, inputs.shards, inputs=inputs, reduced=rows)
+    rows = Neighbours.of(executor, list(inputs.graphs.values()), StoredMatrix(combine(reduced).tables["reduced"]))
+    gathered = executor.map(
+        "gathering neighbourhoods", per_shard.gather_rows, inputs.shards, inputs=inputs, reduced=rows
+    )
     return combine([Receipt(tables={"basis": [file]}), *gathered])
 
 
@@ -84,6 +87,7 @@ def new_sampler(
     return TowerSampler(streams, sampling.seed)
 
 
+@task("encode_shard")
 @torch.inference_mode()
 def encode_shard(
     stage: StageStore, shard: int, *, inputs: CityInputs, prepared: Receipt, model_file: StoredFile
@@ -97,9 +101,9 @@ def encode_shard(
     return Receipt(tables=tables)
 
 
-def embed(tasks: Tasks, inputs: CityInputs, prepared: Receipt, fitted: Receipt) -> Receipt:
+def embed(executor: Executor, inputs: CityInputs, prepared: Receipt, fitted: Receipt) -> Receipt:
     shared: dict[str, Any] = {"inputs": inputs, "prepared": prepared, "model_file": fitted.file("model")}
-    encoded = combine(tasks.map("encoding roads", encode_shard, inputs.shards, **shared)).tables
-    streets = tasks.one("following streets", write_streets, inputs.roads, topology=inputs.graphs["topology"])
+    encoded = combine(executor.map("encoding roads", encode_shard, inputs.shards, **shared)).tables
+    streets = executor.one("following streets", write_streets, inputs.roads, topology=inputs.graphs["topology"])
     shared = {"inputs": inputs, "shape": _shape(inputs), "streets": streets.tables["streets"], "encoded": encoded}
-    return combine(tasks.map("mixing ranges", per_shard.mix_ranges, inputs.shards, **shared))
+    return combine(executor.map("mixing ranges", per_shard.mix_ranges, inputs.shards, **shared))

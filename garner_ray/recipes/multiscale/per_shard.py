@@ -4,12 +4,11 @@ An encoder is linear before its PReLU, so `M·features` is computed once, before
 output is smoothed along streets and over the network, and the results are concatenated.
 """
 
-from functools import partial
-
 import numpy as np
 import pyarrow as pa
 
 from garner_ray.arrays import Array, vector_column
+from garner_ray.execution.tasks import task
 from garner_ray.network import sharded
 from garner_ray.network.diffusion import GraphRows
 from garner_ray.network.matrices import row_means
@@ -60,6 +59,7 @@ def _attribute_mean(city: CityStore, features: Features) -> Array:
     return np.asarray(total / shard_starts(features.attributes)[-1], dtype=np.float32)
 
 
+@task("fit_basis")
 def fit_basis(stage: StageStore, features: Features, *, others: dict[str, Features]) -> Receipt:
     """Fit and store the mean of the attributes and the PCA of the photo vectors. They become part of the model."""
     cities = {stage.city: features} | {CityStore(stage.city.store, name): other for name, other in others.items()}
@@ -68,6 +68,7 @@ def fit_basis(stage: StageStore, features: Features, *, others: dict[str, Featur
     return Receipt(tables={"basis": [stage.write_arrays("basis", **basis)]})
 
 
+@task("reduce_shard")
 def reduce_shard(stage: StageStore, shard: int, *, features: Features, basis_file: StoredFile) -> Receipt:
     """Store a shard's `[X, C]`, centred and with C reduced by PCA. Without photos, a road's C is 0: the mean."""
     basis = stage.city.read_arrays(basis_file)
@@ -80,11 +81,12 @@ def reduce_shard(stage: StageStore, shard: int, *, features: Features, basis_fil
     return Receipt(tables={"reduced": [write_matrix(stage, "reduced", np.hstack(parts))]})
 
 
+@task("gather_rows")
 def gather_rows(stage: StageStore, shard: int, *, inputs: CityInputs, reduced: Neighbours) -> Receipt:
     """Store, for each tower, every road's own features and then their mean over its neighbours in each view."""
     city, split = stage.city, len(inputs.vocabulary)
     graphs = [row_means(ShardedGraph(city, shards).shard(shard)) for shards in inputs.graphs.values()]
-    means = sharded.propagate(graphs, shard_starts(inputs.roads), partial(reduced.read, city, shard))
+    means = sharded.propagate(graphs, shard_starts(inputs.roads), reduced.reader(city, shard))
     rows = np.stack([reduced.matrix.rows(city, shard), *means], axis=1)  # [road, 1 + view, feature]
     towers = {"attributes": rows[..., :split]}
     if inputs.features.pooled:
@@ -93,6 +95,7 @@ def gather_rows(stage: StageStore, shard: int, *, inputs: CityInputs, reduced: N
     return Receipt(tables={name: [write_matrix(stage, name, matrix)] for name, matrix in matrices.items()})
 
 
+@task("mix_ranges")
 def mix_ranges(
     stage: StageStore,
     shard: int,

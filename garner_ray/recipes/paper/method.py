@@ -1,6 +1,5 @@
 """The paper recipe's functions. It samples the city uniformly, so each worker holds all features and graphs."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,8 @@ import pyarrow as pa
 import torch
 
 from garner_ray.arrays import vector_column
+from garner_ray.execution.executor import Executor
+from garner_ray.execution.tasks import task
 from garner_ray.network.matrices import with_self_loops
 from garner_ray.network.sharded import Neighbours, ShardedGraph, propagate, shard_starts
 from garner_ray.recipes.inputs import CityInputs, Sampling
@@ -16,14 +17,13 @@ from garner_ray.recipes.paper.sampling import SubgraphSampler
 from garner_ray.recipes.parts import random_regular_graph, with_weights
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine
-from garner_ray.store.receipts import Tasks
 
 
-def basis(tasks: Tasks, inputs: CityInputs, others: dict[str, CityInputs]) -> bytes | None:
+def basis(executor: Executor, inputs: CityInputs, others: dict[str, CityInputs]) -> bytes | None:
     return None
 
 
-def prepare(tasks: Tasks, inputs: CityInputs, basis: bytes | None) -> Receipt:
+def prepare(executor: Executor, inputs: CityInputs, basis: bytes | None) -> Receipt:
     return Receipt()
 
 
@@ -44,6 +44,7 @@ def new_sampler(
     )
 
 
+@task("embed_shard")
 @torch.inference_mode()
 def embed_shard(
     stage: StageStore, shard: int, *, inputs: CityInputs, features: Neighbours, model_file: StoredFile
@@ -52,7 +53,7 @@ def embed_shard(
     model = with_weights(new_model(inputs), city.read_bytes(model_file))
     graphs = [ShardedGraph(city, shards).shard(shard) for shards in inputs.graphs.values()]
     starts = shard_starts(inputs.features.attributes)
-    rows = propagate(graphs, starts, partial(features.read, city, shard))
+    rows = propagate(graphs, starts, features.reader(city, shard))
     propagated = {
         view: model.transform(torch.from_numpy(values), torch.from_numpy(graph.sum(axis=1))[:, None], [view])[view]
         for view, graph, values in zip(inputs.graphs, graphs, rows, strict=True)
@@ -61,7 +62,7 @@ def embed_shard(
     return Receipt(tables=stage.write_tables(embeddings=table))
 
 
-def embed(tasks: Tasks, inputs: CityInputs, prepared: Receipt, fitted: Receipt) -> Receipt:
-    features = Neighbours.of(tasks, list(inputs.graphs.values()), inputs.features)
+def embed(executor: Executor, inputs: CityInputs, prepared: Receipt, fitted: Receipt) -> Receipt:
+    features = Neighbours.of(executor, list(inputs.graphs.values()), inputs.features)
     shared: dict[str, Any] = {"inputs": inputs, "features": features, "model_file": fitted.file("model")}
-    return combine(tasks.map("embedding roads", embed_shard, inputs.shards, **shared))
+    return combine(executor.map("embedding roads", embed_shard, inputs.shards, **shared))

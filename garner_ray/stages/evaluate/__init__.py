@@ -1,20 +1,23 @@
 """evaluate: scores the embeddings, and other methods beside them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from garner_ray.printing import Summary, markdown_table
 from garner_ray.probes import METRIC_NAMES, decimals
+from garner_ray.recipes import RECIPES
 from garner_ray.settings import Option, Section, TextEncoding
 from garner_ray.stages.declaration import AnyStage, Result, Run, Setup, Stage
 from garner_ray.stages.graphs import GRAPHS
+from garner_ray.stages.images import Images
 from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
 from garner_ray.store.city import CityStore
-from garner_ray.store.manifest import Manifest, Receipt
+from garner_ray.store.manifest import Receipt, Shards
 
 Study = Literal["recipes", "baselines", "ablations", "graph", "distance", "neighbours", "negative-degree"]
 TITLES = {"function": "Road function", "speed": "Traffic speed", "retrieval": "Visual road retrieval"}
@@ -39,6 +42,19 @@ class EvaluateSettings(Section):
     """Random 80/20 splits, as in the paper."""
     spatial_splits: int = Field(default=3, ge=1)
     """Times that the districts are dealt into five folds."""
+
+
+@dataclass(frozen=True)
+class Method:
+    """A row of the results: stored `embeddings`, or a `baseline` that is computed as it is scored."""
+
+    name: str
+    study: str = ""
+    baseline: str | None = None
+    seed: int = 0
+    swept: int | None = None
+    """The value of the setting that its study varies."""
+    embeddings: Shards | None = None
 
 
 def cell(result: dict[str, Any]) -> str:
@@ -76,12 +92,23 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
     version = 2
 
     def run(self, run: Run) -> Receipt:
-        from garner_ray.stages.evaluate.work import evaluate
+        """Score the embeddings and the plain baselines. `garner_ray.studies` adds all that takes running a stage."""
+        return self.score(run, self.ground_truths(run, None), [])
 
-        return evaluate(run)
+    def ground_truths(self, run: Run, queries: Images | None) -> dict[str, Receipt]:
+        """Each task's labels, or why it is `skipped`. `queries` are the query photos' vectors."""
+        from garner_ray.stages.evaluate.work import ground_truths
 
-    def is_small(self, setup: Setup) -> bool:
-        return setup.result(ROADS).are_few and not (setup.settings.of(self).studies or setup.settings.of(self).queries)
+        return ground_truths(run, queries)
+
+    def score(self, run: Run, truths: dict[str, Receipt], more: list[Method]) -> Receipt:
+        from garner_ray.stages.evaluate.work import score_methods
+
+        return score_methods(run, truths, more)
+
+    def code_version(self, setup: Setup) -> int:
+        """The version rises with those of the stages and recipes whose variants are scored."""
+        return self.version + sum(one - 1 for one in (GRAPHS.version, TRAIN.version, *(one.version for one in RECIPES)))
 
     def needs(self, setup: Setup) -> Sequence[AnyStage]:
         reads_columns = TRAIN.recipe(setup).reads_columns or "recipes" in setup.settings.of(self).studies
@@ -91,13 +118,6 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
         """Without `--function`, the land use comes from the map, and can change while the roads do not."""
         settings = setup.settings.of(self)
         return settings.files() | {"map": None if settings.function else ROADS.map_file(setup)}
-
-    def recorded_inputs(self, setup: Setup, manifest: Manifest) -> dict[str, Any]:
-        # The first release did not record the map. It is the same unless the roads have been read again since.
-        roads = setup.city.stage(ROADS.name).manifest()
-        if "map" in manifest.inputs or roads is None or roads.finished_at > manifest.finished_at:
-            return manifest.inputs
-        return manifest.inputs | {"map": self.source_ids(setup)["map"]}
 
     def of_embeddings(self, city: CityStore, content_id: str) -> Evaluation | None:
         """None unless these very embeddings were evaluated."""

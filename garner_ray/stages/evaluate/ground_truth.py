@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from garner_ray.arrays import Array, vector_matrix
+from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import HALO_RESOLUTION, cell_numbers, cells_at
 from garner_ray.geo.lines import road_lines
 from garner_ray.geo.matching import RoadMatcher
@@ -44,6 +45,7 @@ def _store_labels(stage: StageStore, values: pd.Series, districts: Array, facts:
     return _store(stage, arrays, {"roads": len(rows), "districts": count} | facts)
 
 
+@task("function_truth")
 def function_truth(
     stage: StageStore, source: str, *, source_id: str, encoding: str | None, is_map: bool, roads: list[StoredFile]
 ) -> Receipt:
@@ -66,6 +68,7 @@ def function_truth(
     return _store_labels(stage, numbers.astype(np.int64), districts, facts | {"unmatched_rows": labels.unmatched})
 
 
+@task("speed_truth")
 def speed_truth(
     stage: StageStore, source: str, *, source_id: str, encoding: str | None, roads: list[StoredFile]
 ) -> Receipt:
@@ -89,6 +92,7 @@ def _photo_arrays(city: CityStore, images: Images, matcher: RoadMatcher) -> dict
     return {"vectors": vector_matrix(table["embedding"]), "districts": districts, "photo": photo, "road": road}
 
 
+@task("retrieval_truth")
 def retrieval_truth(
     stage: StageStore,
     queries: Images,

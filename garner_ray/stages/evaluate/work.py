@@ -1,20 +1,17 @@
-"""evaluate on Ray: each method is one task, so a study spreads over the cluster and resumes."""
+"""evaluate: reads each task's labels, and scores every method on them. Each method is one task."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from garner_ray.runtime.capacity import ONE_CPU
-from garner_ray.settings import Settings
-from garner_ray.stages.declaration import AnyStage, Run
-from garner_ray.stages.evaluate import EVALUATE, ground_truth
+from garner_ray.execution.tasks import Task
+from garner_ray.stages.declaration import Run
+from garner_ray.stages.evaluate import EVALUATE, Method, ground_truth
 from garner_ray.stages.evaluate.ground_truth import skipped
-from garner_ray.stages.evaluate.methods import STORED, Candidate, Method, methods, score_candidate
-from garner_ray.stages.fetch import FETCH
-from garner_ray.stages.graphs import GRAPHS, Graphs
+from garner_ray.stages.evaluate.scoring import ALL_INPUTS, ALL_INPUTS_IN_TREES, score_method
+from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.images import IMAGES, UNKNOWN_ENCODER, Images
 from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS
@@ -23,34 +20,24 @@ from garner_ray.store.manifest import Receipt, fingerprint
 
 log = logging.getLogger(__name__)
 
-# Most methods train for under a minute, and a GPU node takes several to start.
-_METHODS_FOR_A_GPU = 8
+_ROADS_SCORED_A_SECOND = 16_000
 
 
-def _run_again(stage: AnyStage, run: Run, settings: Settings) -> Receipt:
-    """An earlier stage with other settings. Its files go to this stage's folder."""
-    other = replace(run, settings=settings)
-    return stage.run(replace(other, source_ids=stage.source_ids(other)))
-
-
-def _retrieval(run: Run) -> Receipt:
-    chosen = run.settings.of(EVALUATE)
+def _retrieval(run: Run, queries: Images | None) -> Receipt:
     if IMAGES not in GRAPHS.needs(run):
         return skipped("the city has no photos")
-    if chosen.queries is None:
+    if run.settings.of(EVALUATE).queries is None:
         return skipped("there are no --queries, photos that training never saw")
-    settings = run.settings.changed(FETCH, source=None).changed(IMAGES, source=chosen.queries, encoding=chosen.encoding)
-    images, encoder_id = run.result(IMAGES), IMAGES.source_ids(replace(run, settings=settings))["encoder"]
-    if encoder_id not in (None, images.encoder_id):
+    images = run.result(IMAGES)
+    if queries is None:
         return skipped(f"the city's vectors are from {images.encoder}, so --queries must have an embedding column too")
-    queries = Images.of(_run_again(IMAGES, run, settings))
     if queries.encoder_id != images.encoder_id:
         if UNKNOWN_ENCODER not in (queries.encoder_id, images.encoder_id):
             return skipped(f"the queries' vectors are from {queries.encoder}, and the city's from {images.encoder}")
         log.warning(
             "A table of vectors does not name its encoder. Retrieval is right only if both sides have the same."
         )
-    return run.tasks.one(
+    return run.executor.one(
         "preparing retrieval",
         ground_truth.retrieval_truth,
         queries.model_copy(update={"encoding": None}),
@@ -61,28 +48,26 @@ def _retrieval(run: Run) -> Receipt:
     )
 
 
-def _truths(run: Run) -> dict[str, Receipt]:
+def ground_truths(run: Run, queries: Images | None) -> dict[str, Receipt]:
     chosen, sources = run.settings.of(EVALUATE), EVALUATE.sources(run)
 
-    def labelled(label: str, truth: Callable[..., Receipt], name: str, **more: Any) -> Receipt:
+    def labelled(label: str, truth: Task, name: str, **more: Any) -> Receipt:
         given = {"source_id": run.source_ids[name], "encoding": chosen.encoding, "roads": run.result(ROADS).roads}
-        return run.tasks.one(label, truth, sources[name], **given, **more)
+        return run.executor.one(label, truth, sources[name], **given, **more)
 
     name = "function" if chosen.function else "map"
     function = labelled("labelling road function", ground_truth.function_truth, name, is_map=not chosen.function)
     speed = skipped("there are no --speeds")
     if chosen.speeds:
         speed = labelled("reading speeds", ground_truth.speed_truth, "speeds")
-    return {"function": function, "speed": speed, "retrieval": _retrieval(run)}
+    return {"function": function, "speed": speed, "retrieval": _retrieval(run, queries)}
 
 
-def _candidate(run: Run, method: Method) -> Candidate:
-    graphs, varied = run.result(GRAPHS), run.settings.changed(GRAPHS, **method.graphs)
-    if varied != run.settings:
-        graphs = Graphs.of(_run_again(GRAPHS, run, varied))
-    stored = run.result(TRAIN).embeddings if method.name == STORED else None
-    inputs = run.result(INPUTS) if INPUTS in EVALUATE.needs(run) else None
-    return Candidate(stored, method.baseline, method.train, graphs, method.seed if method.baseline else 0, inputs)
+def _plain_methods(run: Run) -> list[Method]:
+    baselines = ["attributes", *(["pooled photos"] if run.result(GRAPHS).pooled else []), "smoothed inputs"]
+    baselines += [ALL_INPUTS, ALL_INPUTS_IN_TREES] * TRAIN.recipe(run).reads_columns
+    own = Method("embeddings", embeddings=run.result(TRAIN).embeddings)
+    return [own, *(Method(name, baseline=name) for name in baselines)]
 
 
 def _results(scored: list[tuple[Method, Receipt]]) -> list[dict[str, Any]]:
@@ -103,29 +88,27 @@ def _results(scored: list[tuple[Method, Receipt]]) -> list[dict[str, Any]]:
     return results
 
 
-def evaluate(run: Run) -> Receipt:
-    settings, truths = run.settings.of(EVALUATE), _truths(run)
+def score_methods(run: Run, truths: dict[str, Receipt], more: list[Method]) -> Receipt:
+    settings, roads = run.settings.of(EVALUATE), run.result(ROADS)
     usable = {name: truth for name, truth in truths.items() if "skipped" not in truth.facts}
-    chosen = methods(run) if usable else []
-    candidates = [_candidate(run, method) for method in chosen]
-    distinct = {fingerprint(candidate): candidate for candidate in candidates}
+    chosen = _plain_methods(run) + more if usable else []
+    # Without their names, so that a method which is in two studies is scored once.
+    unnamed = [replace(method, name="", study="", swept=None) for method in chosen]
+    distinct = {fingerprint(method): method for method in unnamed}
     repeats = {"spatial": settings.spatial_splits, "random": settings.random_splits}
-    capacity, worker = run.cluster.capacity, ONE_CPU
-    if capacity.use_gpu and settings.studies:
-        worker = capacity.gpu_workers(capacity.gpus_for(len(distinct) / _METHODS_FOR_A_GPU))
-    with run.cluster.using(worker, at_least=1):
-        receipts = run.tasks.map(
-            "scoring methods",
-            score_candidate,
-            distinct.values(),
-            workers=worker,
-            roads=run.result(ROADS),
-            truths=usable,
-            repeats={split: count for split, count in repeats.items() if count},
-            use_gpu=worker.use_cuda,
-        )
+    receipts = run.executor.map(
+        "scoring methods",
+        score_method,
+        distinct.values(),
+        seconds=60 if settings.studies else len(roads) / _ROADS_SCORED_A_SECOND,
+        roads=roads,
+        graphs=run.result(GRAPHS),
+        inputs=run.result(INPUTS) if TRAIN.recipe(run).reads_columns else None,
+        truths=usable,
+        repeats={split: count for split, count in repeats.items() if count},
+    )
     by_key = dict(zip(distinct, receipts, strict=True))
-    results = _results([(method, by_key[fingerprint(c)]) for method, c in zip(chosen, candidates, strict=True)])
+    results = _results([(method, by_key[fingerprint(key)]) for method, key in zip(chosen, unnamed, strict=True)])
     return Receipt(
         counts={"tasks": len(usable), "methods": len({(method.study, method.name) for method in chosen})},
         facts={"tasks": {name: truth.facts for name, truth in truths.items()}, "results": results},

@@ -1,33 +1,40 @@
 """fetch-svi: downloads openly licensed photos along the roads."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from importlib import import_module
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field
 
 from garner_ray.settings import Choices, Option, Section
-from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, offer
+from garner_ray.stages.declaration import AnyStage, Doubt, Exports, Result, Run, Setup, Stage, offer
 from garner_ray.stages.roads import ROADS
 from garner_ray.store.city import CityStore
-from garner_ray.store.manifest import Manifest, Receipt, Shards
+from garner_ray.store.manifest import Receipt, Shards
 
-SERVICES = {
-    "--source panoramax": "open photos, with no key",
-    "--source mapillary": "open photos, with a token in MAPILLARY_TOKEN",
-}
+if TYPE_CHECKING:
+    from garner_ray.stages.fetch.services import Service
+
+SERVICES = {"panoramax": "open photos, with no key", "mapillary": "open photos, with a token in MAPILLARY_TOKEN"}
+"""Each is a module of this folder, whose `SERVICE` is imported only when it is used."""
+SERVICE_OPTIONS = {f"--source {name}": meaning for name, meaning in SERVICES.items()}
 
 
 class FetchSettings(Section):
-    source: Annotated[Literal["panoramax", "mapillary"] | None, Option("--source", "NAME", of_one_city=True)] = None
+    source: Annotated[Literal[*SERVICES] | None, Option("--source", "NAME", of_one_city=True)] = None  # type: ignore[valid-type]
     """Where to download photos from."""
     spacing_m: Annotated[float, Option("--spacing-m", "M")] = Field(default=50, ge=0)
     """The least distance between two photos along a street. 0 keeps all."""
     reach_m: float = Field(default=20, gt=0, le=200)
     """Photos further than this from every road are not downloaded."""
     requests_per_s: Annotated[float | None, Option(affects_result=False)] = Field(default=None, gt=0)
-    """10 for Panoramax and 100 for Mapillary unless set."""
+    """The most requests a second to the service. Unless set, a rate that the service allows."""
+
+    def service(self) -> "type[Service]":
+        kind: type[Service] = import_module(f"{__name__}.{self.source}").SERVICE
+        return kind
 
 
 class Fetched(Result, frozen=True):
@@ -58,27 +65,22 @@ class FetchPhotos(Stage[FetchSettings, Fetched]):
     def run(self, run: Run) -> Receipt:
         from garner_ray.stages.fetch.work import fetch_svi
 
-        return fetch_svi(run.tasks.stage, run.settings.of(self), run.result(ROADS).roads, run.cluster)
+        return fetch_svi(run.executor, run.settings.of(self), run.result(ROADS).roads)
 
     def needs(self, setup: Setup) -> Sequence[AnyStage]:
         return [ROADS]
 
-    def recorded_inputs(self, setup: Setup, manifest: Manifest) -> dict[str, Any]:
-        return {"source": manifest.inputs.get("service")} | manifest.inputs
-
-    def may_find_more(self, result: Fetched) -> bool:
-        return bool(result.photos_unavailable)
+    def verify(self, setup: Setup, result: Fetched) -> Doubt | None:
+        return Doubt("incomplete") if result.photos_unavailable else None
 
     def applies_to(self, setup: Setup) -> bool:
         return bool(setup.settings.of(self).source)
 
     def check(self, setup: Setup, choices: Choices) -> None:
         if not self.applies_to(setup):
-            raise offer(setup.city, "has no source of photos", self.command, SERVICES)
+            raise offer(setup.city, "has no source of photos", self.command, SERVICE_OPTIONS)
         if choices.get("fetch.source"):
-            from garner_ray.stages.fetch.access import access_to
-
-            access_to(setup.settings.of(self).source)
+            setup.settings.of(self).service().credentials()
 
     def exports(self) -> Exports[Fetched]:
         return {"credits": _credits}

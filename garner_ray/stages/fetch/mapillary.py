@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -20,7 +22,7 @@ from garner_ray.stages.fetch.services import (
     as_text,
     quarters,
 )
-from garner_ray.web import Client, PassingError, RefusedError, Turns, UnreachableError, expecting, parsed
+from garner_ray.web import Client, PassingError, RefusedError, Turns, UnreachableError, expecting, parsed, service_url
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +58,15 @@ class Mapillary(Service):
 
     def __init__(self, access: Mapping[str, str], turns: Turns) -> None:
         self.client = Client(access["url"], turns, {"Authorization": f"OAuth {access['token']}"}, _graph_status)
+
+    @staticmethod
+    def credentials() -> dict[str, str]:
+        if not re.fullmatch(r"[!-~]+", token := os.environ.get(TOKEN_VARIABLE, "").strip()):
+            raise GarnerError(
+                f"Mapillary needs a client token in {TOKEN_VARIABLE}. Register an application at "
+                "mapillary.com/dashboard/developers to get one, or choose another --source."
+            )
+        return {"url": service_url("mapillary", "https://graph.mapillary.com"), "token": token}
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
@@ -138,3 +149,6 @@ class Mapillary(Service):
                     return None
                 raise
             return next((str(image[size]) for size in sizes if image.get(size)), None)
+
+
+SERVICE = Mapillary

@@ -19,7 +19,7 @@ from garner_ray.stages.fetch.services import (
     as_text,
     quarters,
 )
-from garner_ray.web import Client, RefusedError, Turns, expecting
+from garner_ray.web import Client, RefusedError, Turns, expecting, service_url
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +66,10 @@ class Panoramax(Service):
         self.client = Client(access["url"], turns)
         self._has_map = True
         self._on_map = lru_cache(64)(self._read_map)
+
+    @staticmethod
+    def credentials() -> dict[str, str]:
+        return {"url": service_url("panoramax", "https://api.panoramax.xyz/api")}
 
     @staticmethod
     def _photo(item: dict[str, Any]) -> Photo:
@@ -122,3 +126,6 @@ class Panoramax(Service):
     def fresh_link(self, image_id: str, *, is_flat: bool = False) -> str | None:
         """Always to the 2,048-pixel `sd` picture: the only smaller one is a thumbnail of 500 pixels."""
         return next((photo.link for photo in self.describe([image_id])), None)
+
+
+SERVICE = Panoramax

@@ -1,17 +1,21 @@
 """What fetch-svi asks of a service of street photos."""
 
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
-from garner_ray.web import Client
+from garner_ray.web import Client, Turns
 
+T = TypeVar("T")
 Box = tuple[float, float, float, float]
 """West, south, east, north."""
 
 NOT_YET_KNOWN = ""
 """The licence of a photo that has been listed but not described."""
 SMALLEST_BOX_DEGREES = 1e-5
+THREADS = 8
 _OPEN_LICENCE = re.compile(r"(cc0|cc-by|cc-by-sa|etalab|odbl|odc-by|pddl)-[0-9]", re.IGNORECASE)
 
 
@@ -31,6 +35,14 @@ class Service:
     usual_requests_per_s: float
     client: Client
 
+    def __init__(self, credentials: Mapping[str, str], limiter: Turns) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def credentials() -> dict[str, str]:
+        """The service's address and any token. They come from the driver's environment, and never reach the store."""
+        raise NotImplementedError
+
     def list_box(self, box: Box) -> list[Photo]:
         """All that lie in it."""
         raise NotImplementedError
@@ -42,6 +54,27 @@ class Service:
     def fresh_link(self, image_id: str, *, is_flat: bool = False) -> str | None:
         """A link to the smallest size that is large enough to store, or None if the photo has been withdrawn."""
         raise NotImplementedError
+
+    def in_threads(self, request: Callable[[Any], T], items: Iterable[Any]) -> Generator[T, None, None]:
+        """Yield `request(item)` for each item, in order. An error or an interrupt ends every thread's waiting."""
+        with ThreadPoolExecutor(THREADS) as pool:
+            try:
+                yield from pool.map(request, items)
+            except BaseException:
+                self.client.stopping.set()
+                raise
+
+
+@dataclass(frozen=True)
+class Access:
+    """All that a task needs to open a service."""
+
+    kind: type[Service]
+    credentials: dict[str, str] = field(repr=False)
+    limiter: Turns
+
+    def open(self) -> Service:
+        return self.kind(self.credentials, self.limiter)
 
 
 def is_open(licence: str | None) -> bool:

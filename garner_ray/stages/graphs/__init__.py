@@ -1,7 +1,7 @@
 """build-graphs: pools photos on roads, and builds the similarity and diffusion graphs."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import pyarrow as pa
 from pydantic import Field
@@ -13,7 +13,7 @@ from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup,
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.roads import ROADS, Roads
 from garner_ray.store.city import CityStore
-from garner_ray.store.manifest import Manifest, Receipt, Shards
+from garner_ray.store.manifest import Receipt, Shards
 
 Distance = Literal["euclidean", "cosine"]
 EXACT_UP_TO = 150_000
@@ -78,14 +78,8 @@ class BuildGraphs(Stage[GraphSettings, Graphs]):
 
         return build_graphs(run)
 
-    def is_small(self, setup: Setup) -> bool:
-        return setup.result(ROADS).are_few
-
     def needs(self, setup: Setup) -> Sequence[AnyStage]:
         return [ROADS] if IMAGES.is_turned_off(setup) or setup.settings.of(self).road_vectors else [ROADS, IMAGES]
-
-    def recorded_inputs(self, setup: Setup, manifest: Manifest) -> dict[str, Any]:
-        return {"road_vectors": manifest.inputs.get("source")} | manifest.inputs
 
     def exports(self) -> Exports[Graphs]:
         return {"matches": _matches}

@@ -3,19 +3,20 @@
 import logging
 from dataclasses import replace
 from importlib import metadata
+from typing import Any
 
 import numpy as np
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
+from garner_ray.execution.capacity import ANY_CPUS, Capacity, Workers
+from garner_ray.execution.executor import Executor
+from garner_ray.execution.tasks import task
 from garner_ray.network.sharded import Features
-from garner_ray.runtime.capacity import ONE_CPU, Capacity, Workers
-from garner_ray.runtime.cluster import Cluster
 from garner_ray.stages.graphs import EXACT_UP_TO, GraphSettings, similarity
 from garner_ray.stages.graphs.similarity import Part, Threshold, merge_candidates
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine
-from garner_ray.store.receipts import Tasks
 
 WANTED_RECALL = 0.97
 MOST_LISTS = 128
@@ -43,6 +44,7 @@ def recall(found: Array, true: Array) -> float:
     return float((found[:, :, None] == true[:, None, :]).any(axis=1)[true >= 0].mean())
 
 
+@task("draw_sample")
 def draw_sample(stage: StageStore, blocks: list[StoredFile]) -> Receipt:
     """Stores the `centroids`, and the `checked` queries as a block."""
     from garner_ray.network.nearest import train_centroids
@@ -63,6 +65,7 @@ def draw_sample(stage: StageStore, blocks: list[StoredFile]) -> Receipt:
     return Receipt(tables=tables)
 
 
+@task("assign_lists")
 def assign_lists(stage: StageStore, file: StoredFile, *, centroids: StoredFile) -> Receipt:
     from garner_ray.network.nearest import nearest_lists
 
@@ -81,6 +84,7 @@ def _lists_of(city: CityStore, lists: list[StoredFile], wanted: Array) -> Array:
     return np.asarray(found[np.searchsorted(rows, wanted)])
 
 
+@task("choose_probes")
 def choose_probes(stage: StageStore, exact: list[StoredFile], *, lists: list[StoredFile], k: int) -> Receipt:
     rows, nearest, _ = merge_candidates(stage.city, exact, k)
     rows, nearest = rows[::2], np.where(nearest < 0, rows[:, None], nearest)[::2]
@@ -88,6 +92,7 @@ def choose_probes(stage: StageStore, exact: list[StoredFile], *, lists: list[Sto
     return Receipt(counts={"knn_probes": lists_needed(found[:, 0], found[:, 1:, 0])})
 
 
+@task("measure_recall")
 def measure_recall(
     stage: StageStore, candidates: list[list[StoredFile]], *, exact: list[StoredFile], k: int
 ) -> Receipt:
@@ -111,21 +116,17 @@ def _has_faiss_gpu() -> bool:
 
 
 def _searchers(capacity: Capacity, vectors: int, parts: int) -> Workers:
-    """A GPU that must be started, and paid for, is used only where it would save more time than that takes."""
-    if not (capacity.use_gpu and (capacity.embedded or capacity.insists_on_gpu or vectors > _WORTH_A_GPU)):
-        return ONE_CPU
-    workers = capacity.gpu_workers(capacity.gpus_for(min(parts, vectors / _VECTORS_FOR_A_GPU)))
+    workers = capacity.gpus_or_cpus(min(parts, vectors / _VECTORS_FOR_A_GPU), is_worth_a_machine=vectors > _WORTH_A_GPU)
     if workers.use_cuda and not _has_faiss_gpu():
         log.warning(
             "faiss-gpu is not installed, so the kNN search runs on CPUs. On x86-64, `make install-gpu` installs it."
         )
-        return ONE_CPU
+        return ANY_CPUS
     return workers
 
 
 def _search(
-    tasks: Tasks,
-    cluster: Cluster,
+    executor: Executor,
     workers: Workers,
     searches: list[tuple[Part, list[Part]]],
     k: int,
@@ -133,61 +134,48 @@ def _search(
     probes: int = 0,
 ) -> list[StoredFile]:
     """A file of candidates for each search: a queried part, and the indexed parts to look in."""
-    with cluster.using(workers, at_least=1):
-        searched = tasks.map(
-            "searching with FAISS",
-            similarity.search_part,
-            searches,
-            workers=workers,
-            k=k,
-            centroids=centroids,
-            probes=probes,
-            use_gpu=workers.use_cuda,
-        )
+    shared: dict[str, Any] = {"k": k, "centroids": centroids, "probes": probes, "use_gpu": workers.use_cuda}
+    searched = executor.map("searching with FAISS", similarity.search_part, searches, workers=workers, **shared)
     return combine(searched).tables["candidates"]
 
 
 def _search_approximately(
-    tasks: Tasks, cluster: Cluster, workers: Workers, parts: list[Part], k: int
+    executor: Executor, workers: Workers, parts: list[Part], k: int
 ) -> tuple[list[list[StoredFile]], Receipt]:
     blocks = [block for part in parts for block in part.blocks]
-    sample = tasks.one("clustering", draw_sample, blocks)
+    sample = executor.one("clustering", draw_sample, blocks)
     centroids = sample.file("centroids")
-    lists = combine(tasks.map("assigning lists", assign_lists, blocks, centroids=centroids)).tables["lists"]
-    exact = _search(tasks, cluster, workers, [(Part(sample.tables["checked"]), [part]) for part in parts], k)
-    chosen = tasks.one("choosing lists", choose_probes, exact, lists=lists, k=k)
+    lists = combine(executor.map("assigning lists", assign_lists, blocks, centroids=centroids)).tables["lists"]
+    exact = _search(executor, workers, [(Part(sample.tables["checked"]), [part]) for part in parts], k)
+    chosen = executor.one("choosing lists", choose_probes, exact, lists=lists, k=k)
     lists_of = dict(zip(blocks, lists, strict=True))
     parts = [replace(part, lists=[lists_of[block] for block in part.blocks]) for part in parts]
     searches, probes = [(part, parts) for part in parts], int(chosen.counts["knn_probes"])
-    candidates = [[file] for file in _search(tasks, cluster, workers, searches, k, centroids, probes)]
-    measured = tasks.one("measuring recall", measure_recall, candidates, exact=exact, k=k)
+    candidates = [[file] for file in _search(executor, workers, searches, k, centroids, probes)]
+    measured = executor.one("measuring recall", measure_recall, candidates, exact=exact, k=k)
     if (recall := measured.counts["knn_recall"]) < 0.95:
         log.warning(f"The approximate kNN finds only {recall:.0%} of the true neighbours. See graphs.search.")
     return candidates, combine([chosen, measured])
 
 
-def link_similar(tasks: Tasks, features: Features, settings: GraphSettings, cluster: Cluster) -> Receipt:
+def link_similar(executor: Executor, features: Features, settings: GraphSettings) -> Receipt:
     _has_faiss_gpu()  # Two builds at once would spoil a search on CPUs too.
-    keys = tasks.map("finding ties", similarity.hash_vectors, range(len(features.attributes)), features=features)
-    leaders = tasks.one("grouping ties", similarity.group_roads, combine(keys).tables["keys"], features=features)
-    written = tasks.map(
-        "collecting vectors",
-        similarity.write_block,
-        enumerate(leaders.tables["leaders"]),
-        features=features,
-        distance=settings.distance,
-    )
+    shards = similarity.RoadShard.all_of(features)
+    keys = combine(executor.map("finding ties", similarity.hash_vectors, shards)).tables["keys"]
+    leaders = executor.one("grouping ties", similarity.group_roads, keys, features=features)
+    with_leaders = zip(shards, leaders.tables["leaders"], strict=True)
+    written = executor.map("collecting vectors", similarity.write_block, with_leaders, distance=settings.distance)
     blocks = combine(written).tables["blocks"]
     parts = similarity.plan_parts(blocks, settings.index_mib)
     threshold = Threshold(settings.threshold, settings.neighbours) if settings.similarity_graph == "threshold" else None
     k, vectors = threshold.most_neighbours if threshold else settings.neighbours, sum(block.rows for block in blocks)
-    workers = _searchers(cluster.capacity, vectors, len(parts))
+    workers = _searchers(executor.capacity, vectors, len(parts))
     if settings.search == "approximate" or (settings.search == "auto" and vectors > EXACT_UP_TO):
-        candidates, measured = _search_approximately(tasks, cluster, workers, parts, k)
+        candidates, measured = _search_approximately(executor, workers, parts, k)
     else:
-        found = _search(tasks, cluster, workers, [(part, parts) for part in parts], k)
+        found = _search(executor, workers, [(part, parts) for part in parts], k)
         candidates, measured = [[file] for file in found], Receipt()
-    linked = tasks.one(
+    linked = executor.one(
         "merging neighbours",
         similarity.link_similar,
         candidates,

@@ -12,6 +12,7 @@ import pyarrow as pa
 from scipy import sparse
 
 from garner_ray.arrays import Array
+from garner_ray.execution.tasks import task
 from garner_ray.network.matrices import normalise, with_self_loops
 from garner_ray.network.sharded import Features, shard_starts, write_graph
 from garner_ray.stages.graphs import Distance
@@ -88,12 +89,29 @@ def threshold_edges(
     return deal_edges(groups, near_enough, k), least
 
 
-def hash_vectors(stage: StageStore, shard: int, *, features: Features) -> Receipt:
-    rows, vectors = features.appearance(stage.city, shard)
-    keys = pa.table({"row": rows + shard_starts(features.attributes)[shard], "key": vector_keys(vectors)})
+@dataclass(frozen=True)
+class RoadShard:
+    """One shard's features alone, so that a task on them is not run again when another shard changes."""
+
+    features: Features
+    first_row: int
+
+    @classmethod
+    def all_of(cls, city: Features) -> list["RoadShard"]:
+        return [
+            cls(Features(city.attributes[n : n + 1], city.pooled and city.pooled[n : n + 1], None), first_row)
+            for n, first_row in enumerate(shard_starts(city.attributes)[:-1].tolist())
+        ]
+
+
+@task("hash_vectors")
+def hash_vectors(stage: StageStore, shard: RoadShard) -> Receipt:
+    rows, vectors = shard.features.appearance(stage.city, 0)
+    keys = pa.table({"row": rows.astype(np.int64) + shard.first_row, "key": vector_keys(vectors)})
     return Receipt(tables=stage.write_tables(keys=keys))
 
 
+@task("group_roads")
 def group_roads(stage: StageStore, keys: list[StoredFile], *, features: Features) -> Receipt:
     """Gives each road a leader: the first road with the same vector, or -1 if it has no photos."""
     table, starts = stage.city.read_tables(keys), shard_starts(features.attributes)
@@ -105,13 +123,11 @@ def group_roads(stage: StageStore, keys: list[StoredFile], *, features: Features
     return Receipt(tables={"leaders": shards})
 
 
-def write_block(
-    stage: StageStore, leaders: tuple[int, StoredFile], *, features: Features, distance: Distance
-) -> Receipt:
+@task("write_block")
+def write_block(stage: StageStore, leaders: tuple[RoadShard, StoredFile], *, distance: Distance) -> Receipt:
     """A shard's leaders, as their city-wide `rows` and their `vectors`."""
     shard, file = leaders
-    rows, vectors = features.appearance(stage.city, shard)
-    start = shard_starts(features.attributes)[shard]
+    (rows, vectors), start = shard.features.appearance(stage.city, 0), np.int64(shard.first_row)
     leads = stage.city.read_table(file)["leader"].to_numpy()[rows] == rows + start
     vectors = vectors[leads]
     if distance == "cosine":
@@ -144,6 +160,7 @@ def plan_parts(blocks: list[StoredFile], index_mib: float) -> list[Part]:
     return [Part([blocks[number] for number in np.flatnonzero(parts == part)]) for part in np.unique(parts)]
 
 
+@task("search_part")
 def search_part(
     stage: StageStore,
     parts: tuple[Part, list[Part]],
@@ -180,6 +197,7 @@ def merge_candidates(city: CityStore, candidates: list[StoredFile], k: int) -> t
     return found[0]["rows"], *nearest_of(hits, distances, found[0]["rows"], k)
 
 
+@task("link_similar")
 def link_similar(
     stage: StageStore,
     candidates: list[list[StoredFile]],

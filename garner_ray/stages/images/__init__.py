@@ -11,11 +11,11 @@ from garner_ray.arrays import vector_column, vector_matrix
 from garner_ray.errors import GarnerError
 from garner_ray.printing import Summary
 from garner_ray.settings import Choices, Option, Section, TextEncoding
-from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, offer
-from garner_ray.stages.fetch import FETCH, SERVICES
+from garner_ray.stages.declaration import AnyStage, Doubt, Exports, Result, Run, Setup, Stage, offer
+from garner_ray.stages.fetch import FETCH, SERVICE_OPTIONS
 from garner_ray.stages.images.sources import ENCODER_KEY as ENCODER_KEY
 from garner_ray.stages.images.sources import PHOTO_ENDINGS as PHOTO_ENDINGS
-from garner_ray.stages.images.sources import REVISION, listing_id, photos_changed
+from garner_ray.stages.images.sources import REVISION, folder_changed, watched_files_changed
 from garner_ray.stages.images.sources import UNKNOWN_ENCODER as UNKNOWN_ENCODER
 from garner_ray.stages.images.sources import embedding_column as embedding_column
 from garner_ray.stages.images.sources import encoder_id as encoder_id
@@ -28,6 +28,8 @@ from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Receipt, Shards
 
 PAPER_ENCODER = "ViT-L-14-quickgelu/openai"
+MOST_FILES_CHECKED = 100_000
+"""The driver looks at this many photos' files in about a second. More are checked only by a run, on its workers."""
 _IMAGES_AT_ONCE = 4096
 
 
@@ -54,18 +56,19 @@ class Images(Result, frozen=True):
     places: Shards
     place_cells: list[list[int]]
     """The first and the last H3 cell in each file of `places`."""
+    place_packs: list[list[int]]
+    """The files of `vectors` that each file of `places` points into."""
     vectors: Shards
     rejects: Shards
     encoder: str
     encoder_id: str
     encoding: dict[str, Any] | None = None
     """The encoders' speed, if the run that made this result encoded anything."""
-    revision: int = 1
+    revision: int = REVISION
     source: str | None = None
     watched: Shards | None = None
     listed_folder: str | None = None
-    listing_id: str | None = None
-    """What the first release kept of a folder in place of `watched`."""
+    cache_tables = ("source_rows", "source_listing", "keys")
 
     def __len__(self) -> int:
         return sum(file.rows for file in self.places)
@@ -99,7 +102,7 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
 
         settings = run.settings.changed(self, source=self._photos(run)).of(self)
         area = run.result(ROADS).area if run.has(ROADS) else []
-        return embed_svi(run.tasks, settings, run.source_ids, area, run.cluster)
+        return embed_svi(run.executor, settings, run.source_ids, area)
 
     def preview(self, uri: str, settings: ImageSettings) -> Summary:
         from garner_ray.stages.images.preview import preview_photos
@@ -113,10 +116,6 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
     def needs(self, setup: Setup) -> Sequence[AnyStage]:
         return [FETCH] if FETCH.applies_to(setup) and not self.is_turned_off(setup) else []
 
-    def runs_after(self, setup: Setup) -> Sequence[AnyStage]:
-        """Roads help to notice swapped coordinates, but photos can be encoded without them."""
-        return [*self.needs(setup), *[ROADS] * setup.settings.of(ROADS).is_chosen]
-
     def sources(self, setup: Setup) -> dict[str, str | None]:
         settings = setup.settings.of(self)
         if settings.source and not files.exists(settings.source):
@@ -126,36 +125,36 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
             is_encoded = not (settings.source and embedding_column(settings.source))
         return {"source": settings.source, "encoder": settings.encoder if is_encoded else None}
 
-    def identify(self, setup: Setup, name: str, location: str) -> str | None:
-        if name == "encoder":
-            return encoder_id(location)
-        # `other_change` looks into a folder.
-        return location if files.is_folder(location) else files.source_id(location)
+    def source_ids(self, setup: Setup) -> dict[str, str | None]:
+        source, encoder = self.sources(setup).values()
+        # A folder stands for itself here, and `verify` looks into it.
+        source_id = source and (source if files.is_folder(source) else files.source_id(source))
+        return {"source": source_id, "encoder": encoder and encoder_id(encoder)}
 
-    def other_change(self, setup: Setup, result: Images) -> str | None:
-        folder = result.listed_folder
+    def verify(self, setup: Setup, result: Images) -> Doubt | None:
+        city, folder, watched = setup.city, result.listed_folder, result.watched
         # With a source or an encoder that is gone, the vectors that there are stay in use.
         if result.revision < REVISION and self._can_encode(setup):
-            return "garner-ray's method changed"
-        if result.watched is not None and self._photos(setup) != result.source:
-            changed = True  # The same table in another folder names other files.
-        elif folder and files.is_s3(folder):
-            changed = False  # Only a run lists a bucket, and only when it is asked to.
-        elif folder and result.listing_id:
-            changed = listing_id(folder) not in (None, result.listing_id)
+            return Doubt("changed", "garner-ray's method changed")
+        if watched is None:
+            return None
+        if self._photos(setup) != result.source:  # The same table in another folder names other files.
+            return Doubt("changed", "photos changed")
+        if folder and files.is_s3(folder):
+            # S3 has no empty folders: one whose photos have all been deleted is gone, and has nothing new.
+            return Doubt("incomplete") if files.is_folder(folder) else None
+        if (count := sum(file.rows for file in watched)) > MOST_FILES_CHECKED:
+            return Doubt("unchecked", f"only a run checks its {count:,} files") if self._can_encode(setup) else None
+        keeps = setup.settings.of(self).keep_deleted
+        if folder:
+            changed = folder_changed(city, folder, watched, ignore_deleted=keeps)
         else:
-            shards = setup.city.each_table(result.watched or [])
-            watched = (file for shard in shards for file in zip(*shard.to_pydict().values(), strict=True))
-            changed = photos_changed(watched, folder, keep_deleted=setup.settings.of(self).keep_deleted)
-        return "photos changed" if changed else None
+            changed = any(watched_files_changed(city, shard, ignore_deleted=keeps) for shard in watched)
+        return Doubt("changed", "photos changed") if changed else None
 
     def _can_encode(self, setup: Setup) -> bool:
         photos, encoder = self._photos(setup), self.sources(setup)["encoder"]
         return bool(photos and files.exists(photos) and encoder and encoder_id(encoder))
-
-    def may_find_more(self, result: Images) -> bool:
-        # S3 has no empty folders: one whose photos have all been deleted is gone, and has nothing new.
-        return files.is_s3(folder := result.listed_folder or "") and files.is_folder(folder)
 
     def tidy(self, choices: Choices, folder: str) -> Choices:
         tidied: Choices = {}
@@ -170,6 +169,7 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
         return tidied
 
     def is_turned_off(self, setup: Setup) -> bool:
+        """Whether the city was told to do without photos."""
         return not setup.settings.of(self).enabled
 
     def applies_to(self, setup: Setup) -> bool:
@@ -177,7 +177,7 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
 
     def files_for_workers(self, setup: Setup) -> list[str]:
         if not self.applies_to(setup):
-            options = SERVICES | {"--images FOLDER_OR_TABLE": "your own photos", "--no-images": "roads alone"}
+            options = SERVICE_OPTIONS | {"--images FOLDER_OR_TABLE": "your own photos", "--no-images": "roads alone"}
             raise offer(setup.city, "has no photos", "run", options)
         return super().files_for_workers(setup)
 

@@ -26,7 +26,7 @@ from garner_ray.tables.rows import Reading
 ROW_SCHEMA = BATCH_SCHEMA | {"reason": pa.string()}
 """A row with no `version` has no file."""
 
-NO_HEMISPHERE = "its GPS tags name no hemisphere"
+NO_HEMISPHERE, NO_ID = "its GPS tags name no hemisphere", "no id"
 
 _LON_SIDE, _LAT_SIDE = "gpslongituderef", "gpslatituderef"
 _ID, _PATH = columns.PHOTO_ID, columns.PHOTO_PATH
@@ -131,7 +131,7 @@ def reject(rows: pd.DataFrame, which: Any, reason: str) -> None:
 def check_rows(rows: pd.DataFrame) -> None:
     """Fills in `reason`, and names a row that has no id by its `line`."""
     lon, lat = rows["lon"].to_numpy(), rows["lat"].to_numpy()
-    reject(rows, rows["image_id"].isna(), "no id")
+    reject(rows, rows["image_id"].isna(), NO_ID)
     reject(rows, np.isnan(lon) | np.isnan(lat), "no position")
     reject(rows, (lon == 0) & (lat == 0), "position 0,0")
     reject(rows, ~_on_earth(lon, lat), "position out of range")
@@ -171,9 +171,13 @@ def count_near(sample: pd.DataFrame, road_area: Collection[int]) -> Receipt:
     return Receipt(counts={"sampled": len(sample), "near": near, "near_if_swapped": if_swapped}, facts=facts)
 
 
-def refuse_swapped(evidence: Receipt, label: str) -> None:
+def looks_swapped(evidence: Receipt) -> bool:
     counts = evidence.counts
-    if counts and counts["near_if_swapped"] > max(counts["sampled"] / 2, 2 * counts["near"]):
+    return bool(counts) and counts["near_if_swapped"] > max(counts["sampled"] / 2, 2 * counts["near"])
+
+
+def refuse_swapped(evidence: Receipt, label: str) -> None:
+    if looks_swapped(evidence):
         raise GarnerError(
             f"Longitude and latitude look swapped in {label}: the photos lie around {evidence.facts['around']}, "
             "where the city is not. Swap the two columns' names."

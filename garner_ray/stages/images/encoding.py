@@ -1,79 +1,47 @@
-"""Encodes the photos that have no vector yet: on Ray's workers, or in this process on one machine with no GPU."""
+"""Encodes the photos that have no vector yet, as a stream: split a pack into batches, decode, encode and store."""
 
 import logging
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import pyarrow as pa
-
+from garner_ray.execution.capacity import Workers
+from garner_ray.execution.executor import Executor, Step
+from garner_ray.execution.shuffle import Inbox
+from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import ROAD_RESOLUTION
 from garner_ray.printing import Progress
-from garner_ray.runtime.capacity import Capacity, Workers
-from garner_ray.runtime.cluster import Cluster, map_parts
 from garner_ray.stages.images import PAPER_ENCODER, ImageSettings, parts
 from garner_ray.stages.images.batches import BATCH_SCHEMA
-from garner_ray.stages.images.ledger import pack_loose
+from garner_ray.stages.images.ledger import pack_batches
 from garner_ray.stages.images.steps import EncoderStep, decode_item, new_encoder, split_pack, store_item
 from garner_ray.stages.images.tuning import BATCH_PHOTOS, Tuning, tune
 from garner_ray.stages.images.waits import Waits
-from garner_ray.store.city import StageStore
+from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine, fingerprint
-from garner_ray.store.receipts import Tasks
 
 if TYPE_CHECKING:
-    from garner_ray.stages.images.streaming import EncodingOnRay
     from garner_ray.vision.encoders import Encoder
+    from garner_ray.vision.weights import Weights
 
 log = logging.getLogger(__name__)
 
-# It takes 160 GFLOP a photo, DINOv2-small 12 and ResNet-18 3.6, and a core does about 50 a second.
+# ViT-L/14 takes 160 GFLOP a photo, DINOv2-small 12 and ResNet-18 3.6, and a core does about 50 a second.
 _PAPER_CORE_SECONDS = 3.2
+# A V100 takes about a second for a batch, and a new node takes minutes to start.
+_BATCHES_FOR_A_GPU = 32
+# The steps that split and store mostly wait for the store, so they reserve next to no CPU.
+_WAITING = Workers(count=1, cpus=0.01, threads=1)
 
 
-class _EncodingHere:
-    def __init__(self, stage: StageStore, settings: ImageSettings, capacity: Capacity) -> None:
-        from garner_ray.vision.weights import load_weights
-
-        self._stage, self._settings, self._weights = stage, settings, load_weights(settings.encoder)
-        self.workers = capacity.encoders(1)
-
-    def tune(self, plan: StoredFile) -> Tuning:
-        from garner_ray.devices import borrowing_torch
-
-        with borrowing_torch(self.workers.threads):
-            return tune(self._encoder(Tuning()), self._stage.city.read_table(plan), self.workers.threads)
-
-    def _encoder(self, tuning: Tuning) -> "Encoder":
-        return new_encoder(self._weights, self.workers, self._settings.batch_size, tuning)
-
-    def stored_batches(self, packs: dict[str, StoredFile], tuning: Tuning, run: str) -> Iterator[dict[str, Any]]:
-        from garner_ray.devices import borrowing_torch
-
-        decode = partial(decode_item, framing=self._weights.framing, tuning=tuning)
-        ahead = max(1, self.workers.threads // 2)
-        with borrowing_torch(self.workers.threads), ThreadPoolExecutor(ahead) as decoders:
-            encode = EncoderStep(partial(self._encoder, tuning))
-            for pack, plan in packs.items():
-                whole = pa.Table.from_pylist([{"pack": pack, "plan": plan.model_dump()}])
-                items = split_pack(whole, self._stage.city, self._settings.shard_photos or BATCH_PHOTOS)
-                decoding = deque(decoders.submit(decode, item) for item in islice(items, ahead))
-                while decoding:
-                    decoding.extend(decoders.submit(decode, item) for item in islice(items, 1))
-                    yield from store_item(encode(decoding.popleft().result()), self._stage).to_pylist()
-                pack_loose(self._stage, pack, run)
-
-
-def _plan_packs(stage: StageStore, area: int, *, sent: list[StoredFile], pack_photos: int) -> Receipt:
-    packs = parts.resized([parts.receive_area(stage, sent, area).select(list(BATCH_SCHEMA))], pack_photos)
+@task("plan_packs", scratch=True)
+def _plan_packs(stage: StageStore, area: Inbox, *, pack_photos: int) -> Receipt:
+    packs = parts.resized([parts.receive_area(stage, area).select(list(BATCH_SCHEMA))], pack_photos)
     return Receipt(tables={"packs": [stage.scratch.write_table("pack", photos) for photos in packs]})
 
 
 def _warn_if_slow(encoder: str, photos: int, workers: Workers) -> None:
-    """Before its weights are downloaded."""
     if encoder == PAPER_ENCODER and not workers.gpus:
         hours = photos * _PAPER_CORE_SECONDS / (workers.count * workers.threads) / 3600
         took = f"{hours / 24:,.1f} days" if hours > 48 else f"{hours:.1f} hours"
@@ -83,42 +51,55 @@ def _warn_if_slow(encoder: str, photos: int, workers: Workers) -> None:
         )
 
 
-def encode_photos(
-    tasks: Tasks,
-    pending: list[StoredFile],
-    settings: ImageSettings,
-    cluster: Cluster,
-    waits: Waits,
-    *,
-    group: str,
-    run: str,
-) -> None:
-    """Encodes the `pending` photos into packs of neighbours, and adds the encoders' times to `waits`."""
-    stage, size, total = tasks.stage, settings.shard_photos or BATCH_PHOTOS, sum(file.rows for file in pending)
-    _warn_if_slow(settings.encoder, total, cluster.capacity.encoders(settings.encoders, 1))
-    sent, areas = parts.split_by_place(tasks, pending, ROAD_RESOLUTION)
-    pack_photos = max(1, parts.PACK_PHOTOS // size) * size
-    plans = combine(map_parts(tasks, "planning packs", _plan_packs, areas, sent=sent, pack_photos=pack_photos))
-    packs = {f"{group}/{fingerprint(plan)}": plan for plan in plans.tables["packs"]}
-    encoding: _EncodingHere | EncodingOnRay
-    # One machine gets one encoder however many photos there are, and Ray would only take cores from it.
-    if cluster.may_work_here and settings.encoders in (None, 1):
-        encoding = _EncodingHere(stage, settings, cluster.capacity)
-    else:
-        cluster.start_ray()
-        from garner_ray.stages.images import streaming
+def _load_weights(name: str) -> "Weights":
+    from garner_ray.vision.weights import load_weights
 
-        batches = sum(-(-plan.rows // size) for plan in packs.values())
-        encoding = streaming.EncodingOnRay(stage, settings, cluster.capacity, batches)
-    log.info(f"Encoding {total:,} photos with {settings.encoder} on {encoding.workers}")
-    with cluster.using(encoding.workers, sources=[settings.source or ""], at_least=1):
-        tuning, overflows = encoding.tune(max(packs.values(), key=lambda plan: plan.rows)), 0
-        log.info(str(tuning))
-        with Progress("encoding", total, "photos") as progress:
-            for batch in encoding.stored_batches(packs, tuning, run):
-                tasks.record(batch["node"])
-                waits.add(batch)
-                overflows += batch["overflows"]
-                progress.advance(batch["count"])
+    return load_weights(name)
+
+
+def _tune(make: "Callable[[Tuning], Encoder]", threads: int, city: CityStore, cores: float, plan: StoredFile) -> Tuning:
+    from garner_ray.devices import borrowing_torch
+
+    with borrowing_torch(threads):
+        return tune(make(Tuning()), city.read_table(plan), cores)
+
+
+def encode_photos(
+    executor: Executor, pending: list[StoredFile], settings: ImageSettings, waits: Waits, *, group: str, run: str
+) -> None:
+    """Encode the `pending` photos into packs of neighbours, and add the encoders' times to `waits`."""
+    stage, capacity = executor.stage, executor.capacity
+    size, total = settings.shard_photos or BATCH_PHOTOS, sum(file.rows for file in pending)
+    _warn_if_slow(settings.encoder, total, capacity.encoders(settings.encoders, 1))
+    areas = filter(None, parts.split_by_place(executor, pending, ROAD_RESOLUTION))
+    pack_photos = max(1, parts.PACK_PHOTOS // size) * size
+    plans = combine(executor.map("planning packs", _plan_packs, areas, pack_photos=pack_photos)).tables["packs"]
+    batches = sum(-(-plan.rows // size) for plan in plans)
+    encoders = capacity.encoders(settings.encoders, useful_gpus=-(-batches // _BATCHES_FOR_A_GPU))
+    decoders = capacity.decoders(encoders := replace(encoders, count=min(encoders.count, batches)))
+
+    # On a CPU, so that a wrong name or a slow download costs no GPU time.
+    weights = executor.broadcast(partial(_load_weights, settings.encoder))
+    (framing,) = executor.call("loading the encoder", lambda loaded: loaded().framing, [weights])
+    log.info(f"Encoding {total:,} photos with {settings.encoder} on {encoders}")
+    make_encoder = partial(new_encoder, weights, encoders, settings.batch_size)
+    trial = partial(_tune, make_encoder, encoders.threads, stage.city, decoders.count / encoders.count)
+    (tuning,) = executor.call("trying the encoder", trial, [max(plans, key=lambda plan: plan.rows)], workers=encoders)
+    log.info(str(tuning))
+
+    size, overflows = settings.shard_photos or tuning.batch_photos(encoders.count), 0
+    steps = [
+        Step(split_pack, (stage.city, size), _WAITING),
+        Step(decode_item, (framing, tuning), decoders),
+        Step(EncoderStep, (partial(make_encoder, tuning),), encoders),
+        Step(store_item, (stage,), replace(_WAITING, count=-(-encoders.count // 2))),
+    ]
+    packs = [{"pack": f"{group}/{fingerprint(plan)}", "plan": plan.model_dump()} for plan in plans]
+    with Progress("encoding", total, "photos") as progress:
+        for batch in executor.stream(packs, steps, item_bytes=size * 3 * framing.size**2):
+            waits.add(batch)
+            overflows += batch["overflows"]
+            progress.advance(batch["count"])
     if overflows:
         log.warning(f"{overflows:,} pictures overflowed in {tuning.precision}, and were encoded in fp32")
+    pack_batches(executor, run)

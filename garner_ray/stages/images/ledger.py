@@ -8,12 +8,16 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from garner_ray.errors import DamagedFileError
-from garner_ray.runtime.cluster import map_parts
+from garner_ray.execution.executor import Executor
+from garner_ray.execution.shuffle import Inbox, batched_by_rows
+from garner_ray.execution.tasks import task
 from garner_ray.stages.images import parts
 from garner_ray.stages.images.batches import PHOTO_SCHEMA, read_photo
 from garner_ray.stages.images.review import review_photos
@@ -22,11 +26,10 @@ from garner_ray.store import files
 from garner_ray.store.city import LOOSE, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, checksum, fingerprint
 from garner_ray.store.ownership import is_own
-from garner_ray.store.receipts import Tasks
 from garner_ray.vision.pictures import BadPictureError
 
 LEDGER_SCHEMA = PHOTO_SCHEMA | {
-    "record": pa.int32(),  # A receipt's place in `read_ledger`.
+    "record": pa.int32(),  # A receipt's place in `Ledger.records`.
     "pack": pa.int32(),  # The same, if that receipt is a pack's.
     "is_fresh": pa.bool_(),  # This run wrote it.
     "is_old": pa.bool_(),  # It is in a pack of an earlier revision.
@@ -58,7 +61,7 @@ def store_loose(stage: StageStore, pack: str, number: int, batch: pa.Table) -> N
     stage.write_table(f"{LOOSE}/{pack}/{number:05}", batch.replace_schema_metadata({_REVISION_KEY: str(REVISION)}))
 
 
-def pack_loose(stage: StageStore, pack: str, run: str) -> Receipt:
+def _pack_loose(stage: StageStore, pack: str, *, run: str) -> None:
     folder = f"{stage.name}/{LOOSE}/{pack}"
     found = files.walk(stage.city.uri(folder))
     found = {name: info for name, info in found.items() if is_own(f"{folder}/{name}") and not name.startswith(".")}
@@ -78,29 +81,30 @@ def pack_loose(stage: StageStore, pack: str, run: str) -> Receipt:
         plain = [batch.replace_schema_metadata() for batch in batches.values()]
         store_pack(stage, pack.partition("/")[0], plain, run, revision)
     stage.remove_own_files(f"{LOOSE}/{pack}")
-    return Receipt()
 
 
-def pack_what_was_left(tasks: Tasks, run: str) -> None:
-    """The loose batches of a run that was stopped, whatever its encoder."""
-    folder = f"{tasks.stage.name}/{LOOSE}"
-    names = [name for name, _ in files.scan(tasks.stage.city.uri(folder)) if is_own(f"{folder}/{name}")]
+def pack_batches(executor: Executor, run: str) -> None:
+    """Join all the loose batches in the store into packs."""
+    folder = f"{executor.stage.name}/{LOOSE}"
+    names = [name for name, _ in files.scan(executor.stage.city.uri(folder)) if is_own(f"{folder}/{name}")]
     packs = sorted(set(map(files.parent, names)))
-    map_parts(tasks, "packing vectors", pack_loose, packs, run=f"before {run}")
+    executor.call("packing vectors", partial(_pack_loose, executor.stage, run=run), packs, seconds=0.2)
 
 
+def read_checksum(path: str) -> tuple[str | None, str | None]:
+    """Return the checksum of a photo's file, or else the reason that it cannot be read."""
+    try:
+        return checksum(read_photo(path)), None
+    except BadPictureError as error:
+        return None, str(error)
+
+
+@task("check_photos")
 def check_photos(stage: StageStore, unchecked: StoredFile, *, run: str) -> Receipt:
     """The checksums of files that were moved or touched. Reading a photo costs far less than encoding it again."""
-
-    def check(path: str) -> tuple[str | None, str | None]:
-        try:
-            return checksum(read_photo(path)), None
-        except BadPictureError as error:
-            return None, str(error)
-
     photos = stage.city.read_table(unchecked).to_pydict()
     with ThreadPoolExecutor(_THREADS) as pool:
-        checksums, reasons = zip(*pool.map(check, photos["path"]), strict=True)
+        checksums, reasons = zip(*pool.map(read_checksum, photos["path"]), strict=True)
     photos |= {"checksum": checksums, "reason": reasons, "row": [None] * len(reasons)}
     return Receipt(tables=stage.write_tables(checked=pa.table(photos, pa.schema(PHOTO_SCHEMA))), facts=_stamp(run))
 
@@ -110,17 +114,38 @@ def is_old(record: Receipt) -> bool:
     return "photos" in record.tables and record.facts.get("revision", 1) < REVISION
 
 
-def read_ledger(stage: StageStore, group: str, *, with_old_packs: bool = True) -> list[Receipt]:
-    """The group's packs, and all checks and reviews, from the oldest to the latest."""
-    records = [pack for pack in stage.receipts(group) if with_old_packs or not is_old(pack)]
-    records += stage.receipts(check_photos.__name__) + stage.receipts(review_photos.__name__)
-    return sorted(records, key=lambda receipt: receipt.facts.get("stored_at", 0))
+@dataclass
+class Ledger:
+    """The receipts of one encoder's packs, and of all checks and reviews."""
+
+    stage: StageStore
+    group: str
+    left_out: set[str] = field(default_factory=set)
+    """The keys of receipts to ignore."""
+    has_old_packs: bool = True
+    _read: dict[tuple[str, files.FileInfo], Receipt] = field(default_factory=dict)
+
+    def records(self) -> list[Receipt]:
+        """Those that are in the store now, from the oldest to the latest. Each is read only once."""
+        groups = (self.group, check_photos.key, review_photos.key)
+        listed = [
+            one for group in groups for one in self.stage.receipt_keys(group).items() if one[0] not in self.left_out
+        ]
+        with ThreadPoolExecutor(_THREADS) as pool:
+            found = list(pool.map(lambda one: self._read.get(one) or self.stage.receipt(one[0]), listed))
+        self._read = {one: receipt for one, receipt in zip(listed, found, strict=True) if receipt}
+        records = (record for record in self._read.values() if self.has_old_packs or not is_old(record))
+        return sorted(records, key=lambda record: record.facts.get("stored_at", 0))
+
+    def keys(self) -> list[str]:
+        return [key for key, _ in self._read]
 
 
 def photos_of(record: Receipt) -> StoredFile:
     return record.file("photos" if "photos" in record.tables else "checked")
 
 
+@task("send_records", scratch=True)
 def _send_records(stage: StageStore, records: list[tuple[int, Receipt]], *, count: int, run: str) -> Receipt:
     def read(numbered: tuple[int, Receipt]) -> pa.Table:
         number, record = numbered
@@ -134,9 +159,9 @@ def _send_records(stage: StageStore, records: list[tuple[int, Receipt]], *, coun
 
     with ThreadPoolExecutor(_THREADS) as pool:
         photos = pa.concat_tables(pool.map(read, records))
-    return parts.send_by_id(stage, "ledger", photos, photos["image_id"], count)
+    return parts.send_by_id(stage, photos, photos["image_id"], count)
 
 
-def send_ledger(tasks: Tasks, ledger: list[Receipt], count: int, run: str) -> list[StoredFile]:
-    runs = parts.in_runs(enumerate(ledger), lambda numbered: photos_of(numbered[1]).rows)
-    return parts.all_sent(map_parts(tasks, "sorting known photos", _send_records, runs, count=count, run=run))
+def send_ledger(executor: Executor, records: list[Receipt], count: int, run: str) -> list[Inbox]:
+    batches = batched_by_rows(enumerate(records), lambda numbered: photos_of(numbered[1]).rows, parts.PART_ROWS)
+    return executor.shuffle("sorting known photos", _send_records, batches, count=count, run=run)[0]

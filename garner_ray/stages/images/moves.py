@@ -3,24 +3,23 @@
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
 import pandas as pd
 
+from garner_ray.execution.executor import Executor
+from garner_ray.execution.shuffle import Inbox
+from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import ROAD_RESOLUTION
-from garner_ray.runtime.cluster import map_parts
 from garner_ray.stages.images import parts
-from garner_ray.stages.images.batches import PHOTO_SCHEMA, read_photo
-from garner_ray.stages.images.ledger import is_old, store_pack
+from garner_ray.stages.images.batches import PHOTO_SCHEMA
+from garner_ray.stages.images.ledger import is_old, read_checksum, store_pack
 from garner_ray.stages.images.reading import Source
 from garner_ray.stages.images.sources import REVISION, list_photos
 from garner_ray.store import files
 from garner_ray.store.city import StageStore
-from garner_ray.store.manifest import Receipt, StoredFile, checksum, fingerprint
-from garner_ray.store.receipts import Tasks
-from garner_ray.vision.pictures import BadPictureError
+from garner_ray.store.manifest import Receipt, StoredFile, fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -69,19 +68,14 @@ def moved_paths(paths: pd.Series, source: Source) -> pd.Series:
     return moved
 
 
-def _checksum(path: str) -> str | None:
-    with suppress(BadPictureError):  # Encoding finds the reason.
-        return checksum(read_photo(path))
-    return None
-
-
-def _copy_vectors(
-    stage: StageStore, area: int, *, sent: dict[str, list[StoredFile]], ledger: list[Receipt], group: str, run: str
-) -> Receipt:
-    new, departed = (parts.as_frame(parts.receive_area(stage, sent[name], area)) for name in ("pending", "departed"))
+@task("copy_vectors", scratch=True)
+def _copy_vectors(stage: StageStore, area: list[Inbox], *, ledger: list[Receipt], group: str, run: str) -> Receipt:
+    new, departed = (parts.as_frame(parts.receive_area(stage, inbox)) for inbox in area)
     new = new.merge(departed[_SAME_PLACE].drop_duplicates())
     with ThreadPoolExecutor(_THREADS) as pool:
-        new["checksum"] = pd.array(list(pool.map(_checksum, new["path"])), departed["checksum"].dtype)
+        new["checksum"] = pd.array(
+            list(pool.map(lambda path: read_checksum(path)[0], new["path"])), departed["checksum"].dtype
+        )
     same = [*_SAME_PLACE, "checksum"]
     renamed = new.merge(departed.sort_values("pack").drop_duplicates(same, keep="last")[[*same, "pack", "row"]])
     for pack, photos in renamed.assign(reason=None).groupby("pack"):
@@ -92,7 +86,7 @@ def _copy_vectors(
 
 
 def reuse_renamed(
-    tasks: Tasks,
+    executor: Executor,
     pending: Sequence[StoredFile],
     departed: Sequence[StoredFile],
     ledger: list[Receipt],
@@ -101,10 +95,7 @@ def reuse_renamed(
     run: str,
 ) -> None:
     """Gives a `pending` photo the vector of a `departed` one with the same position and content."""
-    areas = range(parts.part_count(pending, departed))
-    bounds = parts.place_bounds(tasks, departed, ROAD_RESOLUTION, len(areas))
-    sent = {
-        name: parts.send_to_areas(tasks, table, ROAD_RESOLUTION, bounds)
-        for name, table in (("pending", pending), ("departed", departed))
-    }
-    map_parts(tasks, "following renamed photos", _copy_vectors, areas, sent=sent, ledger=ledger, group=group, run=run)
+    bounds = parts.place_bounds(executor, departed, ROAD_RESOLUTION, parts.part_count(pending, departed))
+    inboxes = (parts.send_to_areas(executor, table, ROAD_RESOLUTION, bounds) for table in (pending, departed))
+    areas = filter(all, zip(*inboxes, strict=True))
+    executor.map("following renamed photos", _copy_vectors, areas, ledger=ledger, group=group, run=run)

@@ -1,29 +1,31 @@
 """Sets the source's photos beside those that are known, a part at a time, and says what is left to do."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from garner_ray.errors import GarnerError
-from garner_ray.runtime.cluster import map_parts
+from garner_ray.execution.executor import Executor
+from garner_ray.execution.shuffle import Inbox, receive
+from garner_ray.execution.tasks import task
 from garner_ray.stages.images import catalog as rules
 from garner_ray.stages.images import parts
 from garner_ray.stages.images.batches import BATCH_SCHEMA, MAY_PASS
 from garner_ray.stages.images.catalog import ROW_SCHEMA, reject
-from garner_ray.stages.images.ledger import LEDGER_SCHEMA, photos_of, read_ledger, send_ledger
+from garner_ray.stages.images.ledger import LEDGER_SCHEMA, Ledger, photos_of, send_ledger
 from garner_ray.stages.images.moves import moved_paths
 from garner_ray.stages.images.names import stems
 from garner_ray.stages.images.reading import Catalog, Source
 from garner_ray.stages.images.sources import LISTING_SCHEMA, MISSING, RAW
 from garner_ray.stages.images.tars import member_span, tell_tars_apart
-from garner_ray.store import exchange, files
+from garner_ray.store import files
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine
-from garner_ray.store.receipts import Tasks
 
 _SAME_PHOTO = ["image_id", "is_panorama"]
 _SAME_FILE = [*_SAME_PHOTO, "path", "version"]
@@ -140,7 +142,7 @@ def settle(
 @dataclass(frozen=True)
 class Plan:
     tables: dict[str, list[StoredFile]]
-    """`departed`, `unchecked`, `unreviewed` and `pending` photos.
+    """`departed`, `unchecked`, `unreviewed` and `pending` photos, and the hashed `keys` of all that were met.
 
     Once no work is left, it also has `placed`, `rejects` and `watched`.
     """
@@ -152,6 +154,10 @@ class Plan:
     """The vector files in use, by the number that `placed` gives them."""
     ledger: list[Receipt]
     """All records, in the order of those numbers."""
+
+    @classmethod
+    def of_nothing(cls) -> "Plan":
+        return cls(defaultdict(list), Counter(), Counter(), {}, {}, [])
 
     def refusal(self, source: Source) -> GarnerError | None:
         # Cameras write a RAW file beside each photo.
@@ -174,6 +180,7 @@ class Plan:
         )
 
 
+@task("send_photo_rows", scratch=True)
 def _send_rows(
     stage: StageStore,
     numbered: tuple[int, list[StoredFile]],
@@ -185,21 +192,33 @@ def _send_rows(
     looked_at: str,
 ) -> Receipt:
     """`looked_at` is an argument so that each run looks at local files again."""
-    first_line, run = numbered
-    rows = parts.as_frame(stage.city.read_tables(run))
-    rows["line"] = first_line + np.arange(len(rows))
+    first_line, batch = numbered
+    rows = parts.as_frame(stage.city.read_tables(batch))
+    rows["line"] = rows.get("line", first_line + np.arange(len(rows)))
     if source.kind == "paths":
         rows = rules.find_by_path(rows, files.parent(source.uri))
     rules.find_hemispheres(rows, road_area)
     rules.check_rows(rows)
     table = parts.as_table(rows, ROW_SCHEMA | _LINE)
-    sent = parts.send_by_id(stage, "rows", table, table["image_id"], count)
+    sent = parts.send_by_id(stage, table, table["image_id"], count)
     return combine([sent, rules.count_near(rows[rows["line"] % sample_every == 0], road_area)])
 
 
-def _send_listing(stage: StageStore, run: list[StoredFile], *, count: int) -> Receipt:
-    listing = stage.city.read_tables(run)
-    return parts.send_by_id(stage, "listing", listing, pa.chunked_array([stems(listing["path"].to_pylist())]), count)
+def _stems_of(listing: pa.Table) -> pa.ChunkedArray:
+    return pa.chunked_array([stems(listing["path"].to_pylist())], pa.string())
+
+
+@task("send_listing", scratch=True)
+def _send_listing(stage: StageStore, batch: list[StoredFile], *, count: int) -> Receipt:
+    listing = stage.city.read_tables(batch, list(LISTING_SCHEMA))
+    return parts.send_by_id(stage, listing, _stems_of(listing), count)
+
+
+def _keys(rows: pa.Table, listing: pa.Table, ledger: pa.Table) -> pa.Table:
+    """A hash of every id and every position, through which a photo that is added later could be related to these."""
+    hashes = [parts.id_hashes(ids) for ids in (rows["image_id"], _stems_of(listing), ledger["image_id"])]
+    hashes += [parts.position_hashes(photos.filter(pc.field("lon").is_valid())) for photos in (rows, ledger)]
+    return pa.table({"key": np.unique(np.concatenate(hashes))})
 
 
 def _watched(photos: pd.DataFrame) -> pd.DataFrame:
@@ -238,15 +257,13 @@ def _store_part(
     return tables
 
 
-def _settle_part(
-    stage: StageStore, part: int, *, sent: dict[str, list[StoredFile]], source: Source, keep_deleted: bool, at_once: int
-) -> Receipt:
-    def received(name: str, schema: dict[str, pa.DataType]) -> pd.DataFrame:
-        return parts.as_frame(exchange.receive(stage.city, sent[name], part, pa.schema(schema)))
-
-    rows, listing = received("rows", ROW_SCHEMA | _LINE), received("listing", LISTING_SCHEMA)
-    ledger = received("ledger", LEDGER_SCHEMA)
-    photos = settle(rows, listing, ledger, source, keep_deleted=keep_deleted)
+@task("settle_part", scratch=True)
+def _settle_part(stage: StageStore, part: list[Inbox], *, source: Source, keep_deleted: bool, at_once: int) -> Receipt:
+    schemas = map(pa.schema, (ROW_SCHEMA | _LINE, LISTING_SCHEMA, LEDGER_SCHEMA))
+    received = [receive(stage.city, inbox, schema) for inbox, schema in zip(part, schemas, strict=True)]
+    rows, listing, ledger = map(parts.as_frame, received)
+    ledger = ledger.sort_values("record", kind="stable", ignore_index=True)
+    photos = settle(rows.sort_values("line", ignore_index=True), listing, ledger, source, keep_deleted=keep_deleted)
     placed, rejects = photos[photos["reason"].isna() & photos["row"].notna()], photos[photos["reason"].notna()]
     counts = {"photos": len(photos), "located": photos["lon"].count()}
     examples = rejects.drop_duplicates("reason")
@@ -258,7 +275,7 @@ def _settle_part(
         # As bits, since every part uses nearly every pack.
         "packs": hex(sum(1 << int(pack) for pack in placed["pack"].unique())),
     }
-    tables = _store_part(stage, photos, ledger, source, at_once)
+    tables = _store_part(stage, photos, ledger, source, at_once) | stage.write_tables(keys=_keys(*received))
     return Receipt(tables=tables, counts={name: int(count) for name, count in counts.items()}, facts=facts)
 
 
@@ -266,42 +283,36 @@ class Planner:
     """Sorts the source's rows once. After each piece of work, `plan` sets them beside the ledger again."""
 
     def __init__(
-        self, tasks: Tasks, catalog: Catalog, group: str, *, road_area: list[int], keep_deleted: bool, run: str
+        self,
+        executor: Executor,
+        catalog: Catalog,
+        ledger: Ledger,
+        road_area: list[int],
+        *,
+        keep_deleted: bool,
+        run: str,
     ) -> None:
-        self._tasks, self._source, self._group, self._run = tasks, catalog.source, group, run
-        self._keep_deleted = keep_deleted
-        listing = catalog.listing if catalog.source.kind == "ids" else []
-        known = [photos_of(record) for record in tasks.stage.receipts(group)]
-        self._count = parts.part_count(catalog.rows, listing, known)
-        runs = parts.file_runs(catalog.rows)
-        first_lines = np.cumsum([0, *(sum(file.rows for file in run) for run in runs)]).tolist()
-        rows = map_parts(
-            tasks,
+        self._executor, self._ledger, self._run, source = executor, ledger, run, catalog.source
+        self._settling: dict[str, Any] = {"source": source, "keep_deleted": keep_deleted, "at_once": parts.PACK_PHOTOS}
+        listing, batches = catalog.listing if source.kind == "ids" else [], parts.batched(catalog.rows)
+        count = parts.part_count(catalog.rows, listing, list(map(photos_of, ledger.records())))
+        first_lines = np.cumsum([0, *(sum(file.rows for file in batch) for batch in batches)]).tolist()
+        self._rows, self.sample = executor.shuffle(
             "sorting photos",
             _send_rows,
-            zip(first_lines, runs, strict=False),
-            source=catalog.source,
+            zip(first_lines, batches, strict=False),
+            count=count,
+            source=source,
             road_area=road_area,
             sample_every=max(1, first_lines[-1] // _SAMPLED_POSITIONS),
-            count=self._count,
-            looked_at="" if files.is_s3(catalog.source.uri) else run,
+            looked_at="" if files.is_s3(source.uri) else run,
         )
-        rules.refuse_swapped(combine(rows), catalog.source.uri)
-        listed = map_parts(tasks, "sorting files", _send_listing, parts.file_runs(listing), count=self._count)
-        self._sent = {"rows": parts.all_sent(rows), "listing": parts.all_sent(listed)}
+        self._listing, _ = executor.shuffle("sorting files", _send_listing, parts.batched(listing), count=count)
 
-    def plan(self, *, with_old_packs: bool = True) -> Plan:
-        ledger = read_ledger(self._tasks.stage, self._group, with_old_packs=with_old_packs)
-        settled = map_parts(
-            self._tasks,
-            "finding what is new",
-            _settle_part,
-            range(self._count),
-            sent=self._sent | {"ledger": send_ledger(self._tasks, ledger, self._count, self._run)},
-            source=self._source,
-            keep_deleted=self._keep_deleted,
-            at_once=parts.PACK_PHOTOS,
-        )
+    def plan(self) -> Plan:
+        known = send_ledger(self._executor, ledger := self._ledger.records(), len(self._rows), self._run)
+        by_id = zip(self._rows, self._listing, known, strict=True)
+        settled = self._executor.map("finding what is new", _settle_part, by_id, **self._settling)
         total, reasons, examples, used = combine(settled), Counter[str](), dict[str, str](), 0
         for part in settled:
             reasons.update(part.facts["reasons"])

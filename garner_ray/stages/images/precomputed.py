@@ -15,15 +15,15 @@ import pyarrow.compute as pc
 
 from garner_ray.arrays import Array, vector_column
 from garner_ray.errors import GarnerError, first_line
+from garner_ray.execution.executor import Executor
+from garner_ray.execution.shuffle import Inbox, batched_by_rows, receive, send
+from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import HALO_RESOLUTION
-from garner_ray.runtime.cluster import map_parts
 from garner_ray.stages.images import parts
 from garner_ray.stages.images.ledger import store_pack
 from garner_ray.stages.images.sources import ENCODER_KEY, UNKNOWN_ENCODER, embedding_column, is_parquet
-from garner_ray.store import exchange
 from garner_ray.store.city import StageStore
-from garner_ray.store.manifest import Receipt, StoredFile
-from garner_ray.store.receipts import Tasks
+from garner_ray.store.manifest import Receipt, StoredFile, combine
 from garner_ray.tables.read import open_parquet
 
 IMPORTED = "encoded-elsewhere"
@@ -77,7 +77,7 @@ def describe_parquet(uri: str) -> tuple[list[Span], VectorColumn | None]:
     with open_parquet(uri, uri) as file:
         metadata = file.schema_arrow.metadata or {}
         sizes = [file.metadata.row_group(number).num_rows for number in range(file.num_row_groups)]
-    runs = parts.in_runs((number for number, size in enumerate(sizes) if size), sizes.__getitem__)
+    runs = batched_by_rows(np.flatnonzero(sizes).tolist(), sizes.__getitem__, parts.PART_ROWS)
     starts = np.cumsum([0, *sizes]).tolist()
     spans = [Span(starts[run[0]], run) for run in runs] if runs and b"geo" not in metadata else [Span()]
     if not runs or (name := embedding_column(uri)) is None:
@@ -112,15 +112,16 @@ def with_vector_versions(chunks: Iterator[pa.Table], column: VectorColumn, span:
         yield pa.table({name: rows[name] for name in rows.column_names} | changed, rows.schema)
 
 
-def _send_to_spans(stage: StageStore, run: list[StoredFile], *, first_lines: list[int]) -> Receipt:
-    pending = stage.city.read_tables(run)
+@task("send_to_spans", scratch=True)
+def _send_to_spans(stage: StageStore, files: list[StoredFile], *, first_lines: list[int], count: int) -> Receipt:
+    pending = stage.city.read_tables(files)
     spans = np.searchsorted(first_lines, pending["line"].to_numpy(), side="right") - 1
-    return Receipt(tables={"sent": [exchange.send(stage.scratch, "by-span", pending, spans, len(first_lines))]})
+    return send(stage.scratch, pending, spans, count)
 
 
 def _with_vectors(pending: pa.Table, column: VectorColumn, span: Span) -> Iterator[pa.Table]:
     lines, start = pending["line"].to_numpy(), span.first_line
-    for batch in _vector_batches(column, span) if len(pending) else ():
+    for batch in _vector_batches(column, span):
         first, last = np.searchsorted(lines, [start, start + len(batch)])
         rows, vectors = pending[first:last], batch[lines[first:last] - start]
         if _versions(vectors) != rows["version"].to_pylist():
@@ -129,36 +130,33 @@ def _with_vectors(pending: pa.Table, column: VectorColumn, span: Span) -> Iterat
         start += len(batch)
 
 
+@task("carry_vectors", scratch=True)
 def _carry_vectors(
-    stage: StageStore,
-    numbered: tuple[int, Span],
-    *,
-    sent: list[StoredFile],
-    column: VectorColumn,
-    bounds: list[int],
-    held_rows: int,
+    stage: StageStore, span: tuple[Span, Inbox], *, column: VectorColumn, bounds: list[int], held_rows: int, count: int
 ) -> Receipt:
-    number, span = numbered
-    pending = exchange.receive(stage.city, sent, number).sort_by("line")
-    held = parts.resized(_with_vectors(pending, column, span), held_rows)
-    return Receipt(tables={"sent": [parts.send_by_place(stage, rows, HALO_RESOLUTION, bounds) for rows in held]})
+    pending = receive(stage.city, span[1]).sort_by("line")
+    held = parts.resized(_with_vectors(pending, column, span[0]), held_rows)
+    return combine(parts.send_by_place(stage, rows, HALO_RESOLUTION, bounds, count) for rows in held)
 
 
-def _pack_area(stage: StageStore, area: int, *, sent: list[StoredFile], pack_photos: int, run: str) -> Receipt:
-    for rows in parts.resized([parts.receive_area(stage, sent, area)], pack_photos):
+@task("pack_area", scratch=True)
+def _pack_area(stage: StageStore, area: Inbox, *, pack_photos: int, run: str) -> Receipt:
+    for rows in parts.resized([parts.receive_area(stage, area)], pack_photos):
         no_text = pa.nulls(len(rows), pa.string())
         store_pack(stage, IMPORTED, [rows.append_column("checksum", no_text).append_column("reason", no_text)], run)
     return Receipt()
 
 
-def import_vectors(tasks: Tasks, pending: list[StoredFile], column: VectorColumn, spans: list[Span], run: str) -> None:
-    """Fetches the vectors of the `pending` rows, and stores them by place."""
+def import_vectors(
+    executor: Executor, pending: list[StoredFile], column: VectorColumn, spans: list[Span], run: str
+) -> None:
+    """Fetch the vectors of the `pending` rows from the table, and store them by place."""
     held_rows = max(1, min(parts.PART_ROWS, _HELD_BYTES // (4 * column.width)))
-    areas = range(parts.part_count(pending, part_rows=held_rows))
-    first_lines = [span.first_line for span in spans]
-    sent = map_parts(tasks, "sorting by row", _send_to_spans, parts.file_runs(pending), first_lines=first_lines)
-    shared: dict[str, Any] = {"sent": parts.all_sent(sent), "column": column, "held_rows": held_rows}
-    bounds = parts.place_bounds(tasks, pending, HALO_RESOLUTION, len(areas))
-    carried = map_parts(tasks, "importing vectors", _carry_vectors, enumerate(spans), bounds=bounds, **shared)
-    shared = {"sent": parts.all_sent(carried), "pack_photos": parts.PACK_PHOTOS, "run": run}
-    map_parts(tasks, "packing vectors", _pack_area, areas, **shared)
+    by_span: dict[str, Any] = {"count": len(spans), "first_lines": [span.first_line for span in spans]}
+    inboxes, _ = executor.shuffle("sorting by row", _send_to_spans, parts.batched(pending), **by_span)
+    bounds = parts.place_bounds(executor, pending, HALO_RESOLUTION, parts.part_count(pending, part_rows=held_rows))
+    by_place: dict[str, Any] = {"count": len(bounds) + 1, "bounds": bounds, "column": column, "held_rows": held_rows}
+    areas, _ = executor.shuffle(
+        "importing vectors", _carry_vectors, filter(all, zip(spans, inboxes, strict=True)), **by_place
+    )
+    executor.map("packing vectors", _pack_area, filter(None, areas), pack_photos=parts.PACK_PHOTOS, run=run)

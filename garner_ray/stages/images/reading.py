@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Literal
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from garner_ray.errors import GarnerError
-from garner_ray.runtime.cluster import map_parts
+from garner_ray.execution.executor import Executor
+from garner_ray.execution.shuffle import Inbox, receive
+from garner_ray.execution.tasks import task
 from garner_ray.stages.images import parts
 from garner_ray.stages.images.batches import MAY_PASS
 from garner_ray.stages.images.catalog import ROW_SCHEMA, photo_rows, read_photo_table
@@ -16,27 +18,27 @@ from garner_ray.stages.images.geotags import geotagged
 from garner_ray.stages.images.precomputed import Span, VectorColumn, describe_parquet, with_vector_versions
 from garner_ray.stages.images.sources import LISTING_SCHEMA, is_tar, list_photos, version_of
 from garner_ray.stages.images.tars import index_tar
-from garner_ray.store import exchange, files
+from garner_ray.store import files
 from garner_ray.store.city import StageStore
-from garner_ray.store.manifest import Receipt, StoredFile, combine
-from garner_ray.store.receipts import Tasks
+from garner_ray.store.manifest import Receipt, Shards, StoredFile, combine
 
 
+@task("read_geotags")
 def read_geotags(stage: StageStore, unread: StoredFile, *, folder: str, run: str) -> Receipt:
     """`run` is an argument so that a file which could not be opened is tried again by the next."""
     return Receipt(tables=stage.write_tables(exif=geotagged(stage.city.read_table(unread).to_pylist(), folder)))
 
 
-def _send_by_path(stage: StageStore, run: list[StoredFile], *, count: int) -> Receipt:
-    table = stage.city.read_tables(run)
-    return parts.send_by_id(stage, "by-path", table, table["path"], count)
+@task("send_by_path", scratch=True)
+def _send_by_path(stage: StageStore, files: list[StoredFile], *, columns: list[str], count: int) -> Receipt:
+    table = stage.city.read_tables(files, columns)
+    return parts.send_by_id(stage, table, table["path"], count)
 
 
-def _split_unread(
-    stage: StageStore, part: int, *, listing: list[StoredFile], read: list[StoredFile], folder: str, at_once: int
-) -> Receipt:
-    listed = parts.as_frame(exchange.receive(stage.city, listing, part))
-    known = parts.as_frame(exchange.receive(stage.city, read, part, pa.schema(ROW_SCHEMA)))
+@task("split_unread", scratch=True)
+def _split_unread(stage: StageStore, part: tuple[Inbox, Inbox], *, folder: str, at_once: int) -> Receipt:
+    listed = parts.as_frame(receive(stage.city, part[0], pa.schema(LISTING_SCHEMA)))
+    known = parts.as_frame(receive(stage.city, part[1], pa.schema(ROW_SCHEMA)))
     known = listed.merge(known[~known["reason"].isin(MAY_PASS)]).drop_duplicates("path")
     known["image_id"] = known["path"].str.removeprefix(f"{folder}/")
     unread = parts.as_table(listed[~listed["path"].isin(known["path"])], LISTING_SCHEMA)
@@ -47,19 +49,17 @@ def _split_unread(
     return Receipt(tables=tables)
 
 
-def locate_photos(tasks: Tasks, folder: str, listing: list[StoredFile], run: str) -> list[StoredFile]:
-    """A row for each listed file."""
-    if not listing:
-        return []
-    read = [receipt.file("exif") for receipt in tasks.stage.receipts(read_geotags.__name__)]
+def _locate_photos(executor: Executor, folder: str, listing: Shards, run: str, *, are_all_new: bool) -> Shards:
+    """A row for each listed file, from its tags. Those that an earlier run has read are not opened again."""
+    read = [] if are_all_new else [receipt.file("exif") for receipt in executor.stage.receipts(read_geotags.key)]
     count = parts.part_count(listing, read)
-    listing, read = (
-        parts.all_sent(map_parts(tasks, "sorting files", _send_by_path, parts.file_runs(table), count=count))
-        for table in (listing, read)
+    inboxes = (
+        executor.shuffle("sorting files", _send_by_path, parts.batched(table), count=count, columns=list(schema))[0]
+        for table, schema in ((listing, LISTING_SCHEMA), (read, ROW_SCHEMA))
     )
-    shared = {"listing": listing, "read": read, "folder": folder, "at_once": parts.PACK_PHOTOS}
-    split = combine(map_parts(tasks, "finding new files", _split_unread, range(count), lasting=False, **shared))
-    new = map_parts(tasks, "reading EXIF", read_geotags, split.tables["unread"], lasting=True, folder=folder, run=run)
+    by_path = zip(*inboxes, strict=True)
+    split = combine(executor.map("finding new files", _split_unread, by_path, folder=folder, at_once=parts.PACK_PHOTOS))
+    new = executor.map("reading EXIF", read_geotags, split.tables["unread"], folder=folder, run=run)
     return combine([split, *new]).tables["exif"]
 
 
@@ -82,44 +82,33 @@ class Catalog:
     listing: list[StoredFile] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     vectors: VectorColumn | None = None
+    tars: list[tuple[str, str]] = field(default_factory=list)
+    """The path and the version of each tar."""
 
 
+@task("list_folder", scratch=True)
 def _list_folder(stage: StageStore, folder: str, *, part_rows: int, run: str) -> Receipt:
     """`run` is an argument so that every run looks again."""
-    # A local listing is also the result's `watched` table.
-    into, found = stage.scratch if files.is_s3(folder) else stage, list_photos(folder)
-    listing, tars = [], []
+    found, listing, tars = list_photos(folder), [], []
     while some := list(islice(found, part_rows)):
-        listing.append(into.write_table("watched", pa.table(list(zip(*some, strict=True)), pa.schema(LISTING_SCHEMA))))
+        listing.append(stage.write_table("watched", pa.table(list(zip(*some, strict=True)), pa.schema(LISTING_SCHEMA))))
         tars += [file for file in some if is_tar(file[0])]
     return Receipt(tables={"listing": listing}, facts={"tars": tars})
 
 
-def _listed(tasks: Tasks, folder: str, run: str) -> Receipt:
-    return map_parts(tasks, "listing photos", _list_folder, [folder], part_rows=parts.PART_ROWS, run=run)[0]
-
-
+@task("rows_of_tars", scratch=True)
 def _rows_of_tars(stage: StageStore, members: list[StoredFile], *, source: str) -> Receipt:
     return Receipt(tables=stage.scratch.write_tables(rows=photo_rows(stage.city.read_tables(members), source)))
 
 
-def _read_tars(tasks: Tasks, source: str, tars: list[tuple[str, str]]) -> Catalog:
-    members = combine(map_parts(tasks, "indexing tars", index_tar, tars, lasting=True)).tables["members"]
-    if not any(file.rows for file in members):
-        raise GarnerError(f"The tars of {source} hold no photos. Each sample needs <key>.jpg and <key>.json.")
-    rows = combine(map_parts(tasks, "reading tars", _rows_of_tars, parts.file_runs(members), source=source))
-    return Catalog(Source(source, "tars", tars=[uri for uri, _ in tars]), rows.tables["rows"])
+def _read_tars(executor: Executor, source: str, tars: list[tuple[str, str]]) -> Shards:
+    members = combine(executor.map("indexing tars", index_tar, tars)).tables.get("members", [])
+    return combine(executor.map("reading tars", _rows_of_tars, parts.batched(members), source=source)).tables.get(
+        "rows", []
+    )
 
 
-def _read_folder(tasks: Tasks, folder: str, run: str) -> Catalog:
-    listed = _listed(tasks, folder, run)
-    listing = listed.tables["listing"]
-    if tars := listed.facts["tars"]:
-        catalog = _read_tars(tasks, folder, tars)
-        return replace(catalog, source=replace(catalog.source, folder=folder), listing=listing)
-    return Catalog(Source(folder, "exif", folder), locate_photos(tasks, folder, listing, run), listing)
-
-
+@task("cut_table")
 def _cut_table(
     stage: StageStore,
     span: Span,
@@ -134,30 +123,39 @@ def _cut_table(
     chunks = read_photo_table(uri, span.row_groups, encoding)
     stored, paths = [], 0
     for rows in parts.resized(with_vector_versions(chunks, vectors, span) if vectors else chunks, part_rows):
-        stored.append(stage.scratch.write_table("rows", rows))
+        stored.append(stage.write_table("rows", rows))
         paths += pc.count(rows["path"]).as_py()
     return Receipt(tables={"rows": stored}, counts={"paths": paths})
 
 
-def _read_table(tasks: Tasks, uri: str, source_id: str, encoding: str | None, run: str) -> Catalog:
+def scan_source(executor: Executor, uri: str, source_id: str, encoding: str | None, run: str) -> Catalog:
+    """Store a table's rows and a folder's listing as they are, without opening any photo or tar."""
+
+    def listed(folder: str) -> Receipt:
+        return executor.one("listing photos", _list_folder, folder, part_rows=parts.PART_ROWS, run=run)
+
+    if files.is_folder(uri):
+        tars = (folder := listed(uri)).facts["tars"]
+        return Catalog(Source(uri, "tars" if tars else "exif", uri), [], folder.tables["listing"], tars=tars)
+    if is_tar(uri) and (found := files.info(uri)):
+        return Catalog(Source(uri, "tars"), [], tars=[(uri, version_of(found))])
     spans, vectors = describe_parquet(uri)
-    shared = {
-        "uri": uri,
-        "source_id": source_id,
-        "encoding": encoding,
-        "vectors": vectors,
-        "part_rows": parts.PART_ROWS,
-    }
-    cut = combine(map_parts(tasks, "reading the table", _cut_table, spans, lasting=False, **shared))
+    table: dict[str, Any] = {"uri": uri, "source_id": source_id, "encoding": encoding, "vectors": vectors}
+    cut = combine(executor.map("reading the table", _cut_table, spans, part_rows=parts.PART_ROWS, **table))
     if vectors or cut.counts["paths"]:
         return Catalog(Source(uri, "vectors" if vectors else "paths"), cut.tables["rows"], [], spans, vectors)
-    folder = files.parent(uri)
-    return Catalog(Source(uri, "ids", folder), cut.tables["rows"], _listed(tasks, folder, run).tables["listing"])
+    return Catalog(
+        Source(uri, "ids", files.parent(uri)), cut.tables["rows"], listed(files.parent(uri)).tables["listing"]
+    )
 
 
-def read_source(tasks: Tasks, uri: str, source_id: str, encoding: str | None, run: str) -> Catalog:
-    if files.is_folder(uri):
-        return _read_folder(tasks, uri, run)
-    if is_tar(uri) and (found := files.info(uri)):
-        return _read_tars(tasks, uri, [(uri, version_of(found))])
-    return _read_table(tasks, uri, source_id, encoding, run)
+def with_rows(executor: Executor, catalog: Catalog, run: str, *, are_all_new: bool) -> Catalog:
+    """Give a source that is no table its rows, from the photos' tags or the tars' JSON files."""
+    source, rows = catalog.source, catalog.rows
+    if source.kind == "exif":
+        rows = _locate_photos(executor, source.uri, catalog.listing, run, are_all_new=are_all_new)
+    elif source.kind == "tars":
+        rows = _read_tars(executor, source.uri, catalog.tars)
+        if not (are_all_new or any(file.rows for file in rows)):
+            raise GarnerError(f"The tars of {source.uri} hold no photos. Each sample needs <key>.jpg and <key>.json.")
+    return replace(catalog, rows=rows, source=replace(source, tars=[uri for uri, _ in catalog.tars]))

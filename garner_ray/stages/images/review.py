@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pyarrow as pa
 
+from garner_ray.execution.tasks import task
 from garner_ray.stages.images.batches import PHOTO_SCHEMA, read_photo
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, StoredFile
@@ -29,6 +30,7 @@ def _is_misread(path: str) -> bool:
     return False
 
 
+@task("review_photos")
 def review_photos(stage: StageStore, unreviewed: StoredFile) -> Receipt:
     """Says of each photo whether it `is_misread`: a flat one that was cut up as a panorama."""
     photos = stage.city.read_table(unreviewed).to_pydict()
@@ -39,6 +41,7 @@ def review_photos(stage: StageStore, unreviewed: StoredFile) -> Receipt:
     return Receipt(tables=stage.write_tables(checked=pa.table(photos, schema)))
 
 
+@task("review_encoder")
 def review_encoder(_: StageStore, identity: str, *, name: str) -> Receipt:
     """Says whether the encoder `is_misread`. `identity` is an argument so that other weights are reviewed anew."""
     from garner_ray.vision.weights import vectors_have_changed

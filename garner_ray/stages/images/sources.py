@@ -1,13 +1,16 @@
-"""Finding photos and encoders, and telling whether they have changed. Runs on the driver, without Ray."""
+"""Finding photos and encoders, and telling whether they have changed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from garner_ray.store import files
-from garner_ray.store.manifest import fingerprint
+from garner_ray.store.city import CityStore
+from garner_ray.store.manifest import Shards, StoredFile, fingerprint
 
 PHOTO_ENDINGS = (
     ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".heic", ".heif", ".hif"
@@ -22,6 +25,7 @@ UNKNOWN_ENCODER = "precomputed"
 REVISION = 2
 """Of the way from a photo to its vector. `review.py` finds the vectors that revision 1 got wrong."""
 _MISSING_CHECKED_ON_S3 = 32
+_THREADS = 16
 
 
 def is_tar(uri: str) -> bool:
@@ -55,24 +59,26 @@ def encoder_id(name: str) -> str | None:
     return f"folder-{fingerprint([files.content_id(f'{name}/{part}') for part in parts])}" if parts else None
 
 
-def listing_id(folder: str) -> str | None:
-    listing = {path.removeprefix(f"{folder}/"): files.info(path) for path, _ in list_photos(folder)}
-    return fingerprint(listing) if listing else None
+def watched_files_changed(city: CityStore, watched: StoredFile, *, ignore_deleted: bool = False) -> bool:
+    """Whether a file in this shard of a result's `watched` table was replaced, found again or deleted."""
+    listed = list(zip(*city.read_table(watched).to_pydict().values(), strict=True))
+    # Of the objects on S3, only those that could not be read are watched.
+    unread = [path for path, version in listed if files.is_s3(path) and not version][:_MISSING_CHECKED_ON_S3]
+
+    def have_changed(some: list[tuple[str, str | None]]) -> bool:
+        found = ((photo_version(path), then) for path, then in some if not files.is_s3(path))
+        return any(now != then and (now or not ignore_deleted) for now, then in found)
+
+    with ThreadPoolExecutor(_THREADS) as pool:  # A network disk answers slowly, but many at once.
+        shares = (listed[first::_THREADS] for first in range(_THREADS))
+        return any(pool.map(files.info, unread)) or any(pool.map(have_changed, shares))
 
 
-def photos_changed(watched: Iterable[tuple[str, str | None]], folder: str | None, *, keep_deleted: bool) -> bool:
-    """Whether a photo was added, replaced or found again; or deleted, unless such photos keep their vectors."""
-    present = checked_on_s3 = 0
-    for path, version in watched:
-        if not files.is_s3(path):
-            now = photo_version(path)
-            if now != version and (now or not keep_deleted):
-                return True
-            present += bool(now)
-        # Only those with no version could not be read.
-        elif not version and (checked_on_s3 := checked_on_s3 + 1) <= _MISSING_CHECKED_ON_S3 and files.info(path):
-            return True
-    return folder is not None and sum(1 for _ in list_photos(folder)) > present
+def folder_changed(city: CityStore, folder: str, watched: Shards, *, ignore_deleted: bool) -> bool:
+    """Whether a local folder's photos differ from those that a result has listed."""
+    then = {file for shard in city.each_table(watched) for file in zip(*shard.to_pydict().values(), strict=True)}
+    now = set(islice(list_photos(folder), len(then) + 1))
+    return not now <= then if ignore_deleted else now != then
 
 
 def is_parquet(uri: str) -> bool:

@@ -1,7 +1,7 @@
 """The steps of encoding. An item is one row, which holds a whole batch of photos that are stored together."""
 
-import os
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -9,15 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from garner_ray.arrays import Array
-from garner_ray.runtime.capacity import Workers
-from garner_ray.runtime.connection import node_name
+from garner_ray.execution.capacity import Workers
+from garner_ray.execution.shuffle import from_bytes, to_bytes
 from garner_ray.stages.images import parts
 from garner_ray.stages.images.batches import decode_batch, encode_batch
 from garner_ray.stages.images.ledger import store_loose
 from garner_ray.stages.images.tuning import Tuning
 from garner_ray.stages.images.waits import split_wait
 from garner_ray.store.city import CityStore, StageStore
-from garner_ray.store.exchange import from_bytes, to_bytes
 from garner_ray.store.manifest import StoredFile
 from garner_ray.vision.pictures import Framing
 
@@ -47,34 +46,29 @@ def decode_item(item: pa.Table, framing: Framing, tuning: Tuning) -> pa.Table:
     return table.append_column("pixels", _one_value(pixels.ravel()))
 
 
-def new_encoder(weights: "Weights", workers: Workers, batch_size: int | None, tuning: Tuning) -> "Encoder":
+def new_encoder(
+    weights: "Callable[[], Weights]", workers: Workers, batch_size: int | None, tuning: Tuning
+) -> "Encoder":
     from garner_ray.vision.encoders import Encoder
 
     return Encoder(
-        weights, use_gpu=workers.use_cuda, batch_size=batch_size, precision=tuning.precision, threads=workers.threads
+        weights(), use_gpu=workers.use_cuda, batch_size=batch_size, precision=tuning.precision, threads=workers.threads
     )
 
 
 class EncoderStep:
     def __init__(self, make_encoder: "Callable[[], Encoder]") -> None:
+        self._encoder, self._name = make_encoder(), uuid.uuid4().hex
         self._idle_since: float | None = None
-        self._error: Exception | None = None
-        try:
-            self._encoder = make_encoder()
-        except Exception as error:  # Raised by the first batch: Ray would restart an actor that fails here.
-            self._error = error
 
     def __call__(self, item: pa.Table) -> pa.Table:
-        if self._error:
-            raise self._error
         started_at, (batch,) = time.time(), item.drop_columns(["photos", "pixels"]).to_pylist()
         pixels, overflows = np.frombuffer(item["pixels"][0].as_buffer(), np.uint8), self._encoder.overflows
         photos = encode_batch(from_bytes(item["photos"][0].as_buffer()), pixels, self._encoder)
         batch |= split_wait(self._idle_since or started_at, started_at, batch)
-        batch |= {"photos": to_bytes(photos), "count": len(photos), "node": node_name()}
-        batch |= {"overflows": self._encoder.overflows - overflows}
+        batch |= {"photos": to_bytes(photos), "count": len(photos), "overflows": self._encoder.overflows - overflows}
         self._idle_since = time.time()
-        batch |= {"encoder": f"{batch['node']}-{os.getpid()}", "started_at": started_at, "ended_at": self._idle_since}
+        batch |= {"encoder": self._name, "started_at": started_at, "ended_at": self._idle_since}
         return pa.Table.from_pylist([batch])
 
 

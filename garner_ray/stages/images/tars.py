@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 
 from garner_ray.errors import GarnerError, first_line
+from garner_ray.execution.tasks import task
 from garner_ray.stages.images.names import is_made_from_a_photo
 from garner_ray.stages.images.sources import PHOTO_ENDINGS
 from garner_ray.store import files
@@ -90,6 +91,7 @@ def tar_members(uri: str, version: str) -> pa.Table:
     return pa.Table.from_pylist(rows, pa.schema(dict.fromkeys(["imageid", "path", "version", *_FIELDS], pa.string())))
 
 
+@task("index_tar")
 def index_tar(stage: StageStore, shard: tuple[str, str]) -> Receipt:
     return Receipt(tables=stage.write_tables(members=tar_members(*shard)))
 

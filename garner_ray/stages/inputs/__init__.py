@@ -9,14 +9,12 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from garner_ray.errors import GarnerError
 from garner_ray.network.columns import Columns
 from garner_ray.settings import Choices, Names, Option, Section
-from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage
+from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, require_file
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.roads import ROAD_COLUMNS, ROADS
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Receipt, Shards
-
-BUILT_IN_KINDS = ("attributes", "structure", "surroundings", "columns", "photos", "position")
 
 
 class Layer(BaseModel):
@@ -54,9 +52,8 @@ class InputSettings(Section):
     @field_validator("layers")
     @classmethod
     def _distinct(cls, layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
-        names = [*BUILT_IN_KINDS, *(layer.name for layer in layers)]
-        if len(set(names)) < len(names):
-            raise ValueError(f"Give each layer a name of its own, and none of {', '.join(BUILT_IN_KINDS)}")
+        if len({layer.name for layer in layers}) < len(layers):
+            raise ValueError("Give each layer a name of its own")
         return layers
 
     def inputs(self) -> dict[str, Any]:
@@ -98,9 +95,6 @@ class ComputeInputs(Stage[InputSettings, Inputs]):
 
         return compute_inputs(run)
 
-    def is_small(self, setup: Setup) -> bool:
-        return setup.result(ROADS).are_few
-
     def needs(self, setup: Setup) -> Sequence[AnyStage]:
         return [ROADS, GRAPHS]
 
@@ -116,12 +110,16 @@ class ComputeInputs(Stage[InputSettings, Inputs]):
 
     def check(self, setup: Setup, choices: Choices) -> None:
         for layer in setup.settings.of(self).layers if choices.get(self.key("layers")) else ():
-            self.require_file("layers", layer.file)
+            from garner_ray.stages.inputs.work import KINDS
+
+            if layer.name in KINDS:
+                raise GarnerError(f"Give each layer a name of its own, and none of {', '.join(KINDS)}.")
+            require_file(self, "layers", layer.file)
         if choices.get(self.key("osm")) and "surroundings" in setup.settings.of(self).without:
             raise GarnerError("--surroundings and --without surroundings contradict each other. Give one of them.")
 
     def files_for_workers(self, setup: Setup) -> list[str]:
-        layers = [self.require_file("layers", one.file) for one in setup.settings.of(self).layers]
+        layers = [require_file(self, "layers", one.file) for one in setup.settings.of(self).layers]
         return super().files_for_workers(setup) + layers
 
     def exports(self) -> Exports[Inputs]:

@@ -13,6 +13,7 @@ from scipy import sparse
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, did_you_mean
+from garner_ray.execution.tasks import task
 from garner_ray.geo.lines import road_lines
 from garner_ray.geo.nearby import in_space, points_along, points_within
 from garner_ray.stages.declaration import Run
@@ -59,6 +60,7 @@ def as_numbers(frame: pd.DataFrame, label: str) -> dict[str, Array]:
     return found
 
 
+@task("write_road_columns")
 def write_road_columns(stage: StageStore, shards: list[StoredFile]) -> Receipt:
     """In one task, since every shard must have the same classes."""
     values, start, made = as_numbers(stage.city.read_tables(shards).to_pandas(), "the roads"), 0, []
@@ -72,7 +74,9 @@ def write_road_columns(stage: StageStore, shards: list[StoredFile]) -> Receipt:
 
 def road_columns(run: Run) -> Computed:
     shards = run.result(ROADS).columns
-    return Computed.of("columns", [run.tasks.one("your columns", write_road_columns, shards)]) if shards else Computed()
+    return (
+        Computed.of("columns", [run.executor.one("your columns", write_road_columns, shards)]) if shards else Computed()
+    )
 
 
 def _chosen_columns(frame: pd.DataFrame, layer: Layer) -> pd.DataFrame:
@@ -98,6 +102,7 @@ def _spread(shapes: Array, values: Array) -> Iterator[Batch]:
         yield points, sparse.csr_array(sparse.csr_array(each.astype(np.float32))[part].multiply(size[:, None]))
 
 
+@task("read_shapes")
 def read_shapes(stage: StageStore, layer: Layer, *, source_id: str, roads: list[StoredFile]) -> Receipt:
     bounds = bounds_around(stage.city, roads)
     setting = f'`{layer.name} = {{ file = "…", layer = "NAME" }}` under [inputs.layers] in a --config file'
@@ -122,6 +127,7 @@ def read_shapes(stage: StageStore, layer: Layer, *, source_id: str, roads: list[
     return combine([made, Receipt(tables={"touched": polygons}, facts=facts)])
 
 
+@task("write_layer")
 def write_layer(stage: StageStore, shard: int, *, kind: str, roads: list[StoredFile], read: Receipt) -> Receipt:
     values, road, area = read.facts["values"], {}, dict[str, Array]()
     names = [*_AMOUNTS, *(f"{part} {name}" for part in ("total", "known") for name in values)]
@@ -138,13 +144,13 @@ def write_layer(stage: StageStore, shard: int, *, kind: str, roads: list[StoredF
 
 
 def layer(layer: Layer, run: Run) -> Computed:
-    tasks, roads, source_id = run.tasks, run.result(ROADS).roads, run.source_ids[f"layer {layer.name}"]
+    executor, roads, source_id = run.executor, run.result(ROADS).roads, run.source_ids[f"layer {layer.name}"]
     if rasters.is_raster(layer.file):
-        shards = tasks.map(f"measuring {layer.name}", rasters.write_raster, roads, layer=layer, source_id=source_id)
+        shards = executor.map(f"measuring {layer.name}", rasters.write_raster, roads, layer=layer, source_id=source_id)
         if not combine(shards).counts["shards_on_pixels"]:
             raise GarnerError(f"No pixel of {layer.file} lies on a road. Check its CRS, and that it is of this place.")
         return Computed.of(layer.name, shards)
-    read = tasks.one(f"reading {layer.name}", read_shapes, layer, source_id=source_id, roads=roads)
+    read = executor.one(f"reading {layer.name}", read_shapes, layer, source_id=source_id, roads=roads)
     log.info(f"{layer.name}: taking {', '.join([*read.facts['sizes'], *read.facts['values']])}")
     shared: dict[str, Any] = {"kind": layer.name, "roads": roads, "read": read}
-    return Computed.of(layer.name, tasks.map(f"measuring {layer.name}", write_layer, range(len(roads)), **shared))
+    return Computed.of(layer.name, executor.map(f"measuring {layer.name}", write_layer, range(len(roads)), **shared))

@@ -3,19 +3,22 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
 from garner_ray.arrays import Array
+from garner_ray.execution.executor import Executor
+from garner_ray.execution.shuffle import Inbox, send
+from garner_ray.execution.tasks import task
 from garner_ray.network.centrality import path_sums, within_reach
 from garner_ray.network.sharded import ShardedGraph, shard_starts
-from garner_ray.store import exchange
 from garner_ray.store.city import StageStore
-from garner_ray.store.manifest import Receipt, StoredFile, combine
-from garner_ray.store.receipts import Tasks
+from garner_ray.store.manifest import Receipt, StoredFile
 
+SUMS_SCHEMA = pa.schema(dict.fromkeys(("range", "row"), pa.int64()) | dict.fromkeys(("sources", "cost", "paths"), "f8"))
 _RIGHT_ANGLE_S, _DEGREES_A_METRE = 8, 0.05
 
 
@@ -58,12 +61,14 @@ def link_costs(road: dict[str, Array], before: Array, after: Array, turn: Array)
     return {name: sparse.csr_array(((cost + 1e-3) * noise, (before, after)), shape) for name, cost in costs.items()}
 
 
+@task("follow_paths")
 def follow_paths(
     stage: StageStore,
     job: tuple[list[int], list[int]],
     *,
     traced: list[StoredFile],
     costs: dict[str, list[StoredFile]],
+    count: int,
 ) -> Receipt:
     """For some ranges, the paths that leave some shards. Each other shard is sent the sums for its own roads."""
     (numbers, shards), starts, found = job, shard_starts(traced), []
@@ -79,7 +84,7 @@ def follow_paths(
         found.append(pa.table({"range": np.full(len(reached), number), "row": halo[reached], **columns}))
     table = pa.concat_tables(found)
     owners = np.searchsorted(starts, table["row"].to_numpy(), side="right") - 1
-    return Receipt(tables={"sums": [exchange.send(stage, "path-sums", table, owners, len(traced))]})
+    return send(stage, table, owners, count)
 
 
 def centralities(sums: pa.Table, first_row: int, count: int, city_roads: int) -> Iterable[tuple[str, Array]]:
@@ -95,9 +100,10 @@ def centralities(sums: pa.Table, first_row: int, count: int, city_roads: int) ->
             yield f"betweenness_{paths.name}", passing / share / city_roads
 
 
-def sum_paths(tasks: Tasks, traced: list[StoredFile], costs: dict[str, list[StoredFile]]) -> list[StoredFile]:
+def sum_paths(executor: Executor, traced: list[StoredFile], costs: dict[str, list[StoredFile]]) -> list[Inbox]:
     """A task for each range that spans the city, and one for each shard's shorter ranges."""
     shards, short = list(range(len(traced))), [number for number, paths in enumerate(RANGES) if paths.limit < math.inf]
     jobs = [([number], shards) for number in range(len(RANGES)) if number not in short]
     jobs += [(short, [shard]) for shard in shards]
-    return combine(tasks.map("following paths", follow_paths, jobs, traced=traced, costs=costs)).tables["sums"]
+    shared: dict[str, Any] = {"count": len(shards), "traced": traced, "costs": costs}
+    return executor.shuffle("following paths", follow_paths, jobs, seconds=2.4, **shared)[0]

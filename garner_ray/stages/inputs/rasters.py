@@ -9,6 +9,7 @@ from pyproj import Geod, Transformer
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, first_line
+from garner_ray.execution.tasks import task
 from garner_ray.geo.lines import measure, road_lines
 from garner_ray.geo.nearby import on_map, points_along
 from garner_ray.stages.inputs import Layer
@@ -58,6 +59,7 @@ def _bands(raster: Any, layer: Layer) -> dict[str, int]:
     return bands
 
 
+@task("write_raster")
 def write_raster(stage: StageStore, roads: StoredFile, *, layer: Layer, source_id: str) -> Receipt:
     import rasterio
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from garner_ray.arrays import vector_matrix
+from garner_ray.execution.tasks import task
 from garner_ray.geo.lines import measure, road_lines
 from garner_ray.network.columns import Columns
 from garner_ray.stages.declaration import Run
@@ -13,6 +14,7 @@ from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, StoredFile
 
 
+@task("write_attributes")
 def write_attributes(stage: StageStore, shard: tuple[StoredFile, StoredFile], *, vocabulary: list[str]) -> Receipt:
     roads, matrix = stage.city.read_table(shard[0]), vector_matrix(stage.city.read_table(shard[1])["attributes"])
     columns = {name.replace("=None", "=unknown"): values for name, values in zip(vocabulary, matrix.T, strict=True)}
@@ -24,9 +26,12 @@ def write_attributes(stage: StageStore, shard: tuple[StoredFile, StoredFile], *,
 def attributes(run: Run) -> Computed:
     roads = run.result(ROADS)
     shards = zip(roads.roads, roads.attributes, strict=True)
-    return Computed.of("attributes", run.tasks.map("attributes", write_attributes, shards, vocabulary=roads.vocabulary))
+    return Computed.of(
+        "attributes", run.executor.map("attributes", write_attributes, shards, vocabulary=roads.vocabulary)
+    )
 
 
+@task("write_photo_counts")
 def write_photo_counts(stage: StageStore, shard: tuple[StoredFile, StoredFile]) -> Receipt:
     pooled, counts = stage.city.read_table(shard[1], ["row", "photos"]), np.zeros(shard[0].rows)
     counts[pooled["row"].to_numpy()] = pooled["photos"].to_numpy()
@@ -38,16 +43,17 @@ def photos(run: Run) -> Computed:
     if graphs.pooled is None:
         return Computed()
     shards = zip(run.result(ROADS).roads, graphs.pooled, strict=True)
-    counts = Computed.of("photos", run.tasks.map("counting photos", write_photo_counts, shards))
+    counts = Computed.of("photos", run.executor.map("counting photos", write_photo_counts, shards))
     names = [f"photos.e{number}" for number in range(graphs.image_dim)]
     vectors = Columns(kind="photos", form="vector", names=names, shards=graphs.pooled)
     return Computed([*counts.columns, vectors], counts.made)
 
 
+@task("write_positions")
 def write_positions(stage: StageStore, roads: StoredFile) -> Receipt:
     _, lon, lat = measure(road_lines(stage.city.read_table(roads, ["geometry"])))
     return write_columns(stage, "position", place={"lon": lon, "lat": lat})
 
 
 def position(run: Run) -> Computed:
-    return Computed.of("position", run.tasks.map("positions", write_positions, run.result(ROADS).roads))
+    return Computed.of("position", run.executor.map("positions", write_positions, run.result(ROADS).roads))

@@ -9,6 +9,8 @@ import shapely
 from scipy import sparse
 
 from garner_ray.arrays import Array
+from garner_ray.execution.shuffle import Inbox, receive
+from garner_ray.execution.tasks import task
 from garner_ray.geo.lines import road_lines
 from garner_ray.geo.nearby import in_space, points_along
 from garner_ray.network import streets
@@ -16,10 +18,9 @@ from garner_ray.network.matrices import link_roads
 from garner_ray.network.sharded import shard_starts, write_graph
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs.kind import Computed, write_columns
-from garner_ray.stages.inputs.paths import centralities, link_costs, sum_paths
+from garner_ray.stages.inputs.paths import SUMS_SCHEMA, centralities, link_costs, sum_paths
 from garner_ray.stages.inputs.things import Things, write_things
 from garner_ray.stages.roads import ROADS
-from garner_ray.store import exchange
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile
 
@@ -53,6 +54,7 @@ def _at_links(reduce: np.ufunc, count: int, roads: Array, values: Array, otherwi
     return found
 
 
+@task("trace_streets")
 def trace_streets(stage: StageStore, roads: list[StoredFile], *, junctions: list[StoredFile]) -> Receipt:
     """A straight street may cross the whole city, so this holds a few numbers for each of its roads and links."""
     parts, ids = [_read_roads(stage.city, file) for file in roads], stage.city.read_tables(junctions)
@@ -96,6 +98,7 @@ def _end_points(lines: Array) -> list[Array]:
     return [in_space(shapely.get_coordinates(shapely.get_point(lines, place))) for place in (0, -1)]
 
 
+@task("write_street_things")
 def write_street_things(stage: StageStore, shard: tuple[StoredFile, StoredFile]) -> Receipt:
     roads, traced = stage.city.read_table(shard[0], ["oneway", "geometry"]), stage.city.read_table(shard[1]).to_pandas()
     points, road, length_m = points_along(lines := road_lines(roads), 50)
@@ -112,21 +115,16 @@ def write_street_things(stage: StageStore, shard: tuple[StoredFile, StoredFile])
     return write_things(stage, batches)
 
 
+@task("write_structure")
 def write_structure(
-    stage: StageStore,
-    shard: int,
-    *,
-    roads: list[StoredFile],
-    traced: list[StoredFile],
-    sums: list[StoredFile],
-    things: Things,
+    stage: StageStore, job: tuple[int, Inbox], *, roads: list[StoredFile], traced: list[StoredFile], things: Things
 ) -> Receipt:
-    city, starts = stage.city, shard_starts(roads)
+    (shard, sums), city, starts = job, stage.city, shard_starts(roads)
     table, own = city.read_table(roads[shard], ["length_m", "geometry"]), city.read_table(traced[shard])
     road = {name: own[name].to_numpy() for name in own.column_names if not name.startswith("_")}
     first, last = _end_points(lines := road_lines(table))
     road["curvature"] = (1 - np.linalg.norm(last - first, axis=1) / table["length_m"].to_numpy().clip(0.1)).round(3)
-    road |= centralities(exchange.receive(city, sums, shard), starts[shard], len(table), starts[-1])
+    road |= centralities(receive(city, sums, SUMS_SCHEMA), starts[shard], len(table), starts[-1])
     area: dict[str, Array] = {}
     for radius, near in things.near(city, lines, _RADII_M).items():
         total_m = near["streets_m"].clip(1)
@@ -137,16 +135,10 @@ def write_structure(
 
 
 def compute(run: Run) -> Computed:
-    tasks, roads = run.tasks, run.result(ROADS)
-    shards = range(len(roads.roads))
-    costs = tasks.one("tracing streets", trace_streets, roads.roads, junctions=roads.junctions).tables
+    executor, roads = run.executor, run.result(ROADS)
+    costs = executor.one("tracing streets", trace_streets, roads.roads, junctions=roads.junctions).tables
     traced = costs.pop("traced")
-    sums = sum_paths(tasks, traced, costs)
-    written = tasks.map("laying out streets", write_street_things, zip(roads.roads, traced, strict=True))
-    shared: dict[str, Any] = {
-        "roads": roads.roads,
-        "traced": traced,
-        "sums": sums,
-        "things": Things.of(_AMOUNTS, written),
-    }
-    return Computed.of("structure", tasks.map("measuring structure", write_structure, shards, **shared))
+    sums = sum_paths(executor, traced, costs)
+    written = executor.map("laying out streets", write_street_things, zip(roads.roads, traced, strict=True))
+    shared: dict[str, Any] = {"roads": roads.roads, "traced": traced, "things": Things.of(_AMOUNTS, written)}
+    return Computed.of("structure", executor.map("measuring structure", write_structure, enumerate(sums), **shared))

@@ -8,6 +8,7 @@ from pathlib import Path
 import osmium
 
 from garner_ray.errors import GarnerError
+from garner_ray.execution.tasks import task
 from garner_ray.geo.lines import road_lines
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs import INPUTS
@@ -25,6 +26,7 @@ from garner_ray.tables.overpass import as_plain_osm
 log = logging.getLogger(__name__)
 
 
+@task("read_surroundings")
 def read_surroundings(stage: StageStore, source: str, *, source_id: str, around: list[StoredFile] | None) -> Receipt:
     """`around` holds the roads, where the file may cover more than they do. Empty for a file that is not OSM."""
     counts = Counter[str]()
@@ -39,6 +41,7 @@ def read_surroundings(stage: StageStore, source: str, *, source_id: str, around:
     return made.model_copy(update={"counts": dict(counts)})
 
 
+@task("write_surroundings")
 def write_surroundings(stage: StageStore, roads: StoredFile, *, things: Things) -> Receipt:
     near = things.near(stage.city, road_lines(stage.city.read_table(roads, ["geometry"])), RADII_M)
     return write_columns(stage, "surroundings", area={f"{n}_{r}m": near[r][n] for n in KINDS for r in RADII_M})
@@ -50,7 +53,7 @@ def compute(run: Run) -> Computed:
     read = Receipt()
     if source_id := run.source_ids["osm"]:
         around = roads if is_named or run.settings.of(ROADS).has_area else None
-        read = run.tasks.one("reading surroundings", read_surroundings, source, source_id=source_id, around=around)
+        read = run.executor.one("reading surroundings", read_surroundings, source, source_id=source_id, around=around)
     elif {".osm", ".pbf"} & set(Path(source).suffixes):
         raise GarnerError(
             f"{source} is gone, and the surroundings come from it. Put it back, or add --without surroundings."
@@ -62,5 +65,5 @@ def compute(run: Run) -> Computed:
     if not read.tables.get("things"):
         log.info("The map has no buildings, shops or the like. For a better model, add --surroundings FILE.osm.pbf.")
         return Computed()
-    shards = run.tasks.map("measuring surroundings", write_surroundings, roads, things=Things.of(KINDS, [read]))
+    shards = run.executor.map("measuring surroundings", write_surroundings, roads, things=Things.of(KINDS, [read]))
     return Computed.of("surroundings", shards, read.counts)

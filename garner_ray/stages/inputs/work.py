@@ -1,4 +1,4 @@
-"""compute-inputs on Ray: runs each kind of input, and leaves out what the user withholds."""
+"""compute-inputs: runs each kind of input, and leaves out what the user withholds."""
 
 import logging
 from collections.abc import Callable
@@ -28,7 +28,7 @@ KINDS: dict[str, Callable[[Run], Computed]] = {
 def _without(run: Run, parts: list[Columns], kinds: list[str]) -> tuple[list[Columns], list[str]]:
     without, names = run.settings.of(INPUTS).without, [name for part in parts for name in part.names]
     # A kind that is withheld whole is not computed, so the names within it that an earlier run accepted still stand.
-    last = run.tasks.stage.manifest()
+    last = run.executor.stage.manifest()
     accepted = last.inputs.get("without", []) if last and set(kinds) & set(without) else []
     for name in without:
         if name not in (*kinds, *accepted) and not any(is_named(column, name) for column in names):
@@ -57,7 +57,7 @@ def compute_inputs(run: Run) -> Receipt:
     sizes = {part.kind: sum(len(other.names) for other in parts if other.kind == part.kind) for part in parts}
     log.info("Columns: " + ", ".join(f"{kind} {size:,}" for kind, size in sizes.items()))
     # As a table too, since later stages depend on a result's tables.
-    tables = run.tasks.stage.write_tables(names=pa.table({"name": names}))
+    tables = run.executor.stage.write_tables(names=pa.table({"name": names}))
     facts = {"columns": [part.model_dump() for part in parts], "withheld": withheld}
     whole = Receipt(tables=tables, counts={"columns": len(names), "kinds": len(sizes)}, facts=facts)
     return combine([*(found.made for found in computed), whole])

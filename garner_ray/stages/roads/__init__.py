@@ -36,8 +36,6 @@ _MEANINGS: dict[str, tuple[str, ...]] = {"oneway": ("forward", "backward", "both
 _MEANINGS |= dict.fromkeys(("bridge", "tunnel", "roundabout"), ("yes", "no"))
 OWN_SUFFIX = "_own"
 """Of a column of the user's whose name one of ours has too."""
-# Two cores finish a stage for so many in the time that they would take to start Ray and its workers.
-_FEW_SHARDS = 2
 _AREAS = ("roads.place", "roads.bbox", "roads.boundary")
 _BUILT_IN_PLACES = {"nyc": "New York City, New York, United States", "singapore": "Singapore"}
 
@@ -155,10 +153,6 @@ class Roads(Result, frozen=True):
     segments_outside_the_network: int | None = None
     """Only an Overture file has this count."""
 
-    @property
-    def are_few(self) -> bool:
-        return len(self.roads) <= _FEW_SHARDS
-
     def __len__(self) -> int:
         return sum(file.rows for file in self.roads)
 
@@ -185,7 +179,7 @@ class PrepareRoads(Stage[RoadSettings, Roads]):
     def run(self, run: Run) -> Receipt:
         from garner_ray.stages.roads.work import prepare_roads
 
-        return prepare_roads(run.tasks, run.settings.of(self), run.source_ids["source"], run.cluster)
+        return prepare_roads(run.executor, run.settings.of(self), run.source_ids["source"])
 
     def preview(self, store: str, settings: RoadSettings) -> Summary:
         from garner_ray.stages.roads.preview import preview_map

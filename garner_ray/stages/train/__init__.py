@@ -3,17 +3,18 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pyarrow as pa
 from pydantic import AliasPath, Field, model_validator
 
 from garner_ray.errors import GarnerError
+from garner_ray.execution.capacity import Capacity
 from garner_ray.recipes import RECIPES, recipe_named
 from garner_ray.recipes.declaration import Recipe
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.settings import Choices, Names, Option, Section
-from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage
+from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, require_file
 from garner_ray.stages.graphs import GRAPHS, Graphs
 from garner_ray.stages.inputs import INPUTS, Inputs
 from garner_ray.stages.roads import ROADS, Roads
@@ -21,10 +22,6 @@ from garner_ray.stages.train.model_file import TrainedModel, read_model_file
 from garner_ray.store import files
 from garner_ray.store.city import CityStore, existing_city
 from garner_ray.store.manifest import Manifest, Receipt, Shards, fingerprint
-
-if TYPE_CHECKING:
-    from garner_ray.runtime.capacity import Capacity
-
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +63,8 @@ class TrainSettings(Section):
         return {**recipe_named(str(chosen.get("recipe", RECIPES[0].name))).defaults, **chosen}
 
     def inputs(self) -> dict[str, Any]:
-        """Nothing is trained for a city that takes another's model."""
-        return {"model": self.model} if self.model else super().inputs()
+        """With another's model nothing is trained, so only that counts: a file by its content, wherever it is."""
+        return {"model": "a file" if is_model_file(self.model) else self.model} if self.model else super().inputs()
 
 
 class Trained(Result, frozen=True):
@@ -141,21 +138,21 @@ class Train(Stage[TrainSettings, Trained]):
                 return recipe_named(trained.card["recipe"])
         return recipe_named(settings.recipe)
 
-    def is_small(self, setup: Setup) -> bool:
-        return setup.result(ROADS).are_few and not setup.settings.of(self).with_cities
-
     def needs(self, setup: Setup) -> Sequence[AnyStage]:
         return [ROADS, GRAPHS, INPUTS] if self.recipe(setup).reads_columns else [ROADS, GRAPHS]
 
-    def needs_elsewhere(self, setup: Setup) -> Sequence[tuple[CityStore, AnyStage]]:
-        others = [existing_city(setup.city.store, name) for name in setup.settings.of(self).with_cities]
-        return [(city, self.needs(setup)[-1]) for city in others]
+    def other_cities(self, setup: Setup) -> list[CityStore]:
+        """The cities that are trained on along with this one."""
+        return [existing_city(setup.city.store, name) for name in setup.settings.of(self).with_cities]
 
     def sources(self, setup: Setup) -> dict[str, str | None]:
         settings = setup.settings.of(self)
         return {"source": settings.model or ",".join(settings.with_cities) or None}
 
-    def identify(self, setup: Setup, name: str, location: str) -> str | None:
+    def source_ids(self, setup: Setup) -> dict[str, str | None]:
+        return {name: where and self._identify(setup, where) for name, where in self.sources(setup).items()}
+
+    def _identify(self, setup: Setup, location: str) -> str | None:
         store, others = setup.city.store, setup.settings.of(self).with_cities
         if others:
             results = [stage.finished(CityStore(store, other)) for other in others for stage in self.needs(setup)]
@@ -168,11 +165,6 @@ class Train(Stage[TrainSettings, Trained]):
     def code_version(self, setup: Setup) -> int:
         """It rises with this stage's and with the recipe's."""
         return self.version + self.recipe(setup).version - 1
-
-    def recorded_inputs(self, setup: Setup, manifest: Manifest) -> dict[str, Any]:
-        """A model file counts by its content, wherever it is."""
-        then, now = manifest.inputs.get("model") or "", setup.settings.of(self).model or ""
-        return manifest.inputs | ({"model": now} if is_model_file(then) and is_model_file(now) else {})
 
     def tidy(self, choices: Choices, folder: str) -> Choices:
         model = choices.get("train.model") or ""
@@ -188,7 +180,7 @@ class Train(Stage[TrainSettings, Trained]):
         settings, city = setup.settings.of(self), setup.city
         if city.name in (settings.model, *settings.with_cities):
             raise GarnerError(f"--model and --with-city name other cities than {city.name}, the one to embed.")
-        self.needs_elsewhere(setup)
+        self.other_cities(setup)
         if choices.get("train.model"):
             self.read_model(city.store, choices["train.model"])
         if not (recipe := self.recipe(setup)).reads_columns:
@@ -202,14 +194,15 @@ class Train(Stage[TrainSettings, Trained]):
             if chosen:
                 log.warning(problem)
 
-    def check_machines(self, setup: Setup, capacity: "Capacity") -> None:
+    def check_workers(self, setup: Setup, capacity: Capacity) -> None:
+        """Refuse more workers than the machines can ever hold."""
         if not (settings := setup.settings.of(self)).model:
             capacity.trainers(settings.workers)
 
     def read_model(self, store: str, model: str) -> TrainedModel:
         """`model` is a file, or a city of the store."""
         if is_model_file(model):
-            return read_model_file(self.require_file("model", model))
+            return read_model_file(require_file(self, "model", model))
         city = existing_city(store, model)
         if (trained := self.finished(city)) is None:
             raise GarnerError(f"{model} has no model yet. Run: garner train {city.options()}")

@@ -32,7 +32,7 @@ class Checkpoints:
     """A fingerprint of the data and the settings, leaving out the number of workers."""
 
     def _keys(self) -> list[str]:
-        return self.stage.receipt_keys(f"checkpoints/{self.run}")
+        return list(self.stage.receipt_keys(f"checkpoints/{self.run}"))
 
     def save(self, step: int, state: bytes) -> None:
         file = self.stage.write_bytes("checkpoint", state, extension="safetensors")

@@ -10,10 +10,9 @@ from PIL import Image
 from werkzeug import Response
 
 from garner_ray.errors import GarnerError
-from garner_ray.runtime.cluster import Cluster
+from garner_ray.runtime.executor import executor_for, find_capacity
 from garner_ray.settings import RuntimeSettings
 from garner_ray.stages.fetch import FetchSettings
-from garner_ray.stages.fetch.access import access_to
 from garner_ray.stages.fetch.thinning import Streets, tile_box
 from garner_ray.stages.fetch.work import fetch_svi
 from garner_ray.store.city import CityStore
@@ -35,16 +34,17 @@ def fetch(tmp_path):
 
     def run(source, ray="auto", **settings):
         chosen = FetchSettings(**{"source": source, "requests_per_s": 5000, "spacing_m": 0} | settings)
-        result = fetch_svi(
-            city.stage("fetch"), chosen, [shard], Cluster(RuntimeSettings(ray=ray, device="cpu"), city, list)
-        )
+        machines = RuntimeSettings(ray=ray, device="cpu")
+        with executor_for(city.stage("fetch"), find_capacity(machines, list), machines, list, []) as executor:
+            result = fetch_svi(executor, chosen, [shard])
         return city.read_table(result.file("photos")).to_pandas().set_index("image_id"), result.counts
 
     return run
 
 
 def opened(source):
-    return access_to(source).open(Pace(100))
+    kind = FetchSettings(source=source).service()
+    return kind(kind.credentials(), Pace(100))
 
 
 def scatter(services, count):
@@ -137,7 +137,7 @@ def test_a_photo_whose_end_is_missing_is_downloaded_again(services, fetch, tmp_p
 @both_services
 @pytest.mark.parametrize("has_next_pages", [False, True])
 def test_a_full_box_is_paged_or_split(services, fetch, monkeypatch, source, has_next_pages):
-    monkeypatch.setattr(access_to(source).kind, "PAGE", 8)
+    monkeypatch.setattr(FetchSettings(source=source).service(), "PAGE", 8)
     services.has_next_pages, services.has_map = has_next_pages, False
     scatter(services, 45)
     assert set(fetch(source)[0].index) == set(services.photos)
@@ -194,7 +194,7 @@ def test_an_answer_that_trickles_is_given_up(services, monkeypatch):
 
 
 def test_workers_download_within_one_rate_limit(services, fetch, ray_session, monkeypatch):
-    monkeypatch.setattr("garner_ray.stages.fetch.work._AT_ONCE", 15)
+    monkeypatch.setattr("garner_ray.stages.fetch.work._PHOTOS_IN_A_TASK", 15)
     scatter(services, 60)
     assert len(fetch("panoramax", ray="always", requests_per_s=20)[0]) == 60
     times = [at for kind, _, at in services.requests if kind == "picture"]

@@ -5,16 +5,29 @@ import pyarrow as pa
 import pytest
 
 from garner_ray.arrays import vector_column
+from garner_ray.execution.in_process import InProcessExecutor
 from garner_ray.stages.images import Images, ImageSettings, work
 from garner_ray.stages.images.batches import BATCH_SCHEMA, read_photo
 from garner_ray.stages.images.ledger import store_pack
 from garner_ray.store.city import CityStore
 from garner_ray.store.files import source_id
 from garner_ray.store.manifest import Manifest, checksum
-from garner_ray.store.receipts import Tasks, run_once
 from garner_ray.vision.pictures import BadPictureError
 
 _UNUSED_FIELDS = {"inputs": {}, "fingerprint": "", "finished_at": "", "seconds": 0, "tasks": {}, "libraries": {}}
+
+
+class Recording(InProcessExecutor):
+    """Notes the key and the item of each task that is asked for."""
+
+    def __init__(self, stage, calls=None, **fields):
+        super().__init__(stage, **fields)
+        self.calls = [] if calls is None else calls
+
+    def map(self, label, task, items, **shared):
+        items = list(items)
+        self.calls += [(task.key, item) for item in items]
+        return super().map(label, task, items, **shared)
 
 
 class Embedder:
@@ -48,7 +61,7 @@ class Embedder:
         self.encoded, self.calls = [], []
         settings = ImageSettings(source=str(source), **settings)
         inputs = {"source": source_id(str(source)), "encoder": "hash"}
-        self.result = work.embed_svi(Tasks(self.city.stage("images")), settings, inputs, list(area), None)
+        self.result = work.embed_svi(Recording(self.city.stage("images"), self.calls), settings, inputs, list(area))
         self.city.stage("images").publish(Manifest(**dict(self.result), stage="images", **_UNUSED_FIELDS))
         self.images = {
             row["image_id"]: row for t in Images.of(self.result).with_vectors(self.city) for row in t.to_pylist()
@@ -61,15 +74,6 @@ class Embedder:
     def vectors(self):
         return {name: row["embedding"] for name, row in self.images.items()}
 
-    def map_parts(self, running, label, function, items, /, lasting=False, **shared):
-        items = list(items)
-        self.calls += [(function.__name__, item) for item in items]
-        keys = running.keys(function, items, shared)
-        return [
-            run_once(function, running.stage, key, item, shared, lasting)[0]
-            for key, item in zip(keys, items, strict=True)
-        ]
-
 
 @pytest.fixture
 def embedder(monkeypatch):
@@ -78,12 +82,12 @@ def embedder(monkeypatch):
     def new(store):
         made = Embedder(store)
         monkeypatch.setattr(work, "encode_photos", made.encode_photos)
-        for module in ("ledger", "moves", "parts", "plan", "precomputed", "reading", "work"):
-            monkeypatch.setattr(f"garner_ray.stages.images.{module}.map_parts", made.map_parts)
         return made
 
     monkeypatch.setattr("garner_ray.stages.images.parts.PART_ROWS", 5)
     monkeypatch.setattr("garner_ray.stages.images.parts.PACK_PHOTOS", 3)
+    monkeypatch.setattr("garner_ray.stages.images.index.PLACES_ROWS", 4)
+    monkeypatch.setattr("garner_ray.execution.shuffle.MOST_DIRECT_RECEIVERS", 2)
     return new
 
 

@@ -4,6 +4,7 @@ import h3.api.basic_int as h3
 import pytest
 
 from garner_ray.errors import GarnerError
+from garner_ray.store.manifest import fingerprint
 from tests.made_up import picture, write_located_photo
 
 
@@ -37,7 +38,7 @@ def test_a_table_without_paths_finds_files_by_id(embed, tmp_path):
     assert embed.vectors == {image: embed.vector_of(name.encode()) for image, name in names.items()}
     assert [embed.images[image]["lat"] for image in names] == [2, 4, 4]
     assert embed.rejects == [("8", "missing file")]
-    packs = embed.city.stage("images").receipts("")
+    packs = embed.city.stage("images").receipts(f"encoded-{fingerprint('hash')}")
     photos = embed.city.read_tables([pack.file("photos") for pack in packs]).to_pylist()
     assert [photo["image_id"] for photo in photos if photo["is_panorama"]] == ["5"]
 

@@ -99,7 +99,7 @@ def test_a_run_gives_its_one_choice_to_every_worker(garner, ray_session, photos,
     options += ["--encoder", tiny_clip, "--set", "images.shard_photos=3"]
     garner(*options, "--city", "plain")
     tuning = Tuning("fp16", gpu_jpegs=("baseline",))
-    monkeypatch.setattr("garner_ray.stages.images.streaming.EncodingOnRay.tune", lambda *_: tuning)
+    monkeypatch.setattr("garner_ray.stages.images.encoding.tune", lambda *_: tuning)
     garner(*options, "--city", "tuned", "--set", "images.encoders=2")
     plain, tuned = (CityStore(str(tmp_path / "store"), name) for name in ("plain", "tuned"))
     assert table_of(tuned, "rejects") == table_of(plain, "rejects")

@@ -48,7 +48,7 @@ def test_any_edits_give_what_a_dictionary_gives_and_encode_nothing_twice(embed, 
         assert sorted(embed.encoded) == sorted(name for name, _ in new)
         assert embed.result.counts["encoded"] == len(new)
         ever_encoded |= new
-    assert len([name for name, _ in embed.calls if name == "_write_places"]) >= 3
+    assert len([name for name, _ in embed.calls if name == "write_places"]) >= 3
 
 
 @pytest.mark.parametrize("write", [table_of_paths, table_of_ids, bare_folder, folder_of_tars])

@@ -66,6 +66,6 @@ def test_neighbours_that_are_sent_give_what_whole_shards_give(garner, trained, t
         monkeypatch.setattr("garner_ray.network.sharded.READ_WHOLE_UP_TO", most_shards)
         city = copy_of(trained, tmp_path / str(most_shards))
         garner("train", "--store", city.store, "--recipe", recipe, "--steps", 0)
-        assert bool(city.stage("train").receipt_keys("send_rows")) == (most_shards == 0)
+        assert bool(city.stage("train").receipt_keys("answer_requests")) == (most_shards == 0)
         found.append(table_of(city, "embeddings"))
     assert found[0].equals(found[1])

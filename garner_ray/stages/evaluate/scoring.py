@@ -1,0 +1,72 @@
+"""Scores one method on every task of an evaluation."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from garner_ray.arrays import Array, vector_matrix
+from garner_ray.execution.in_process import InProcessExecutor
+from garner_ray.execution.tasks import task
+from garner_ray.probes.scoring import LabelTask, Split
+from garner_ray.probes.trees import fit_trees
+from garner_ray.recipes.inputs import CityInputs
+from garner_ray.recipes.masked import method as masked
+from garner_ray.stages.evaluate import Method
+from garner_ray.stages.evaluate.baselines import compute_baseline
+from garner_ray.stages.evaluate.baselines.network import read_network
+from garner_ray.stages.evaluate.ground_truth import load_task
+from garner_ray.stages.graphs import Graphs
+from garner_ray.stages.inputs import Inputs
+from garner_ray.stages.roads import Roads
+from garner_ray.stages.train import city_inputs
+from garner_ray.store.city import StageStore
+from garner_ray.store.manifest import Receipt, fingerprint
+
+ALL_INPUTS, ALL_INPUTS_IN_TREES = "all inputs, ridge", "all inputs, trees"
+# Trees take a hundred times as long to fit as a ridge.
+_MOST_SPLITS_FOR_TREES = 3
+
+
+def _all_inputs(stage: StageStore, inputs: CityInputs, name: str) -> Array:
+    """All that the default recipe reads, scaled as it reads it."""
+    city = stage.city
+    executor = InProcessExecutor(city.stage(f"{stage.scratch.name}/{fingerprint(inputs, name)}"))
+    prepared = masked.prepare(executor, inputs, masked.basis(executor, inputs, {}))
+    vectors = np.vstack([np.hstack(masked.shard_rows(city, inputs, prepared, shard)) for shard in inputs.shards])
+    executor.stage.remove_own_files("")
+    return vectors
+
+
+@task("score_method")
+def score_method(
+    stage: StageStore,
+    method: Method,
+    *,
+    roads: Roads,
+    graphs: Graphs,
+    inputs: Inputs | None,
+    truths: dict[str, Receipt],
+    repeats: dict[Split, int],
+) -> Receipt:
+    """The receipt's facts hold, for each task and split, the scores of every repeat."""
+    city = stage.city
+    if method.baseline is None:
+        vectors = np.concatenate(
+            [vector_matrix(rows["embedding"]) for rows in city.each_table(method.embeddings or [])]
+        )
+    elif method.baseline in (ALL_INPUTS, ALL_INPUTS_IN_TREES):
+        vectors = _all_inputs(stage, city_inputs(roads, graphs, "none", inputs), method.baseline)
+    else:
+        vectors = compute_baseline(method.baseline, read_network(city, roads, graphs), method.seed)
+    scores = {}
+    for name, truth in truths.items():
+        task = load_task(city, truth)
+        if method.baseline == ALL_INPUTS_IN_TREES:
+            if not isinstance(task, LabelTask):
+                continue
+            task = replace(task, fit=fit_trees)
+            repeats = {split: min(count, _MOST_SPLITS_FOR_TREES) for split, count in repeats.items()}
+        scores[name] = {
+            split: [task.score(vectors, split, n) for n in range(count)] for split, count in repeats.items()
+        }
+    return Receipt(facts=scores)

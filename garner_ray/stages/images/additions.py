@@ -1,0 +1,85 @@
+"""Finds out whether a source has only gained photos since the last result, so that only those need any work.
+
+The last result keeps the source's rows and listing, and a hash of every id and position that it met. If no row has
+changed or gone, and no new photo has a known id or position, then the new photos cannot affect the old ones.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from garner_ray.arrays import Array
+from garner_ray.execution.executor import Executor
+from garner_ray.stages.images import parts
+from garner_ray.stages.images.batches import UNREADABLE
+from garner_ray.stages.images.catalog import NO_ID
+from garner_ray.stages.images.reading import Catalog
+from garner_ray.stages.images.sources import is_tar, watched_files_changed
+from garner_ray.store.city import CityStore, StageStore
+from garner_ray.store.manifest import Manifest, Shards
+
+# One task compares the parts that differ, at 8 bytes a row. An insertion shifts, and so changes, all later parts.
+_MOST_PARTS_COMPARED = 128
+
+
+def _row_hashes(table: pa.Table) -> Array:
+    return np.asarray(pd.util.hash_pandas_object(parts.as_frame(table), index=False))
+
+
+def _added_rows(stage: StageStore, then: Shards, now: Shards) -> Shards | None:
+    """The rows that a table has gained, each with its `line`. None if it lost any, or gained more than a part."""
+    same = set(then) & set(now)
+    if (
+        len(now) - len(same) > _MOST_PARTS_COMPARED
+        or sum(f.rows for f in now) - sum(f.rows for f in then) > parts.PART_ROWS
+    ):
+        return None
+    old = map(_row_hashes, stage.city.each_table([file for file in then if file not in same]))
+    known, added, line = np.unique(np.concatenate([np.empty(0, np.uint64), *old])), [], 0
+    is_found = np.zeros(len(known), dtype=bool)
+    for file in now:
+        if file not in same:
+            hashes = _row_hashes(rows := stage.city.read_table(file))
+            is_found |= np.isin(known, hashes)
+            added.append(rows.append_column("line", [line + np.arange(file.rows)]).filter(~np.isin(hashes, known)))
+            if sum(map(len, added)) > parts.PART_ROWS:
+                return None
+        line += file.rows
+    # Counting shows a row that is there twice now, which the hashes alone would not.
+    if not is_found.all() or line != sum(file.rows for file in then) + sum(map(len, added)):
+        return None
+    return [stage.scratch.write_table("added", pa.concat_tables(added))] if any(map(len, added)) else []
+
+
+def _added_catalog(stage: StageStore, last: Manifest, catalog: Catalog) -> Catalog | None:
+    rows = _added_rows(stage, last.tables["source_rows"], catalog.rows)
+    listing = _added_rows(stage, last.tables["source_listing"], catalog.listing)
+    if rows is None or listing is None:
+        return None
+    listed = [(file["path"], file["version"]) for table in stage.city.each_table(listing) for file in table.to_pylist()]
+    return replace(catalog, rows=rows, listing=listing, tars=[file for file in listed if is_tar(file[0])])
+
+
+def added_photos(executor: Executor, last: Manifest, catalog: Catalog) -> Catalog | None:
+    """The catalog of what was added to the source of `last`. None if anything else may have changed."""
+    stage, is_one_tar = executor.stage, catalog.tars and not catalog.listing
+    # Every run tries an unreadable file again, and a row with no id is named after its line.
+    if is_one_tar or {UNREADABLE, NO_ID} & last.facts["reject_reasons"].keys() or stage.damaged_files(last):
+        return None
+    watched = last.tables["watched"] if catalog.source.kind == "paths" else []
+    if any(executor.call("checking files", partial(watched_files_changed, stage.city), watched, seconds=1)):
+        return None
+    return executor.call("comparing with the last run", partial(_added_catalog, stage, last), [catalog])[0]
+
+
+def _shares_a_key(city: CityStore, new: Shards, old: Shards) -> bool:
+    return bool(np.isin(city.read_tables(old)["key"], city.read_tables(new)["key"]).any())
+
+
+def are_unrelated(executor: Executor, last: Manifest, keys: Shards) -> bool:
+    """Whether none of these hashes of ids and positions is one that the last result met."""
+    old = parts.batched(last.tables["keys"], parts.PART_ROWS * 32)
+    return not any(executor.call("looking up ids", partial(_shares_a_key, executor.stage.city, keys), old, seconds=1))

@@ -1,0 +1,95 @@
+"""The result's `places`: every photo's position and the location of its vector, in H3 order."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from garner_ray.execution.executor import Executor
+from garner_ray.execution.shuffle import Inbox
+from garner_ray.execution.tasks import task
+from garner_ray.geo.cells import HALO_RESOLUTION
+from garner_ray.stages.images import parts
+from garner_ray.stages.images.plan import REJECT_SCHEMA, Plan
+from garner_ray.store.city import StageStore
+from garner_ray.store.manifest import Manifest, Receipt, StoredFile, combine
+
+PLACES_ROWS = 50_000
+
+
+def _count(flags: pa.ChunkedArray) -> int:
+    return int(pc.sum(flags).as_py() or 0)
+
+
+def _without_copies(placed: pa.Table) -> pa.Table:
+    """Keep one of the photos that have the same content and position: if possible, one whose file is there."""
+    photos = placed.select(["checksum", "lon", "lat", "is_kept", "may_be_copy"]).to_pandas()
+    ranked = photos.sort_values(["may_be_copy", "is_kept"], kind="stable")
+    is_copy = ranked.duplicated(["checksum", "lon", "lat"]) & ranked["may_be_copy"] & ranked["checksum"].notna()
+    return placed.filter(~is_copy.sort_index().to_numpy())
+
+
+@task("write_places", scratch=True)
+def _write_places(
+    stage: StageStore, area: tuple[Inbox, StoredFile | None], *, packs: list[int], first_shard: int
+) -> Receipt:
+    """Store an area's photos, along with those of an earlier file. A pack's `shard` counts on from `first_shard`."""
+    inbox, earlier = area
+    placed = _without_copies(received := parts.receive_area(stage, inbox))
+    kept = _count(placed["is_kept"])
+    # A deleted file that is back under another name was renamed, and is no copy.
+    copies = len(received) - len(placed) - (_count(received["is_kept"]) - kept)
+    shards = pa.array(first_shard + np.searchsorted(packs, placed["pack"].to_numpy()), pa.int32())
+    places = placed.append_column("shard", shards).select(["image_id", "lon", "lat", "cell", "shard", "row"])
+    if earlier:
+        places = pa.concat_tables([stage.city.read_table(earlier), places]).sort_by(parts.H3_ORDER)
+    # A file that grows is split only once it has doubled, or each addition would leave a tiny one.
+    pieces = [places] if earlier and len(places) < 2 * PLACES_ROWS else list(parts.resized([places], PLACES_ROWS))
+    return Receipt(
+        tables={"places": [stage.write_table("places", piece) for piece in pieces]},
+        counts={"images": len(placed), "encoded": _count(placed["is_fresh"]), "kept": kept, "copies": copies},
+        facts={
+            "place_cells": [[piece["cell"][0].as_py(), piece["cell"][-1].as_py()] for piece in pieces],
+            "place_packs": [np.unique(piece["shard"]).tolist() for piece in pieces],
+        },
+    )
+
+
+def _places(executor: Executor, plan: Plan, base: Manifest | None) -> list[Receipt]:
+    """A receipt for each area. With a `base`, the areas are its files, and only those that gain photos change."""
+    shared: dict[str, Any] = {"packs": list(plan.packs), "first_shard": len(base.tables["vectors"]) if base else 0}
+    if base is None:
+        areas = [
+            (inbox, None) for inbox in parts.split_by_place(executor, plan.tables["placed"], HALO_RESOLUTION) if inbox
+        ]
+        return executor.map("indexing places", _write_places, areas, **shared)
+    files, cells, packs = base.tables["places"], base.facts["place_cells"], base.facts["place_packs"]
+    inboxes = parts.send_to_areas(executor, plan.tables["placed"], HALO_RESOLUTION, parts.bounds_at(cells[1:]))
+    grown = [(inbox, file) for inbox, file in zip(inboxes, files, strict=True) if inbox]
+    written = iter(executor.map("indexing places", _write_places, grown, **shared))
+    return [
+        next(written) if inbox else Receipt(tables={"places": [file]}, facts={"place_cells": [at], "place_packs": [of]})
+        for inbox, file, at, of in zip(inboxes, files, cells, packs, strict=True)
+    ]
+
+
+def write_index(executor: Executor, plan: Plan, base: Manifest | None) -> Receipt:
+    """The result of a plan that leaves nothing to do. If the plan is of added photos, `base` has the others."""
+    areas, before = _places(executor, plan, base), base or Receipt()
+    index, reasons = combine(areas), plan.reasons.copy()
+    reasons.update(before.facts.get("reject_reasons", {}))
+    totals = {name: index.counts.get(name, 0) + before.counts.get(name, 0) for name in ("images", "kept", "copies")}
+    images, encoded = totals.pop("images"), index.counts.get("encoded", 0)
+    counts = {"images": images, "rejected": reasons.total(), "encoded": encoded, "reused": images - encoded}
+    made = plan.tables | {"vectors": list(plan.packs.values())}
+    tables = {name: before.tables.get(name, []) + made[name] for name in ("vectors", "rejects", "watched", "keys")}
+    tables["rejects"] = tables["rejects"] or [
+        executor.stage.write_table("rejects", pa.schema(REJECT_SCHEMA).empty_table())
+    ]
+    facts = {name: [one for area in areas for one in area.facts[name]] for name in ("place_cells", "place_packs")}
+    return Receipt(
+        tables=tables | {"places": index.tables["places"]},
+        counts=counts | {name: count for name, count in totals.items() if count},
+        facts={"reject_reasons": dict(reasons.most_common()), **facts},
+    )

@@ -1,0 +1,25 @@
+"""Brings a manifest of an earlier release into today's form as it is loaded. The stored file is not changed.
+
+Two upgrades need the user's files, and so cannot be made here: `stages/images/review.py` finds vectors that must be
+made again, and `pipeline/moves.py` finds the sources of a store that was moved before it had anchors.
+"""
+
+from typing import Any
+
+
+def migrate(manifest: dict[str, Any]) -> dict[str, Any]:
+    inputs, facts, tables = manifest["inputs"], manifest.setdefault("facts", {}), manifest.get("tables", {})
+    match manifest["stage"]:
+        case "fetch":
+            inputs.setdefault("source", inputs.get("service"))
+        case "images":
+            if tables.get("watched") is not None or inputs.get("encoder"):  # The photos were encoded, not imported.
+                facts.setdefault("revision", 1)
+            facts.setdefault("place_packs", [list(range(len(tables["vectors"])))] * len(tables["places"]))
+        case "graphs":
+            inputs.setdefault("road_vectors", inputs.get("source"))
+        case "train":
+            # A model file counts by its content, and its path was recorded too.
+            if (model := inputs.get("model") or "").endswith(".safetensors") or "/" in model:
+                inputs["model"] = "a file"
+    return manifest
