@@ -7,9 +7,10 @@ The checks need torch, timm, NumPy and pyarrow, and no network. Where garner-ray
 import argparse
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import timm
 import torch
@@ -19,7 +20,7 @@ from benchmarks.timing import HEADER
 from garner_ray.devices import training_dtype
 from garner_ray.doctor import computing
 from garner_ray.doctor.findings import Finding, Passed, as_text, attempt
-from garner_ray.recipes.loop import STEPS_BETWEEN_LOOKS, Trainer
+from garner_ray.recipes.loop import STEPS_BETWEEN_LOSS_READS, Trainer
 from garner_ray.recipes.masked.model import MaskedShape
 from garner_ray.recipes.multiscale.model import MultiscaleShape
 from garner_ray.vision.encoders import Encoder
@@ -42,7 +43,7 @@ def untrained_weights(architecture: str) -> Weights:
 
 
 def _check_encoder(weights: Weights, device: torch.device) -> Passed:
-    expected = Encoder(weights).encode(computing.made_up_pictures(weights.framing.size))
+    expected = Encoder(weights).encode(computing.synthetic_pictures(weights.framing.size))
     return computing.check_encoder(Encoder(weights, use_gpu=device.type == "cuda"), expected)
 
 
@@ -54,13 +55,13 @@ def _time_steps(recipe: str, device: torch.device) -> Passed:
         model, sampler = computing.masked(device, MaskedShape(110, 160, 64), ROADS, 256)
     else:
         model, sampler = computing.multiscale(device, MultiscaleShape(48, 128), ROADS, 512)
-    steps, ready = (21 if device.type == "cuda" else 2) * STEPS_BETWEEN_LOOKS, sampler(0, 0)
+    steps, ready = (21 if device.type == "cuda" else 2) * STEPS_BETWEEN_LOSS_READS, sampler(0, 0)
 
-    def step_ms(draw: computing.Sampler) -> float:
+    def step_ms(draw: Callable[[int, int], Any]) -> float:
         trainer = Trainer(model, steps=steps, learning_rate=1e-3, patience=steps, device=device)
         # Each look waits for the device. The steps before the first one warm it up.
         looks = [time.perf_counter() for _ in trainer.run(draw)]
-        return 1000 * (looks[-1] - looks[0]) / (steps - STEPS_BETWEEN_LOOKS)
+        return 1000 * (looks[-1] - looks[0]) / (steps - STEPS_BETWEEN_LOSS_READS)
 
     sampled_ms, ready_ms = step_ms(sampler), step_ms(lambda number, rank: ready)
     return Passed(f"the {recipe} recipe takes {sampled_ms:.1f} ms a step, and {ready_ms:.1f} ms without sampling")
@@ -77,7 +78,7 @@ def checks(weights: Weights, device: torch.device, *, timed: bool) -> Iterator[F
     else:
         yield Finding("driver", where, "skipped", "no GPU is in use, so this says nothing about one")
     yield attempt("encoder", where, partial(_check_encoder, weights, device), computing.ENCODING_FIX)
-    expected = computing.made_up_losses(torch.device("cpu"))
+    expected = computing.synthetic_losses(torch.device("cpu"))
     for dtype in dtypes:
         yield attempt(
             "training", where, partial(computing.check_training, device, expected, dtype), computing.TRAINING_FIX

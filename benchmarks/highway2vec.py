@@ -12,14 +12,14 @@ import shapely
 from srai.embedders import Highway2VecEmbedder
 from srai.loaders import OSMWayLoader
 
-from garner_ray.stages.roads.ways import belongs
+from garner_ray.stages.roads.ways import is_in_network
 
 
 def _streets(extract: str) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         with osmium.BackReferenceWriter(xml := f"{folder}/drive.osm", ref_src=extract) as writer:
             for way in osmium.FileProcessor(extract, osmium.osm.WAY).with_filter(osmium.filter.KeyFilter("highway")):
-                if belongs(way.tags.get, "drive"):
+                if is_in_network(way.tags.get, "drive"):
                     writer.add(way)
         return osmnx.graph_to_gdfs(osmnx.convert.to_undirected(osmnx.graph_from_xml(xml, retain_all=True)))
 

@@ -12,7 +12,7 @@ from scipy import sparse
 from benchmarks.timing import Result, faster, seconds, within
 from garner_ray.devices import keep_freed_memory
 from garner_ray.network.matrices import normalise, with_self_loops
-from garner_ray.recipes.loop import STEPS_BETWEEN_LOOKS, drawn_ahead
+from garner_ray.recipes.loop import STEPS_BETWEEN_LOSS_READS, prefetched
 from garner_ray.recipes.paper.model import Batch
 from garner_ray.recipes.paper.sampling import SubgraphSampler
 from garner_ray.recipes.parts import DIFFUSION, SIMILARITY, random_regular_graph
@@ -59,7 +59,7 @@ def random_graphs(road_count: int) -> dict[str, sparse.csr_array]:
 
 def _simulated_step_s(draw: Callable[[int], object], ahead: int) -> float:
     started = time.perf_counter()
-    with closing(drawn_ahead(draw, range(STEPS), ahead, torch.device("cpu"))) as batches:
+    with closing(prefetched(draw, range(STEPS), ahead, torch.device("cpu"))) as batches:
         for _ in batches:
             time.sleep(SLEEPING_STEP_S)
     return (time.perf_counter() - started) / STEPS
@@ -75,7 +75,11 @@ def measure() -> Iterator[Result]:
     ours_s, plain_s = np.median(draws, axis=0)
     yield faster("Drawing the paper's sample, against SciPy's slicing", ours_s, plain_s, 1.25)
 
-    ways = [(lambda step: ours(step, 0), STEPS_BETWEEN_LOOKS), (lambda step: plain(step, 0), 0), (lambda step: None, 0)]
+    ways = [
+        (lambda step: ours(step, 0), STEPS_BETWEEN_LOSS_READS),
+        (lambda step: plain(step, 0), 0),
+        (lambda step: None, 0),
+    ]
     ahead_s, in_turn_s, bare_s = np.median([[_simulated_step_s(*way) for way in ways] for _ in range(3)], axis=0)
     work = "Simulation: a step that sleeps 5 ms, with samples drawn ahead, against no sampling"
     yield within(work, ahead_s, bare_s, 1.1)

@@ -87,6 +87,10 @@ class Encoder:
 def _decode_batch(photos: pa.Table, framing: Framing, gpu_jpegs: object = ()) -> tuple[pa.Table, Array, float]:
     """Photos are read ahead, so a decoder waits for the first one alone."""
     time.sleep(READ_S + DECODE_S * len(photos))
+    return blank_pictures(photos, framing)
+
+
+def blank_pictures(photos: pa.Table, framing: Framing, gpu_jpegs: object = ()) -> tuple[pa.Table, Array, float]:
     nulls = {"reason": pa.scalar(None, pa.string()), "jpeg": pa.scalar(None, pa.large_binary())}
     for name, value in ({"checksum": "", "views": 1} | nulls).items():
         photos = photos.append_column(name, pa.repeat(value, len(photos)))

@@ -19,7 +19,7 @@ from garner_ray.errors import GarnerError
 from garner_ray.pipeline import GOAL, config
 from garner_ray.probes import labels as reading
 from garner_ray.results.embedded import EmbeddedCity
-from garner_ray.results.given import as_file, run_up_to
+from garner_ray.results.in_memory import as_file, run_up_to
 from garner_ray.results.predict import CityFeatures, Prediction, predict
 from garner_ray.results.queries import read_queries, rows_of_roads, rows_of_route
 from garner_ray.results.search import Search, UnusablePhotoError

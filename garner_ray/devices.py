@@ -63,7 +63,7 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def borrowing_torch(threads: int) -> Iterator[None]:
+def scoped_torch_state(threads: int) -> Iterator[None]:
     """Run torch on `threads` threads, then reset its threads, seed and denormal mode: this may be a user's notebook."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads)

@@ -17,7 +17,7 @@ _LOG_EVERY_S = 15
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Return `text` with its control characters escaped, so that text from a file cannot command the terminal."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 

@@ -26,7 +26,7 @@ MAX_ANSWER_BYTES = 256 << 20
 SHORTEST_DEADLINE_S = 10.0
 """An attempt may take as long as a request is retried for, or this long, however steadily its bytes trickle in."""
 _TIMEOUTS_S = (10, 120)
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class RefusedError(GarnerError):
@@ -41,7 +41,7 @@ class UnreachableError(GarnerError):
     """The server went on failing for as long as we would wait."""
 
 
-class PassingError(Exception):
+class TransientError(Exception):
     def __init__(self, reason: str, *, is_rate_limit: bool = False) -> None:
         super().__init__(reason)
         self.is_rate_limit = is_rate_limit
@@ -80,14 +80,14 @@ def _retry_after_s(response: requests.Response) -> float:
     return 1
 
 
-class Turns(Protocol):
+class RateLimiter(Protocol):
     def take(self) -> float:
         """0 if a request may go now, or else the seconds to wait before asking again."""
 
     def pause(self, seconds: float) -> None: ...
 
 
-class Pace:
+class LocalRateLimiter:
     """One rate limit, for any number of threads."""
 
     def __init__(self, requests_per_s: float) -> None:
@@ -118,7 +118,7 @@ def _in_time(action: Callable[[], T], abandon: Callable[[], None], deadline_s: f
     threading.Thread(target=run, daemon=True).start()
     if not wait([outcome], deadline_s).done:
         abandon()
-        raise PassingError(f"no whole answer in {deadline_s:.0f} s")
+        raise TransientError(f"no whole answer in {deadline_s:.0f} s")
     return outcome.result()
 
 
@@ -128,7 +128,7 @@ class Client:
     def __init__(
         self,
         base: str,
-        turns: Turns,
+        turns: RateLimiter,
         headers: Mapping[str, str] | None = None,
         true_status: Callable[[int, bytes], int] = lambda status, body: status,
     ) -> None:
@@ -151,8 +151,8 @@ class Client:
                     "Run the command again after that: finished work is kept."
                 )
             self._turns.pause(pause_s)
-        if status in _PASSING_STATUSES:
-            raise PassingError(f"HTTP {status}", is_rate_limit=status == 429)
+        if status in _TRANSIENT_STATUSES:
+            raise TransientError(f"HTTP {status}", is_rate_limit=status == 429)
         if status >= 400:
             raise RefusedError(f"{origin(url)} refused a request with HTTP {status}.", status, body)
 
@@ -175,7 +175,7 @@ class Client:
             with self._session.request(method, url, **options) as response:
                 opened.append(response)
                 if is_late.is_set():
-                    raise PassingError("too late")
+                    raise TransientError("too late")
                 if not response.ok:
                     self._judge(url, response, next(chunks(response), b""))
                 return read(response)
@@ -205,7 +205,7 @@ class Client:
             except ValueError as error:
                 raise RefusedError(f"Cannot ask {origin(url)}: {type(error).__name__}. Check that address.") from None
             except requests.RequestException as error:
-                raise PassingError(type(error).__name__) from None
+                raise TransientError(type(error).__name__) from None
 
         def should_stop(state: tenacity.RetryCallState) -> bool:
             error = state.outcome and state.outcome.exception()
@@ -217,7 +217,7 @@ class Client:
                 log.warning(f"{origin(url)}: {state.outcome.exception()}; retrying for up to {self._patience_s:.0f} s")
 
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(PassingError),
+            retry=tenacity.retry_if_exception_type(TransientError),
             wait=tenacity.wait_random_exponential(multiplier=0.25, max=30),
             stop=should_stop,
             sleep=self._sleep,
@@ -226,7 +226,7 @@ class Client:
         )
         try:
             return retrying(attempt)
-        except PassingError as error:
+        except TransientError as error:
             raise UnreachableError(
                 f"Cannot reach {origin(url)}: {error}. Check the connection, then run the command again: "
                 "finished work is kept."

@@ -201,18 +201,18 @@ def _clean(arguments: Namespace) -> Summary:
 
 
 def _doctor(arguments: Namespace) -> Summary:
-    from garner_ray.doctor.findings import as_data, as_text, require_healthy
+    from garner_ray.doctor.findings import as_json, as_text, require_healthy
     from garner_ray.runtime.connection import connect
 
     remembered = config.remembered(stored_cities(arguments)[0]) if arguments.city else {}
     # Not the city's number of workers, which would start all of its GPUs.
     settings = config.resolve(remembered | {TRAIN.key("workers"): None} | choices_of(arguments))
     with connect():
-        from garner_ray.doctor.rounds import examine
+        from garner_ray.doctor.cluster import examine
 
         findings = examine(store_of(arguments), settings)
     require_healthy(findings)
-    return Summary(as_data(findings), as_text(findings))
+    return Summary(as_json(findings), as_text(findings))
 
 
 def _inspect(arguments: Namespace) -> Summary:

@@ -13,13 +13,13 @@ from garner_ray.cli.commands import run_command
 from garner_ray.cli.parser import parse
 from garner_ray.cli.unread import refuse_unread
 from garner_ray.errors import DamagedFileError, GarnerError, find_garner_error
-from garner_ray.printing import harmless
+from garner_ray.printing import escape_controls
 from garner_ray.store.city import discard_if_damaged
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return harmless(super().format(record))
+        return escape_controls(super().format(record))
 
 
 @contextmanager
@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(error, DamagedFileError) and error.uri:
             with suppress(GarnerError):
                 discard_if_damaged(error.uri)
-        print(harmless(f"error: {error}"), file=sys.stderr)
+        print(escape_controls(f"error: {error}"), file=sys.stderr)
         return 2
-    print(json.dumps(summary.data) if arguments.json else harmless(summary.text))
+    print(json.dumps(summary.data) if arguments.json else escape_controls(summary.text))
     return 0

@@ -2,7 +2,6 @@
 
 import copy
 import time
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -31,7 +30,6 @@ _PICTURE_COUNT = 8
 _MAX_ENCODING_ERROR = 0.1
 _TIMED_S = 2
 
-Sampler = Callable[[int, int], Any]
 ModelAndSampler = tuple[RecipeModel, declaration.Sampler]
 _DEGREES = {"topology": 4, "diffusion": 17, "similarity": 7}
 _NEGATIVE_DEGREE = 23
@@ -56,19 +54,19 @@ def check_driver(device: torch.device) -> Passed:
     )
 
 
-def made_up_pictures(size: int) -> Array:
+def synthetic_pictures(size: int) -> Array:
     """Return synthetic pictures: grids of randomly coloured squares, with another size of square in each."""
     rng, cells = np.random.default_rng(0), [np.arange(size) * (2 + 2 * n) // size for n in range(_PICTURE_COUNT)]
     return np.stack([rng.integers(256, size=(size, size, 3), dtype=np.uint8)[cell][:, cell] for cell in cells])
 
 
 def check_encoder(encoder: Encoder, expected: Array) -> Passed:
-    """Check an encoder against `expected`, a CPU's float32 vectors of `made_up_pictures`, and measure its speed."""
-    encoder.choose_precision(lambda: made_up_pictures(encoder.framing.size))
+    """Check an encoder against `expected`, a CPU's float32 vectors of `synthetic_pictures`, and measure its speed."""
+    encoder.choose_precision(lambda: synthetic_pictures(encoder.framing.size))
     # A GPU gets several different batches, to test the copying of one while the one before it is encoded.
     count = 4 * encoder.batch_size if encoder.device.type == "cuda" else _PICTURE_COUNT
     order = np.random.default_rng(0).permutation(max(count, _PICTURE_COUNT)) % _PICTURE_COUNT
-    pixels = made_up_pictures(encoder.framing.size)[order]
+    pixels = synthetic_pictures(encoder.framing.size)[order]
     spread = np.linalg.norm(expected - expected.mean(axis=0), axis=1).mean()
     error = float(np.linalg.norm(encoder.encode(pixels) - expected[order], axis=1).max() / spread)
     if not error <= _MAX_ENCODING_ERROR:
@@ -137,13 +135,13 @@ def _losses_with_resume(
         return sampler(step, 0)
 
     first, resumed = trainer(), trainer()
-    next(first.run(as_rank_zero, draw_ahead=True))
+    next(first.run(as_rank_zero, prefetch=True))
     resumed.restore(first.state())
-    list(resumed.run(as_rank_zero, draw_ahead=True))
+    list(resumed.run(as_rank_zero, prefetch=True))
     return resumed.losses()
 
 
-def made_up_losses(device: torch.device, dtype: torch.dtype = torch.float32) -> Losses:
+def synthetic_losses(device: torch.device, dtype: torch.dtype = torch.float32) -> Losses:
     """Train each recipe briefly on synthetic data, resuming once from a checkpoint, and return its losses."""
     return {
         "paper": _losses_with_resume(*paper(device, Shape(16, 32, 32, 32, 64), 1000, 256), device, dtype),
@@ -153,10 +151,10 @@ def made_up_losses(device: torch.device, dtype: torch.dtype = torch.float32) -> 
 
 
 def check_training(device: torch.device, expected: Losses, dtype: torch.dtype | None = None) -> Passed:
-    """Check each recipe's losses on `device` against `expected`, which is `made_up_losses` on a CPU."""
+    """Check each recipe's losses on `device` against `expected`, which is `synthetic_losses` on a CPU."""
     dtype = dtype or training_dtype(device)
     precision, errors = str(dtype).removeprefix("torch."), []
-    for recipe, losses in made_up_losses(device, dtype).items():
+    for recipe, losses in synthetic_losses(device, dtype).items():
         errors.append(float(np.abs(np.subtract(losses, expected[recipe])).max() / np.ptp(expected[recipe])))
         if not errors[-1] <= _MAX_TRAINING_ERROR:
             raise GarnerError(

@@ -52,7 +52,7 @@ def _photos_per_s(findings: Sequence[Finding]) -> float | None:
     return round(sum(rates), 1) if rates else None
 
 
-def as_data(findings: Sequence[Finding]) -> dict[str, Any]:
+def as_json(findings: Sequence[Finding]) -> dict[str, Any]:
     return {"photos_per_s": _photos_per_s(findings), "checks": [asdict(finding) for finding in findings]}
 
 

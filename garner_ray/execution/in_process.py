@@ -38,13 +38,13 @@ class InProcessExecutor(Executor):
         return ((index, function(item), _NODE) for index, item in enumerate(items))
 
     def stream(self, items: list[dict[str, Any]], steps: Sequence[Step], item_bytes: int) -> Iterator[dict[str, Any]]:
-        from garner_ray.devices import borrowing_torch
+        from garner_ray.devices import scoped_torch_state
 
         tables: Iterable[pa.Table] = (pa.Table.from_pylist([item]) for item in items)
         with ExitStack() as stack:
             for step in steps:
                 if step.holds_model:  # In this thread, so that Ctrl-C stops it.
-                    stack.enter_context(borrowing_torch(step.workers.threads))
+                    stack.enter_context(scoped_torch_state(step.workers.threads))
                     tables = map(step.function(*step.arguments), tables)
                 else:
                     tables = _run_ahead(step, tables, stack.enter_context(ThreadPoolExecutor(step.workers.count)))
@@ -53,11 +53,11 @@ class InProcessExecutor(Executor):
                 yield from table.to_pylist()
 
     def train(self, work: Training[T], workers: Workers, report: Report) -> T:
-        from garner_ray.devices import borrowing_torch, usable_device
+        from garner_ray.devices import scoped_torch_state, usable_device
 
         assert workers.count == 1
         self.runs_by_node[_NODE] += 1
-        with borrowing_torch(workers.threads):
+        with scoped_torch_state(workers.threads):
             return work(0, usable_device("cuda" if workers.use_cuda else "cpu"), report)
 
     def share(self, kind: Callable[..., T], *arguments: Any) -> AbstractContextManager[T]:

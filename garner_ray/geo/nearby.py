@@ -15,12 +15,12 @@ _BATCH_PLACES = 16_384
 _M_PER_DEGREE = 111_195
 
 
-def in_space(lon_lat: Array) -> Array:
+def to_ecef(lon_lat: Array) -> Array:
     """Convert longitudes and latitudes to `[points, 3]` Earth-centred (ECEF) coordinates in metres."""
     return np.column_stack(_TO_ECEF.transform(*np.vstack([lon_lat.T, np.zeros(len(lon_lat))])))
 
 
-def on_map(points: Array) -> Array:
+def to_lon_lat(points: Array) -> Array:
     """Convert Earth-centred (ECEF) coordinates to `[points, 2]` longitudes and latitudes."""
     x, y, z = points.T
     return np.column_stack(_TO_ECEF.transform(x, y, z, direction="INVERSE")[:2])
@@ -30,7 +30,7 @@ def points_along(lines: Array, spacing_m: float, most: int = 1000) -> tuple[Arra
     """Cut each line into equal pieces, and return their ECEF midpoints, their lines' indices and their lengths in m."""
     # Normalise the orientation, so that both directions of a street get the same points.
     lon_lat, owners = shapely.get_coordinates(shapely.normalize(lines), return_index=True)
-    corners = in_space(lon_lat)
+    corners = to_ecef(lon_lat)
     # Whole millimetres add up exactly, so a line's result does not depend on the lines before it.
     steps = np.round(1000 * np.linalg.norm(np.diff(corners, axis=0), axis=1)) * (np.diff(owners) == 0)
     along = np.concatenate([[0], np.cumsum(steps)])
@@ -65,7 +65,7 @@ def points_within(polygons: Array, spacing_m: float, max_across: int = 32) -> tu
     centroids = shapely.get_coordinates(shapely.centroid(polygons[missed]))
     lon_lat = np.vstack([np.column_stack([lon, lat])[inside], centroids])
     owners = np.concatenate([owners[inside], missed])
-    return in_space(lon_lat), owners, areas_m2(polygons)[owners] / np.bincount(owners)[owners]
+    return to_ecef(lon_lat), owners, areas_m2(polygons)[owners] / np.bincount(owners)[owners]
 
 
 def distinct_cubes(points: Array, side_m: float) -> tuple[Array, Array]:
@@ -81,7 +81,7 @@ def sums_near(places: Array, things: Array, amounts: sparse.csr_array, radius_m:
     centres, cubes = distinct_cubes(things, radius_m / CUBES_IN_A_RADIUS)
     members = sparse.csr_array((np.ones(len(cubes)), (cubes, np.arange(len(cubes)))), (len(centres), len(cubes)))
     # Move each cube's centre to the surface: from underground it would seem further off than its points are.
-    totals, tree, sums = members @ amounts, KDTree(in_space(on_map(centres))), []
+    totals, tree, sums = members @ amounts, KDTree(to_ecef(to_lon_lat(centres))), []
     for start in range(0, len(places), _BATCH_PLACES):
         batch = places[start : start + _BATCH_PLACES]
         pairs = KDTree(batch).sparse_distance_matrix(tree, radius_m, output_type="ndarray")

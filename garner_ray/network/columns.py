@@ -34,12 +34,12 @@ class Columns(BaseModel, frozen=True):
         return values
 
 
-def is_named(column: str, name: str) -> bool:
+def matches_name(column: str, name: str) -> bool:
     """Whether the column's name, with or without its kind, starts with `name` and has a word boundary after it."""
     return bool(re.match(rf"([^.]+\.)?{re.escape(name)}($|[._=])", column))
 
 
-def follows_from_class(column: str) -> bool:
+def leaks_road_class(column: str) -> bool:
     """Whether the column is derived from road classes, and so would leak them where they are withheld."""
     words = ("main_roads", "highways", "_kph", "_5min", "_time")
     return column.startswith("structure.") and any(word in column for word in words)

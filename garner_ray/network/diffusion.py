@@ -78,7 +78,7 @@ def diffuse(reversed_topology: GraphRows, rows: Array) -> sparse.csr_array:
 
 
 @dataclass(frozen=True)
-class BothWays:
+class UndirectedTopology:
     """The undirected topology, whose rows average each road with the roads that it links to or from."""
 
     topology: GraphRows

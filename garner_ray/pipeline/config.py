@@ -141,14 +141,14 @@ def remembered(city: CityStore) -> Choices:
     return dict(with_paths(record["settings"], lambda path: moved.get(path, path)))
 
 
-def lasting(choices: Choices) -> Choices:
+def to_remember(choices: Choices) -> Choices:
     """What a city remembers."""
     remembered = {name for name, option in options().items() if option.is_remembered}
     return {name: value for name, value in sorted(choices.items()) if value is not None and name in remembered}
 
 
 def remember(city: CityStore, choices: Choices) -> None:
-    anchors = Whereabouts(city, _record(city)).anchors(paths_in(settings := lasting(choices)))
+    anchors = Whereabouts(city, _record(city)).anchors(paths_in(settings := to_remember(choices)))
     city.write_json("city.json", {"settings": settings, "anchors": anchors})
 
 

@@ -81,7 +81,7 @@ def _forget_failed(setup: Setup, failed: AnyStage, before: Choices, choices: Cho
         forgotten = _settings_to_forget(setup, failed, before)
         config.remember(setup.city, before | {name: one for name, one in choices.items() if name not in forgotten})
         changed = [
-            name for name, one in config.lasting(choices).items() if name in forgotten and one != before.get(name)
+            name for name, one in config.to_remember(choices).items() if name in forgotten and one != before.get(name)
         ]
         if changed:
             log.warning(f"{failed.command} failed, so these choices are not remembered: {', '.join(changed)}")
@@ -121,7 +121,7 @@ class Pipeline(ExitStack):
             states[stage] = stage_state(stage, setup, states)
             if manifest := _usable(stage, states[stage], asked_for):
                 outcomes[stage] = Outcome(manifest, ran=False, missing=states[stage].missing)
-        if len(outcomes) == len(states) and config.lasting(before | choices) == before:
+        if len(outcomes) == len(states) and config.to_remember(before | choices) == before:
             return outcomes
         with claimed(city, wait_s=machines.wait_s):
             # Another run may have held the city until now.

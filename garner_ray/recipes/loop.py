@@ -22,7 +22,7 @@ T = TypeVar("T")
 _PREFETCH_THREADS = 3
 
 # Reading the loss makes the host wait for the GPU, so it is read only this often.
-STEPS_BETWEEN_LOOKS = 10
+STEPS_BETWEEN_LOSS_READS = 10
 STEPS_BETWEEN_VALIDATIONS = 50
 
 
@@ -44,7 +44,7 @@ class RecipeModel(nn.Module, ABC):
     def optimiser_settings(self) -> OptimiserSettings: ...
 
 
-def drawn_ahead(draw: Callable[[int], T], steps: range, count: int, device: torch.device) -> Generator[T, None, None]:
+def prefetched(draw: Callable[[int], T], steps: range, count: int, device: torch.device) -> Generator[T, None, None]:
     """Yield `draw(step)` for each step in order, prefetching up to `count`. An error is raised at its own step."""
     # Several draws run at once, so each must depend on its step alone.
     if not count:
@@ -168,14 +168,14 @@ class Trainer:
     def _last_step(self) -> int:
         return min(self.steps, int(self._best_step) + self._patience + 1)
 
-    def run(self, sampler: Callable[[int, int], Any], *, draw_ahead: bool | None = None) -> Iterator[float]:
+    def run(self, sampler: Callable[[int, int], Any], *, prefetch: bool | None = None) -> Iterator[float]:
         """Train to the end, and yield the latest loss every few steps."""
         # By default only a GPU prefetches batches: on a CPU the step needs the cores that the sampler would take.
-        ahead = STEPS_BETWEEN_LOOKS * (self._device.type != "cpu" if draw_ahead is None else draw_ahead)
+        ahead = STEPS_BETWEEN_LOSS_READS * (self._device.type != "cpu" if prefetch is None else prefetch)
         steps = range(self.step, self.steps)
-        with closing(drawn_ahead(lambda step: sampler(step, self._rank), steps, ahead, self._device)) as batches:
+        with closing(prefetched(lambda step: sampler(step, self._rank), steps, ahead, self._device)) as batches:
             while self.step < self._last_step():
-                for batch in islice(batches, STEPS_BETWEEN_LOOKS):
+                for batch in islice(batches, STEPS_BETWEEN_LOSS_READS):
                     self.take_step(batch)
                 if self._held_out and (self.step % STEPS_BETWEEN_VALIDATIONS == 0 or self.step >= self._last_step()):
                     self._validate()

@@ -8,7 +8,7 @@ import numpy as np
 from garner_ray.arrays import Array
 from garner_ray.execution.tasks import task
 from garner_ray.geo.lines import road_lines
-from garner_ray.network.diffusion import BothWays, GraphRows, neighbourhood, smooth
+from garner_ray.network.diffusion import GraphRows, UndirectedTopology, neighbourhood, smooth
 from garner_ray.network.sharded import ShardedGraph, shard_starts, split_by_shard, write_graph
 from garner_ray.network.streets import along_streets, headings
 from garner_ray.recipes.inputs import CityInputs
@@ -41,7 +41,9 @@ def write_streets(stage: StageStore, roads: list[StoredFile], *, topology: list[
 
 
 def undirected_topology(city: CityStore, inputs: CityInputs) -> GraphRows:
-    return BothWays(ShardedGraph(city, inputs.graphs["topology"]), ShardedGraph(city, inputs.reversed_topology))
+    return UndirectedTopology(
+        ShardedGraph(city, inputs.graphs["topology"]), ShardedGraph(city, inputs.reversed_topology)
+    )
 
 
 def smooth_shard(city: CityStore, matrix: list[StoredFile], shard: int, graph: GraphRows, hops: Sequence[int]) -> Array:

@@ -18,7 +18,7 @@ from scipy.special import expit, log_expit
 from garner_ray.arrays import Array, unit_rows, vector_matrix
 from garner_ray.errors import GarnerError
 from garner_ray.geo.lines import measure
-from garner_ray.geo.nearby import in_space
+from garner_ray.geo.nearby import to_ecef
 from garner_ray.results.embedded import EmbeddedCity
 from garner_ray.results.ranking import top_k, top_k_distinct
 from garner_ray.stages.images import IMAGES, Images
@@ -49,7 +49,7 @@ class _Pack(NamedTuple):
 def _pack(number: int, ids: Array, lon_lat: Array, vectors: Array, matches: Array) -> _Pack:
     """Assemble a pack. The `matches` are sorted by photo, with each photo's nearest road first."""
     photos, nearest = np.zeros(len(ids), _PHOTO), np.unique(matches[:, 0], return_index=True)[1]
-    photos["pack"], photos["place"] = number, in_space(lon_lat)
+    photos["pack"], photos["place"] = number, to_ecef(lon_lat)
     photos["number"], photos["road"] = matches[nearest].T
     return _Pack(photos, np.char.encode(ids.astype(str)), vectors, matches)
 

@@ -14,8 +14,8 @@ from scipy.sparse import csgraph
 from garner_ray.arrays import Array, vector_matrix
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.geo.lines import local_plane, measure, street_numbers
-from garner_ray.geo.nearby import in_space
-from garner_ray.network.columns import follows_from_class, is_named
+from garner_ray.geo.nearby import to_ecef
+from garner_ray.network.columns import leaks_road_class, matches_name
 from garner_ray.network.streets import headings
 from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.scoring import road_districts
@@ -70,12 +70,12 @@ def gather_features(city: EmbeddedCity) -> RoadFeatures:
     names = pd.factorize(city.roads["name"])[0]
     streets = np.where(names < 0, -1 - segments, names)
     ways, bearings = _ways(city.table, segments, streets, districts), np.radians(headings(city.lines)[:, 0])
-    is_class_known = any(is_named(name, "attributes.highway") for name in columns)
+    is_class_known = any(matches_name(name, "attributes.highway") for name in columns)
     return RoadFeatures(
         vectors=city.vectors,
         columns=columns.to_numpy(np.float32),
         names=list(columns),
-        places=in_space(np.column_stack([lon, lat])),
+        places=to_ecef(np.column_stack([lon, lat])),
         headings=np.column_stack([np.sin(bearings), np.cos(bearings)]),
         segments=segments,
         ways=ways,
@@ -98,8 +98,8 @@ def stack_cities(first: RoadFeatures, second: RoadFeatures) -> RoadFeatures:
 def drop_columns(features: RoadFeatures, columns: Collection[str], *, embedding: bool = False) -> RoadFeatures:
     """Drop `columns`. The embedding was made from them all, so it is dropped with any, or if `embedding` is set."""
     dropped = set(columns)
-    if any(is_named(column, "attributes.highway") for column in dropped):
-        dropped |= set(filter(follows_from_class, features.names))
+    if any(matches_name(column, "attributes.highway") for column in dropped):
+        dropped |= set(filter(leaks_road_class, features.names))
         features = replace(features, road_classes=0 * features.road_classes)
     features = features.keeping([column for column in features.names if column not in dropped])
     return replace(features, vectors=features.vectors[:, :0]) if dropped or embedding else features
@@ -109,7 +109,7 @@ def withhold(cities: list[RoadFeatures], names: Sequence[str]) -> list[RoadFeatu
     """Return each city's features without the inputs that the `--without` options name."""
     every, dropped = [column for city in cities for column in city.names], []
     for name in (name for name in names if name not in (EMBEDDING, NEARBY)):
-        if not (named := [column for column in every if is_named(column, name)]):
+        if not (named := [column for column in every if matches_name(column, name)]):
             parts = [column.partition("=")[0].partition(".") for column in every]
             hint = did_you_mean(name, [EMBEDDING, NEARBY, *(part[0] for part in parts), *(part[2] for part in parts)])
             raise GarnerError(f"--without {name} names nothing that the city has. {hint}")

@@ -5,13 +5,10 @@ import logging
 from garner_ray.errors import GarnerError, first_line
 from garner_ray.pipeline.freshness import State, stage_state, stages_for, why_outdated
 from garner_ray.stages.declaration import AnyStage, Setup
-from garner_ray.stages.images import IMAGES
+from garner_ray.stages.images import IMAGES, MOST_FILES_CHECKED
 from garner_ray.store import files
 
 log = logging.getLogger(__name__)
-
-# Checking this many photo files takes about a second, which is as long as a search should be kept waiting.
-MOST_PHOTOS_LOOKED_AT = 100_000
 
 
 def _first_change(last: AnyStage, setup: Setup) -> str | None:
@@ -30,7 +27,7 @@ def warn_if_outdated(stage: AnyStage, setup: Setup) -> str | None:
     """Log and return the reason, if the stage's result no longer follows from the city's settings and sources."""
     city, images = setup.city, IMAGES.finished(setup.city)
     why, unchecked = why_outdated(stage, Setup(city, setup.settings)), ""
-    if not why and images and images.watched and len(images) > MOST_PHOTOS_LOOKED_AT:
+    if not why and images and images.watched and len(images) > MOST_FILES_CHECKED:
         unchecked = f"it has {len(images):,} photos"
     elif not why:
         try:
@@ -41,5 +38,5 @@ def warn_if_outdated(stage: AnyStage, setup: Setup) -> str | None:
     if why:
         log.warning(f"This is the last finished result, and it is out of date: {why}. Run: garner run {city.options()}")
     elif unchecked:
-        log.warning(f"The city's sources were not checked for changes ({unchecked}). `garner status` checks them.")
+        log.warning(f"The city's sources were not checked for changes ({unchecked}). `garner run` checks them.")
     return why

@@ -30,7 +30,7 @@ from garner_ray.store.manifest import fingerprint
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_LASTING_S3_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError)
+_PERMANENT_S3_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError)
 _S3_READ_AHEAD_BYTES = 8 << 20
 # Overviews and a mosaic's tiles can be gigabytes. Beyond this, size and time stand for content, to keep `status` quick.
 _MOST_HASHED_COMPANION_BYTES = 32 << 20
@@ -81,12 +81,12 @@ def _s3() -> Any:
     )
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     import aiohttp
     from botocore import exceptions
 
     if isinstance(error, OSError):
-        return not isinstance(error, _LASTING_S3_ERRORS) and error.errno != errno.EINVAL
+        return not isinstance(error, _PERMANENT_S3_ERRORS) and error.errno != errno.EINVAL
     return isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError | aiohttp.ClientError)
 
 
@@ -113,7 +113,7 @@ def _do(uri: str, action: Callable[[Any], T]) -> T:
             log.warning(f"S3 is not answering for {uri}; retrying for up to {patience_s:.0f} s")
 
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_is_passing),
+        retry=tenacity.retry_if_exception(_is_transient),
         wait=tenacity.wait_random_exponential(multiplier=0.25, max=10),
         stop=tenacity.stop_after_delay(patience_s),
         before_sleep=announce,
@@ -124,7 +124,7 @@ def _do(uri: str, action: Callable[[Any], T]) -> T:
     except (FileNotFoundError, FileExistsError):
         raise
     except Exception as error:
-        if not (isinstance(error, OSError | BotoCoreError) or _is_passing(error)):
+        if not (isinstance(error, OSError | BotoCoreError) or _is_transient(error)):
             raise
         # S3's own words can quote the access key, so neither they nor the chained error go further.
         reason = "access was denied" if isinstance(error, PermissionError) else first_line(error)

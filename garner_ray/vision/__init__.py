@@ -1,1 +1,1 @@
-"""Turns a photo's bytes into its vector: decoding, cropping, and pretrained image encoders."""
+"""RateLimiter a photo's bytes into its vector: decoding, cropping, and pretrained image encoders."""

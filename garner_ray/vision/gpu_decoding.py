@@ -65,7 +65,7 @@ def pictures_per_s(encoder: Encoder) -> float:
     return _TIMED_PHOTOS / _seconds(partial(encoder.encode, pixels))
 
 
-def is_quicker(files: Sequence[bytes], encoder: Encoder, cores: float) -> bool:
+def gpu_decoding_is_faster(files: Sequence[bytes], encoder: Encoder, cores: float) -> bool:
     """Whether photos like `files` are encoded faster if the GPU decodes them than if `cores` CPU cores do."""
     # It is measured, since it depends on the files and on the GPU: few have a JPEG decoder in hardware.
     framing, repeated = encoder.framing, list(islice(cycle(files), _TIMED_PHOTOS))

@@ -8,10 +8,16 @@ import numpy as np
 import pytest
 import torch
 
-from garner_ray.doctor.computing import check_driver, check_encoder, check_training, made_up_losses, made_up_pictures
-from garner_ray.doctor.findings import Finding, as_data, attempt, require_healthy
+from garner_ray.doctor.cluster import all_reduce_s
+from garner_ray.doctor.computing import (
+    check_driver,
+    check_encoder,
+    check_training,
+    synthetic_losses,
+    synthetic_pictures,
+)
+from garner_ray.doctor.findings import Finding, as_json, attempt, require_healthy
 from garner_ray.doctor.node import check_store
-from garner_ray.doctor.rounds import all_reduce_s
 from garner_ray.errors import GarnerError
 from garner_ray.recipes.loop import Trainer
 from garner_ray.store import files
@@ -74,7 +80,7 @@ def test_a_store_that_garbles_hides_or_keeps_a_file_fails(tmp_path, monkeypatch,
 
 def test_an_encoder_must_give_each_picture_the_cpus_vector(tiny_clip):
     encoder = Encoder(str(tiny_clip))
-    expected = encoder.encode(made_up_pictures(encoder.framing.size))
+    expected = encoder.encode(synthetic_pictures(encoder.framing.size))
     assert check_encoder(encoder, expected.astype(np.float16).astype(np.float32)).figures["photos_per_s"] > 0
     for wrong in expected[[1, 0, *range(2, len(expected))]], expected * 1.5, expected * np.nan:
         with pytest.raises(GarnerError, match="differ from the CPU's"):
@@ -83,7 +89,7 @@ def test_an_encoder_must_give_each_picture_the_cpus_vector(tiny_clip):
 
 @pytest.fixture(scope="module")
 def losses():
-    return made_up_losses(CPU)
+    return synthetic_losses(CPU)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -143,4 +149,4 @@ def test_another_librarys_error_keeps_its_cause_and_gets_a_fix():
 
 
 def test_the_encoders_speeds_add_up():
-    assert as_data([Finding("encoder", gpu, "ok", "", {"photos_per_s": 2.5}) for gpu in "ab"])["photos_per_s"] == 5
+    assert as_json([Finding("encoder", gpu, "ok", "", {"photos_per_s": 2.5}) for gpu in "ab"])["photos_per_s"] == 5

@@ -43,7 +43,7 @@ def test_a_gpu_that_torch_cannot_use_and_an_unwritable_store_are_both_reported(t
 
 @pytest.mark.usefixtures("ray_session")
 def test_a_check_that_crashes_or_hangs_is_a_failure_with_a_fix():
-    from garner_ray.doctor.rounds import gather, running_nodes
+    from garner_ray.doctor.cluster import gather, running_nodes
 
     (node,) = running_nodes().values()
     (crashed,) = gather("search", {"here": node.start(lambda: os._exit(1))}, "Reinstall it.", 120)

@@ -4,7 +4,7 @@ import shapely
 from pyproj import Geod
 from scipy import sparse
 
-from garner_ray.geo.nearby import in_space, on_map, points_along, points_within, sums_near
+from garner_ray.geo.nearby import points_along, points_within, sums_near, to_ecef, to_lon_lat
 
 EARTH = Geod(ellps="WGS84")
 
@@ -16,7 +16,7 @@ def test_sums_follow_true_distances_anywhere_on_earth(centre):
     things[:, 0] = (things[:, 0] + 180) % 360 - 180
     amounts = rng.random((4000, 2)) * [1, 5]
     distance_m = np.stack([EARTH.inv(*np.tile(place, (4000, 1)).T, *things.T)[2] for place in places])
-    found = sums_near(in_space(places), in_space(things), sparse.csr_array(amounts), 400)
+    found = sums_near(to_ecef(places), to_ecef(things), sparse.csr_array(amounts), 400)
     np.testing.assert_allclose(found, (1 - (distance_m / 400) ** 2).clip(0) @ amounts, rtol=0.08)
 
 
@@ -26,14 +26,14 @@ def test_pieces_of_a_line_are_even_and_the_same_in_both_directions():
     assert np.bincount(owners).tolist() == [10, 10, 1]
     np.testing.assert_array_equal(points[:10], points[10:20])
     np.testing.assert_allclose(length_m[:10], EARTH.geometry_length(line) / 10, rtol=1e-4)
-    assert shapely.distance(line, shapely.points(on_map(points[:10]))).max() < 1e-7
-    np.testing.assert_allclose(on_map(points[20:]), [[1, 1]])
+    assert shapely.distance(line, shapely.points(to_lon_lat(points[:10]))).max() < 1e-7
+    np.testing.assert_allclose(to_lon_lat(points[20:]), [[1, 1]])
 
 
 def test_a_polygons_area_is_spread_within_it_and_not_over_its_hole():
     ring = shapely.box(10, 50, 10.01, 50.01).difference(shapely.box(10.002, 50.002, 10.008, 50.008))
     polygons = np.array([ring, shapely.box(10, 50, 10.00005, 50.00005)])
     points, owners, area_m2 = points_within(polygons, 25)
-    assert shapely.contains_xy(polygons[owners], on_map(points)).all()
+    assert shapely.contains_xy(polygons[owners], to_lon_lat(points)).all()
     true_m2 = [abs(EARTH.geometry_area_perimeter(polygon)[0]) for polygon in polygons]
     np.testing.assert_allclose(np.bincount(owners, area_m2), true_m2, rtol=0.01)

@@ -11,6 +11,7 @@ import pytest
 
 import garner_ray
 from garner_ray.cli.parser import parse
+from garner_ray.execution.in_process import InProcessExecutor
 from garner_ray.execution.tasks import task
 from garner_ray.pipeline import STAGES
 from garner_ray.recipes import RECIPES
@@ -18,6 +19,7 @@ from garner_ray.recipes.paper import PAPER
 from garner_ray.settings import Option, Section
 from garner_ray.stages.declaration import Result, Stage
 from garner_ray.stages.roads import ROADS
+from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Receipt, Shards, combine
 from tests.made_up import copy_of, table_of
 
@@ -109,3 +111,15 @@ def test_no_stage_is_named_outside_its_folder():
             if (opens_a_stage and isinstance(node.args[0], ast.Constant)) or getattr(node, "value", None) in spelled:
                 found.append(f"{path}:{node.lineno}")
     assert found == []
+
+
+def test_a_task_keeps_its_receipts_when_its_function_is_renamed(tmp_path):
+    def measure(stage, item):
+        return Receipt(counts={"by": 1})
+
+    def renamed(stage, item):
+        return Receipt(counts={"by": 2})
+
+    executor = InProcessExecutor(CityStore(str(tmp_path), "c").stage("toy"))
+    assert [executor.one("", task("key")(function), 0).counts["by"] for function in (measure, renamed)] == [1, 1]
+    assert executor.one("", task("other")(renamed), 0).counts["by"] == 2

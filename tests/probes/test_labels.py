@@ -7,7 +7,7 @@ import shapely
 from garner_ray.errors import GarnerError
 from garner_ray.probes import labels
 from garner_ray.stages.roads import RoadSettings
-from garner_ray.stages.roads.attributes import describe_roads
+from garner_ray.stages.roads.attributes import parse_attributes
 from garner_ray.stages.roads.read import read_roads
 from garner_ray.tables import columns
 from tests.made_up import write_osm
@@ -20,7 +20,9 @@ BLOCK = {5: (10, 50.0001), 6: (10.002, 50.0001), 7: (10.002, 50.001), 8: (10, 50
 @pytest.fixture
 def roads(tmp_path):
     ways = [([1, 2], {}), ([3, 4], {"oneway": "yes"}), ([5, 6, 7, 8, 5], {"highway": "", "landuse": "retail"})]
-    return describe_roads(read_roads(RoadSettings(source=str(write_osm(tmp_path / "map.osm", NODES | BLOCK, ways))))[0])
+    return parse_attributes(
+        read_roads(RoadSettings(source=str(write_osm(tmp_path / "map.osm", NODES | BLOCK, ways))))[0]
+    )
 
 
 def by_id(roads, values):
@@ -102,7 +104,7 @@ def comb(tmp_path):
     nodes |= {7: (10.003, 50.001), 8: (10.005, 50.001), 9: (10.0055, 49.999)}
     ways = [([1, 2, 3, 4, 5, 6], {}), ([3, 7], {}), ([5, 8], {}), ([5, 9, 6], {}), ([6, 10], {})]
     source = write_osm(tmp_path / "map.osm", nodes | {10: (10.007, 50)}, ways)
-    return describe_roads(read_roads(RoadSettings(source=str(source)))[0])
+    return parse_attributes(read_roads(RoadSettings(source=str(source)))[0])
 
 
 @pytest.mark.parametrize(

@@ -117,9 +117,9 @@ def test_a_restored_trainer_ends_where_an_undisturbed_one_does(dtype):
 def test_drawing_ahead_changes_nothing_even_after_a_restore():
     whole, sampler = small_run()
     first, second = small_run()[0], small_run()[0]
-    next(first.run(sampler, draw_ahead=True))
+    next(first.run(sampler, prefetch=True))
     second.restore(first.state())
-    list(second.run(sampler, draw_ahead=True))
+    list(second.run(sampler, prefetch=True))
     assert second.losses() == losses_of(whole, sampler)
     torch.testing.assert_close(second.best_weights(), whole.best_weights(), atol=0, rtol=0)
 
@@ -139,14 +139,14 @@ def test_later_batches_are_drawn_during_a_step_and_none_beyond_the_last():
             return super().forward(loss)
 
     trainer = Trainer(Waiting(), steps=5, learning_rate=1, patience=9, device=CPU)
-    list(trainer.run(sampler, draw_ahead=True))
+    list(trainer.run(sampler, prefetch=True))
     assert (trainer.losses(), sorted(drawn)) == ([5, 4, 3, 2, 1], [0, 1, 2, 3, 4])
 
 
 def test_a_draw_that_fails_is_raised_at_its_own_step_and_leaves_no_thread():
     trainer = Trainer(Scripted(), steps=50, learning_rate=1, patience=99, device=CPU)
     with pytest.raises(ZeroDivisionError):
-        list(trainer.run(lambda step, rank: torch.tensor(1 / (13 - step)), draw_ahead=True))
+        list(trainer.run(lambda step, rank: torch.tensor(1 / (13 - step)), prefetch=True))
     assert trainer.step == 13
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("sampler")]
 

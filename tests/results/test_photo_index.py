@@ -8,7 +8,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from garner_ray.arrays import unit_rows, vector_column
-from garner_ray.geo.nearby import in_space
+from garner_ray.geo.nearby import to_ecef
 from garner_ray.results import photo_index
 from garner_ray.results.photo_index import PhotoIndex
 from garner_ray.store.city import CityStore
@@ -51,7 +51,7 @@ def brute_force(photos, matches, query, apart_m):
     of_roads = own[matches["image_id"]].groupby(matches["road_id"].to_numpy()).mean()
     photos["score"] = own.where(own > 0.95, (own + photos["road_id"].map(of_roads)) / 2)
     photos, kept = photos.sort_values("score", ascending=False), []
-    places, roads = in_space(photos[["lon", "lat"]].to_numpy()), photos["road_id"].to_numpy()
+    places, roads = to_ecef(photos[["lon", "lat"]].to_numpy()), photos["road_id"].to_numpy()
     for one, distances_m in enumerate(cdist(places, places)):
         if all(distances_m[other] >= apart_m and roads[other] != roads[one] for other in kept):
             kept.append(one)

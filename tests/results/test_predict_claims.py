@@ -7,7 +7,7 @@ import shapely
 from scipy.spatial import KDTree
 
 from garner_ray import City
-from garner_ray.geo.nearby import in_space
+from garner_ray.geo.nearby import to_ecef
 from garner_ray.probes.scoring import road_districts
 from tests.results.plain_city import PlainCity, hidden_roads, predicted
 
@@ -23,7 +23,7 @@ def rng():
 
 
 def places(city):
-    return in_space(shapely.get_coordinates(shapely.centroid(city.lines)))
+    return to_ecef(shapely.get_coordinates(shapely.centroid(city.lines)))
 
 
 def give_inputs(city, columns):

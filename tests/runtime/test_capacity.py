@@ -18,7 +18,9 @@ def test_the_gpus_that_may_be_added_count(monkeypatch):
 def test_workers_on_a_laptop_always_fit_and_leave_room_to_decode(cpus, count):
     capacity = Capacity([Machines(cpus, 0)], use_gpu=False, is_one_machine=True)
     assert capacity.trainers(count).cpus * count <= cpus
-    assert capacity.encoders(count).cpus * count + capacity.decoders(capacity.encoders(count)).cpus + 0.04 <= cpus  # With four light tasks.
+    assert (
+        capacity.encoders(count).cpus * count + capacity.decoders(capacity.encoders(count)).cpus + 0.04 <= cpus
+    )  # With four light tasks.
     assert capacity.encoders(count).cpus != capacity.decoders(capacity.encoders(count)).cpus
 
 

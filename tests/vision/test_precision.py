@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from garner_ray.devices import borrowing_torch
+from garner_ray.devices import scoped_torch_state
 from garner_ray.stages.images.tuning import Tuning
 from garner_ray.vision.encoders import Encoder
 from garner_ray.vision.pictures import Framing
@@ -87,7 +87,7 @@ def test_every_kind_of_cpu_gives_comparable_vectors(monkeypatch, has_bf16, least
     monkeypatch.setattr("garner_ray.vision.precision.has_fast_bf16", lambda: has_bf16)
     monkeypatch.setattr("garner_ray.vision.precision.MIN_COSINE", least)
     pixels = np.stack([np.asarray(picture(seed, (224, 224))) for seed in range(2)])
-    with borrowing_torch(1):
+    with scoped_torch_state(1):
         encoder = Encoder("timm/resnet18.a1_in1k", threads=2)
         plain = encoder.encode(pixels)
         assert encoder.choose_precision(lambda: pixels).precision == chosen

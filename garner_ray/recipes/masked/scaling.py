@@ -9,7 +9,7 @@ import numpy as np
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.execution.tasks import task
-from garner_ray.geo.nearby import in_space
+from garner_ray.geo.nearby import to_ecef
 from garner_ray.network.columns import Columns
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.store.city import CityStore, StageStore
@@ -106,7 +106,7 @@ class Scaling:
     def _scaled(self, key: str, values: Array) -> Array:
         fitted = self.fitted[key]
         if key.startswith("place/"):
-            phases = in_space(values) @ fitted
+            phases = to_ecef(values) @ fitted
             return np.asarray(_FOURIER_AMPLITUDE * np.hstack([np.cos(phases), np.sin(phases)]))
         if key.startswith("vector/"):
             return np.asarray((values - fitted[0].astype(np.float32)) @ fitted[1:].T.astype(np.float32))

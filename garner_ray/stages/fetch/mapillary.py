@@ -22,7 +22,16 @@ from garner_ray.stages.fetch.services import (
     as_text,
     quarters,
 )
-from garner_ray.web import Client, PassingError, RefusedError, Turns, UnreachableError, expecting, parsed, service_url
+from garner_ray.web import (
+    Client,
+    RateLimiter,
+    RefusedError,
+    TransientError,
+    UnreachableError,
+    expecting,
+    parsed,
+    service_url,
+)
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +65,7 @@ class Mapillary(Service):
     PAGE = 2000
     _FIELDS = "id,geometry,computed_geometry,camera_type,is_pano,captured_at,creator"
 
-    def __init__(self, access: Mapping[str, str], turns: Turns) -> None:
+    def __init__(self, access: Mapping[str, str], turns: RateLimiter) -> None:
         self.client = Client(access["url"], turns, {"Authorization": f"OAuth {access['token']}"}, _graph_status)
 
     @staticmethod
@@ -110,7 +119,7 @@ class Mapillary(Service):
                 if error.status != _TOO_MUCH:
                     raise
                 limits.append(max(limits[-1] // 2, self.PAGE // 16, 1))
-                raise PassingError("it is overloaded") from None
+                raise TransientError("it is overloaded") from None
 
         may_split = box[2] - box[0] > _LIGHT_BOX_DEGREES
         try:

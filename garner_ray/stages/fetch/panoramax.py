@@ -19,7 +19,7 @@ from garner_ray.stages.fetch.services import (
     as_text,
     quarters,
 )
-from garner_ray.web import Client, RefusedError, Turns, expecting, service_url
+from garner_ray.web import Client, RateLimiter, RefusedError, expecting, service_url
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Panoramax(Service):
     name, usual_requests_per_s = "Panoramax", 10
     PAGE = 10_000
 
-    def __init__(self, access: Mapping[str, str], turns: Turns) -> None:
+    def __init__(self, access: Mapping[str, str], turns: RateLimiter) -> None:
         self.client = Client(access["url"], turns)
         self._has_map = True
         self._on_map = lru_cache(64)(self._read_map)

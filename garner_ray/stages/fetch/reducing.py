@@ -1,4 +1,4 @@
-"""Turns a downloaded photo into the file that is stored: a baseline JPEG, no larger than an encoder can use."""
+"""RateLimiter a downloaded photo into the file that is stored: a baseline JPEG, no larger than an encoder can use."""
 
 import io
 from typing import Any

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 UNREADABLE = "no permission to read the file"
-MAY_PASS = (MISSING, UNREADABLE)
+TRANSIENT_REASONS = (MISSING, UNREADABLE)
 """The reasons that say nothing of a file's content, so that the next run tries it again."""
 BATCH_SCHEMA = {
     "image_id": pa.string(),

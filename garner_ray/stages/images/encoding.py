@@ -58,9 +58,9 @@ def _load_weights(name: str) -> "Weights":
 
 
 def _tune(make: "Callable[[Tuning], Encoder]", threads: int, city: CityStore, cores: float, plan: StoredFile) -> Tuning:
-    from garner_ray.devices import borrowing_torch
+    from garner_ray.devices import scoped_torch_state
 
-    with borrowing_torch(threads):
+    with scoped_torch_state(threads):
         return tune(make(Tuning()), city.read_table(plan), cores)
 
 

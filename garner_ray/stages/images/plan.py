@@ -15,7 +15,7 @@ from garner_ray.execution.shuffle import Inbox, receive
 from garner_ray.execution.tasks import task
 from garner_ray.stages.images import catalog as rules
 from garner_ray.stages.images import parts
-from garner_ray.stages.images.batches import BATCH_SCHEMA, MAY_PASS
+from garner_ray.stages.images.batches import BATCH_SCHEMA, TRANSIENT_REASONS
 from garner_ray.stages.images.catalog import ROW_SCHEMA, reject
 from garner_ray.stages.images.ledger import LEDGER_SCHEMA, Ledger, photos_of, send_ledger
 from garner_ray.stages.images.moves import moved_paths
@@ -108,7 +108,7 @@ def settle(
 
     Such a photo `is_unchecked` if its checksum may show that it was only moved. One whose file is gone `is_kept`.
     """
-    ledger = ledger[ledger["is_fresh"] | ~ledger["reason"].isin(MAY_PASS)]
+    ledger = ledger[ledger["is_fresh"] | ~ledger["reason"].isin(TRANSIENT_REASONS)]
     ledger = ledger.assign(path=moved_paths(ledger["path"], source))
     known, reviews = _outcomes(ledger), ledger[ledger["is_misread"].notna()]
     encoded = known[known["row"].notna() & keep_deleted]
@@ -225,7 +225,7 @@ def _watched(photos: pd.DataFrame) -> pd.DataFrame:
     """The files of a table that a later run looks at: every local one, and those on S3 that could not be read."""
     photos = photos[photos["path"].notna()]
     is_local = ~photos["path"].str.startswith("s3://")
-    return photos[is_local | photos["reason"].isin(MAY_PASS)].sort_values("path")
+    return photos[is_local | photos["reason"].isin(TRANSIENT_REASONS)].sort_values("path")
 
 
 def _departed(ledger: pd.DataFrame, photos: pd.DataFrame) -> pd.DataFrame:

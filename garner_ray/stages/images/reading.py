@@ -12,7 +12,7 @@ from garner_ray.execution.executor import Executor
 from garner_ray.execution.shuffle import Inbox, receive
 from garner_ray.execution.tasks import task
 from garner_ray.stages.images import parts
-from garner_ray.stages.images.batches import MAY_PASS
+from garner_ray.stages.images.batches import TRANSIENT_REASONS
 from garner_ray.stages.images.catalog import ROW_SCHEMA, photo_rows, read_photo_table
 from garner_ray.stages.images.geotags import geotagged
 from garner_ray.stages.images.precomputed import Span, VectorColumn, describe_parquet, with_vector_versions
@@ -39,7 +39,7 @@ def _send_by_path(stage: StageStore, files: list[StoredFile], *, columns: list[s
 def _split_unread(stage: StageStore, part: tuple[Inbox, Inbox], *, folder: str, at_once: int) -> Receipt:
     listed = parts.as_frame(receive(stage.city, part[0], pa.schema(LISTING_SCHEMA)))
     known = parts.as_frame(receive(stage.city, part[1], pa.schema(ROW_SCHEMA)))
-    known = listed.merge(known[~known["reason"].isin(MAY_PASS)]).drop_duplicates("path")
+    known = listed.merge(known[~known["reason"].isin(TRANSIENT_REASONS)]).drop_duplicates("path")
     known["image_id"] = known["path"].str.removeprefix(f"{folder}/")
     unread = parts.as_table(listed[~listed["path"].isin(known["path"])], LISTING_SCHEMA)
     tables = {

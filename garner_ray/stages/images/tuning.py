@@ -62,7 +62,7 @@ def _read_sample(photos: pa.Table) -> list[tuple[bytes, bool | None]]:
 
 def _timed(tuning: Tuning, sample: list[tuple[bytes, bool | None]], encoder: "Encoder", cores: float) -> Tuning:
     """With the encoder's speed, and the kinds of JPEG that it is quicker to decode on its device."""
-    from garner_ray.vision.gpu_decoding import is_quicker, pictures_per_s
+    from garner_ray.vision.gpu_decoding import gpu_decoding_is_faster, pictures_per_s
 
     by_kind: dict[JpegKind, list[bytes]] = defaultdict(list)
     for data, is_panorama in sample:
@@ -70,7 +70,7 @@ def _timed(tuning: Tuning, sample: list[tuple[bytes, bool | None]], encoder: "En
             if kind := plain_jpeg_kind(data, is_panorama=is_panorama):
                 decode(data, encoder.framing, is_panorama=False)  # Leaves out a damaged file.
                 by_kind[kind].append(data)
-    kinds = tuple(kind for kind, files in sorted(by_kind.items()) if is_quicker(files, encoder, cores))
+    kinds = tuple(kind for kind, files in sorted(by_kind.items()) if gpu_decoding_is_faster(files, encoder, cores))
     return replace(tuning, gpu_jpegs=kinds, pictures_per_s=pictures_per_s(encoder))
 
 

@@ -13,7 +13,7 @@ import osmium
 import shapely
 
 from garner_ray.arrays import Array
-from garner_ray.geo.nearby import areas_m2, in_space, points_along, points_within
+from garner_ray.geo.nearby import areas_m2, points_along, points_within, to_ecef
 from garner_ray.tables.osm import node_locations
 
 ANY = None
@@ -143,7 +143,7 @@ def _as_things(objects: list[_Found]) -> Iterator[tuple[Array, Array, Array]]:
     if len(corners):
         shapes[is_ring] = shapely.polygons(shapely.linearrings(corners, indices=rings))
     owner, kind = np.array([(number, kind) for number, found in enumerate(objects) for kind in found.kinds]).T
-    centres = in_space(shapely.get_coordinates(shapely.centroid(shapes)))
+    centres = to_ecef(shapely.get_coordinates(shapely.centroid(shapes)))
     area, dimensions = areas_m2(shapes), shapely.get_dimensions(shapes)
     is_counted = kind < len(COUNTED)
     yield centres[owner[is_counted]], kind[is_counted], np.ones(is_counted.sum())

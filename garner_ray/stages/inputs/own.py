@@ -15,7 +15,7 @@ from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.execution.tasks import task
 from garner_ray.geo.lines import road_lines
-from garner_ray.geo.nearby import in_space, points_along, points_within
+from garner_ray.geo.nearby import points_along, points_within, to_ecef
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs import Layer, rasters
 from garner_ray.stages.inputs.kind import Computed, write_columns
@@ -96,7 +96,7 @@ def _spread(shapes: Array, values: Array) -> Iterator[Batch]:
         if dimension:
             points, part, size = (points_along, points_within)[dimension - 1](some, _SPACING_M)
         else:
-            points, part, size = in_space(shapely.get_coordinates(some)), np.arange(len(some)), np.ones(len(some))
+            points, part, size = to_ecef(shapely.get_coordinates(some)), np.arange(len(some)), np.ones(len(some))
         own = values[feature[dimensions == dimension]]
         each = np.hstack([np.tile(np.eye(3)[dimension], (len(own), 1)), np.nan_to_num(own), ~np.isnan(own)])
         yield points, sparse.csr_array(sparse.csr_array(each.astype(np.float32))[part].multiply(size[:, None]))

@@ -11,7 +11,7 @@ from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, first_line
 from garner_ray.execution.tasks import task
 from garner_ray.geo.lines import measure, road_lines
-from garner_ray.geo.nearby import on_map, points_along
+from garner_ray.geo.nearby import points_along, to_lon_lat
 from garner_ray.stages.inputs import Layer
 from garner_ray.stages.inputs.kind import write_columns
 from garner_ray.stages.inputs.things import RADII_M
@@ -72,7 +72,7 @@ def write_raster(stage: StageStore, roads: StoredFile, *, layer: Layer, source_i
             rasterio.open(path) as raster,
         ):
             bands, road, area = _bands(raster, layer), dict[str, Array](), dict[str, Array]()
-            along = pd.DataFrame(_sample(raster, list(bands.values()), *on_map(points).T), columns=list(bands))
+            along = pd.DataFrame(_sample(raster, list(bands.values()), *to_lon_lat(points).T), columns=list(bands))
             for name in bands:
                 values = along[name].groupby(owners)
                 road |= {name: values.mean().to_numpy(), f"{name}_range": (values.max() - values.min()).to_numpy()}

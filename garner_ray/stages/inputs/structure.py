@@ -12,7 +12,7 @@ from garner_ray.arrays import Array
 from garner_ray.execution.shuffle import Inbox, receive
 from garner_ray.execution.tasks import task
 from garner_ray.geo.lines import road_lines
-from garner_ray.geo.nearby import in_space, points_along
+from garner_ray.geo.nearby import points_along, to_ecef
 from garner_ray.network import streets
 from garner_ray.network.matrices import link_roads
 from garner_ray.network.sharded import shard_starts, write_graph
@@ -95,7 +95,7 @@ def trace_streets(stage: StageStore, roads: list[StoredFile], *, junctions: list
 
 
 def _end_points(lines: Array) -> list[Array]:
-    return [in_space(shapely.get_coordinates(shapely.get_point(lines, place))) for place in (0, -1)]
+    return [to_ecef(shapely.get_coordinates(shapely.get_point(lines, place))) for place in (0, -1)]
 
 
 @task("write_street_things")

@@ -48,19 +48,19 @@ def write_surroundings(stage: StageStore, roads: StoredFile, *, things: Things) 
 
 
 def compute(run: Run) -> Computed:
-    source, roads, is_named = INPUTS.sources(run)["osm"], run.result(ROADS).roads, bool(run.settings.of(INPUTS).osm)
+    source, roads, matches_name = INPUTS.sources(run)["osm"], run.result(ROADS).roads, bool(run.settings.of(INPUTS).osm)
     assert source is not None
     read = Receipt()
     if source_id := run.source_ids["osm"]:
-        around = roads if is_named or run.settings.of(ROADS).has_area else None
+        around = roads if matches_name or run.settings.of(ROADS).has_area else None
         read = run.executor.one("reading surroundings", read_surroundings, source, source_id=source_id, around=around)
     elif {".osm", ".pbf"} & set(Path(source).suffixes):
         raise GarnerError(
             f"{source} is gone, and the surroundings come from it. Put it back, or add --without surroundings."
         )
-    if is_named and not read.tables:
+    if matches_name and not read.tables:
         raise GarnerError(f"--surroundings {source} is not an OSM file. Give a .pbf or .osm, or use --layer NAME=FILE.")
-    if is_named and not read.tables["things"]:
+    if matches_name and not read.tables["things"]:
         raise GarnerError(f"--surroundings {source} holds nothing near the roads. Check that it is of the same place.")
     if not read.tables.get("things"):
         log.info("The map has no buildings, shops or the like. For a better model, add --surroundings FILE.osm.pbf.")

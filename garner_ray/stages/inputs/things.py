@@ -12,7 +12,7 @@ from scipy import sparse
 from garner_ray.arrays import Array
 from garner_ray.geo.cells import cells_at
 from garner_ray.geo.lines import road_lines
-from garner_ray.geo.nearby import CUBES_IN_A_RADIUS, distinct_cubes, on_map, points_along, sums_near
+from garner_ray.geo.nearby import CUBES_IN_A_RADIUS, distinct_cubes, points_along, sums_near, to_lon_lat
 from garner_ray.network.matrices import row_means
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile
@@ -34,7 +34,7 @@ Batch = tuple[Array, sparse.csr_array]
 
 def _cells_of(points: Array) -> Array:
     centres, cubes = distinct_cubes(points, _CUBE_M)
-    lon, lat = on_map(centres).T
+    lon, lat = to_lon_lat(centres).T
     return np.asarray(cells_at(lon=lon, lat=lat, resolution=_RESOLUTION)[cubes])
 
 

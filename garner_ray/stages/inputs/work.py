@@ -7,7 +7,7 @@ from functools import partial
 import pyarrow as pa
 
 from garner_ray.errors import GarnerError, did_you_mean
-from garner_ray.network.columns import Columns, follows_from_class, is_named
+from garner_ray.network.columns import Columns, leaks_road_class, matches_name
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs import INPUTS, own, road, structure, surroundings
 from garner_ray.stages.inputs.kind import Computed
@@ -31,12 +31,12 @@ def _without(run: Run, parts: list[Columns], kinds: list[str]) -> tuple[list[Col
     last = run.executor.stage.manifest()
     accepted = last.inputs.get("without", []) if last and set(kinds) & set(without) else []
     for name in without:
-        if name not in (*kinds, *accepted) and not any(is_named(column, name) for column in names):
+        if name not in (*kinds, *accepted) and not any(matches_name(column, name) for column in names):
             known = dict.fromkeys([*kinds, *(column.partition(".")[2].partition("=")[0] for column in names)])
             raise GarnerError(f"--without {name} names no input of {run.city.name}. {did_you_mean(name, known)}")
-    gone = {column for column in names if any(is_named(column, name) for name in without)}
-    if "attributes" in without or any(is_named(column, "attributes.highway") for column in gone):
-        gone |= set(filter(follows_from_class, names))
+    gone = {column for column in names if any(matches_name(column, name) for name in without)}
+    if "attributes" in without or any(matches_name(column, "attributes.highway") for column in gone):
+        gone |= set(filter(leaks_road_class, names))
     kept = []
     for part in parts:
         left = [name for name in part.names if name not in gone]

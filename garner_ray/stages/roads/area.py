@@ -33,9 +33,9 @@ def _is_area(found: dict[str, Any]) -> bool:
 
 def _geocode(store: str, place: str) -> shapely.Geometry:
     """Return the outline of Nominatim's first result that is an area. Its usage policy asks us to cache answers."""
-    from garner_ray.web import Client, Pace, expecting, service_url
+    from garner_ray.web import Client, LocalRateLimiter, expecting, service_url
 
-    client = Client(service_url("nominatim", "https://nominatim.openstreetmap.org"), Pace(1))
+    client = Client(service_url("nominatim", "https://nominatim.openstreetmap.org"), LocalRateLimiter(1))
     cached = f"{store}/{CACHE}/place-{fingerprint(place)}.geojson"
     with expecting("Nominatim"):
         found = json.loads(files.read(cached)) if files.info(cached) else None

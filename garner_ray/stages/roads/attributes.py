@@ -12,7 +12,7 @@ from garner_ray.arrays import Array
 from garner_ray.geo.cells import ROAD_RESOLUTION, cells_at
 from garner_ray.geo.lines import measure, road_lines
 from garner_ray.stages.roads import HIGHWAY_CLASSES
-from garner_ray.stages.roads.lines import KEPT_PREFIX, OWN_PREFIX
+from garner_ray.stages.roads.lines import MODEL_COLUMN_PREFIX, PASSTHROUGH_PREFIX
 
 MAX_SPEED_KPH = 200
 MAX_LANES = 20
@@ -118,7 +118,7 @@ def _parse(column: pa.ChunkedArray, parser: Callable[[str | None], object], kind
     return pa.array([parser(text) for text in encoded.dictionary.to_pylist()], kind).take(encoded.indices)
 
 
-def describe_roads(raw: pa.Table) -> pa.Table:
+def parse_attributes(raw: pa.Table) -> pa.Table:
     """Parse the roads' text tags into typed columns, and add each road's length and H3 cell."""
     length_m, lon, lat = measure(road_lines(raw))
     lanes = _parse(raw["lanes"], parse_lanes, pa.int32())
@@ -140,7 +140,11 @@ def describe_roads(raw: pa.Table) -> pa.Table:
                 for name in ("osm_way_ids", "geometry", "start", "end", "attributes")
                 if name in raw.column_names
             },
-            **{name: raw[name] for name in raw.column_names if name.startswith((OWN_PREFIX, KEPT_PREFIX))},
+            **{
+                name: raw[name]
+                for name in raw.column_names
+                if name.startswith((MODEL_COLUMN_PREFIX, PASSTHROUGH_PREFIX))
+            },
             "cell": cells_at(lon=lon, lat=lat, resolution=ROAD_RESOLUTION),
             "unreadable_lanes": pc.and_(pc.is_valid(raw["lanes"]), pc.is_null(lanes)),
             "unreadable_maxspeed": pc.and_(pc.is_valid(raw["maxspeed"]), pc.is_null(maxspeed_kph)),

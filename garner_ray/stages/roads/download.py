@@ -25,9 +25,9 @@ from garner_ray.store.manifest import checksum, fingerprint
 from garner_ray.tables.osm import crop_osm, reading_osm
 from garner_ray.web import (
     Client,
-    Pace,
-    PassingError,
+    LocalRateLimiter,
     RefusedError,
+    TransientError,
     UnreachableError,
     chunks,
     expecting,
@@ -94,7 +94,7 @@ def _send(client: Client, url: str, *arguments: Any, **options: Any) -> Any:
         return client.once(url, *arguments, **options)
     except RefusedError as error:
         if error.status == 404:
-            raise PassingError("HTTP 404, as during its nightly update") from None
+            raise TransientError("HTTP 404, as during its nightly update") from None
         raise
 
 
@@ -155,7 +155,7 @@ def _resume_download(client: Client, url: str, partial: Path) -> str:
         if error.status != 416:
             raise
         partial.write_bytes(b"")
-        raise PassingError("the part on disk is too long") from None
+        raise TransientError("the part on disk is too long") from None
 
 
 def _download(client: Client, url: str, partial: Path) -> str:
@@ -227,7 +227,7 @@ def _merge_extracts(store: str, extracts: list[Extract], area: shapely.Geometry)
 
 def fetch_extract(store: str, area: shapely.Geometry, largest_gb: float) -> str:
     """Download an OSM extract for the area, unless it is cached, and return its path relative to the store."""
-    client = Client(service_url("geofabrik", "https://download.geofabrik.de"), Pace(10))
+    client = Client(service_url("geofabrik", "https://download.geofabrik.de"), LocalRateLimiter(10))
     extracts = _choose_extracts(client, store, area, largest_gb)
     for extract in extracts:
         _fetch(client, store, extract)

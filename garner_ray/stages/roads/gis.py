@@ -12,10 +12,10 @@ import shapely
 
 from garner_ray.arrays import Array, vector_column
 from garner_ray.errors import GarnerError, did_you_mean
-from garner_ray.geo.nearby import in_space
+from garner_ray.geo.nearby import to_ecef
 from garner_ray.stages.roads import RoadSettings, publishers
 from garner_ray.stages.roads.field_mapping import FieldMapping, normalise_name, texts, with_normalised_names
-from garner_ray.stages.roads.lines import OWN_PREFIX, TAGS, DirectedLines, end_points, position_keys
+from garner_ray.stages.roads.lines import MODEL_COLUMN_PREFIX, TAGS, DirectedLines, end_points, position_keys
 from garner_ray.stages.roads.passthrough import passthrough_columns
 from garner_ray.stages.roads.repair import repair
 
@@ -71,7 +71,7 @@ def _speeds(
 def _are_junction_ids(u: Array, v: Array, lines: Array) -> bool:
     """Whether the ids in `u` and `v` each stand for one location. Cross streets' names or house numbers do not."""
     ids = pd.factorize(np.concatenate([u, v]))[0]
-    ends = np.tile(np.stack([in_space(points) for points in end_points(lines)], axis=1), (2, 1, 1))
+    ends = np.tile(np.stack([to_ecef(points) for points in end_points(lines)], axis=1), (2, 1, 1))
     # A line may run either way between its ids, so an id may lie at either end of the first line that has it.
     gaps_m = np.linalg.norm(ends[np.unique(ids, return_index=True)[1][ids]][:, :, None] - ends[:, None], axis=3)
     is_stray = pd.DataFrame(gaps_m.min(axis=2)).groupby(ids).max().min(axis=1) > _JUNCTION_M
@@ -127,7 +127,7 @@ def _model_columns(frame: pd.DataFrame, names: Iterable[str], label: str) -> dic
     for name in names:
         if normalise_name(name) not in frame:
             raise GarnerError(f"{label} has no column {name!r}. {did_you_mean(normalise_name(name), frame.columns)}")
-    return {OWN_PREFIX + name: pa.array(texts(frame[normalise_name(name)]), pa.string()) for name in names}
+    return {MODEL_COLUMN_PREFIX + name: pa.array(texts(frame[normalise_name(name)]), pa.string()) for name in names}
 
 
 def read_gis(

@@ -10,9 +10,9 @@ from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 
 TAGS = ("highway", "lanes", "maxspeed", "bridge", "tunnel", "junction", "access", "name")
-OWN_PREFIX = "own:"
+MODEL_COLUMN_PREFIX = "own:"
 """Prefix for the user's columns that the model reads: those that `roads.columns` names."""
-KEPT_PREFIX = "kept:"
+PASSTHROUGH_PREFIX = "kept:"
 """Prefix for the map file's extra columns, which are only passed through to exports."""
 
 Bounds = tuple[float, float, float, float]

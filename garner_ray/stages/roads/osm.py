@@ -11,7 +11,7 @@ import pyarrow as pa
 from garner_ray.arrays import Array
 from garner_ray.stages.roads import Network
 from garner_ray.stages.roads.lines import TAGS, Bounds
-from garner_ray.stages.roads.ways import Ways, belongs, travel_direction
+from garner_ray.stages.roads.ways import Ways, is_in_network, travel_direction
 from garner_ray.tables.osm import crop_osm, node_locations, reading_osm
 from garner_ray.tables.overpass import as_plain_osm
 
@@ -41,7 +41,7 @@ def _read_ways(file: osmium.io.File, network: Network, latest: dict[int, int] | 
         get, version = way.tags.get, way.version
         if version > versions.setdefault(way.id, version):
             versions[way.id], has_older = version, True
-        if way.id in ids or version < versions[way.id] or not belongs(get, network):
+        if way.id in ids or version < versions[way.id] or not is_in_network(get, network):
             continue
         ids[way.id] = None
         values = tuple(map(get, TAGS))

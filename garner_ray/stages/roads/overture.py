@@ -16,7 +16,7 @@ from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, first_line
 from garner_ray.stages.roads import Network
 from garner_ray.stages.roads.lines import TAGS, DirectedLines
-from garner_ray.stages.roads.ways import Ways, belongs, join_ways
+from garner_ray.stages.roads.ways import Ways, is_in_network, join_ways
 
 Record = dict[str, Any]
 
@@ -137,7 +137,7 @@ def _ways(frame: gpd.GeoDataFrame, network: Network) -> tuple[Ways, Array, int]:
     for number, segment in enumerate(roads.fillna({"start_lr": 0, "end_lr": 1}).to_dict("records")):
         for start, end, at, line in _pieces(segment):
             found = _tags(segment, at, headings := _open_headings(segment, at, network))
-            if headings and belongs(found.get, network):
+            if headings and is_in_network(found.get, network):
                 used.add(number)
                 ends += [start, end]
                 osm_ids.append(_way_ids(segment))

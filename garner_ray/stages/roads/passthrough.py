@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 
 from garner_ray.stages.roads import OWN_SUFFIX, ROAD_COLUMNS
-from garner_ray.stages.roads.lines import KEPT_PREFIX
+from garner_ray.stages.roads.lines import PASSTHROUGH_PREFIX
 
 # The columns that `garner export` adds to the roads.
 _EXPORTED = re.compile(r"embedding|attributes|e[0-9]+")
@@ -40,5 +40,5 @@ def passthrough_columns(features: pd.DataFrame, used: Collection[str], *, is_exp
         while name.lower() in taken or _EXPORTED.fullmatch(name.lower()):
             name += OWN_SUFFIX
         taken.add(name.lower())
-        kept[KEPT_PREFIX + name] = _exportable(column)
+        kept[PASSTHROUGH_PREFIX + name] = _exportable(column)
     return kept

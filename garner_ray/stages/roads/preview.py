@@ -10,7 +10,7 @@ from garner_ray.network.matrices import link_roads
 from garner_ray.printing import Summary
 from garner_ray.stages.roads import ROADS, RoadSettings
 from garner_ray.stages.roads.area import city_area
-from garner_ray.stages.roads.attributes import describe_roads
+from garner_ray.stages.roads.attributes import parse_attributes
 from garner_ray.stages.roads.read import read_roads
 
 _SHOWN_CLASSES = 6
@@ -18,7 +18,7 @@ _SHOWN_CLASSES = 6
 
 def preview_map(store: str, settings: RoadSettings) -> Summary:
     raw, counts, notes = read_roads(settings, city_area(store, settings))
-    roads = describe_roads(raw)
+    roads = parse_attributes(raw)
     links = link_roads(*(roads[end].to_numpy(zero_copy_only=False) for end in ("start", "end")))
     pieces = np.bincount(csgraph.connected_components(links, directed=False)[1])
     classes = Counter(name or "none" for name in roads["highway"].to_pylist()).most_common()

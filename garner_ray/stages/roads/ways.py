@@ -49,7 +49,7 @@ def _contains(words: str, value: str) -> bool:
     return re.search(words, value) is not None
 
 
-def belongs(tag: Callable[[str], str | None], network: Network) -> bool:
+def is_in_network(tag: Callable[[str], str | None], network: Network) -> bool:
     """Whether a way belongs to the network. `tag` looks up one of the way's tags."""
     return not any((value := tag(key)) and _contains(words, value) for key, words in _RULES[network])
 

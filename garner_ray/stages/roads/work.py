@@ -16,8 +16,8 @@ from garner_ray.network.matrices import link_roads, normalise, with_self_loops
 from garner_ray.network.sharded import shard_starts, write_graph
 from garner_ray.stages.roads import ROAD_COLUMNS, RoadSettings
 from garner_ray.stages.roads.area import city_area
-from garner_ray.stages.roads.attributes import VOCABULARY, attribute_matrix, describe_roads
-from garner_ray.stages.roads.lines import KEPT_PREFIX, OWN_PREFIX
+from garner_ray.stages.roads.attributes import VOCABULARY, attribute_matrix, parse_attributes
+from garner_ray.stages.roads.lines import MODEL_COLUMN_PREFIX, PASSTHROUGH_PREFIX
 from garner_ray.stages.roads.read import read_roads
 from garner_ray.store import files
 from garner_ray.store.city import StageStore
@@ -43,7 +43,7 @@ def write_blocks(stage: StageStore, settings: RoadSettings, *, source_id: str, a
 @task("describe_block")
 def describe_block(stage: StageStore, block: StoredFile) -> Receipt:
     """Parse the roads' attributes, and count the roads in each H3 cell."""
-    roads = describe_roads(stage.city.read_table(block))
+    roads = parse_attributes(stage.city.read_table(block))
     cells = pa.table(np.unique(roads["cell"].to_numpy(), return_counts=True), names=["cell", "roads"])
     return Receipt(tables=stage.write_tables(described=roads, cells=cells))
 
@@ -69,7 +69,7 @@ def write_road_shard(stage: StageStore, inbox: Inbox) -> Receipt:
     given = [name for name in described.column_names if name == "attributes"]
     own, kept = (
         {name.removeprefix(prefix): described[name] for name in described.column_names if name.startswith(prefix)}
-        for prefix in (OWN_PREFIX, KEPT_PREFIX)
+        for prefix in (MODEL_COLUMN_PREFIX, PASSTHROUGH_PREFIX)
     )
     ours = {name: described[name] for name in ROAD_COLUMNS[: ROAD_COLUMNS.index("h3")]}
     cells = pa.array(cell_names(described["cell"].to_numpy()))

@@ -80,11 +80,11 @@ def test_what_the_device_cannot_decode_goes_to_pillow(photos, encoder, monkeypat
 
 def test_a_device_decodes_only_what_it_decodes_sooner_and_rightly(photos, encoder, tmp_path, monkeypatch):
     files = [(tmp_path / name).read_bytes() for name in ("wide", "last")]
-    assert gpu_decoding.is_quicker(files, encoder, cores=1e-9)
-    assert not gpu_decoding.is_quicker(files, encoder, cores=1e9)
+    assert gpu_decoding.gpu_decoding_is_faster(files, encoder, cores=1e-9)
+    assert not gpu_decoding.gpu_decoding_is_faster(files, encoder, cores=1e9)
     right = gpu_decoding.decode_jpeg
     monkeypatch.setattr(gpu_decoding, "decode_jpeg", lambda *given: [one.flip(0) for one in right(*given)])
-    assert not gpu_decoding.is_quicker(files, encoder, cores=1e-9)
+    assert not gpu_decoding.gpu_decoding_is_faster(files, encoder, cores=1e-9)
 
 
 def test_tuning_times_each_kind_of_jpeg_in_the_sample(photos, encoder):

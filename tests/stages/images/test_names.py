@@ -56,7 +56,9 @@ def test_masks_are_passed_over_and_two_candidates_stop_the_run(embed, tmp_path):
 def test_views_that_were_cut_from_a_panorama_are_flat(embed, tmp_path):
     views = ["a_b_120.jpg", "a_b_240.jpg", "c_Direction_45_FOV_60.png"]
     embed(write_table(tmp_path, "id,lon,lat,is_pano\na_b,1,2,true\nc,1,2,true\n", *views))
-    photos = embed.city.read_tables([pack.file("photos") for pack in embed.city.stage("images").receipts(f"encoded-{fingerprint('hash')}")])
+    photos = embed.city.read_tables(
+        [pack.file("photos") for pack in embed.city.stage("images").receipts(f"encoded-{fingerprint('hash')}")]
+    )
     assert dict(zip(*photos.select(["image_id", "is_panorama"]).to_pydict().values(), strict=True)) == {
         name[:-4]: False for name in views
     }

@@ -159,7 +159,7 @@ def test_photos_listed_from_s3_leave_the_city_up_to_date(garner, ray_session, ti
 
 
 def test_reading_a_city_of_many_photos_looks_at_no_source(garner, trained, town, tmp_path, monkeypatch):
-    monkeypatch.setattr("garner_ray.results.staleness.MOST_PHOTOS_LOOKED_AT", 100)
+    monkeypatch.setattr("garner_ray.results.staleness.MOST_FILES_CHECKED", 100)
 
     def guarded(function):
         def call(path, *arguments, **named):
@@ -188,3 +188,18 @@ def test_without_a_gpu_the_default_encoder_says_how_long_it_will_take(garner, to
     monkeypatch.setattr("garner_ray.vision.weights.load_weights", stop)
     options = ["--store", tmp_path, "--city", "c", "--images", town / "photos.csv", "--set", "runtime.device=cpu"]
     assert "hours for 120 photos. --encoder facebook/dinov2-small" in garner("embed-svi", *options, fails=True)
+
+
+def test_many_files_are_checked_by_a_run_and_not_by_status(garner, town, tiny_clip, tmp_path, monkeypatch):
+    monkeypatch.setattr("garner_ray.stages.images.MOST_FILES_CHECKED", 100)
+    shutil.copytree(town, tmp_path / "town")
+    where = ["--store", tmp_path, "--city", "c"]
+    sources = ["--roads", tmp_path / "town/roads.gpkg", "--images", tmp_path / "town/photos.csv"]
+    garner("build-graphs", *where, *sources, "--encoder", tiny_clip)
+    stages = garner("build-graphs", *where)["stages"]
+    assert (stages["embed-svi"]["counts"]["encoded"], stages["build-graphs"]["ran"]) == (0, False)
+    first, second = sorted((tmp_path / "town").rglob("*.png"))[:2]
+    first.write_bytes(second.read_bytes())
+    state = garner("status", *where)["stages"]["embed-svi"]
+    assert (state["state"], state["why"]) == ("done", "only a run checks its 120 files")
+    assert garner("build-graphs", *where)["stages"]["embed-svi"]["counts"]["encoded"] == 1

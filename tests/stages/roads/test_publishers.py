@@ -11,7 +11,7 @@ import shapely
 
 from garner_ray.errors import GarnerError
 from garner_ray.stages.roads import RoadSettings
-from garner_ray.stages.roads.attributes import describe_roads
+from garner_ray.stages.roads.attributes import parse_attributes
 from garner_ray.stages.roads.read import read_roads
 from tests.made_up import write_osm
 
@@ -28,7 +28,7 @@ def layer(path, lines=T, **columns):
 
 def read(path, **settings):
     found = read_roads(RoadSettings(source=str(path), **settings))
-    roads = describe_roads(found.roads).to_pandas()
+    roads = parse_attributes(found.roads).to_pandas()
     ends = [[shapely.from_wkb(line).coords[end] for end in (0, -1)] for line in roads["geometry"]]
     roads.index = ["".join(NAMES.get((round(x, 4), round(y, 4)), "?") for x, y in pair) for pair in ends]
     return roads.sort_index(), found

@@ -6,7 +6,7 @@ import shapely
 from garner_ray.errors import GarnerError
 from garner_ray.network.matrices import link_roads
 from garner_ray.stages.roads import RoadSettings
-from garner_ray.stages.roads.attributes import VOCABULARY, attribute_matrix, describe_roads
+from garner_ray.stages.roads.attributes import VOCABULARY, attribute_matrix, parse_attributes
 from garner_ray.stages.roads.read import read_roads
 from tests.made_up import street_grid, write_osm
 
@@ -14,7 +14,7 @@ NODES = {number: (10 + number % 4 * 0.001, 50 + number // 4 * 0.001) for number 
 
 
 def read(path, **settings):
-    return describe_roads(read_roads(RoadSettings(source=str(path), **settings))[0])
+    return parse_attributes(read_roads(RoadSettings(source=str(path), **settings))[0])
 
 
 def ends(roads):

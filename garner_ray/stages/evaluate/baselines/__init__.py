@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from garner_ray.arrays import Array
-from garner_ray.network.diffusion import BothWays, smooth
+from garner_ray.network.diffusion import UndirectedTopology, smooth
 from garner_ray.stages.evaluate.baselines.contrastive import cca_ssg, ggd
 from garner_ray.stages.evaluate.baselines.network import Network
 from garner_ray.stages.evaluate.baselines.rfn import rfn
@@ -16,7 +16,7 @@ from garner_ray.stages.evaluate.baselines.walks import deepwalk, srn2vec
 
 def smoothed_inputs(network: Network, rng: np.random.Generator) -> Array:
     """Return the attributes X averaged over 0, 1, 4, 12 and 32 hops, beside the photo vectors C over 0 and 12."""
-    graph = BothWays(network.topology, network.topology.T.tocsr())[np.arange(len(network))]
+    graph = UndirectedTopology(network.topology, network.topology.T.tocsr())[np.arange(len(network))]
     parts = [smooth(graph, network.attributes, (0, 1, 4, 12, 32))]
     return np.hstack(parts + ([smooth(graph, network.photos, (0, 12))] if network.photos.size else []))
 

@@ -102,7 +102,7 @@ def as_file(city: CityStore, name: str, given: object) -> str:
 
 
 def run_up_to(city: CityStore, last: AnyStage, choices: Choices) -> Manifest:
-    from garner_ray.pipeline.running import Pipeline
+    from garner_ray.studies import StudyPipeline
 
-    with Pipeline() as pipeline:
+    with StudyPipeline() as pipeline:
         return pipeline.run(city, last, choices)[last].manifest

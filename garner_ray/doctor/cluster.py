@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from garner_ray.arrays import Array
 from garner_ray.doctor import computing
-from garner_ray.doctor.computing import Losses, check_training, made_up_losses
+from garner_ray.doctor.computing import Losses, check_training, synthetic_losses
 from garner_ray.doctor.findings import Finding, Passed, attempt, failure
 from garner_ray.doctor.node import SEARCH_FIX, STORAGE_FIX, check_search, check_store
 from garner_ray.errors import GarnerError
@@ -73,7 +73,7 @@ def check_collective(workers: Workers, *, embedded: bool, wait_s: float) -> Pass
                 f"or allow longer with --set runtime.wait_s=N. Otherwise: {COLLECTIVE_FIX}"
             )
 
-    work = partial(_work, made_up_losses(torch.device("cpu")))
+    work = partial(_work, synthetic_losses(torch.device("cpu")))
     (backend, seconds, trained), nodes = run_group(
         "doctor", work, workers, embedded=embedded, report=watch, restarts=0, timeout_s=_RENDEZVOUS_TIMEOUT_S
     )
@@ -159,7 +159,7 @@ def _check_stores(store: str, nodes: list[Place], wait_s: float) -> list[Finding
 
 def _weights_and_vectors(name: str) -> tuple[Weights, Array]:
     weights = load_weights(name)
-    return weights, Encoder(weights).encode(computing.made_up_pictures(weights.framing.size))
+    return weights, Encoder(weights).encode(computing.synthetic_pictures(weights.framing.size))
 
 
 def _check_encoder(loaded: tuple[Weights, Array], use_gpu: bool, batch_size: int | None, cpus: float) -> Passed:
