@@ -7,6 +7,7 @@ import tarfile
 import pytest
 
 from garner_ray.errors import GarnerError
+from garner_ray.store.manifest import fingerprint
 from tests.stages.images.test_catalog import write_table
 
 
