@@ -15,6 +15,7 @@ from unittest.mock import patch
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import shapely
 
 from benchmarks import simulated
 from benchmarks.synthetic import DIM, write_city
@@ -28,9 +29,10 @@ from garner_ray.stages.images.tuning import Tuning
 from garner_ray.stages.roads import ROADS
 from garner_ray.store.city import CityStore
 
-PART_PHOTOS, PACK_PHOTOS, BATCH_PHOTOS, PLACES_ROWS, SHARD_ROADS = 256, 32, 4, 100, 64
+PART_PHOTOS, PACK_PHOTOS, BATCH_PHOTOS, PLACES_ROWS, SHARD_ROADS = 256, 32, 1, 100, 64
 """In the product they are 131,072, 16,384, 256, 50,000 and 16,000."""
 ADDED = 100
+_DISTRICT_DEGREES = 0.01
 _GROUPS = {
     "matching": ("find_halo", "send_to_halos", "match_photos", "summarise"),
     "kNN search": ("search_part",),
@@ -89,8 +91,12 @@ class _RandomEncoder:
         return self._rng.random((len(views), DIM), np.float32)
 
 
-def _photos(numbers: range, side_degrees: float) -> pa.Table:
-    lon, lat = 1 + np.random.default_rng(numbers.start).uniform(0, side_degrees, (2, len(numbers)))
+def _photos(numbers: range, streets: Array) -> pa.Table:
+    rng = np.random.default_rng(numbers.start)
+    points = shapely.line_interpolate_point(
+        rng.choice(streets, len(numbers)), rng.random(len(numbers)), normalized=True
+    )
+    lon, lat = shapely.get_coordinates(points).T
     return pa.table({"id": numbers, "lon": lon, "lat": lat, "path": [f"s3://photos/{n}.jpg" for n in numbers]})
 
 
@@ -115,17 +121,21 @@ def measure(parts: int) -> Iterator[dict[str, Counter[str]]]:
             encoding, new_encoder=_RandomEncoder, _load_weights=simulated.load_weights, _tune=lambda *_: Tuning()
         ),
         patch("garner_ray.stages.images.steps.decode_batch", simulated.blank_pictures),
+        # Long blocks, so that a shard covers as much ground as a real one, and its halo is as small a share of that.
+        patch("benchmarks.synthetic._BLOCK_DEGREES", 0.001 * np.sqrt(16_000 / SHARD_ROADS)),
         Pipeline() as pipeline,
     ):
         write_city(Path(folder), roads=parts * SHARD_ROADS, photos=0)
-        city, side = CityStore("s3://store", "grid"), np.sqrt(parts * SHARD_ROADS / 3.2) / 1000
+        city = CityStore("s3://store", "grid")
         choices = {"roads.source": f"{folder}/roads.parquet", "roads.shard_roads": SHARD_ROADS, "runtime.device": "cpu"}
         pipeline.run(city, ROADS, choices)
-        photos = _photos(range(parts * PART_PHOTOS), side)
+        streets = shapely.from_wkb(pq.read_table(f"{folder}/roads.parquet")["geometry"])
+        photos = _photos(range(parts * PART_PHOTOS), streets)
+        district = streets[shapely.dwithin(streets, shapely.centroid(streets[0]), _DISTRICT_DEGREES)]
         # As in the product, a part of the index holds the vectors of about five shards.
         choices |= {"images.source": f"{folder}/photos.parquet", "images.shard_photos": BATCH_PHOTOS}
         choices |= {"images.encoder": "stand-in", "graphs.index_mib": 5 * SHARD_ROADS * DIM * 4 / 2**20}
-        for table in (photos, pa.concat_tables([photos, _photos(range(len(photos), len(photos) + ADDED), 0.002)])):
+        for table in (photos, pa.concat_tables([photos, _photos(range(len(photos), len(photos) + ADDED), district)])):
             pq.write_table(table, f"{folder}/photos.parquet", row_group_size=PART_PHOTOS)
             s3.costs.clear()
             for stage in (IMAGES, GRAPHS):

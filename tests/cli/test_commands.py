@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from garner_ray.cli.parser import choices_of, parse
-from garner_ray.pipeline.config import lasting, with_implied
+from garner_ray.pipeline.config import to_remember, with_implied
 from garner_ray.store.city import CityStore
 from tests.made_up import copy_of, town_options
 
@@ -76,7 +76,7 @@ def test_a_config_file_gives_way_to_options(garner, trained, tmp_path):
 def test_a_new_choice_replaces_the_alternatives_that_a_city_remembers(arguments, expected):
     remembered = {"roads.place": "X", "fetch.source": "panoramax"}
     choices = with_implied(CityStore("store", "c"), remembered, choices_of(parse(["run", *arguments])))
-    assert lasting(remembered | choices) == expected
+    assert to_remember(remembered | choices) == expected
 
 
 def test_old_embeddings_stay_whole_while_the_roads_are_redone(garner, trained, tmp_path):

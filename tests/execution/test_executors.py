@@ -77,7 +77,7 @@ def test_a_shuffle_works_on_s3(executor, bucket):
 def test_reads_grow_more_slowly_than_the_pairs_of_tasks(here, monkeypatch):
     real, reads = files.read, []
     monkeypatch.setattr(files, "read", lambda uri, **span: reads.append(uri) or real(uri, **span))
-    inboxes, _ = here.shuffle("", send_values, [list(range(n, n + 100)) for n in range(100)], count=100)
+    inboxes, _ = here.shuffle("", send_values, [list(range(100 * n, 100 * n + 100)) for n in range(100)], count=100)
     here.map("", add_up, inboxes)
     assert sum(uri.endswith(".pieces") for uri in reads) == 2 * 100 * 10
 

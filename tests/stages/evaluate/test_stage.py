@@ -1,4 +1,5 @@
 import csv
+from dataclasses import replace
 
 import geopandas as gpd
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 from garner_ray.cli.release import import_release
 from garner_ray.errors import GarnerError
 from garner_ray.geo.lines import measure
+from garner_ray.recipes import RECIPES
+from garner_ray.recipes.paper import PAPER
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.roads import ROADS
 from garner_ray.store.city import CityStore
@@ -149,3 +152,22 @@ def test_the_junction_graph_must_agree_with_the_roads(release, tmp_path):
     dgl.save_graphs(path, dgl.graph((edges.u.tolist()[::-1], edges.v.tolist()[::-1])))
     with pytest.raises(GarnerError, match="other junctions"):
         import_release(folder, city)
+
+
+def test_a_changed_recipe_has_its_models_trained_and_scored_again_and_no_others(garner, trained, tmp_path):
+    city, roads = copy_of(trained, tmp_path), table_of(trained, "roads")["road_id"].to_pylist()
+    speeds = write_csv(
+        tmp_path / "speeds.csv", [{"road_id": name, "speed": 20 + n % 17} for n, name in enumerate(roads)]
+    )
+    options = ["evaluate", "--store", tmp_path, "--city", "town", "--speeds", speeds, "--study", "distance", *QUICK]
+
+    def models_trained():
+        return garner(*options)["stages"]["evaluate"]["ran"], len(city.stage("evaluate").receipt_keys("train_variant"))
+
+    assert (models_trained(), models_trained()) == ((True, 3), (False, 3))
+    place = RECIPES.index(PAPER)
+    RECIPES[place] = replace(PAPER, version=PAPER.version + 1)
+    try:
+        assert models_trained() == (True, 5)
+    finally:
+        RECIPES[place] = PAPER

@@ -2,14 +2,19 @@
 
 import geopandas as gpd
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import shapely
 from scipy.spatial.distance import cdist
 
 from garner_ray.network.sharded import ShardedGraph, shard_starts
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.roads import ROADS
+from garner_ray.store.city import CityStore
 from tests import plain
-from tests.made_up import copy_of, table_of
+from tests.made_up import copy_of, street_grid, table_of
 
 
 def stored_graph(city, name):
@@ -121,3 +126,24 @@ def test_an_approximate_search_reports_its_true_recall(garner, trained, tmp_path
     assert counts["knn_probes"] < 1.5 * np.sqrt(counts["distinct_vectors"]) / 2
     assert 0.9 < counts["knn_recall"] == pytest.approx(is_true_neighbour[graph > 0].mean(), abs=0.05)
     assert "knn_recall" not in trained.stage("graphs").manifest().counts
+
+
+def test_a_new_photo_has_only_the_shards_around_it_matched_again(garner, tmp_path):
+    # Four villages, 11 km apart.
+    villages = [street_grid(3, lon=24.9, lat=60.0 + number / 10) for number in range(4)]
+    pd.concat(villages)[["geometry"]].to_file(tmp_path / "roads.gpkg")
+    points = shapely.get_coordinates(shapely.centroid(pd.concat(villages).geometry.to_numpy()))
+    rows = [{"id": n, "lon": lon, "lat": lat, "embedding": [n, 1.0]} for n, (lon, lat) in enumerate(points)]
+    options = ["--roads", tmp_path / "roads.gpkg", "--images", tmp_path / "photos.parquet"]
+    options += ["--city", "c", "--set", f"roads.shard_roads={2 * len(villages[0])}"]
+
+    def build(store, photos):
+        pq.write_table(pa.Table.from_pylist(photos), tmp_path / "photos.parquet")
+        garner("build-graphs", "--store", tmp_path / store, *options)
+        city = CityStore(str(tmp_path / store), "c")
+        return len(city.stage("graphs").receipt_keys("match_photos")), city.stage("graphs").manifest()
+
+    assert build("grown", rows[:-1])[0] == 4
+    (tasks, grown), (_, whole) = build("grown", rows), build("whole", rows)
+    assert tasks == 5
+    assert (grown.tables, grown.counts) == (whole.tables, whole.counts)

@@ -1,6 +1,5 @@
 """Photos that are only added are planned alone, and give what a first run on the whole source gives."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -8,9 +7,37 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import ExifTags, Image
 
-from tests.made_up import write_csv
-from tests.photo_sources import bare_folder, folder_of_tars, place, table_of_ids, table_of_paths
+from tests.made_up import picture, write_csv
+from tests.photo_sources import folder_of_tars, place
+
+
+def new_among(folder, numbers, ending):
+    return [number for number in numbers if not (folder / f"{number}{ending}").exists()]
+
+
+def table_of_ids(folder, numbers, **path):
+    for number in new_among(folder, numbers, ".jpg"):
+        (folder / f"{number}.jpg").write_text(str(number))
+    rows = [{"id": n, **place(n)} | {name: form.format(n) for name, form in path.items()} for n in numbers]
+    return write_csv(folder / "photos.csv", rows)
+
+
+def table_of_paths(folder, numbers):
+    return table_of_ids(folder, numbers, path="{}.jpg")
+
+
+def geotagged(folder, numbers):
+    for number in new_among(folder, numbers, ".jpg"):
+        exif = Image.Exif()
+        exif[ExifTags.IFD.GPSInfo] = {1: "N", 2: (60.0, float(number), 0.0), 3: "E", 4: (24.0, 0.0, 0.0)}
+        picture(number).save(folder / f"{number}.jpg", exif=exif)
+    return folder
+
+
+def tars(folder, numbers):
+    return folder_of_tars(folder, new_among(folder, numbers, ".tar"))
 
 
 def table_of_vectors(folder, numbers):
@@ -31,7 +58,7 @@ def assert_as_a_first_run(embed, embedder, source, folder):
     assert (counts["images"], counts["rejected"]) == (first.result.counts["images"], first.result.counts["rejected"])
 
 
-@pytest.mark.parametrize("write", [table_of_paths, table_of_ids, bare_folder, folder_of_tars, table_of_vectors])
+@pytest.mark.parametrize("write", [table_of_paths, table_of_ids, geotagged, tars, table_of_vectors])
 @pytest.mark.parametrize("at_start", [False, True], ids=["appended", "inserted"])
 def test_added_photos_are_planned_alone(embed, embedder, tmp_path_factory, tmp_path, write, at_start):
     numbers = list(range(10, 28))
@@ -39,11 +66,7 @@ def test_added_photos_are_planned_alone(embed, embedder, tmp_path_factory, tmp_p
     assert planned_parts(embed) == 4
     for new in ([1, 2], [40, 41, 42]):
         numbers = new + numbers if at_start else numbers + new
-        old = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir() if path.suffix in (".jpg", ".tar")}
-        source = write(tmp_path, numbers)
-        for path, then in old.items():  # They were written again, with the same content.
-            os.utime(path, ns=(then, then))
-        embed(source)
+        embed(source := write(tmp_path, numbers))
         assert (planned_parts(embed), embed.result.counts["encoded"]) == (1, len(new))
     assert_as_a_first_run(embed, embedder, source, tmp_path_factory.mktemp("first"))
 
@@ -64,12 +87,12 @@ def test_an_added_row_is_rejected_as_in_a_first_run(embed, embedder, tmp_path_fa
 
 
 def test_an_added_copy_of_a_photo_counts_once(embed, tmp_path):
-    embed(bare_folder(tmp_path, range(8)))
+    embed(geotagged(tmp_path, range(8)))
     shutil.copy(tmp_path / "3.jpg", tmp_path / "copy.jpg")
     assert (len(embed(tmp_path).images), embed.result.counts["copies"]) == (8, 1)
 
 
 def test_a_lost_file_of_the_last_result_is_made_again_with_the_addition(embed, tmp_path):
-    embed(bare_folder(tmp_path, range(8)))
+    embed(geotagged(tmp_path, range(8)))
     Path(embed.city.uri(embed.result.tables["places"][0].path)).unlink()
-    assert (len(embed(bare_folder(tmp_path, [8])).images), embed.encoded) == (9, ["8.jpg"])
+    assert (len(embed(geotagged(tmp_path, [8])).images), embed.encoded) == (9, ["8.jpg"])
