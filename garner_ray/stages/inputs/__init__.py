@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import pyarrow as pa
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, Field, field_validator
 
 from garner_ray.errors import GarnerError
 from garner_ray.network.columns import Columns
@@ -17,37 +17,33 @@ from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Receipt, Shards
 
 
-class Layer(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class Layer(BaseModel, extra="forbid", frozen=True):
     name: str = Field(pattern=r"^[^\W\d]\w{0,39}$")
     file: str = Field(min_length=1)
     layer: str | None = None
     columns: Names | None = None
-    """Unless set, every column of numbers that is not an id."""
+    """The columns to read. By default, every numeric column that is not an id."""
 
 
 class InputSettings(Section):
     without: Annotated[Names, Option("--without", "NAME")] = ()
-    """Inputs to withhold: a kind such as `surroundings`, or the start of columns' names, such as `lanes`."""
+    """Inputs to withhold from the model: a kind such as `surroundings`, or a column name's prefix such as `lanes`."""
     osm: Annotated[str | None, Option("--surroundings", "FILE", is_file=True, of_one_city=True)] = None
-    """An OSM file to take the surroundings from. Without one, the roads' own, if they came from OSM."""
+    """An OSM file to take the surroundings from. By default, the roads' own map, if it is an OSM file."""
     layers: Annotated[tuple[Layer, ...], Option("--layer", "NAME=FILE", of_one_city=True)] = ()
-    """Your own points, lines, polygons or rasters."""
+    """A named file of your own points, lines, polygons or raster data, to summarise around each road."""
 
     @field_validator("layers", mode="before")
     @classmethod
-    def _by_name(cls, given: Any) -> Any:
-        """A config file has a table of names, and the command line has `NAME=FILE`."""
+    def _parse_layers(cls, given: Any) -> Any:
+        """Parse layers from a config file's table, which is keyed by name, or from `NAME=FILE` strings."""
         if isinstance(given, dict):
             return [{"name": name} | (how if isinstance(how, dict) else {"file": how}) for name, how in given.items()]
         listed = [given] if isinstance(given, str) else given
         if any(isinstance(one, str) and "=" not in one for one in listed):
             raise ValueError("Give each layer a name, as in --layer trees=trees.gpkg")
-        return [
-            dict(zip(("name", "file"), one.split("=", 1), strict=True)) if isinstance(one, str) else one
-            for one in listed
-        ]
+        keys = ("name", "file")
+        return [dict(zip(keys, one.split("=", 1), strict=True)) if isinstance(one, str) else one for one in listed]
 
     @field_validator("layers")
     @classmethod
@@ -57,7 +53,7 @@ class InputSettings(Section):
         return layers
 
     def inputs(self) -> dict[str, Any]:
-        """A layer counts by its content, wherever its file is."""
+        """Return the settings that the result depends on, without the layers' paths: their content is compared."""
         return super().inputs() | {"layers": [one.model_dump(mode="json", exclude={"file"}) for one in self.layers]}
 
 
@@ -68,7 +64,7 @@ class Inputs(Result, frozen=True):
     roads: Shards
 
 
-def _table(city: CityStore, result: Inputs) -> Iterator[pa.Table]:
+def _export_table(city: CityStore, result: Inputs) -> Iterator[pa.Table]:
     for shard, file in enumerate(result.roads):
         roads = city.read_table(file)
         values = {
@@ -99,7 +95,7 @@ class ComputeInputs(Stage[InputSettings, Inputs]):
         return [ROADS, GRAPHS]
 
     def sources(self, setup: Setup) -> dict[str, str | None]:
-        """The shops of a map can change while its roads do not."""
+        """Return the layers and the OSM file, whose buildings and shops can change while its roads do not."""
         settings = setup.settings.of(self)
         osm = None if "surroundings" in settings.without else settings.osm or ROADS.map_file(setup)
         return {"osm": osm} | {f"layer {one.name}": one.file for one in settings.layers}
@@ -123,7 +119,7 @@ class ComputeInputs(Stage[InputSettings, Inputs]):
         return super().files_for_workers(setup) + layers
 
     def exports(self) -> Exports[Inputs]:
-        return {"inputs": _table}
+        return {"inputs": _export_table}
 
 
 INPUTS = ComputeInputs()

@@ -1,4 +1,4 @@
-"""What a kind of input gives. A kind is a function from a `Run` to this, listed in `work.py`."""
+"""The output of a kind of input. A kind is a file with a function from a `Run` to a `Computed`, listed in `KINDS`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from garner_ray.store.manifest import Receipt, combine
 
 
 def write_columns(stage: StageStore, kind: str, **forms: Mapping[str, Array]) -> Receipt:
-    """One shard's values: for each `Form`, its columns by name."""
+    """Store one shard's columns for a kind of input. Each keyword is a `Form`, and maps column names to values."""
     values = {
         f"{kind}.{name}": np.asarray(column, dtype=np.float64 if form == "place" else np.float32)
         for form, columns in forms.items()
@@ -25,14 +25,14 @@ def write_columns(stage: StageStore, kind: str, **forms: Mapping[str, Array]) ->
 
 @dataclass(frozen=True)
 class Computed:
-    """Empty for a city that lacks the kind."""
+    """The columns of one kind of input, and the receipt for their files. It is empty if the city lacks the kind."""
 
     columns: list[Columns] = field(default_factory=list)
     made: Receipt = field(default_factory=Receipt)
 
     @classmethod
     def of(cls, kind: str, shards: list[Receipt], counts: Mapping[str, float] | None = None) -> "Computed":
-        """From what `write_columns` gave for each shard."""
+        """Combine the receipts that `write_columns` returned for the shards."""
         whole = combine(shards)
         forms: dict[Form, list[str]] = whole.facts  # type: ignore[assignment]
         files = whole.tables["values"]

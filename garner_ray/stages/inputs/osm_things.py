@@ -1,10 +1,11 @@
-"""What an OSM file holds beside its roads, as points with amounts.
+"""Reads an OSM file's features other than roads, such as shops and parks, as weighted points.
 
-The key `landuse` is never read: it is the label of road function.
+The key `landuse` is never read, since it is the label of the road function task.
 """
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import reduce
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from garner_ray.tables.osm import node_locations
 
 ANY = None
 Rules = dict[str, dict[str, str | None]]
-"""For each kind of thing, the keys that make one, each with its values."""
+"""For each type of feature, the OSM keys that mark one, each with its space-separated values or `ANY`."""
 
 COUNTED: Rules = {
     "shops": {"shop": ANY},
@@ -62,54 +63,51 @@ AREAS: Rules = {
 }
 BUILDING_SIZES_M2 = (80, 200, 600, 2000)
 _BUILDINGS = (*(f"buildings_under_{size}m2" for size in BUILDING_SIZES_M2), "buildings_larger")
-KINDS = (*COUNTED, *LINES, *AREAS, *_BUILDINGS, "built_m2", "upper_floors_m2")
+FEATURE_TYPES = (*COUNTED, *LINES, *AREAS, *_BUILDINGS, "built_m2", "upper_floors_m2")
 
 _SPACING_M = 25
-_MOST_FLOORS = 200
-_OBJECTS_AT_ONCE = 50_000
-_BUILT = KINDS.index("built_m2")
+_MAX_FLOORS = 200
+_FEATURES_PER_BATCH = 50_000
+_BUILT = FEATURE_TYPES.index("built_m2")
 
 
-def _kinds_by_tag() -> dict[tuple[str, str | None], list[int]]:
+def _types_by_tag() -> dict[tuple[str, str | None], list[int]]:
     found: dict[tuple[str, str | None], list[int]] = {("building", ANY): [_BUILT]}
     for name, rule in (COUNTED | LINES | AREAS).items():
         for key, values in rule.items():
             for value in values.split() if values else [ANY]:
-                found.setdefault((key, value), []).append(KINDS.index(name))
+                found.setdefault((key, value), []).append(FEATURE_TYPES.index(name))
     return found
 
 
-_KINDS_BY_TAG = _kinds_by_tag()
-KEYS = sorted({key for key, _ in _KINDS_BY_TAG})
+_TYPES_BY_TAG = _types_by_tag()
+KEYS = sorted({key for key, _ in _TYPES_BY_TAG})
 
 
-class _Found(NamedTuple):
-    kinds: set[int]
+class _Feature(NamedTuple):
+    types: set[int]
     floors: float
     shape: str | None = None
-    """As WKB."""
+    """The geometry as hex WKB, or None if its nodes are missing from the file."""
 
 
-def _classify(tags: osmium.osm.TagList) -> _Found:
-    kinds: set[int] = set()
+def _classify(tags: osmium.osm.TagList) -> _Feature:
+    types: set[int] = set()
     floors = 1.0
     for key, value in tags:
         if value != "no":
-            kinds.update(_KINDS_BY_TAG.get((key, value), ()), _KINDS_BY_TAG.get((key, ANY), ()))
+            types.update(_TYPES_BY_TAG.get((key, value), ()), _TYPES_BY_TAG.get((key, ANY), ()))
         if key == "building:levels" and value.isdecimal():
-            floors = min(float(value), _MOST_FLOORS)
-    return _Found(kinds, floors)
+            floors = min(float(value), _MAX_FLOORS)
+    return _Feature(types, floors)
 
 
-def _objects(file: osmium.io.File) -> Iterator[_Found]:
-    """The nodes, ways and multipolygons of any kind, in any order. The shape is None where nodes are absent."""
+def _features(file: osmium.io.File) -> Iterator[_Feature]:
+    """Yield the nodes, ways and multipolygons that are of any feature type. The file need not be sorted."""
     factory, locations = osmium.geom.WKBFactory(), node_locations(file)
 
-    def each(entities: Any, *filters: Any) -> Iterator[Any]:
-        reader = osmium.FileProcessor(file, entities)
-        for only in filters:
-            reader = reader.with_filter(only)
-        return iter(reader)
+    def scan(entities: Any, *filters: Any) -> Iterator[Any]:
+        return iter(reduce(osmium.FileProcessor.with_filter, filters, osmium.FileProcessor(file, entities)))
 
     def line(way: osmium.osm.Way) -> str | None:
         try:
@@ -117,60 +115,61 @@ def _objects(file: osmium.io.File) -> Iterator[_Found]:
         except (RuntimeError, osmium.InvalidLocationError):
             return None
 
-    for node in each(osmium.osm.NODE, osmium.filter.KeyFilter(*KEYS)):
-        if (found := _classify(node.tags)).kinds:
+    for node in scan(osmium.osm.NODE, osmium.filter.KeyFilter(*KEYS)):
+        if (found := _classify(node.tags)).types:
             yield found._replace(shape=factory.create_point(node) if node.location.valid() else None)
-    for way in each(osmium.osm.WAY, osmium.filter.KeyFilter(*KEYS), locations):
-        if (found := _classify(way.tags)).kinds:
+    for way in scan(osmium.osm.WAY, osmium.filter.KeyFilter(*KEYS), locations):
+        if (found := _classify(way.tags)).types:
             yield found._replace(shape=line(way))
     # libosmium's own assembler refuses a file whose ids are out of order, as Overpass writes them.
     areas = [
         (found, [member.ref for member in relation.members if member.type == "w" and member.ref > 0])
-        for relation in each(osmium.osm.RELATION, osmium.filter.TagFilter(("type", "multipolygon")))
-        if (found := _classify(relation.tags)).kinds
+        for relation in scan(osmium.osm.RELATION, osmium.filter.TagFilter(("type", "multipolygon")))
+        if (found := _classify(relation.tags)).types
     ]
     members = osmium.filter.IdFilter(way for _, ways in areas for way in ways)
-    lines = {way.id: line(way) for way in each(osmium.osm.WAY, members, locations)} if areas else {}
+    lines = {way.id: line(way) for way in scan(osmium.osm.WAY, members, locations)} if areas else {}
     for found, ways in areas:
         area = shapely.build_area(shapely.union_all(shapely.from_wkb([None, *map(lines.get, ways)])))
         yield found._replace(shape=None if area.is_empty else area.wkb_hex)
 
 
-def _as_things(objects: list[_Found]) -> Iterator[tuple[Array, Array, Array]]:
-    shapes, floors = shapely.from_wkb([found.shape for found in objects]), np.array([found.floors for found in objects])
+def _as_weighted_points(features: list[_Feature]) -> Iterator[tuple[Array, Array, Array]]:
+    shapes = shapely.from_wkb([found.shape for found in features])
+    floors = np.array([found.floors for found in features])
     is_ring = shapely.is_closed(shapes) & (shapely.get_num_points(shapes) > 3)
     corners, rings = shapely.get_coordinates(shapes[is_ring], return_index=True)
     if len(corners):
         shapes[is_ring] = shapely.polygons(shapely.linearrings(corners, indices=rings))
-    owner, kind = np.array([(number, kind) for number, found in enumerate(objects) for kind in found.kinds]).T
+    owner, type_id = np.array([(number, type_id) for number, found in enumerate(features) for type_id in found.types]).T
     centres = to_ecef(shapely.get_coordinates(shapely.centroid(shapes)))
     area, dimensions = areas_m2(shapes), shapely.get_dimensions(shapes)
-    is_counted = kind < len(COUNTED)
-    yield centres[owner[is_counted]], kind[is_counted], np.ones(is_counted.sum())
+    is_counted = type_id < len(COUNTED)
+    yield centres[owner[is_counted]], type_id[is_counted], np.ones(is_counted.sum())
 
-    is_line = ~is_counted & (kind < len(COUNTED) + len(LINES)) & (dimensions[owner] > 0)
+    is_line = ~is_counted & (type_id < len(COUNTED) + len(LINES)) & (dimensions[owner] > 0)
     outlines = np.where(dimensions == 2, shapely.boundary(shapes), shapes)[owner[is_line]]
     lines, whose = shapely.get_parts(outlines, return_index=True)
     points, line, length_m = points_along(lines, _SPACING_M)
-    yield points, kind[is_line][whose[line]], length_m
+    yield points, type_id[is_line][whose[line]], length_m
 
-    is_area = np.isin(kind, [KINDS.index(name) for name in AREAS]) & (area[owner] > 0)
+    is_area = np.isin(type_id, [FEATURE_TYPES.index(name) for name in AREAS]) & (area[owner] > 0)
     points, polygon, area_m2 = points_within(shapes[owner[is_area]], _SPACING_M)
-    yield points, kind[is_area][polygon], area_m2
+    yield points, type_id[is_area][polygon], area_m2
 
-    built = owner[(kind == _BUILT) & (area[owner] > 0)]
-    size_kinds = KINDS.index(_BUILDINGS[0]) + np.searchsorted(BUILDING_SIZES_M2, area[built], side="right")
-    yield centres[built], size_kinds, np.ones(len(built))
+    built = owner[(type_id == _BUILT) & (area[owner] > 0)]
+    size_types = FEATURE_TYPES.index(_BUILDINGS[0]) + np.searchsorted(BUILDING_SIZES_M2, area[built], side="right")
+    yield centres[built], size_types, np.ones(len(built))
     points, polygon, area_m2 = points_within(shapes[built], _SPACING_M)
     yield points, np.full(len(points), _BUILT), area_m2
     is_tall = floors[built][polygon] > 1
     yield points[is_tall], np.full(is_tall.sum(), _BUILT + 1), (area_m2 * (floors[built][polygon] - 1))[is_tall]
 
 
-def osm_things(file: osmium.io.File, counts: Counter[str]) -> Iterator[tuple[Array, Array, Array]]:
-    """Batches of points in space, their numbers among the `KINDS`, and their amounts."""
-    objects = _objects(file)
-    while some := list(islice(objects, _OBJECTS_AT_ONCE)):
+def read_osm_features(file: osmium.io.File, counts: Counter[str]) -> Iterator[tuple[Array, Array, Array]]:
+    """Yield batches of Earth-centred points, their indices in `FEATURE_TYPES`, and their amounts."""
+    features = _features(file)
+    while some := list(islice(features, _FEATURES_PER_BATCH)):
         whole = [found for found in some if found.shape]
         counts["shapes_without_nodes"] += len(some) - len(whole)
-        yield from _as_things(whole) if whole else ()
+        yield from _as_weighted_points(whole) if whole else ()

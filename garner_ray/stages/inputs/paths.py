@@ -1,4 +1,4 @@
-"""Closeness and betweenness at several ranges, by distance, by angle and by time."""
+"""Closeness and betweenness centrality at several ranges, with paths measured by distance, by angle and by time."""
 
 import math
 from collections.abc import Iterable
@@ -16,15 +16,15 @@ from garner_ray.execution.tasks import task
 from garner_ray.network.centrality import path_sums, within_reach
 from garner_ray.network.sharded import ShardedGraph, shard_starts
 from garner_ray.store.city import StageStore
-from garner_ray.store.manifest import Receipt, StoredFile
+from garner_ray.store.manifest import Receipt, Shards
 
 SUMS_SCHEMA = pa.schema(dict.fromkeys(("range", "row"), pa.int64()) | dict.fromkeys(("sources", "cost", "paths"), "f8"))
-_RIGHT_ANGLE_S, _DEGREES_A_METRE = 8, 0.05
+_SECONDS_PER_RIGHT_ANGLE, _DEGREES_PER_METRE = 8, 0.05
 
 
 @dataclass(frozen=True)
 class Range:
-    """Paths of least `cost`, up to `limit`, that start from a `share` of the roads."""
+    """One centrality measure: shortest paths by `cost`, up to `limit`, from a sampled `share` of the roads."""
 
     name: str
     cost: str
@@ -32,7 +32,7 @@ class Range:
     share: float
 
     def share_among(self, roads: int) -> float:
-        """A small city can afford more sources, and a large one must have a fixed number over its whole width."""
+        """Return the share of roads to sample as sources: `share`, raised to give at least 128 to 500 of them."""
         return min(1, max(self.share, np.clip(2e6 / roads, 128, 500) / roads))
 
 
@@ -46,16 +46,11 @@ RANGES = (
 
 
 def link_costs(road: dict[str, Array], before: Array, after: Array, turn: Array) -> dict[str, sparse.csr_array]:
-    """`[from, to]`, between the middles of roads: in metres, in degrees, and in seconds."""
-    metres, bend, seconds = (
-        (values[before] + values[after]) / 2
-        for values in (road["length_m"], road["bend"], 3.6 * road["length_m"] / road["kph"])
-    )
-    costs = {
-        "distance": metres,
-        "angle": turn + bend + _DEGREES_A_METRE * metres,
-        "time": seconds + _RIGHT_ANGLE_S * turn / 90,
-    }
+    """Return `[from, to]` matrices of the costs between linked roads' midpoints, in metres, degrees and seconds."""
+    per_road = (road["length_m"], road["bend"], 3.6 * road["length_m"] / road["kph"])
+    metres, bend, seconds = ((values[before] + values[after]) / 2 for values in per_road)
+    angle, time = turn + bend + _DEGREES_PER_METRE * metres, seconds + _SECONDS_PER_RIGHT_ANGLE * turn / 90
+    costs = {"distance": metres, "angle": angle, "time": time}
     # In a grid many paths tie. A thousandth of noise shares the traffic among them.
     noise, shape = 1 + 1e-3 * ((7919 * road["lot"][before] + 104_729 * road["lot"][after]) % 1), (len(road["lot"]),) * 2
     return {name: sparse.csr_array(((cost + 1e-3) * noise, (before, after)), shape) for name, cost in costs.items()}
@@ -63,20 +58,15 @@ def link_costs(road: dict[str, Array], before: Array, after: Array, turn: Array)
 
 @task("follow_paths")
 def follow_paths(
-    stage: StageStore,
-    job: tuple[list[int], list[int]],
-    *,
-    traced: list[StoredFile],
-    costs: dict[str, list[StoredFile]],
-    count: int,
+    stage: StageStore, job: tuple[list[int], list[int]], *, traced: Shards, costs: dict[str, Shards], count: int
 ) -> Receipt:
-    """For some ranges, the paths that leave some shards. Each other shard is sent the sums for its own roads."""
+    """Find the shortest paths for some ranges from some shards, and send each shard the sums for its own roads."""
     (numbers, shards), starts, found = job, shard_starts(traced), []
     rows = np.concatenate([np.arange(starts[shard], starts[shard + 1]) for shard in shards])
-    lots = stage.city.read_tables([traced[shard] for shard in shards], ["_lot"])["_lot"].to_numpy()
+    draws = stage.city.read_tables([traced[shard] for shard in shards], ["_lot"])["_lot"].to_numpy()
     for number in numbers:
         paths = RANGES[number]
-        sources = rows[lots < paths.share_among(starts[-1])]
+        sources = rows[draws < paths.share_among(starts[-1])]
         halo, graph = within_reach(ShardedGraph(stage.city, costs[paths.cost]), shards, sources, paths.limit)
         sums = path_sums(graph, np.searchsorted(halo, sources), paths.limit)
         reached = np.flatnonzero(sums[:, 0])
@@ -91,17 +81,17 @@ def centralities(sums: pa.Table, first_row: int, count: int, city_roads: int) ->
     for number, paths in enumerate(RANGES):
         own, share = sums.filter(sums["range"].to_numpy() == number), paths.share_among(city_roads)
         rows = own["row"].to_numpy() - first_row
-        sources, cost, passing = (np.bincount(rows, own[n].to_numpy(), count) for n in ("sources", "cost", "paths"))
+        sources, cost, through = (np.bincount(rows, own[n].to_numpy(), count) for n in ("sources", "cost", "paths"))
         if paths.limit < math.inf:
             yield f"closeness_{paths.name}", sources / share
-            yield f"betweenness_{paths.name}", passing / sources.clip(1)
+            yield f"betweenness_{paths.name}", through / sources.clip(1)
         else:
             yield f"farness_{paths.name}", np.where(sources > 0, cost / sources.clip(1), np.nan)
-            yield f"betweenness_{paths.name}", passing / share / city_roads
+            yield f"betweenness_{paths.name}", through / share / city_roads
 
 
-def sum_paths(executor: Executor, traced: list[StoredFile], costs: dict[str, list[StoredFile]]) -> list[Inbox]:
-    """A task for each range that spans the city, and one for each shard's shorter ranges."""
+def sum_paths(executor: Executor, traced: Shards, costs: dict[str, Shards]) -> list[Inbox]:
+    """Return each shard's inbox of path sums. Each city-wide range is one task, as are a shard's shorter ranges."""
     shards, short = list(range(len(traced))), [number for number, paths in enumerate(RANGES) if paths.limit < math.inf]
     jobs = [([number], shards) for number in range(len(RANGES)) if number not in short]
     jobs += [(short, [shard]) for shard in shards]

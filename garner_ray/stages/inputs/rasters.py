@@ -1,4 +1,4 @@
-"""A raster's values along each road and around it."""
+"""Samples a raster layer along each road and around it."""
 
 import warnings
 from typing import Any
@@ -14,13 +14,13 @@ from garner_ray.geo.lines import measure, road_lines
 from garner_ray.geo.nearby import points_along, to_lon_lat
 from garner_ray.stages.inputs import Layer
 from garner_ray.stages.inputs.kind import write_columns
-from garner_ray.stages.inputs.things import RADII_M
+from garner_ray.stages.inputs.points import RADII_M
 from garner_ray.store import files, sidecars
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, StoredFile
 
-MOST_BANDS = 16
-_WINDOW = 1024
+MAX_BANDS = 16
+_WINDOW_PIXELS = 1024
 _POINTS_AROUND, _GOLDEN_ANGLE = 24, 137.508
 
 
@@ -28,22 +28,20 @@ def is_raster(uri: str) -> bool:
     return not files.is_folder(uri) and sidecars.is_raster(uri, files.read(uri, limit=sidecars.HEAD_BYTES))
 
 
-def _sample(raster: Any, bands: list[int], lon: Array, lat: Array) -> Array:
-    """`[points, bands]`. It reads a window at a time: rasterio's own `sample` makes a call for each point."""
-    column, row = np.floor(
-        ~raster.transform * Transformer.from_crs(4326, raster.crs, always_xy=True).transform(lon, lat)
-    )
+def _sample(raster: Any, bands: dict[str, int], lon: Array, lat: Array) -> pd.DataFrame:
+    """Return each band's value at each point. It reads by window, as rasterio's `sample` makes a call per point."""
+    to_raster, numbers = Transformer.from_crs(4326, raster.crs, always_xy=True), list(bands.values())
+    column, row = np.floor(~raster.transform * to_raster.transform(lon, lat))
     inside = np.flatnonzero((row >= 0) & (row < raster.height) & (column >= 0) & (column < raster.width))
     values, row, column = np.full((len(lon), len(bands)), np.nan), row[inside].astype(int), column[inside].astype(int)
-    for points in pd.Series(inside).groupby([row // _WINDOW, column // _WINDOW]).indices.values():
+    for points in pd.Series(inside).groupby([row // _WINDOW_PIXELS, column // _WINDOW_PIXELS]).indices.values():
         rows, columns = row[points], column[points]
         window = (rows.min(), rows.max() + 1), (columns.min(), columns.max() + 1)
-        pixels = raster.read(bands, window=window, masked=True)[:, rows - rows.min(), columns - columns.min()]
+        pixels = raster.read(numbers, window=window, masked=True)[:, rows - rows.min(), columns - columns.min()]
         values[inside[points]] = pixels.astype(float).filled(np.nan).T
     values[np.isinf(values)] = np.nan
-    return np.asarray(
-        values * np.take(raster.scales, np.subtract(bands, 1)) + np.take(raster.offsets, np.subtract(bands, 1))
-    )
+    indices = np.subtract(numbers, 1)
+    return pd.DataFrame(values * np.take(raster.scales, indices) + np.take(raster.offsets, indices), columns=[*bands])
 
 
 def _bands(raster: Any, layer: Layer) -> dict[str, int]:
@@ -52,10 +50,8 @@ def _bands(raster: Any, layer: Layer) -> dict[str, int]:
         raise GarnerError(f"{layer.file} has no CRS. Assign its true one, as in `gdal_edit -a_srs EPSG:27700 FILE`.")
     if layer.layer or not set(layer.columns or ()) <= set(bands):
         raise GarnerError(f"{layer.file} is a raster: it has no layers, and its columns are {', '.join(bands)}.")
-    if len(bands := {name: bands[name] for name in layer.columns or bands}) > MOST_BANDS:
-        raise GarnerError(
-            f"{layer.file} has {len(bands):,} bands, and the limit is {MOST_BANDS}. Name some as columns."
-        )
+    if len(bands := {name: bands[name] for name in layer.columns or bands}) > MAX_BANDS:
+        raise GarnerError(f"{layer.file} has {len(bands):,} bands, and the limit is {MAX_BANDS}. Name some as columns.")
     return bands
 
 
@@ -72,19 +68,17 @@ def write_raster(stage: StageStore, roads: StoredFile, *, layer: Layer, source_i
             rasterio.open(path) as raster,
         ):
             bands, road, area = _bands(raster, layer), dict[str, Array](), dict[str, Array]()
-            along = pd.DataFrame(_sample(raster, list(bands.values()), *to_lon_lat(points).T), columns=list(bands))
+            along = _sample(raster, bands, *to_lon_lat(points).T)
             for name in bands:
                 values = along[name].groupby(owners)
                 road |= {name: values.mean().to_numpy(), f"{name}_range": (values.max() - values.min()).to_numpy()}
-            # A sunflower's spiral covers a disc evenly.
+            # Points on a golden-angle spiral cover a disc evenly.
             owners, turns = np.divmod(np.arange(len(lines) * _POINTS_AROUND), _POINTS_AROUND)
             for radius in RADII_M:
                 distance_m = radius * np.sqrt((turns + 0.5) / _POINTS_AROUND)
                 around = Geod(ellps="WGS84").fwd(lon[owners], lat[owners], turns * _GOLDEN_ANGLE, distance_m)[:2]
-                means = pd.DataFrame(_sample(raster, list(bands.values()), *around), columns=list(bands)).groupby(
-                    owners
-                )
-                area |= {f"{name}_mean_{radius}m": column.to_numpy() for name, column in means.mean().items()}
+                means = _sample(raster, bands, *around).groupby(owners).mean()
+                area |= {f"{name}_mean_{radius}m": column.to_numpy() for name, column in means.items()}
     except rasterio.errors.RasterioError as error:
         raise GarnerError(f"Cannot read {layer.file} as a raster: {first_line(error)} Save it as a GeoTIFF.") from None
     made = write_columns(stage, layer.name, road=road, area=area)

@@ -1,4 +1,4 @@
-"""Structure, from the roads alone: a road's shape and junctions, its place among paths, and the streets around it."""
+"""The `structure` kind of input: a road's shape and junctions, its centrality, and the street network around it."""
 
 from typing import Any
 
@@ -19,13 +19,13 @@ from garner_ray.network.sharded import shard_starts, write_graph
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs.kind import Computed, write_columns
 from garner_ray.stages.inputs.paths import SUMS_SCHEMA, centralities, link_costs, sum_paths
-from garner_ray.stages.inputs.things import Things, write_things
+from garner_ray.stages.inputs.points import WeightedPoints, write_points
 from garner_ray.stages.roads import ROADS
 from garner_ray.store.city import CityStore, StageStore
-from garner_ray.store.manifest import Receipt, StoredFile
+from garner_ray.store.manifest import Receipt, Shards, StoredFile
 
-# A usual speed for each class. Speed limits are too often unknown.
-_KPH = {
+# A typical speed for each road class, since speed limits are too often unknown.
+_TYPICAL_KPH = {
     "motorway": 90, "trunk": 70, "primary": 50, "secondary": 45, "tertiary": 40,
     "motorway_link": 50, "trunk_link": 45, "primary_link": 40, "secondary_link": 35, "tertiary_link": 35,
 }  # fmt: skip
@@ -39,8 +39,8 @@ def _read_roads(city: CityStore, file: StoredFile) -> dict[str, Array]:
     enters, leaves, bend = streets.bends(road_lines(roads)).T
     return {
         "length_m": roads["length_m"].to_numpy(),
-        "kph": roads["highway"].to_pandas().map(_KPH).astype(float).fillna(_OTHER_KPH).to_numpy(),
-        # From 0 to 1, and the same however the city is sharded.
+        "kph": roads["highway"].to_pandas().map(_TYPICAL_KPH).astype(float).fillna(_OTHER_KPH).to_numpy(),
+        # A pseudo-random number from 0 to 1 for sampling, which is the same however the city is sharded.
         "lot": pd.util.hash_array(roads["road_id"].to_numpy(zero_copy_only=False)) / 2**64,
         "enters": enters,
         "leaves": leaves,
@@ -48,25 +48,23 @@ def _read_roads(city: CityStore, file: StoredFile) -> dict[str, Array]:
     }
 
 
-def _at_links(reduce: np.ufunc, count: int, roads: Array, values: Array, otherwise: float) -> Array:
+def _reduce_by_road(reduce: np.ufunc, count: int, roads: Array, values: Array, otherwise: float) -> Array:
     found = np.full(count, otherwise, dtype=float)
     reduce.at(found, roads, values)
     return found
 
 
 @task("trace_streets")
-def trace_streets(stage: StageStore, roads: list[StoredFile], *, junctions: list[StoredFile]) -> Receipt:
-    """A straight street may cross the whole city, so this holds a few numbers for each of its roads and links."""
+def trace_streets(stage: StageStore, roads: Shards, *, junctions: Shards) -> Receipt:
+    """Store each road's street and junction measures, and the link costs. It is one task, as streets span shards."""
     parts, ids = [_read_roads(stage.city, file) for file in roads], stage.city.read_tables(junctions)
     road = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     ends = np.unique(np.concatenate([ids["start"].to_numpy(), ids["end"].to_numpy()]), return_inverse=True)[1]
     (start, end), count, starts = np.split(ends, 2), len(ids), shard_starts(roads)
     after, before = link_roads(start, end).nonzero()
     turn = streets.degrees_between(road["leaves"][before], road["enters"][after])
-    street, (degree, is_dead) = (
-        streets.straight_streets(count, before, after, turn),
-        streets.junction_shapes(start, end),
-    )
+    street = streets.straight_streets(count, before, after, turn)
+    degree, is_dead = streets.junction_shapes(start, end)
     street_m = np.bincount(street, road["length_m"])[street]
     columns = {
         "bend_deg": road["bend"],
@@ -80,16 +78,15 @@ def trace_streets(stage: StageStore, roads: list[StoredFile], *, junctions: list
         columns |= {
             f"degree_{side}": degree[junction],
             f"links_{side}": np.bincount(own, minlength=count),
-            f"least_turn_deg_{side}": _at_links(np.minimum, count, own, turn, 180),
-            f"crossing_street_m_{side}": _at_links(np.maximum, count, own[crosses], street_m[other[crosses]], 0),
-            f"crossing_kph_{side}": _at_links(np.maximum, count, own[crosses], road["kph"][other[crosses]], 0),
+            f"least_turn_deg_{side}": _reduce_by_road(np.minimum, count, own, turn, 180),
+            f"crossing_street_m_{side}": _reduce_by_road(np.maximum, count, own[crosses], street_m[other[crosses]], 0),
+            f"crossing_kph_{side}": _reduce_by_road(np.maximum, count, own[crosses], road["kph"][other[crosses]], 0),
         }
-    # The roads at a junction share it, so that it counts once.
+    # Each road at a junction gets an equal share of it, so that the junction is counted once.
     working = {"_share_start": 1 / np.bincount(ends)[start], "_share_end": 1 / np.bincount(ends)[end]}
     table = pa.table(columns | working | {f"_{name}": road[name] for name in ("lot", "kph", "enters")})
-    tables = {
-        name: write_graph(stage, name, graph, starts) for name, graph in link_costs(road, before, after, turn).items()
-    }
+    costs = link_costs(road, before, after, turn)
+    tables = {name: write_graph(stage, name, graph, starts) for name, graph in costs.items()}
     traced = [stage.write_table("traced", table.slice(at, file.rows)) for at, file in zip(starts, roads, strict=False)]
     return Receipt(tables=tables | {"traced": traced})
 
@@ -99,11 +96,11 @@ def _end_points(lines: Array) -> list[Array]:
 
 
 @task("write_street_things")
-def write_street_things(stage: StageStore, shard: tuple[StoredFile, StoredFile]) -> Receipt:
+def write_street_points(stage: StageStore, shard: tuple[StoredFile, StoredFile]) -> Receipt:
     roads, traced = stage.city.read_table(shard[0], ["oneway", "geometry"]), stage.city.read_table(shard[1]).to_pandas()
     points, road, length_m = points_along(lines := road_lines(roads), 50)
     oneway, kph = roads["oneway"].to_numpy()[road], traced["_kph"].to_numpy()[road]
-    # At four times their bearings, the streets of a grid all point one way.
+    # Multiplying the bearings by four makes all the streets of a right-angled grid point the same way.
     turned = 4 * np.radians(traced["_enters"].to_numpy()[road])
     amounts = np.zeros((len(road), len(_AMOUNTS)))
     amounts[:, :6] = np.column_stack([kph > 0, kph >= 45, kph >= 70, oneway, np.sin(turned), np.cos(turned)])
@@ -112,12 +109,12 @@ def write_street_things(stage: StageStore, shard: tuple[StoredFile, StoredFile])
         degree, amounts = traced[f"degree_{side}"].to_numpy(), np.zeros((len(ends), len(_AMOUNTS)))
         amounts[:, 6:] = np.column_stack([degree <= 1, degree == 3, degree > 3])
         batches.append((ends, sparse.csr_array(amounts * traced[[f"_share_{side}"]].to_numpy())))
-    return write_things(stage, batches)
+    return write_points(stage, batches)
 
 
 @task("write_structure")
 def write_structure(
-    stage: StageStore, job: tuple[int, Inbox], *, roads: list[StoredFile], traced: list[StoredFile], things: Things
+    stage: StageStore, job: tuple[int, Inbox], *, roads: Shards, traced: Shards, things: WeightedPoints
 ) -> Receipt:
     (shard, sums), city, starts = job, stage.city, shard_starts(roads)
     table, own = city.read_table(roads[shard], ["length_m", "geometry"]), city.read_table(traced[shard])
@@ -139,6 +136,6 @@ def compute(run: Run) -> Computed:
     costs = executor.one("tracing streets", trace_streets, roads.roads, junctions=roads.junctions).tables
     traced = costs.pop("traced")
     sums = sum_paths(executor, traced, costs)
-    written = executor.map("laying out streets", write_street_things, zip(roads.roads, traced, strict=True))
-    shared: dict[str, Any] = {"roads": roads.roads, "traced": traced, "things": Things.of(_AMOUNTS, written)}
+    written = executor.map("laying out streets", write_street_points, zip(roads.roads, traced, strict=True))
+    shared: dict[str, Any] = {"roads": roads.roads, "traced": traced, "things": WeightedPoints.of(_AMOUNTS, written)}
     return Computed.of("structure", executor.map("measuring structure", write_structure, enumerate(sums), **shared))

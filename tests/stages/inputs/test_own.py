@@ -8,7 +8,7 @@ import rasterio
 import shapely
 
 from garner_ray.errors import GarnerError
-from garner_ray.stages.inputs.own import as_numbers
+from garner_ray.stages.inputs.road_columns import as_numbers
 from tests.made_up import street_grid, write_osm
 
 UTM = 32635

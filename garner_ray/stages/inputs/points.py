@@ -1,4 +1,4 @@
-"""Stored points with amounts, such as shops or metres of railway, and how much of them lies near each road."""
+"""Stores points weighted by amounts, such as shops or metres of railway, and sums the amounts near each road."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,21 +15,21 @@ from garner_ray.geo.lines import road_lines
 from garner_ray.geo.nearby import CUBES_IN_A_RADIUS, distinct_cubes, points_along, sums_near, to_lon_lat
 from garner_ray.network.matrices import row_means
 from garner_ray.store.city import CityStore, StageStore
-from garner_ray.store.manifest import Receipt, StoredFile
+from garner_ray.store.manifest import Receipt, Shards
 
 RADII_M = (50, 200, 600)
 
 _RESOLUTION = 7
-# Each ring of cells adds at least this much, anywhere on Earth.
+# Each ring of H3 cells at that resolution is at least this wide, anywhere on Earth.
 _RING_WIDTH_M = 870
-# A point takes the cell of its cube, since asking H3 for each would take longer than all else.
+# Points are binned into cubes of this size, which share an H3 cell: a lookup for each point would be too slow.
 _CUBE_M = 100
-_THINGS_IN_A_FILE = 200_000
-# Within a narrow radius it matters what lies along the whole road. For a wide one, its middle stands for it.
-_NARROW_M, _STEP_M, _MOST_STEPS = 75, 30, 8
+_POINTS_PER_FILE = 200_000
+# Sums within a narrow radius are averaged over steps along the road. For a wide one, its midpoint is enough.
+_NARROW_M, _STEP_M, _MAX_STEPS = 75, 30, 8
 
 Batch = tuple[Array, sparse.csr_array]
-"""Points in space, and their `[points, columns]` amounts."""
+"""The Earth-centred (ECEF) coordinates of some points, and their amounts as a `[points, columns]` matrix."""
 
 
 def _cells_of(points: Array) -> Array:
@@ -38,32 +38,29 @@ def _cells_of(points: Array) -> Array:
     return np.asarray(cells_at(lon=lon, lat=lat, resolution=_RESOLUTION)[cubes])
 
 
-def bounds_around(city: CityStore, roads: list[StoredFile]) -> tuple[float, float, float, float] | None:
-    """A box that holds all within the `RADII_M` of the roads. None if it would cross the 180th meridian."""
+def bounds_around(city: CityStore, roads: Shards) -> tuple[float, float, float, float] | None:
+    """Return a lon/lat box that covers the roads and their `RADII_M`, or None if it would cross the antimeridian."""
     boxes = np.array([shapely.total_bounds(road_lines(shard)) for shard in city.each_table(roads)])
-    (west, south), (east, north), margin = (
-        boxes[:, :2].min(axis=0),
-        boxes[:, 2:].max(axis=0),
-        2 * max(RADII_M) / 111_000,
-    )
+    (west, south), (east, north) = boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)
+    margin = 2 * max(RADII_M) / 111_000
     wide = margin / np.cos(np.radians(max(-south, north)))
     if west - wide < -180 or east + wide > 180 or east - west > 180:
         return None
     return float(west - wide), max(float(south - margin), -90), float(east + wide), min(float(north + margin), 90)
 
 
-def one_amount_each(columns: Array, amounts: Array, count: int) -> sparse.csr_array:
+def one_hot(columns: Array, amounts: Array, count: int) -> sparse.csr_array:
     return sparse.csr_array((amounts.astype(np.float32), columns, np.arange(len(columns) + 1)), (len(columns), count))
 
 
-def write_things(stage: StageStore, batches: Iterable[Batch]) -> Receipt:
-    """In H3 order, so that a shard reads only the files near it."""
+def write_points(stage: StageStore, batches: Iterable[Batch]) -> Receipt:
+    """Store weighted points in H3 order, so that a shard of roads needs only the files near it."""
     if not (batches := [batch for batch in batches if len(batch[0])]):
         return Receipt(tables={"things": []}, facts={"cells": []})
     points, amounts = np.vstack([at for at, _ in batches]), sparse.vstack([of for _, of in batches], format="csr")
     order = np.argsort(cells := _cells_of(points), kind="stable")
     files, held = [], []
-    for rows in np.array_split(order, math.ceil(len(order) / _THINGS_IN_A_FILE)):
+    for rows in np.array_split(order, math.ceil(len(order) / _POINTS_PER_FILE)):
         part = amounts[rows].astype(np.float32)
         arrays = {"points": points[rows], "cells": cells[rows], "amounts": part.data, "columns": part.indices}
         files.append(stage.write_arrays("things", **arrays, starts=part.indptr))
@@ -72,14 +69,14 @@ def write_things(stage: StageStore, batches: Iterable[Batch]) -> Receipt:
 
 
 @dataclass(frozen=True)
-class Things:
+class WeightedPoints:
     names: Sequence[str]
-    files: list[StoredFile]
+    files: Shards
     cells: list[list[int]]
-    """Of each file."""
+    """The H3 cells that each file has points in."""
 
     @classmethod
-    def of(cls, names: Sequence[str], written: Sequence[Receipt]) -> "Things":
+    def of(cls, names: Sequence[str], written: Sequence[Receipt]) -> "WeightedPoints":
         files = [file for receipt in written for file in receipt.tables["things"]]
         return cls(names, files, [cells for receipt in written for cells in receipt.facts["cells"]])
 
@@ -90,21 +87,19 @@ class Things:
         for file, cells in zip(self.files, self.cells, strict=True):
             if near := halo.intersection(cells):
                 stored = city.read_arrays(file)
-                rows, parts = (
-                    np.isin(stored["cells"], list(near)),
-                    (stored[n] for n in ("amounts", "columns", "starts")),
-                )
+                rows = np.isin(stored["cells"], list(near))
+                parts = (stored["amounts"], stored["columns"], stored["starts"])
                 points.append(stored["points"][rows])
-                amounts.append(sparse.csr_array(tuple(parts), (len(rows), len(self.names)))[rows])
+                amounts.append(sparse.csr_array(parts, (len(rows), len(self.names)))[rows])
         return np.vstack(points), sparse.vstack(amounts, format="csr")
 
     def near(self, city: CityStore, lines: Array, radii_m: Sequence[int]) -> dict[int, dict[str, Array]]:
-        """For each radius and name, each road's sum, in which a thing counts less the further off it is."""
-        middles, (steps, road, _) = points_along(lines, math.inf)[0], points_along(lines, _STEP_M, _MOST_STEPS)
+        """Return each road's distance-weighted sum of the amounts around it, by radius and then by amount name."""
+        middles, (steps, road, _) = points_along(lines, math.inf)[0], points_along(lines, _STEP_M, _MAX_STEPS)
         means = row_means(sparse.csr_array((np.ones(len(road)), (road, np.arange(len(road))))))
-        things, found = self._read(city, np.vstack([middles, steps]), max(radii_m)), {}
+        nearby, found = self._read(city, np.vstack([middles, steps]), max(radii_m)), {}
         for radius in radii_m:
             is_narrow = radius <= _NARROW_M
-            sums = means @ sums_near(steps, *things, radius) if is_narrow else sums_near(middles, *things, radius)
+            sums = means @ sums_near(steps, *nearby, radius) if is_narrow else sums_near(middles, *nearby, radius)
             found[radius] = dict(zip(self.names, sums.T, strict=True))
         return found
