@@ -1,4 +1,4 @@
-"""What a stage says about itself. The commands, the settings, `status` and the pipeline loop over these."""
+"""The base class by which a stage declares itself to the commands, the settings, `status` and the pipeline."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,12 +17,12 @@ from garner_ray.store.manifest import Manifest, Receipt, fingerprint
 
 
 class Result(BaseModel, frozen=True):
-    """What other code may read of a stage. A field is the manifest's table of that name, or else its fact or count."""
+    """A stage's output, as other code sees it. Each field is the manifest's table, fact or count of that name."""
 
     content_id: str
-    """Later stages depend on this, so they stay valid when a redone stage gives the same files."""
+    """A fingerprint of the tables. Later stages depend on it, so a rerun that gives the same files keeps them valid."""
     cache_tables: ClassVar[Sequence[str]] = ()
-    """Tables that only speed up the stage's next run, and so are no part of `content_id`."""
+    """Tables that only speed up the stage's next run, and so are left out of `content_id`."""
 
     @classmethod
     def of(cls, made: Receipt) -> Self:
@@ -59,10 +59,10 @@ class Run(Setup):
 
 
 class Doubt(NamedTuple):
-    """Why a result may be out of date, though its inputs are the same.
+    """A reason why a result may be out of date although its inputs are the same.
 
-    `changed`: it is. `unchecked`: only running the stage can tell, so every run does. `incomplete`: it stays in use,
-    but running the stage on request may add to it.
+    `changed`: it is out of date. `unchecked`: only running the stage can tell, so every run does. `incomplete`: it
+    stays in use, but running the stage on request may add to it.
     """
 
     kind: Literal["changed", "unchecked", "incomplete"]
@@ -70,94 +70,93 @@ class Doubt(NamedTuple):
 
 
 class Stage(SectionOwner[S], Generic[S, R]):
-    """`name` is its folder in the store and its section of the settings. Only `run` has no default."""
+    """One step of the pipeline. `name` names its folder in the store and its settings. Only `run` has no default."""
 
     command: str
     summary: str
     result: type[R]
     version = 1
-    """Raise it whenever the same inputs would give another result. Stored results are then out of date."""
+    """The version of the stage's code. Raise it if the same inputs would give another result, to force a rerun."""
     headline: Sequence[str] = ()
-    """Templates for its line in a summary. One is left out if the manifest lacks its counts."""
+    """Format strings for the stage's line in a summary. One is left out if the manifest lacks a count that it uses."""
     remarks: Mapping[str, str] = {}
-    """Words for the counts that are shown unless they are 0."""
+    """Labels for further counts, by name. The stage's line in a summary shows those that are not 0."""
     alternatives: Sequence[Sequence[str]] = ()
-    """Groups of settings. Choosing from one takes back what the city remembers of the others."""
+    """Mutually exclusive groups of settings. Choosing from one resets what the city remembers of the others."""
     also_reads: Sequence[str] = ()
-    """Settings of earlier stages whose mistakes show only in this one. They are forgotten if it fails."""
+    """Settings of earlier stages whose mistakes show only in this one. New values are not remembered if it fails."""
     is_optional = False
-    """`status` leaves it out of a city that neither needs nor has it."""
+    """Whether `status` omits the stage for a city that neither needs it nor has run it."""
     unused_because = "nothing uses it"
     keeps_earlier_tables = False
-    """Its result is read with the tables that it needs, so those stay while their stages are redone."""
+    """Whether the result is read together with earlier stages' tables, which must then outlive reruns of those."""
 
     def run(self, run: Run) -> Receipt:
-        """Do the stage's work. It imports that work itself, so that a command which runs nothing starts quickly."""
+        """Do the stage's work. Import that work inside this method, so commands that run nothing start quickly."""
         raise NotImplementedError
 
-    # What the result depends on, beside the stage's settings.
+    # What the result depends on, apart from the stage's settings.
 
     def needs(self, setup: Setup) -> Sequence[AnyStage]:
-        """The earlier stages whose results it reads."""
+        """Return the earlier stages whose results this one reads."""
         return ()
 
     def sources(self, setup: Setup) -> dict[str, str | None]:
-        """The paths of what it reads from outside the store, by name."""
+        """Return the paths that the stage reads from outside the store, by name."""
         return setup.settings.of(self).files()
 
     def source_ids(self, setup: Setup) -> dict[str, str | None]:
-        """For each source, a value that changes when its content does, or None if it is out of reach."""
+        """Return an id for each source that changes with its content, or None for a source that is unreachable."""
         return {name: where and files.source_id(where) for name, where in self.sources(setup).items()}
 
     def code_version(self, setup: Setup) -> int:
-        """`version`, raised by that of any other code that the settings choose."""
+        """Return `version`, increased to reflect the version of any other code that the settings choose."""
         return self.version
 
     def verify(self, setup: Setup, result: R) -> Doubt | None:
-        """Look for changes that none of the above shows, such as a new file in a folder."""
+        """Look for changes that settings, sources and versions do not show, such as a new file in a folder."""
         return None
 
-    # What is settled before anything runs.
+    # Checks and adjustments that are made before anything runs.
 
     def tidy(self, choices: Choices, folder: str) -> Choices:
-        """Corrections to the choices of one config file or command line, whose paths start from `folder`."""
+        """Return normalised values for the choices of a config file or command line. Paths are relative to `folder`."""
         return {}
 
     def implied(self, city: CityStore, remembered: Choices, choices: Choices) -> Choices:
-        """The settings that a command's choices imply, unless they say otherwise."""
+        """Return the settings that a command's choices imply. An explicit choice overrides them."""
         return {}
 
     def applies_to(self, setup: Setup) -> bool:
-        """Whether the city has what the stage works on. A command for every city skips those that do not."""
+        """Whether the city has something for the stage to work on. A command for all cities skips it otherwise."""
         return True
 
     def check(self, setup: Setup, choices: Choices) -> None:
-        """Refuse what can be known to be wrong before anything is written or downloaded."""
+        """Raise an error for any mistake that can be found before anything is written or downloaded."""
 
     def files_for_workers(self, setup: Setup) -> list[str]:
-        """The user's files that every node must be able to read."""
+        """Return the user's files that every node must be able to read."""
         return [require_file(self, name, uri) for name, uri in setup.settings.of(self).files().items() if uri]
 
     # Reading the result.
 
     def finished(self, city: CityStore) -> R | None:
-        """The city's last complete result, whether or not it is up to date."""
+        """Return the city's last complete result, even if it is out of date, or None if there is none."""
         manifest = city.stage(self.name).manifest()
         return self.result.of(manifest) if manifest else None
 
     def required(self, city: CityStore) -> R:
         if (result := self.finished(city)) is None:
-            raise GarnerError(
-                f"{city.name} has no result of {self.command} yet. Run: garner {self.command} {city.options()}"
-            )
+            command = f"garner {self.command} {city.options()}"
+            raise GarnerError(f"{city.name} has no result of {self.command} yet. Run: {command}")
         return result
 
     def exports(self) -> Exports[R]:
-        """The tables that `garner export` can write from the result, each a shard at a time."""
+        """Return the tables that `garner export` can write, by name, each as a function that yields its shards."""
         return {}
 
     def details(self, result: R, *, ran: bool) -> Summary | None:
-        """What a run prints about the result, below the stages' lines."""
+        """Return any further report on the result, which a run prints below the stages' one-line summaries."""
         return None
 
 
@@ -169,6 +168,6 @@ def require_file(stage: AnyStage, setting: str, uri: str) -> str:
 
 
 def offer(city: CityStore, problem: str, command: str, options: dict[str, str]) -> GarnerError:
-    """An error with a command to paste for each way out."""
+    """Return an error that states a problem, and gives a ready command for each of the `options` that fix it."""
     lines = [f"  garner {command} {city.options()} {option}  # {meaning}" for option, meaning in options.items()]
     return GarnerError("\n".join([f"{city.name} {problem}. Choose one:", *lines]))

@@ -1,4 +1,4 @@
-"""evaluate: scores the embeddings, and other methods beside them."""
+"""evaluate: scores the embeddings on the paper's downstream tasks, alongside other methods."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,35 +25,35 @@ TITLES = {"function": "Road function", "speed": "Traffic speed", "retrieval": "V
 
 class EvaluateSettings(Section):
     function: Annotated[str | None, Option("--function", "FILE", is_file=True)] = None
-    """Polygons or a table of road functions. Without it, the OSM file's land use."""
+    """Labels for the road function task, as polygons or a table. By default, the OSM file's land use."""
     speeds: Annotated[str | None, Option("--speeds", "FILE", is_file=True)] = None
-    """A table of road speeds."""
+    """Labels for the traffic speed task, as a table of roads and their speeds."""
     queries: Annotated[str | None, Option("--queries", "FILE", is_file=True)] = None
-    """Photos that training never saw."""
+    """Query photos for the retrieval task. They must not be among the photos used for training."""
     encoding: TextEncoding = None
-    """That of those tables, if they are text files, such as `cp1250`."""
+    """The text encoding of the `function`, `speeds` and `queries` tables, such as `cp1250`."""
     studies: Annotated[tuple[Study, ...], Option("--study", "NAME", is_remembered=False)] = ()
-    """Further models to train and score. Not remembered."""
+    """A study to run: a set of further models to train and score. It applies to this run only."""
     seeds: Annotated[int, Option("--seeds", is_remembered=False)] = Field(default=1, ge=1)
-    """How many seeds each model of a study is trained with. Not remembered."""
+    """The number of random seeds to train each of a study's models with. It applies to this run only."""
     study_steps: int | None = Field(default=None, ge=1)
-    """Shortens the training of the paper's recipe in studies."""
+    """The number of training steps for the paper's recipe in studies, to shorten them."""
     random_splits: int = Field(default=30, ge=0)
-    """Random 80/20 splits, as in the paper."""
+    """The number of random 80/20 train/test splits, as in the paper."""
     spatial_splits: int = Field(default=3, ge=1)
-    """Times that the districts are dealt into five folds."""
+    """The number of repeats of five-fold cross-validation over districts."""
 
 
 @dataclass(frozen=True)
 class Method:
-    """A row of the results: stored `embeddings`, or a `baseline` that is computed as it is scored."""
+    """A method to score: either stored `embeddings`, or a `baseline` that is computed when it is scored."""
 
     name: str
     study: str = ""
     baseline: str | None = None
     seed: int = 0
     swept: int | None = None
-    """The value of the setting that its study varies."""
+    """The value of the setting that the method's study sweeps, if it sweeps one."""
     embeddings: Shards | None = None
 
 
@@ -64,16 +64,16 @@ def cell(result: dict[str, Any]) -> str:
 
 def _describe(facts: dict[str, Any]) -> str:
     def words(value: Any) -> str:
-        return (
-            ", ".join(f"{name} {count:,}" for name, count in value.items()) if isinstance(value, dict) else f"{value:,}"
-        )
+        if isinstance(value, dict):
+            return ", ".join(f"{name} {count:,}" for name, count in value.items())
+        return f"{value:,}"
 
     return "; ".join(f"{name.replace('_', ' ')}: {words(value)}" for name, value in facts.items() if value)
 
 
 class Evaluation(Result, frozen=True):
     tasks: dict[str, dict[str, Any]]
-    """Facts about each task's labels, or why it was `skipped`."""
+    """For each task, statistics of its labels, or the reason why it was `skipped`."""
     results: list[dict[str, Any]]
 
     def rows(self, task: str) -> list[list[str]]:
@@ -92,11 +92,11 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
     version = 2
 
     def run(self, run: Run) -> Receipt:
-        """Score the embeddings and the plain baselines. `garner_ray.studies` adds all that takes running a stage."""
+        """Score the embeddings and the simple baselines. `garner_ray.studies` adds methods that need a stage run."""
         return self.score(run, self.ground_truths(run, None), [])
 
     def ground_truths(self, run: Run, queries: Images | None) -> dict[str, Receipt]:
-        """Each task's labels, or why it is `skipped`. `queries` are the query photos' vectors."""
+        """Return each task's labels, or the reason why it is `skipped`. `queries` are the query photos' vectors."""
         from garner_ray.stages.evaluate.work import ground_truths
 
         return ground_truths(run, queries)
@@ -107,7 +107,7 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
         return score_methods(run, truths, more)
 
     def code_version(self, setup: Setup) -> int:
-        """The version rises with those of the stages and recipes whose variants are scored."""
+        """Return a version that also rises with those of the stages and recipes whose variants are scored."""
         return self.version + sum(one - 1 for one in (GRAPHS.version, TRAIN.version, *(one.version for one in RECIPES)))
 
     def needs(self, setup: Setup) -> Sequence[AnyStage]:
@@ -115,12 +115,12 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
         return [ROADS, GRAPHS, INPUTS, TRAIN] if reads_columns else [ROADS, GRAPHS, TRAIN]
 
     def sources(self, setup: Setup) -> dict[str, str | None]:
-        """Without `--function`, the land use comes from the map, and can change while the roads do not."""
+        """Return the label files, and the map if it supplies the land use, which can change while roads do not."""
         settings = setup.settings.of(self)
         return settings.files() | {"map": None if settings.function else ROADS.map_file(setup)}
 
     def of_embeddings(self, city: CityStore, content_id: str) -> Evaluation | None:
-        """None unless these very embeddings were evaluated."""
+        """Return the city's evaluation if it scored the embeddings with this `content_id`, and otherwise None."""
         manifest = city.stage(self.name).manifest()
         return Evaluation.of(manifest) if manifest and manifest.inputs[f"{TRAIN.name} result"] == content_id else None
 

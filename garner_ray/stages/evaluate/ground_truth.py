@@ -1,4 +1,4 @@
-"""Builds each task's right answers once, and stores them for the workers that score the methods."""
+"""Builds each evaluation task's ground truth once, and stores it for the workers that score the methods."""
 
 from typing import Any
 
@@ -18,12 +18,12 @@ from garner_ray.probes import scoring
 from garner_ray.probes.scoring import SPATIAL_FOLDS, Photos, road_districts
 from garner_ray.stages.images import Images
 from garner_ray.store.city import CityStore, StageStore
-from garner_ray.store.manifest import Receipt, StoredFile
+from garner_ray.store.manifest import Receipt, Shards
 
-# A rarer class could not be both learned and tested.
+# A class with fewer roads or districts than this could not be in both the training and the test folds.
 MIN_CLASS_ROADS, MIN_CLASS_DISTRICTS = 30, 3
 _MIN_LABELLED_ROADS = 30
-_MOST_PHOTOS = 50_000
+_MAX_PHOTOS = 50_000
 
 
 def skipped(reason: str) -> Receipt:
@@ -38,24 +38,22 @@ def _store_labels(stage: StageStore, values: pd.Series, districts: Array, facts:
     rows = values.index.to_numpy(np.int64)
     count = len(np.unique(districts[rows]))
     if len(rows) < _MIN_LABELLED_ROADS or count < SPATIAL_FOLDS:
-        return skipped(
-            f"{len(rows):,} roads in {count} districts have labels; it takes {_MIN_LABELLED_ROADS} in {SPATIAL_FOLDS}"
-        )
+        needed = f"{_MIN_LABELLED_ROADS} in {SPATIAL_FOLDS}"
+        return skipped(f"{len(rows):,} roads in {count} districts have labels; it takes {needed}")
     arrays = {"rows": rows, "labels": values.to_numpy(), "districts": districts[rows]}
     return _store(stage, arrays, {"roads": len(rows), "districts": count} | facts)
 
 
 @task("function_truth")
 def function_truth(
-    stage: StageStore, source: str, *, source_id: str, encoding: str | None, is_map: bool, roads: list[StoredFile]
+    stage: StageStore, source: str, *, source_id: str, encoding: str | None, is_map: bool, roads: Shards
 ) -> Receipt:
-    """`source` is the user's labels, or with `is_map` the file that the roads came from."""
+    """Store the road function labels. `source` is the user's labels or, if `is_map`, the roads' own map file."""
     table = stage.city.read_tables(roads)
-    labels = (
-        reading.osm_labels(source, table)
-        if is_map
-        else reading.read_labels(source, table, reading.FUNCTION_COLUMNS, encoding)
-    )
+    if is_map:
+        labels = reading.osm_labels(source, table)
+    else:
+        labels = reading.read_labels(source, table, reading.FUNCTION_COLUMNS, encoding)
     if labels is None or not len(labels.values):
         return skipped("the roads' file has no OSM land use; give --function")
     classes, districts = reading.as_classes(labels, source), road_districts(table)
@@ -69,9 +67,7 @@ def function_truth(
 
 
 @task("speed_truth")
-def speed_truth(
-    stage: StageStore, source: str, *, source_id: str, encoding: str | None, roads: list[StoredFile]
-) -> Receipt:
+def speed_truth(stage: StageStore, source: str, *, source_id: str, encoding: str | None, roads: Shards) -> Receipt:
     table = stage.city.read_tables(roads)
     labels = reading.read_labels(source, table, reading.SPEED_COLUMNS, encoding)
     speeds = reading.as_numbers(labels, source, above=0)
@@ -79,28 +75,20 @@ def speed_truth(
 
 
 def _photo_arrays(city: CityStore, images: Images, matcher: RoadMatcher) -> dict[str, Array]:
-    """The matched photos, thinned evenly where there are very many, and their (photo, road) pairs."""
-    step = -(-len(images) // _MOST_PHOTOS)
+    """Return the photos that match a road, subsampled evenly if there are very many, and their (photo, road) pairs."""
+    step = -(-len(images) // _MAX_PHOTOS)
     table = pa.concat_tables(shard.take(np.arange(0, len(shard), step)) for shard in images.with_vectors(city))
     lon, lat = table["lon"].to_numpy(), table["lat"].to_numpy()
     photo, road, _ = matcher.match(lon=lon, lat=lat, cells=cells_at(lon=lon, lat=lat, resolution=HALO_RESOLUTION))
     used, photo = np.unique(photo, return_inverse=True)
-    table = table.take(used)
-    districts = cells_at(
-        lon=table["lon"].to_numpy(), lat=table["lat"].to_numpy(), resolution=scoring.DISTRICT_RESOLUTION
-    )
-    return {"vectors": vector_matrix(table["embedding"]), "districts": districts, "photo": photo, "road": road}
+    vectors = vector_matrix(table["embedding"].take(used))
+    districts = cells_at(lon=lon[used], lat=lat[used], resolution=scoring.DISTRICT_RESOLUTION)
+    return {"vectors": vectors, "districts": districts, "photo": photo, "road": road}
 
 
 @task("retrieval_truth")
 def retrieval_truth(
-    stage: StageStore,
-    queries: Images,
-    *,
-    images: Images,
-    matches: list[StoredFile],
-    roads: list[StoredFile],
-    radius_m: float,
+    stage: StageStore, queries: Images, *, images: Images, matches: Shards, roads: Shards, radius_m: float
 ) -> Receipt:
     city, table = stage.city, stage.city.read_tables(roads, ["road_id", "h3", "geometry"])
     with_photos = city.read_tables(matches, ["road_id"])["road_id"].unique()
@@ -114,39 +102,27 @@ def retrieval_truth(
         return skipped("the queries' vectors are not from the encoder of the city's photos")
     seen = [set(city.read_tables(side.places)["image_id"].to_pylist()) for side in (images, queries)]
     if leaked := seen[0] & seen[1]:
-        return skipped(
-            f"{len(leaked):,} queries, such as {min(leaked)!r}, are training photos; remove them from one table"
-        )
+        advice = "remove them from one table"
+        return skipped(f"{len(leaked):,} queries, such as {min(leaked)!r}, are training photos; {advice}")
     if len(np.unique(training["districts"])) < SPATIAL_FOLDS:
         return skipped(f"it takes training photos in {SPATIAL_FOLDS} districts")
-    arrays = {
-        f"{side}_{name}": values
-        for side, part in (("training", training), ("queries", asked))
-        for name, values in part.items()
-    }
-    facts = {
-        "queries": len(asked["vectors"]),
-        "candidate_roads": len(candidates),
-        "photos_fitted_on": len(training["vectors"]),
-    }
-    facts["queries_left_out"] = len(queries) - facts["queries"]
+    sides = {"training": training, "queries": asked}
+    arrays = {f"{side}_{name}": values for side, part in sides.items() for name, values in part.items()}
+    facts = {"queries": len(asked["vectors"]), "candidate_roads": len(candidates)}
+    facts |= {"photos_fitted_on": len(training["vectors"]), "queries_left_out": len(queries) - facts["queries"]}
     return _store(stage, arrays | {"candidates": candidates}, facts)
 
 
 def load_task(city: CityStore, truth: Receipt) -> scoring.Task:
     arrays = city.read_arrays(truth.file("truth"))
     if "candidates" not in arrays:
-        return scoring.LabelTask(
-            arrays["rows"], arrays["labels"], arrays["districts"], tuple(truth.facts.get("classes", ()))
-        )
+        classes = tuple(truth.facts.get("classes", ()))
+        return scoring.LabelTask(arrays["rows"], arrays["labels"], arrays["districts"], classes)
 
     def photos(side: str) -> Photos:
         vectors, photo, road = (arrays[f"{side}_{name}"] for name in ("vectors", "photo", "road"))
         shape = (len(vectors), len(arrays["candidates"]))
-        return Photos(
-            vectors,
-            sparse.csr_array((np.ones(len(photo), np.float32), (photo, road)), shape),
-            arrays[f"{side}_districts"],
-        )
+        matches = sparse.csr_array((np.ones(len(photo), np.float32), (photo, road)), shape)
+        return Photos(vectors, matches, arrays[f"{side}_districts"])
 
     return scoring.RetrievalTask(arrays["candidates"], photos("training"), photos("queries"))

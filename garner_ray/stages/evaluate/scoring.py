@@ -23,12 +23,12 @@ from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, fingerprint
 
 ALL_INPUTS, ALL_INPUTS_IN_TREES = "all inputs, ridge", "all inputs, trees"
-# Trees take a hundred times as long to fit as a ridge.
-_MOST_SPLITS_FOR_TREES = 3
+# Trees take a hundred times as long to fit as a ridge regression.
+_MAX_TREE_SPLITS = 3
 
 
 def _all_inputs(stage: StageStore, inputs: CityInputs, name: str) -> Array:
-    """All that the default recipe reads, scaled as it reads it."""
+    """Return a matrix of every input that the default recipe reads, scaled as that recipe scales it."""
     city = stage.city
     executor = InProcessExecutor(city.stage(f"{stage.scratch.name}/{fingerprint(inputs, name)}"))
     prepared = masked.prepare(executor, inputs, masked.basis(executor, inputs, {}))
@@ -48,12 +48,11 @@ def score_method(
     truths: dict[str, Receipt],
     repeats: dict[Split, int],
 ) -> Receipt:
-    """The receipt's facts hold, for each task and split, the scores of every repeat."""
+    """Score one method. The receipt's facts hold the scores of every repeat, by task and then by split."""
     city = stage.city
     if method.baseline is None:
-        vectors = np.concatenate(
-            [vector_matrix(rows["embedding"]) for rows in city.each_table(method.embeddings or [])]
-        )
+        shards = city.each_table(method.embeddings or [])
+        vectors = np.concatenate([vector_matrix(shard["embedding"]) for shard in shards])
     elif method.baseline in (ALL_INPUTS, ALL_INPUTS_IN_TREES):
         vectors = _all_inputs(stage, city_inputs(roads, graphs, "none", inputs), method.baseline)
     else:
@@ -65,8 +64,6 @@ def score_method(
             if not isinstance(task, LabelTask):
                 continue
             task = replace(task, fit=fit_trees)
-            repeats = {split: min(count, _MOST_SPLITS_FOR_TREES) for split, count in repeats.items()}
-        scores[name] = {
-            split: [task.score(vectors, split, n) for n in range(count)] for split, count in repeats.items()
-        }
+            repeats = {split: min(count, _MAX_TREE_SPLITS) for split, count in repeats.items()}
+        scores[name] = {split: [task.score(vectors, split, n) for n in range(repeats[split])] for split in repeats}
     return Receipt(facts=scores)

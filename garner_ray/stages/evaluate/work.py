@@ -1,4 +1,4 @@
-"""evaluate: reads each task's labels, and scores every method on them. Each method is one task."""
+"""evaluate: reads each downstream task's labels, and scores every method on them, in parallel by method."""
 
 import logging
 from dataclasses import replace
@@ -20,10 +20,10 @@ from garner_ray.store.manifest import Receipt, fingerprint
 
 log = logging.getLogger(__name__)
 
-_ROADS_SCORED_A_SECOND = 16_000
+_ROADS_SCORED_PER_SECOND = 16_000
 
 
-def _retrieval(run: Run, queries: Images | None) -> Receipt:
+def _retrieval_truth(run: Run, queries: Images | None) -> Receipt:
     if IMAGES not in GRAPHS.needs(run):
         return skipped("the city has no photos")
     if run.settings.of(EVALUATE).queries is None:
@@ -37,15 +37,10 @@ def _retrieval(run: Run, queries: Images | None) -> Receipt:
         log.warning(
             "A table of vectors does not name its encoder. Retrieval is right only if both sides have the same."
         )
-    return run.executor.one(
-        "preparing retrieval",
-        ground_truth.retrieval_truth,
-        queries.model_copy(update={"encoding": None}),
-        images=images.model_copy(update={"encoding": None}),
-        matches=run.result(GRAPHS).matches,
-        roads=run.result(ROADS).roads,
-        radius_m=run.settings.of(GRAPHS).radius_m,
-    )
+    queries, images = (side.model_copy(update={"encoding": None}) for side in (queries, images))
+    shared = {"images": images, "matches": run.result(GRAPHS).matches, "roads": run.result(ROADS).roads}
+    radius_m = run.settings.of(GRAPHS).radius_m
+    return run.executor.one("preparing retrieval", ground_truth.retrieval_truth, queries, radius_m=radius_m, **shared)
 
 
 def ground_truths(run: Run, queries: Images | None) -> dict[str, Receipt]:
@@ -60,18 +55,18 @@ def ground_truths(run: Run, queries: Images | None) -> dict[str, Receipt]:
     speed = skipped("there are no --speeds")
     if chosen.speeds:
         speed = labelled("reading speeds", ground_truth.speed_truth, "speeds")
-    return {"function": function, "speed": speed, "retrieval": _retrieval(run, queries)}
+    return {"function": function, "speed": speed, "retrieval": _retrieval_truth(run, queries)}
 
 
-def _plain_methods(run: Run) -> list[Method]:
+def _default_methods(run: Run) -> list[Method]:
     baselines = ["attributes", *(["pooled photos"] if run.result(GRAPHS).pooled else []), "smoothed inputs"]
     baselines += [ALL_INPUTS, ALL_INPUTS_IN_TREES] * TRAIN.recipe(run).reads_columns
     own = Method("embeddings", embeddings=run.result(TRAIN).embeddings)
     return [own, *(Method(name, baseline=name) for name in baselines)]
 
 
-def _results(scored: list[tuple[Method, Receipt]]) -> list[dict[str, Any]]:
-    """The deviation is over seeds where there are several, and over splits otherwise."""
+def _aggregate_scores(scored: list[tuple[Method, Receipt]]) -> list[dict[str, Any]]:
+    """Return each metric's mean and standard deviation, over seeds if there are several and otherwise over splits."""
     by_method: dict[tuple[str, str, int | None], list[dict[str, Any]]] = {}
     for method, receipt in scored:
         by_method.setdefault((method.study, method.name, method.swept), []).append(receipt.facts)
@@ -91,8 +86,8 @@ def _results(scored: list[tuple[Method, Receipt]]) -> list[dict[str, Any]]:
 def score_methods(run: Run, truths: dict[str, Receipt], more: list[Method]) -> Receipt:
     settings, roads = run.settings.of(EVALUATE), run.result(ROADS)
     usable = {name: truth for name, truth in truths.items() if "skipped" not in truth.facts}
-    chosen = _plain_methods(run) + more if usable else []
-    # Without their names, so that a method which is in two studies is scored once.
+    chosen = _default_methods(run) + more if usable else []
+    # Drop the names from the tasks' keys, so that a method that is in two studies is scored once.
     unnamed = [replace(method, name="", study="", swept=None) for method in chosen]
     distinct = {fingerprint(method): method for method in unnamed}
     repeats = {"spatial": settings.spatial_splits, "random": settings.random_splits}
@@ -100,7 +95,7 @@ def score_methods(run: Run, truths: dict[str, Receipt], more: list[Method]) -> R
         "scoring methods",
         score_method,
         distinct.values(),
-        seconds=60 if settings.studies else len(roads) / _ROADS_SCORED_A_SECOND,
+        seconds=60 if settings.studies else len(roads) / _ROADS_SCORED_PER_SECOND,
         roads=roads,
         graphs=run.result(GRAPHS),
         inputs=run.result(INPUTS) if TRAIN.recipe(run).reads_columns else None,
@@ -108,8 +103,7 @@ def score_methods(run: Run, truths: dict[str, Receipt], more: list[Method]) -> R
         repeats={split: count for split, count in repeats.items() if count},
     )
     by_key = dict(zip(distinct, receipts, strict=True))
-    results = _results([(method, by_key[fingerprint(key)]) for method, key in zip(chosen, unnamed, strict=True)])
-    return Receipt(
-        counts={"tasks": len(usable), "methods": len({(method.study, method.name) for method in chosen})},
-        facts={"tasks": {name: truth.facts for name, truth in truths.items()}, "results": results},
-    )
+    scored = [(method, by_key[fingerprint(key)]) for method, key in zip(chosen, unnamed, strict=True)]
+    methods = {(method.study, method.name) for method in chosen}
+    facts = {"tasks": {name: truth.facts for name, truth in truths.items()}, "results": _aggregate_scores(scored)}
+    return Receipt(counts={"tasks": len(usable), "methods": len(methods)}, facts=facts)

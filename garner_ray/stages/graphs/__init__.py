@@ -21,21 +21,21 @@ EXACT_UP_TO = 150_000
 
 class GraphSettings(Section):
     radius_m: float = Field(default=50, gt=0, le=2000)
-    """A photo belongs to every road within this many true metres."""
+    """The matching radius: a photo belongs to every road within this many metres on the ground."""
     neighbours: int = Field(default=6, ge=1, le=256)
-    """k: how many similar roads each road receives from."""
+    """The k of the kNN similarity graph: how many similar roads each road receives edges from."""
     distance: Distance = "euclidean"
-    """How the similarity graph compares roads."""
+    """The distance between roads' vectors in the similarity graph."""
     similarity_graph: Literal["knn", "threshold"] = "knn"
-    """`threshold` keeps the pairs whose similarity, `1 / (1 + distance)`, is at least `threshold`."""
+    """The type of similarity graph. `threshold` links roads whose similarity, `1 / (1 + distance)`, is high enough."""
     threshold: float | None = Field(default=None, gt=0, le=1)
-    """Unless set, the one that gives about as many edges as the kNN graph has."""
+    """The least similarity in a `threshold` graph. By default, it gives about as many edges as the kNN graph has."""
     road_vectors: Annotated[str | None, Option(is_file=True)] = None
-    """A Parquet table of `road_id` and `embedding`: C, already pooled. No photos are used then."""
+    """A Parquet table of `road_id` and `embedding` to use in place of photos: the paper's C, already pooled."""
     search: Literal["auto", "exact", "approximate"] = "auto"
-    """`auto` is exact up to 150,000 distinct vectors. An approximate search records its recall in the manifest."""
+    """The kNN method. `auto` is exact up to 150,000 distinct vectors. An approximate search records its recall."""
     index_mib: float = Field(default=256, gt=0)
-    """About how much of the FAISS index one worker holds."""
+    """The approximate size of the part of the FAISS index that one worker holds, in MiB."""
 
 
 class Graphs(Result, frozen=True):
@@ -43,7 +43,7 @@ class Graphs(Result, frozen=True):
     diffusion: Shards
     matches: Shards | None = None
     pooled: Shards | None = None
-    """None for a city without photos."""
+    """The mean photo vector of each road that has photos. None for a city without photos."""
     pooled_mean: Shards | None = None
     image_dim: int = 0
     encoder: str | None = None

@@ -1,4 +1,4 @@
-"""The distributed kNN search: each part of the queries is a task, which meets the index a part at a time."""
+"""The distributed kNN search. Each task takes one part of the vectors as queries, and searches every part in turn."""
 
 import logging
 from dataclasses import replace
@@ -14,20 +14,20 @@ from garner_ray.execution.executor import Executor
 from garner_ray.execution.tasks import task
 from garner_ray.network.sharded import Features
 from garner_ray.stages.graphs import EXACT_UP_TO, GraphSettings, similarity
-from garner_ray.stages.graphs.similarity import Part, Threshold, merge_candidates
+from garner_ray.stages.graphs.similarity import IndexPart, Search, Threshold, merge_candidates, write_edges
 from garner_ray.store.city import CityStore, StageStore
-from garner_ray.store.manifest import Receipt, StoredFile, combine
+from garner_ray.store.manifest import Receipt, Shards, StoredFile, combine
 
-WANTED_RECALL = 0.97
+TARGET_RECALL = 0.97
 MOST_LISTS = 128
 CHECKED_QUERIES = 2000
 TRAINING_VECTORS_PER_LIST = 40
 
 log = logging.getLogger(__name__)
 
-# Two cores search this many in about two minutes.
-_WORTH_A_GPU = 150_000
-_VECTORS_FOR_A_GPU = 500_000
+# Two CPU cores search this many vectors in about two minutes, so fewer are not worth starting a GPU node.
+_MIN_GPU_VECTORS = 150_000
+_VECTORS_PER_GPU = 500_000
 
 
 def list_count(vector_count: int) -> int:
@@ -35,9 +35,9 @@ def list_count(vector_count: int) -> int:
 
 
 def lists_needed(query_lists: Array, neighbour_lists: Array) -> int:
-    """How many of a query's nearest lists hold `WANTED_RECALL` of its true neighbours, on average."""
+    """Return how many inverted lists a query must probe to find `TARGET_RECALL` of its neighbours, on average."""
     found_at = (query_lists[:, None, :] == neighbour_lists[:, :, None]).mean(axis=(0, 1))
-    return int(min(np.searchsorted(np.cumsum(found_at), WANTED_RECALL) + 1, query_lists.shape[1]))
+    return int(min(np.searchsorted(np.cumsum(found_at), TARGET_RECALL) + 1, query_lists.shape[1]))
 
 
 def recall(found: Array, true: Array) -> float:
@@ -45,8 +45,8 @@ def recall(found: Array, true: Array) -> float:
 
 
 @task("draw_sample")
-def draw_sample(stage: StageStore, blocks: list[StoredFile]) -> Receipt:
-    """Stores the `centroids`, and the `checked` queries as a block."""
+def draw_sample(stage: StageStore, blocks: Shards) -> Receipt:
+    """Sample the vectors. Store the IVF index's `centroids`, and the `checked` queries that tune and test it."""
     from garner_ray.network.nearest import train_centroids
 
     rng, total = np.random.default_rng(0), sum(block.rows for block in blocks)
@@ -58,11 +58,9 @@ def draw_sample(stage: StageStore, blocks: list[StoredFile]) -> Receipt:
         drawn.append((block["rows"][chosen], block["vectors"][chosen]))
     rows, vectors = map(np.concatenate, zip(*drawn, strict=True))
     checked = rng.permutation(len(rows))[:CHECKED_QUERIES]
-    tables = {
-        "centroids": [stage.write_arrays("centroids", vectors=train_centroids(vectors, list_count(total)))],
-        "checked": [stage.write_arrays("checked", rows=rows[checked], vectors=vectors[checked])],
-    }
-    return Receipt(tables=tables)
+    centroids = stage.write_arrays("centroids", vectors=train_centroids(vectors, list_count(total)))
+    queries = stage.write_arrays("checked", rows=rows[checked], vectors=vectors[checked])
+    return Receipt(tables={"centroids": [centroids], "checked": [queries]})
 
 
 @task("assign_lists")
@@ -74,7 +72,7 @@ def assign_lists(stage: StageStore, file: StoredFile, *, centroids: StoredFile) 
     return Receipt(tables={"lists": [stage.write_arrays("lists", rows=block["rows"], lists=lists.astype(np.int16))]})
 
 
-def _lists_of(city: CityStore, lists: list[StoredFile], wanted: Array) -> Array:
+def _lists_of(city: CityStore, lists: Shards, wanted: Array) -> Array:
     kept = []
     for file in lists:
         block = city.read_arrays(file)
@@ -85,26 +83,24 @@ def _lists_of(city: CityStore, lists: list[StoredFile], wanted: Array) -> Array:
 
 
 @task("choose_probes")
-def choose_probes(stage: StageStore, exact: list[StoredFile], *, lists: list[StoredFile], k: int) -> Receipt:
+def choose_probes(stage: StageStore, exact: Shards, *, lists: Shards, k: int) -> Receipt:
     rows, nearest, _ = merge_candidates(stage.city, exact, k)
+    # Half of the checked queries choose the number of probes, and the other half measure the recall.
     rows, nearest = rows[::2], np.where(nearest < 0, rows[:, None], nearest)[::2]
     found = _lists_of(stage.city, lists, np.column_stack([rows, nearest]))
     return Receipt(counts={"knn_probes": lists_needed(found[:, 0], found[:, 1:, 0])})
 
 
 @task("measure_recall")
-def measure_recall(
-    stage: StageStore, candidates: list[list[StoredFile]], *, exact: list[StoredFile], k: int
-) -> Receipt:
+def measure_recall(stage: StageStore, candidates: list[Shards], *, exact: Shards, k: int) -> Receipt:
     checked, true, _ = merge_candidates(stage.city, exact, k)
-    rows, found, _ = map(
-        np.concatenate, zip(*(merge_candidates(stage.city, part, k) for part in candidates), strict=True)
-    )
+    merged = [merge_candidates(stage.city, part, k) for part in candidates]
+    rows, found, _ = map(np.concatenate, zip(*merged, strict=True))
     return Receipt(counts={"knn_recall": round(recall(found[np.searchsorted(rows, checked[1::2])], true[1::2]), 4)})
 
 
 def _has_faiss_gpu() -> bool:
-    # A version that ends in +gpu is the empty package in cluster/faiss-gpu, which holds faiss-cpu's place.
+    # A version that ends in +gpu is the empty package in cluster/faiss-gpu, a placeholder for faiss-cpu.
     has_cpu = any(not found.version.endswith("+gpu") for found in metadata.distributions(name="faiss-cpu"))
     has_gpu = any(metadata.distributions(name="faiss-gpu"))
     if has_cpu and has_gpu:
@@ -115,38 +111,34 @@ def _has_faiss_gpu() -> bool:
     return has_gpu
 
 
-def _searchers(capacity: Capacity, vectors: int, parts: int) -> Workers:
-    workers = capacity.gpus_or_cpus(min(parts, vectors / _VECTORS_FOR_A_GPU), is_worth_a_machine=vectors > _WORTH_A_GPU)
+def _search_workers(capacity: Capacity, vectors: int, parts: int) -> Workers:
+    useful_gpus = min(parts, vectors / _VECTORS_PER_GPU)
+    workers = capacity.gpus_or_cpus(useful_gpus, is_worth_a_machine=vectors > _MIN_GPU_VECTORS)
     if workers.use_cuda and not _has_faiss_gpu():
-        log.warning(
-            "faiss-gpu is not installed, so the kNN search runs on CPUs. On x86-64, `make install-gpu` installs it."
-        )
+        advice = "On x86-64, `make install-gpu` installs it."
+        log.warning(f"faiss-gpu is not installed, so the kNN search runs on CPUs. {advice}")
         return ANY_CPUS
     return workers
 
 
 def _search(
-    executor: Executor,
-    workers: Workers,
-    searches: list[tuple[Part, list[Part]]],
-    k: int,
-    centroids: StoredFile | None = None,
-    probes: int = 0,
-) -> list[StoredFile]:
-    """A file of candidates for each search: a queried part, and the indexed parts to look in."""
+    executor: Executor, workers: Workers, searches: list[Search], k: int, centroids: StoredFile | None, probes: int
+) -> Shards:
+    """Run each search as a task, and return a file of candidates for each. Without `centroids` they are exact."""
     shared: dict[str, Any] = {"k": k, "centroids": centroids, "probes": probes, "use_gpu": workers.use_cuda}
     searched = executor.map("searching with FAISS", similarity.search_part, searches, workers=workers, **shared)
     return combine(searched).tables["candidates"]
 
 
 def _search_approximately(
-    executor: Executor, workers: Workers, parts: list[Part], k: int
-) -> tuple[list[list[StoredFile]], Receipt]:
+    executor: Executor, workers: Workers, parts: list[IndexPart], k: int
+) -> tuple[list[Shards], Receipt]:
     blocks = [block for part in parts for block in part.blocks]
     sample = executor.one("clustering", draw_sample, blocks)
     centroids = sample.file("centroids")
     lists = combine(executor.map("assigning lists", assign_lists, blocks, centroids=centroids)).tables["lists"]
-    exact = _search(executor, workers, [(Part(sample.tables["checked"]), [part]) for part in parts], k)
+    checked = IndexPart(sample.tables["checked"])
+    exact = _search(executor, workers, [(checked, [part]) for part in parts], k, None, probes=0)
     chosen = executor.one("choosing lists", choose_probes, exact, lists=lists, k=k)
     lists_of = dict(zip(blocks, lists, strict=True))
     parts = [replace(part, lists=[lists_of[block] for block in part.blocks]) for part in parts]
@@ -159,28 +151,21 @@ def _search_approximately(
 
 
 def link_similar(executor: Executor, features: Features, settings: GraphSettings) -> Receipt:
-    _has_faiss_gpu()  # Two builds at once would spoil a search on CPUs too.
+    _has_faiss_gpu()  # Raises if both builds are installed, which would break a search on CPUs too.
     shards = similarity.RoadShard.all_of(features)
     keys = combine(executor.map("finding ties", similarity.hash_vectors, shards)).tables["keys"]
-    leaders = executor.one("grouping ties", similarity.group_roads, keys, features=features)
-    with_leaders = zip(shards, leaders.tables["leaders"], strict=True)
+    leaders = executor.one("grouping ties", similarity.group_roads, keys, features=features).tables["leaders"]
+    with_leaders = zip(shards, leaders, strict=True)
     written = executor.map("collecting vectors", similarity.write_block, with_leaders, distance=settings.distance)
     blocks = combine(written).tables["blocks"]
     parts = similarity.plan_parts(blocks, settings.index_mib)
     threshold = Threshold(settings.threshold, settings.neighbours) if settings.similarity_graph == "threshold" else None
     k, vectors = threshold.most_neighbours if threshold else settings.neighbours, sum(block.rows for block in blocks)
-    workers = _searchers(executor.capacity, vectors, len(parts))
+    workers = _search_workers(executor.capacity, vectors, len(parts))
     if settings.search == "approximate" or (settings.search == "auto" and vectors > EXACT_UP_TO):
         candidates, measured = _search_approximately(executor, workers, parts, k)
     else:
-        found = _search(executor, workers, [(part, parts) for part in parts], k)
+        found = _search(executor, workers, [(part, parts) for part in parts], k, None, probes=0)
         candidates, measured = [[file] for file in found], Receipt()
-    linked = executor.one(
-        "merging neighbours",
-        similarity.link_similar,
-        candidates,
-        leaders=leaders.tables["leaders"],
-        k=k,
-        threshold=threshold,
-    )
+    linked = executor.one("merging neighbours", write_edges, candidates, leaders=leaders, k=k, threshold=threshold)
     return combine([linked, measured, Receipt(counts={"index_shards": len(parts)})])

@@ -21,10 +21,11 @@ from garner_ray.stages.images import UNKNOWN_ENCODER, Images
 from garner_ray.stages.roads import Roads
 from garner_ray.store import files
 from garner_ray.store.city import CityStore, StageStore
-from garner_ray.store.manifest import Receipt, StoredFile, combine
+from garner_ray.store.manifest import Receipt, Shards, StoredFile, combine
 
 _MATCH_SCHEMA = pa.schema({"image_id": pa.string(), "road_id": pa.string(), "distance_m": pa.float64()})
 _MATCHED_SCHEMA = pa.schema({"pack": pa.string(), "bits": pa.binary()})
+_Places = tuple[StoredFile, dict[int, str]]  # A table of photo positions, and its packs' paths by number.
 
 
 def _matcher(roads: pa.Table, radius_m: float) -> RoadMatcher:
@@ -33,14 +34,12 @@ def _matcher(roads: pa.Table, radius_m: float) -> RoadMatcher:
 
 @task("find_halo")
 def find_halo(stage: StageStore, road_shard: StoredFile, *, radius_m: float) -> Receipt:
-    """List the H3 cells in which a photo of the shard's roads can lie."""
+    """List a road shard's halo: the H3 cells in which a photo can be within `radius_m` of one of its roads."""
     return Receipt(facts={"halo": _matcher(stage.city.read_table(road_shard), radius_m).halo.tolist()})
 
 
 @task("send_to_halos")
-def send_to_halos(
-    stage: StageStore, places: tuple[StoredFile, dict[int, str]], *, halos: StoredFile, count: int
-) -> Receipt:
+def send_to_halos(stage: StageStore, places: _Places, *, halos: StoredFile, count: int) -> Receipt:
     """Send each photo to every road shard whose halo holds it, with the path of its pack of vectors."""
     photos, cells = stage.city.read_table(places[0]), stage.city.read_table(halos).to_pandas()
     pairs = pd.DataFrame({"cell": photos["cell"].to_numpy()}).reset_index().merge(cells)
@@ -50,7 +49,7 @@ def send_to_halos(
 
 
 def _add_vectors(city: CityStore, pack: str, rows: Array, roads: Array, sums: Array) -> Array:
-    """Add a pack's `rows` to their roads' sums. In float64, the order of storage does not show in the result."""
+    """Add a pack's `rows` to the sums of their `roads`. The sums are float64, so the order does not show in C."""
     stored = vector_matrix(city.read_table(StoredFile(path=pack, size=0, rows=0), ["embedding"])["embedding"])
     sums = sums if sums.shape[1] == stored.shape[1] else np.zeros((len(sums), stored.shape[1]))
     (targets, local), (used, columns) = (np.unique(numbers, return_inverse=True) for numbers in (roads, rows))
@@ -60,17 +59,16 @@ def _add_vectors(city: CityStore, pack: str, rows: Array, roads: Array, sums: Ar
 
 @task("match_photos")
 def match_photos(stage: StageStore, shard: tuple[StoredFile, Inbox], *, radius_m: float) -> Receipt:
-    """Match a shard's roads with the photos in its halo, a piece at a time, so that many need no more memory than few.
+    """Match a shard's roads with the photos in its halo, one piece at a time, so that memory use is bounded.
 
-    `pooled` has a row for each road with photos, and `matched` a bit for each row of a pack that found a road.
+    `pooled` has a row for each road with photos. `matched` has a bitmap for each pack, of the rows that found a road.
     """
     roads = stage.city.read_table(shard[0], ["road_id", "h3", "geometry"])
     matcher = _matcher(roads, radius_m)
     sums, photos, matches, matched = np.zeros((len(roads), 1)), np.zeros(len(roads), dtype=np.int32), [], []
     for near in (read_piece(stage.city, piece) for piece in shard[1]):
-        photo, road, distance_m = matcher.match(
-            lon=near["lon"].to_numpy(), lat=near["lat"].to_numpy(), cells=near["cell"].to_numpy()
-        )
+        lon, lat, cells = (near[name].to_numpy() for name in ("lon", "lat", "cell"))
+        photo, road, distance_m = matcher.match(lon=lon, lat=lat, cells=cells)
         pairs = pa.table([near["image_id"].take(photo), roads["road_id"].take(road), distance_m], schema=_MATCH_SCHEMA)
         matches += [stage.write_table("matches", pairs)] if len(pairs) else []
         for pack, some in near.select(["pack", "row"]).take(photo).to_pandas().groupby("pack")["row"]:
@@ -85,8 +83,8 @@ def match_photos(stage: StageStore, shard: tuple[StoredFile, Inbox], *, radius_m
 
 
 @task("take_road_vectors")
-def take_road_vectors(stage: StageStore, source: str, *, source_id: str, roads: list[StoredFile]) -> Receipt:
-    """Store C as the user pooled it. `source_id` is an argument so that a changed table finds no old receipt."""
+def take_road_vectors(stage: StageStore, source: str, *, source_id: str, roads: Shards) -> Receipt:
+    """Store the user's own pooled vectors as C. `source_id` is in the task's key, so a changed file is read again."""
     try:
         with files.local_copy(source) as path:
             given = pq.read_table(path, columns=["road_id", "embedding"])
@@ -108,34 +106,28 @@ def take_road_vectors(stage: StageStore, source: str, *, source_id: str, roads: 
 
 
 @task("summarise")
-def summarise(stage: StageStore, pooled: list[StoredFile], *, matched: list[StoredFile]) -> Receipt:
+def summarise(stage: StageStore, pooled: Shards, *, matched: Shards) -> Receipt:
     """Store the mean vector, which stands in for roads without photos, and count the photos that found a road."""
-    total = sum(
-        vector_matrix(stage.city.read_table(file)["embedding"]).sum(axis=0, dtype=np.float64, keepdims=True)
-        for file in pooled
-        if file.rows
-    )
+    matrices = (vector_matrix(stage.city.read_table(file)["embedding"]) for file in pooled if file.rows)
+    total = sum(matrix.sum(axis=0, dtype=np.float64, keepdims=True) for matrix in matrices)
     mean = np.asarray(total) / sum(file.rows for file in pooled)
     bits: dict[int, int] = defaultdict(int)
     for file in matched:
         for row in stage.city.read_table(file).to_pylist():
             bits[row["pack"]] |= int.from_bytes(row["bits"], "little")
-    return Receipt(
-        tables=stage.write_tables(pooled_mean=pa.table({"embedding": vector_column(mean)})),
-        counts={"photos_matched": sum(map(int.bit_count, bits.values())), "image_dim": mean.shape[1]},
-    )
+    counts = {"photos_matched": sum(map(int.bit_count, bits.values())), "image_dim": mean.shape[1]}
+    return Receipt(tables=stage.write_tables(pooled_mean=pa.table({"embedding": vector_column(mean)})), counts=counts)
 
 
 def pool_photos(executor: Executor, roads: Roads, images: Images, radius_m: float) -> Receipt:
-    """A shard's task is keyed by the photos in its halo, so a new photo has only the shards around it matched again."""
+    """Match photos to roads and pool them. A new photo reruns only the shards whose halos contain it."""
     found = executor.map("finding halos", find_halo, roads.roads, radius_m=radius_m)
     cells = [{"cell": cell, "road_shard": shard} for shard, one in enumerate(found) for cell in one.facts["halo"]]
     halos = executor.stage.write_table("halos", pa.Table.from_pylist(cells))
     packs = [{number: images.vectors[number].path for number in numbers} for numbers in images.place_packs]
     places = zip(images.places, packs, strict=True)
-    inboxes, _ = executor.shuffle(
-        "sorting photos by road", send_to_halos, places, count=len(found), halos=halos, seconds=1
-    )
+    label, count = "sorting photos by road", len(found)
+    inboxes, _ = executor.shuffle(label, send_to_halos, places, count=count, halos=halos, seconds=1)
     shards = zip(roads.roads, inboxes, strict=True)
     pooled = combine(executor.map("matching photos to roads", match_photos, shards, radius_m=radius_m))
     if not pooled.counts["matches"]:

@@ -1,6 +1,6 @@
-"""The tasks that build the similarity graph, in which ties make no hubs.
+"""The tasks that build the similarity graph, without letting ties between roads create hubs.
 
-Many roads share a vector. Only one of each group is searched for; its edges are then dealt out in turn.
+Roads with equal vectors form a group. Only its first road, the leader, is searched; its members share the edges.
 """
 
 import hashlib
@@ -17,17 +17,17 @@ from garner_ray.network.matrices import normalise, with_self_loops
 from garner_ray.network.sharded import Features, shard_starts, write_graph
 from garner_ray.stages.graphs import Distance
 from garner_ray.store.city import CityStore, StageStore
-from garner_ray.store.manifest import Receipt, StoredFile
+from garner_ray.store.manifest import Receipt, Shards, StoredFile
 
 
 def vector_keys(vectors: Array) -> Array:
-    """Equal for equal vectors, so that groups can be found across shards without the vectors."""
+    """Return a 64-bit hash of each vector, so that equal ones can be found across shards without moving them."""
     digests = b"".join(hashlib.blake2b(row + 0, digest_size=8).digest() for row in vectors)
     return np.frombuffer(digests, dtype=np.int64)
 
 
 def nearest_of(ids: Array, distances: Array, queries: Array, k: int) -> tuple[Array, Array]:
-    """Merges the index shards' candidates, which stand side by side. An id of -1 stands for none."""
+    """Return each query's k nearest candidates other than itself, and their distances. An id of -1 means none."""
     distances = np.where((ids < 0) | (ids == queries[:, None]), np.inf, distances)
     order = np.lexsort((ids, distances), axis=1)[:, :k]
     ids, distances = np.take_along_axis(ids, order, 1), np.take_along_axis(distances, order, 1)
@@ -35,10 +35,10 @@ def nearest_of(ids: Array, distances: Array, queries: Array, k: int) -> tuple[Ar
 
 
 def deal_edges(groups: Array, nearest_groups: Array, k: int) -> sparse.csr_array:
-    """Each road's k sources, given its group and each group's nearest others (-1 for none).
+    """Return a graph with up to k edges into each road, given its group and each group's nearest ones (-1 for none).
 
     1. A road first receives from the roads that follow it in its own group, which lie near it in H3 order.
-    2. It takes the rest from the nearest groups, whose members take turns.
+    2. It takes the rest from the nearest groups, whose members are used round-robin.
     """
     count = len(groups)
     members = np.argsort(groups, kind="stable")
@@ -56,7 +56,7 @@ def deal_edges(groups: Array, nearest_groups: Array, k: int) -> sparse.csr_array
     roads, columns = roads[by_group], columns[by_group]
     from_others = taken[roads, columns]
 
-    # One request for each road and group: who asks, whom, for how many, and which member comes first.
+    # For each pair of a road and a group: how many edges the road takes, and the member at which it starts.
     amounts = np.concatenate([from_own, from_others])
     targets = np.repeat(np.concatenate([np.arange(count), roads]), amounts)
     asked = np.repeat(np.concatenate([groups, others[roads, columns]]), amounts)
@@ -72,15 +72,15 @@ class Threshold:
 
     similarity: float | None
     mean_neighbours: int
-    """Without a threshold, the one is taken at which a distinct vector has this many others on average."""
+    """If `similarity` is None, it is chosen to give each distinct vector this many neighbours on average."""
     most_neighbours: int = 64
-    """Roads with equal vectors pass any threshold, so the graph could otherwise be dense."""
+    """A cap on each road's neighbours. Equal vectors pass any threshold, so the graph could otherwise be dense."""
 
 
 def threshold_edges(
     groups: Array, nearest_groups: Array, squared_distances: Array, k: int, threshold: Threshold
 ) -> tuple[sparse.csr_array, float]:
-    """Takes what `deal_edges` takes, and the distances to the nearest groups. Also gives the threshold."""
+    """Return the graph that `deal_edges` builds from the groups that are similar enough, and the threshold used."""
     similarity = 1 / (1 + np.sqrt(squared_distances.clip(0)))
     kept_share = min(1, threshold.mean_neighbours / similarity.shape[1])
     least = threshold.similarity or float(np.quantile(similarity, 1 - kept_share))
@@ -91,7 +91,7 @@ def threshold_edges(
 
 @dataclass(frozen=True)
 class RoadShard:
-    """One shard's features alone, so that a task on them is not run again when another shard changes."""
+    """The features of a single shard, so that its tasks need not run again when another shard changes."""
 
     features: Features
     first_row: int
@@ -112,8 +112,8 @@ def hash_vectors(stage: StageStore, shard: RoadShard) -> Receipt:
 
 
 @task("group_roads")
-def group_roads(stage: StageStore, keys: list[StoredFile], *, features: Features) -> Receipt:
-    """Gives each road a leader: the first road with the same vector, or -1 if it has no photos."""
+def group_roads(stage: StageStore, keys: Shards, *, features: Features) -> Receipt:
+    """Store each road's leader: the first road with the same vector, or -1 for a road that has no vector."""
     table, starts = stage.city.read_tables(keys), shard_starts(features.attributes)
     rows = table["row"].to_numpy()
     _, firsts, groups = np.unique(table["key"].to_numpy(), return_index=True, return_inverse=True)
@@ -125,7 +125,7 @@ def group_roads(stage: StageStore, keys: list[StoredFile], *, features: Features
 
 @task("write_block")
 def write_block(stage: StageStore, leaders: tuple[RoadShard, StoredFile], *, distance: Distance) -> Receipt:
-    """A shard's leaders, as their city-wide `rows` and their `vectors`."""
+    """Store a shard's leaders as a block, which holds their city-wide `rows` and their `vectors`."""
     shard, file = leaders
     (rows, vectors), start = shard.features.appearance(stage.city, 0), np.int64(shard.first_row)
     leads = stage.city.read_table(file)["leader"].to_numpy()[rows] == rows + start
@@ -137,47 +137,44 @@ def write_block(stage: StageStore, leaders: tuple[RoadShard, StoredFile], *, dis
 
 
 @dataclass(frozen=True)
-class Part:
-    """What one worker indexes."""
+class IndexPart:
+    """The blocks of vectors that one worker indexes at a time."""
 
-    blocks: list[StoredFile]
-    lists: list[StoredFile] | None = None
-    """For an approximate search: each block's nearest inverted lists."""
+    blocks: Shards
+    lists: Shards | None = None
+    """Each block's nearest inverted lists, by vector. None for an exact search."""
 
     def read(self, city: CityStore, probes: int) -> tuple[Array, Array, Array | None]:
-        """Its rows, their vectors and their nearest lists."""
+        """Return the part's rows, their vectors, and the `probes` nearest inverted lists of each."""
         blocks = [city.read_arrays(file) for file in self.blocks]
         lists = [city.read_arrays(file)["lists"][:, :probes] for file in self.lists or []]
         rows, vectors = (np.concatenate([block[name] for block in blocks]) for name in ("rows", "vectors"))
         return rows, vectors, np.concatenate(lists) if lists else None
 
 
-def plan_parts(blocks: list[StoredFile], index_mib: float) -> list[Part]:
-    """Runs of blocks of similar size: at least two, wherever there are two blocks."""
+Search = tuple[IndexPart, list[IndexPart]]  # The part whose vectors are the queries, and the parts to search in.
+
+
+def plan_parts(blocks: Shards, index_mib: float) -> list[IndexPart]:
+    """Group consecutive blocks into parts of similar size, about `index_mib` at most, and aim for at least two."""
     sizes = np.array([block.size for block in blocks])
     part_count = max(2, int(np.ceil(sizes.sum() / (index_mib * 2**20))))
     parts = ((np.cumsum(sizes) - sizes / 2) * part_count / sizes.sum()).astype(int)
-    return [Part([blocks[number] for number in np.flatnonzero(parts == part)]) for part in np.unique(parts)]
+    return [IndexPart([blocks[number] for number in np.flatnonzero(parts == part)]) for part in np.unique(parts)]
 
 
 @task("search_part")
 def search_part(
-    stage: StageStore,
-    parts: tuple[Part, list[Part]],
-    *,
-    k: int,
-    centroids: StoredFile | None,
-    probes: int,
-    use_gpu: bool,
+    stage: StageStore, parts: Search, *, k: int, centroids: StoredFile | None, probes: int, use_gpu: bool
 ) -> Receipt:
-    """Looks up one part's vectors in each of the indexed parts in turn, and keeps the k nearest so far."""
+    """Search each indexed part in turn for one part's vectors, and store the k nearest candidates of each."""
     from garner_ray.network.nearest import IndexShard
 
     city, (queried, indexed) = stage.city, parts
     rows, queries, nearest_lists = queried.read(city, probes)
     means = city.read_arrays(centroids)["vectors"] if centroids else None
 
-    def search(part: Part) -> tuple[Array, Array]:
+    def search(part: IndexPart) -> tuple[Array, Array]:
         ids, vectors, lists = part.read(city, 1)
         index = IndexShard(vectors, ids, centroids=means, lists=None if lists is None else lists[:, 0], use_gpu=use_gpu)
         # One more than k, since a road may find itself.
@@ -190,23 +187,18 @@ def search_part(
     return Receipt(tables={"candidates": [candidates]})
 
 
-def merge_candidates(city: CityStore, candidates: list[StoredFile], k: int) -> tuple[Array, Array, Array]:
-    """One part's rows, with their k nearest over all the index's parts, and the squared distances."""
+def merge_candidates(city: CityStore, candidates: Shards, k: int) -> tuple[Array, Array, Array]:
+    """Merge several searches for the same queries. Return the rows, their k nearest, and the squared distances."""
     found = [city.read_arrays(file) for file in candidates]
     hits, distances = (np.hstack([part[name] for part in found]) for name in ("hits", "distances"))
     return found[0]["rows"], *nearest_of(hits, distances, found[0]["rows"], k)
 
 
 @task("link_similar")
-def link_similar(
-    stage: StageStore,
-    candidates: list[list[StoredFile]],
-    *,
-    leaders: list[StoredFile],
-    k: int,
-    threshold: Threshold | None,
+def write_edges(
+    stage: StageStore, candidates: list[Shards], *, leaders: Shards, k: int, threshold: Threshold | None
 ) -> Receipt:
-    """`candidates` has, for each queried part, the files of its searches."""
+    """Build and store the similarity graph. `candidates` has the search results' files for each queried part."""
     merged = [merge_candidates(stage.city, files, k) for files in candidates]
     rows, nearest, squared_distances = map(np.concatenate, zip(*merged, strict=True))
     road_leaders = stage.city.read_tables(leaders)["leader"].to_numpy()
@@ -220,9 +212,6 @@ def link_similar(
     else:
         graph = deal_edges(groups, nearest_groups, k)
     shards = write_graph(stage, "similarity", normalise(with_self_loops(graph)), shard_starts(leaders))
-    counts = {
-        "distinct_vectors": len(rows),
-        "similarity_edges": graph.nnz,
-        "similarity_max_out_degree": int(np.bincount(graph.indices, minlength=1).max()),
-    }
+    counts = {"distinct_vectors": len(rows), "similarity_edges": graph.nnz}
+    counts["similarity_max_out_degree"] = int(np.bincount(graph.indices, minlength=1).max())
     return Receipt(tables={"similarity": shards}, counts=counts, facts=facts)

@@ -12,11 +12,11 @@ from garner_ray.stages.graphs.pooling import pool_given_vectors, pool_photos
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.roads import ROADS
 from garner_ray.store.city import StageStore
-from garner_ray.store.manifest import Receipt, StoredFile, combine
+from garner_ray.store.manifest import Receipt, Shards, combine
 
 
 @task("diffuse_shard")
-def diffuse_shard(stage: StageStore, shard: int, *, reversed_topology: list[StoredFile]) -> Receipt:
+def diffuse_shard(stage: StageStore, shard: int, *, reversed_topology: Shards) -> Receipt:
     graph = ShardedGraph(stage.city, reversed_topology)
     rows = diffuse(graph, np.arange(graph.starts[shard], graph.starts[shard + 1]))
     return Receipt(tables=stage.write_tables(diffusion=graph_table(rows)), counts={"diffusion_edges": rows.nnz})

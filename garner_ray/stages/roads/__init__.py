@@ -1,4 +1,4 @@
-"""prepare-roads: from a map to directed roads and their links, in shards of H3 cells."""
+"""prepare-roads: turns a map into directed roads and the links between them, sharded by H3 cell."""
 
 import math
 import re
@@ -20,63 +20,63 @@ ROAD_COLUMNS = (
     "road_id", "u", "v", "name", "highway", "oneway", "lanes", "maxspeed_kph", "bridge", "tunnel", "junction", "access",
     "length_m", "osm_way_ids", "h3", "geometry",
 )  # fmt: skip
-"""Any other column of the roads is the user's own."""
+"""The built-in columns of the roads' table. Any other column is passed through from the user's file."""
 FIELDS = (
     "name", "highway", "oneway", "lanes", "maxspeed", "bridge", "tunnel", "roundabout", "junction", "access", "level",
     "osm_id", "from", "to",
 )  # fmt: skip
-# Most important first: where merged ways disagree, the first of these wins.
+# Road classes, most important first. Where merged ways disagree, the earlier class wins.
 HIGHWAY_CLASSES = (
     "motorway", "trunk", "primary", "secondary", "tertiary",
     "motorway_link", "trunk_link", "primary_link", "secondary_link", "tertiary_link",
     "unclassified", "residential", "living_street", "busway", "service",
     "pedestrian", "cycleway", "footway", "path", "track", "steps",
 )  # fmt: skip
-_MEANINGS: dict[str, tuple[str, ...]] = {"oneway": ("forward", "backward", "both"), "highway": HIGHWAY_CLASSES}
-_MEANINGS |= dict.fromkeys(("bridge", "tunnel", "roundabout"), ("yes", "no"))
+_ALLOWED_MEANINGS: dict[str, tuple[str, ...]] = {"oneway": ("forward", "backward", "both"), "highway": HIGHWAY_CLASSES}
+_ALLOWED_MEANINGS |= dict.fromkeys(("bridge", "tunnel", "roundabout"), ("yes", "no"))
 OWN_SUFFIX = "_own"
-"""Of a column of the user's whose name one of ours has too."""
-_AREAS = ("roads.place", "roads.bbox", "roads.boundary")
+"""Suffix for a user's column whose name clashes with a built-in one."""
+_AREA_SETTINGS = ("roads.place", "roads.bbox", "roads.boundary")
 _BUILT_IN_PLACES = {"nyc": "New York City, New York, United States", "singapore": "Singapore"}
 
 
 class RoadSettings(Section):
     source: Annotated[str | None, Option("--roads", "FILE", is_file=True, of_one_city=True)] = None
-    """An OSM, GraphML or Overture file, or any line layer. Without one, the area's OSM extract is downloaded."""
+    """The map: an OSM, GraphML or Overture file, or any line layer. By default, an OSM extract is downloaded."""
     place: Annotated[str | None, Option("--place", "NAME")] = None
     """The city's area, by its name in OpenStreetMap, such as 'Lyon, France'."""
     bbox: Annotated[str | None, Option("--bbox", "W,S,E,N", of_one_city=True)] = None
-    """The city's area, as `west,south,east,north`."""
+    """The city's area, as a bounding box in degrees: `west,south,east,north`."""
     boundary: Annotated[str | None, Option("--boundary", "FILE", is_file=True, of_one_city=True)] = None
     """The city's area, as a file of polygons."""
     network: Annotated[Network, Option("--network", "NAME")] = "drive"
-    """Which ways of an OSM or Overture file to keep. Any other file is taken whole, and `walk` makes it two-way."""
+    """Which ways of an OSM or Overture file to keep. Other files are kept whole, and `walk` makes them two-way."""
     layer: str | None = None
     """The layer to read, for a GIS file with several line layers."""
     columns: Annotated[Names, Option("--road-column", "NAME")] = ()
-    """Further columns of a GIS or GraphML file, for the model to read."""
+    """A further column of a GIS or GraphML map to use as an input of the model."""
     fields: Annotated[Pairs, Option("--road-field", "FIELD=COLUMN", of_one_city=True)] = ()
-    """Which column of a GIS file gives a field, such as `oneway=DIR`. With no column, the field is not read."""
+    """The column of a GIS map that holds a road field, such as `oneway=DIR`. An empty column name skips the field."""
     codes: Annotated[Pairs, Option("--road-code", "FIELD.CODE=MEANING", of_one_city=True)] = ()
-    """What a column's codes mean, such as `oneway.2=backward` or `highway.A1=primary`."""
+    """The meaning of a code in a GIS map's field, such as `oneway.2=backward` or `highway.A1=primary`."""
     speed_unit: Literal["kph", "mph"] | None = None
-    """Of a GIS file's speed limits that name none: km/h, unless set or the column's name ends in `mph`."""
+    """The unit of a GIS map's bare speed limits. By default km/h, or mph if the column's name ends in `mph`."""
     encoding: TextEncoding = None
-    """That of a Shapefile or CSV file, such as `cp1250`."""
+    """The text encoding of a Shapefile or CSV map, such as `cp1250`."""
     repair: bool = True
     """Whether lines without junction ids are cut and joined where they meet."""
     snap_m: float | None = Field(default=None, ge=0, le=100)
-    """Loose ends are joined to lines this near: 1 m, unless set."""
+    """The distance within which a dangling end snaps to another line. The default is 1 m."""
     cut_crossings: bool = False
-    """Lines that cross on one level meet there, even without a shared point."""
+    """Whether lines that cross on the same level form a junction, even without a shared vertex."""
     largest_download_gb: Annotated[float, Option(affects_result=False)] = Field(default=2, gt=0)
-    """A larger download of OSM extracts is refused."""
+    """The size limit for a download of OSM extracts, in GB."""
     shard_roads: int = Field(default=16_000, ge=16)
-    """About how many roads a shard holds."""
+    """The approximate number of roads in a shard."""
 
     @field_validator("bbox", mode="before")
     @classmethod
-    def _four_degrees(cls, given: object) -> str | None:
+    def _parse_bbox(cls, given: object) -> str | None:
         if given is None:
             return None
         try:
@@ -105,8 +105,8 @@ class RoadSettings(Section):
             name, dot, _ = key.partition(".")
             if not dot or name not in FIELDS[:-3]:
                 raise ValueError(f"Write a field and its code, as in oneway.FT=forward. {did_you_mean(name, FIELDS)}")
-            if meaning not in _MEANINGS.get(name, (meaning,)):
-                raise ValueError(f"{key} cannot mean {meaning!r}. {did_you_mean(meaning, _MEANINGS[name])}")
+            if meaning not in _ALLOWED_MEANINGS.get(name, (meaning,)):
+                raise ValueError(f"{key} cannot mean {meaning!r}. {did_you_mean(meaning, _ALLOWED_MEANINGS[name])}")
         return given
 
     def refuse_those_of_a_layer(self, label: str) -> None:
@@ -120,12 +120,11 @@ class RoadSettings(Section):
                 raise GarnerError(f"roads.{name} is for GIS files, and {label} is from OSM or Overture. Leave it out.")
 
     def refuse_unless_default(self, names: Sequence[str], reason: str) -> None:
-        """For settings that the map's format leaves without effect."""
+        """Raise an error if any of the named settings, which have no effect for `reason`, differs from its default."""
         for name in names:
             if getattr(self, name) != type(self).model_fields[name].default:
-                raise GarnerError(
-                    f"roads.{name} has no effect, because {reason}. Leave it out, or take it back: --set roads.{name}="
-                )
+                advice = f"Leave it out, or take it back: --set roads.{name}="
+                raise GarnerError(f"roads.{name} has no effect, because {reason}. {advice}")
 
     @property
     def has_area(self) -> bool:
@@ -140,18 +139,18 @@ class Roads(Result, frozen=True):
     roads: Shards
     attributes: Shards
     vocabulary: list[str]
-    """The names of the `attributes`."""
+    """The name of each value in a road's `attributes` vector."""
     columns: Shards = []
-    """The user's own, as text."""
+    """The user's columns that `--road-column` names, as text."""
     junctions: Shards
     topology: Shards
     topology_reversed: Shards
     area: list[int]
     """The coarse H3 cells that hold roads."""
     extract: str | None = None
-    """The downloaded map, below the store."""
+    """The path of the downloaded map, relative to the store. None if the map is the user's."""
     segments_outside_the_network: int | None = None
-    """Only an Overture file has this count."""
+    """How many segments of an Overture map the choice of network left out. None for other formats."""
 
     def __len__(self) -> int:
         return sum(file.rows for file in self.roads)
@@ -174,7 +173,7 @@ class PrepareRoads(Stage[RoadSettings, Roads]):
         "segments_outside_the_network": "segments outside the network",
     }
     version = 2
-    alternatives = tuple((name,) for name in _AREAS)
+    alternatives = tuple((name,) for name in _AREA_SETTINGS)
 
     def run(self, run: Run) -> Receipt:
         from garner_ray.stages.roads.work import prepare_roads
@@ -187,19 +186,19 @@ class PrepareRoads(Stage[RoadSettings, Roads]):
         return preview_map(store, settings)
 
     def city_name(self, choices: Choices) -> str | None:
-        """`--place 'Lyon, France'` makes the city `lyon`."""
+        """Derive a city name from `--place`, if it is given: 'Lyon, France' gives `lyon`."""
         place = (choices.get("roads.place") or "").partition(",")[0]
         return re.sub(r"\W+", "-", place.lower()).strip("-")[:64] or None
 
     def map_file(self, setup: Setup) -> str | None:
-        """The user's, or the downloaded one."""
+        """Return the path of the map that the roads came from, whether downloaded or the user's."""
         extract = setup.result(self).extract
         return f"{setup.city.store}/{extract}" if extract else setup.settings.of(self).source
 
     def implied(self, city: CityStore, remembered: Choices, choices: Choices) -> Choices:
         if choices.get("roads.source"):
-            return dict.fromkeys(_AREAS)  # A new map is taken whole, unless an area comes with it.
-        is_chosen = any((remembered | choices).get(name) for name in ("roads.source", *_AREAS))
+            return dict.fromkeys(_AREA_SETTINGS)  # A new map is used whole, unless an area is given with it.
+        is_chosen = any((remembered | choices).get(name) for name in ("roads.source", *_AREA_SETTINGS))
         return {"roads.place": _BUILT_IN_PLACES[city.name]} if city.name in _BUILT_IN_PLACES and not is_chosen else {}
 
     def check(self, setup: Setup, choices: Choices) -> None:
@@ -212,7 +211,7 @@ class PrepareRoads(Stage[RoadSettings, Roads]):
             raise offer(setup.city, "has no roads yet", "run", options)
 
     def files_for_workers(self, setup: Setup) -> list[str]:
-        """The driver reads the boundary."""
+        """Return only the map. The boundary file is read by the driver."""
         return [uri for uri in super().files_for_workers(setup) if uri == setup.settings.of(self).source]
 
     def exports(self) -> Exports[Roads]:

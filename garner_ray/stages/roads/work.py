@@ -21,19 +21,19 @@ from garner_ray.stages.roads.lines import MODEL_COLUMN_PREFIX, PASSTHROUGH_PREFI
 from garner_ray.stages.roads.read import read_roads
 from garner_ray.store import files
 from garner_ray.store.city import StageStore
-from garner_ray.store.manifest import Receipt, StoredFile, combine
+from garner_ray.store.manifest import Receipt, Shards, StoredFile, combine
 
 log = logging.getLogger(__name__)
 
 _BLOCK_ROADS = 32_000
-_ROADS_A_SECOND = 50_000
+_ROADS_PER_SECOND = 50_000
 _AREA_RESOLUTION = 5
-_PROBLEMS = ["unreadable_lanes", "unreadable_maxspeed"]
+_PROBLEM_COUNTS = ["unreadable_lanes", "unreadable_maxspeed"]
 
 
 @task("write_blocks")
 def write_blocks(stage: StageStore, settings: RoadSettings, *, source_id: str, area_wkb: str | None) -> Receipt:
-    """`source_id` is an argument so that a changed file does not find the old file's receipt."""
+    """Read the map and store its roads in blocks. `source_id` is in the task's key, so a changed map is read again."""
     roads, counts, notes = read_roads(settings, shapely.from_wkb(area_wkb))
     starts = range(0, len(roads), _BLOCK_ROADS)
     blocks = [stage.write_table("block", roads.slice(start, _BLOCK_ROADS)) for start in starts]
@@ -49,7 +49,7 @@ def describe_block(stage: StageStore, block: StoredFile) -> Receipt:
 
 
 @task("plan_shards")
-def plan_shards(stage: StageStore, cells: list[StoredFile], *, shard_roads: int) -> Receipt:
+def plan_shards(stage: StageStore, cells: Shards, *, shard_roads: int) -> Receipt:
     counts = stage.city.read_tables(cells)
     first_cells = first_cells_of_shards(counts["cell"].to_numpy(), counts["roads"].to_numpy(), shard_roads)
     return Receipt(facts={"first_cells": first_cells.tolist()})
@@ -63,62 +63,45 @@ def send_to_shards(stage: StageStore, described: StoredFile, *, first_cells: lis
 
 @task("write_road_shard")
 def write_road_shard(stage: StageStore, inbox: Inbox) -> Receipt:
-    described = (
-        receive(stage.city, inbox).sort_by([("cell", "ascending"), ("road_id", "ascending")]).replace_schema_metadata()
-    )
-    given = [name for name in described.column_names if name == "attributes"]
-    own, kept = (
+    order = [("cell", "ascending"), ("road_id", "ascending")]
+    described = receive(stage.city, inbox).sort_by(order).replace_schema_metadata()
+    has_attributes = "attributes" in described.column_names
+    model_columns, passthrough = (
         {name.removeprefix(prefix): described[name] for name in described.column_names if name.startswith(prefix)}
         for prefix in (MODEL_COLUMN_PREFIX, PASSTHROUGH_PREFIX)
     )
-    ours = {name: described[name] for name in ROAD_COLUMNS[: ROAD_COLUMNS.index("h3")]}
+    built_in = {name: described[name] for name in ROAD_COLUMNS[: ROAD_COLUMNS.index("h3")]}
     cells = pa.array(cell_names(described["cell"].to_numpy()))
-    roads = pa.table(ours | {"h3": cells} | kept | {"geometry": described["geometry"]})
-    attributes = vector_matrix(described["attributes"]) if given else attribute_matrix(roads)
-    vocabulary = [f"given_{number}" for number in range(attributes.shape[1])] if given else VOCABULARY
-    return Receipt(
-        tables=stage.write_tables(
-            roads=roads,
-            attributes=pa.table({"attributes": vector_column(attributes)}),
-            junctions=described.select(["start", "end"]),
-            **({"columns": pa.table(own)} if own else {}),
-        ),
-        counts={
-            "roads": len(roads),
-            "shards": 1,
-            "length_km": pc.sum(roads["length_m"]).as_py() / 1000,
-            **{problem: pc.sum(described[problem]).as_py() for problem in _PROBLEMS},
-        },
-        facts={
-            "vocabulary": list(vocabulary),
-            "area": sorted(set(parents(described["cell"].to_numpy(), _AREA_RESOLUTION).tolist())),
-        },
-    )
+    roads = pa.table(built_in | {"h3": cells} | passthrough | {"geometry": described["geometry"]})
+    attributes = vector_matrix(described["attributes"]) if has_attributes else attribute_matrix(roads)
+    vocabulary = [f"given_{number}" for number in range(attributes.shape[1])] if has_attributes else VOCABULARY
+    tables = stage.write_tables(roads=roads, attributes=pa.table({"attributes": vector_column(attributes)}))
+    tables |= stage.write_tables(junctions=described.select(["start", "end"]))
+    tables |= stage.write_tables(columns=pa.table(model_columns)) if model_columns else {}
+    counts = {"roads": len(roads), "shards": 1, "length_km": pc.sum(roads["length_m"]).as_py() / 1000}
+    counts |= {problem: pc.sum(described[problem]).as_py() for problem in _PROBLEM_COUNTS}
+    area = sorted(set(parents(described["cell"].to_numpy(), _AREA_RESOLUTION).tolist()))
+    return Receipt(tables=tables, counts=counts, facts={"vocabulary": list(vocabulary), "area": area})
 
 
 @task("write_topology")
-def write_topology(stage: StageStore, junction_shards: list[StoredFile]) -> Receipt:
-    """Works on the whole city's junction ids, 16 bytes a road, so that links across shards need no halo."""
+def write_topology(stage: StageStore, junction_shards: Shards) -> Receipt:
+    """Link the roads in one task. The whole city's junction ids take only 16 bytes a road, so it needs no halos."""
     junctions = stage.city.read_tables(junction_shards)
     links = link_roads(*(junctions[end].to_numpy(zero_copy_only=False) for end in ("start", "end")))
     topology, starts = normalise(with_self_loops(links)), shard_starts(junction_shards)
-    tables = {
-        "topology": write_graph(stage, "topology", topology, starts),
-        "topology_reversed": write_graph(stage, "topology_reversed", topology.T.tocsr(), starts),
-    }
+    graphs = {"topology": topology, "topology_reversed": topology.T.tocsr()}
+    tables = {name: write_graph(stage, name, graph, starts) for name, graph in graphs.items()}
     return Receipt(tables=tables, counts={"links": links.nnz})
 
 
-def _shard_by_cell(executor: Executor, blocks: list[StoredFile], shard_roads: int) -> list[Receipt]:
-    described = combine(
-        executor.map("parsing attributes", describe_block, blocks, seconds=_BLOCK_ROADS / _ROADS_A_SECOND)
-    )
-    cuts = executor.one("planning shards", plan_shards, described.tables["cells"], shard_roads=shard_roads).facts
+def _shard_by_cell(executor: Executor, blocks: Shards, shard_roads: int) -> list[Receipt]:
+    parsed = executor.map("parsing attributes", describe_block, blocks, seconds=_BLOCK_ROADS / _ROADS_PER_SECOND)
+    tables = combine(parsed).tables
+    cuts = executor.one("planning shards", plan_shards, tables["cells"], shard_roads=shard_roads).facts
     label, count = "sharding by H3 cell", len(cuts["first_cells"])
-    inboxes, _ = executor.shuffle(
-        label, send_to_shards, described.tables["described"], count=count, seconds=0.1, **cuts
-    )
-    return executor.map(label, write_road_shard, inboxes, seconds=shard_roads / _ROADS_A_SECOND)
+    inboxes, _ = executor.shuffle(label, send_to_shards, tables["described"], count=count, seconds=0.1, **cuts)
+    return executor.map(label, write_road_shard, inboxes, seconds=shard_roads / _ROADS_PER_SECOND)
 
 
 def prepare_roads(executor: Executor, settings: RoadSettings, source_id: str | None) -> Receipt:

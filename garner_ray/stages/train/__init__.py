@@ -27,35 +27,35 @@ log = logging.getLogger(__name__)
 
 
 def is_model_file(model: str) -> bool:
-    """Anything else is a city's name."""
+    """Whether a value of `--model` is a file's path, and not a city's name."""
     return model.endswith(".safetensors") or "/" in model
 
 
 class TrainSettings(Section):
     recipe: Annotated[str, Option("--recipe", "NAME", choices=lambda: [one.name for one in RECIPES])] = RECIPES[0].name
-    """How to train. It gives the defaults of `steps`, `sample_size` and `learning_rate`."""
+    """The training method. It also sets the defaults of `steps`, `sample_size` and `learning_rate`."""
     steps: Annotated[int | None, Option("--steps")] = Field(default=None, ge=0)
-    """The most steps: more for a larger city, unless set. 0 gives the untrained model."""
+    """The maximum number of training steps. The default depends on the recipe and the city. 0 skips training."""
     workers: Annotated[int | None, Option("--workers")] = Field(default=None, ge=1)
-    """Data-parallel workers: as many GPUs as the run can use, or else one CPU worker, unless set."""
+    """The number of data-parallel training workers. By default, as many GPUs as are useful, or one CPU worker."""
     seed: Annotated[int, Option("--seed")] = Field(default=0, ge=0, lt=2**63)
-    """Of the weights and the samples."""
+    """Random seed for the initial weights and for sampling."""
     sample_size: int = Field(default=256, ge=2)
-    """Roads that each worker draws in each step."""
+    """The number of roads that each worker samples in each step."""
     learning_rate: float = Field(default=0.003, gt=0)
-    """Adam's."""
+    """The optimiser's learning rate."""
     patience: int = Field(default=999, ge=1)
-    """Stop after this many steps without a lower loss."""
+    """Early stopping: training ends after this many steps without a lower loss."""
     negative_degree: int = Field(default=22, ge=2, le=256, multiple_of=2)
     """The degree of the random regular graph that gives spectral negatives."""
     ablation: Literal["none", "sns", "sns-aug", "sns-aug-svi"] = "none"
-    """Leaves out spectral negatives; then the similarity view too; then the photos too."""
+    """Parts of the paper's method to omit: spectral negatives (sns), the similarity view (aug) and photos (svi)."""
     checkpoint_s: Annotated[float, Option(affects_result=False)] = Field(default=30, ge=0)
     """Seconds between checkpoints."""
     model: Annotated[str | None, Option("--model", "CITY|FILE", of_one_city=True)] = None
-    """A city of the store, or a model file, to embed with instead of training."""
+    """Skip training, and embed with an existing model: that of another city in the store, or a model file."""
     with_cities: Annotated[Names, Option("--with-city", "CITY", of_one_city=True)] = ()
-    """Other cities of the store to train on as well."""
+    """Another city in the store to train on together with this one."""
 
     @model_validator(mode="before")
     @classmethod
@@ -63,7 +63,7 @@ class TrainSettings(Section):
         return {**recipe_named(str(chosen.get("recipe", RECIPES[0].name))).defaults, **chosen}
 
     def inputs(self) -> dict[str, Any]:
-        """With another's model nothing is trained, so only that counts: a file by its content, wherever it is."""
+        """Return the settings that the result depends on. With a given model, no other setting matters."""
         return {"model": "a file" if is_model_file(self.model) else self.model} if self.model else super().inputs()
 
 
@@ -72,18 +72,18 @@ class Trained(Result, frozen=True):
     embedding_dim: int
     model: Shards
     card: dict[str, Any] = Field(validation_alias=AliasPath("facts", "model"))
-    """What the model was trained on."""
+    """The model card, which records the recipe and the inputs that the model was trained on."""
     losses: Shards = []
     encoder: str | None
     encoder_id: str | None
-    # Of the earlier stages, as they were then.
+    # The earlier stages' tables, as they were when the model was trained.
     roads: Shards
     junctions: Shards
     pooled: Shards | None = None
     matches: Shards = []
     input_names: Shards = Field(default=[], validation_alias="names")
     input_values: dict[str, Shards] = {}
-    """By kind."""
+    """The tables of input columns, by kind of input."""
 
     @classmethod
     def of(cls, made: Receipt) -> Self:
@@ -98,15 +98,15 @@ class Trained(Result, frozen=True):
 
 def city_inputs(roads: Roads, graphs: Graphs, ablation: str, inputs: Inputs | None = None) -> CityInputs:
     withheld = inputs.withheld if inputs else []
-    # The similarity graph would bring back what it was built from.
-    is_tainted = any(name.partition(".")[0] == ("photos" if graphs.pooled else "attributes") for name in withheld)
+    # The similarity graph is built from the photos, or else the attributes, and would leak any that are withheld.
+    would_leak = any(name.partition(".")[0] == ("photos" if graphs.pooled else "attributes") for name in withheld)
     graphs = graphs.without_photos() if "svi" in ablation or "photos" in withheld else graphs
     columns = [part for part in inputs.columns if part.kind != "photos" or graphs.pooled] if inputs else []
     views = {"topology": roads.topology, "diffusion": graphs.diffusion}
     return CityInputs(
         roads=roads.roads,
         features=graphs.features(roads),
-        graphs=views if "aug" in ablation or is_tainted else views | {"similarity": graphs.similarity},
+        graphs=views if "aug" in ablation or would_leak else views | {"similarity": graphs.similarity},
         reversed_topology=roads.topology_reversed,
         vocabulary=roads.vocabulary,
         image_dim=graphs.image_dim,
@@ -129,12 +129,12 @@ class Train(Stage[TrainSettings, Trained]):
         return train(run)
 
     def recipe(self, setup: Setup) -> Recipe:
-        """That of the model, where one is given."""
+        """Return the recipe in use: that of the given model if there is one, and otherwise the chosen one."""
         settings = setup.settings.of(self)
         if settings.model:
             with suppress(GarnerError):
                 return recipe_named(self.read_model(setup.city.store, settings.model).card["recipe"])
-            if trained := self.finished(setup.city):  # A result outlives its source.
+            if trained := self.finished(setup.city):  # The given model is gone, but its result remains.
                 return recipe_named(trained.card["recipe"])
         return recipe_named(settings.recipe)
 
@@ -142,7 +142,7 @@ class Train(Stage[TrainSettings, Trained]):
         return [ROADS, GRAPHS, INPUTS] if self.recipe(setup).reads_columns else [ROADS, GRAPHS]
 
     def other_cities(self, setup: Setup) -> list[CityStore]:
-        """The cities that are trained on along with this one."""
+        """Return the other cities that the model is trained on."""
         return [existing_city(setup.city.store, name) for name in setup.settings.of(self).with_cities]
 
     def sources(self, setup: Setup) -> dict[str, str | None]:
@@ -150,9 +150,9 @@ class Train(Stage[TrainSettings, Trained]):
         return {"source": settings.model or ",".join(settings.with_cities) or None}
 
     def source_ids(self, setup: Setup) -> dict[str, str | None]:
-        return {name: where and self._identify(setup, where) for name, where in self.sources(setup).items()}
+        return {name: where and self._source_id(setup, where) for name, where in self.sources(setup).items()}
 
-    def _identify(self, setup: Setup, location: str) -> str | None:
+    def _source_id(self, setup: Setup, location: str) -> str | None:
         store, others = setup.city.store, setup.settings.of(self).with_cities
         if others:
             results = [stage.finished(CityStore(store, other)) for other in others for stage in self.needs(setup)]
@@ -163,7 +163,7 @@ class Train(Stage[TrainSettings, Trained]):
         return files.content_id(city.uri(trained.model[0].path)) if trained else None
 
     def code_version(self, setup: Setup) -> int:
-        """It rises with this stage's and with the recipe's."""
+        """Return a version that rises with both this stage's and the recipe's."""
         return self.version + self.recipe(setup).version - 1
 
     def tidy(self, choices: Choices, folder: str) -> Choices:
@@ -171,7 +171,7 @@ class Train(Stage[TrainSettings, Trained]):
         return {"train.model": files.absolute(model, folder)} if is_model_file(model) else {}
 
     def implied(self, city: CityStore, remembered: Choices, choices: Choices) -> Choices:
-        """A city keeps the recipe that it was trained with, whichever is the default today."""
+        """Keep the recipe that the city was trained with, even if the default recipe is now another."""
         manifest = city.stage(self.name).manifest()
         recipe = manifest.inputs.get("recipe") if manifest and "train.recipe" not in remembered else None
         return {"train.recipe": recipe} if recipe not in (None, RECIPES[0].name) else {}
@@ -186,9 +186,8 @@ class Train(Stage[TrainSettings, Trained]):
         if not (recipe := self.recipe(setup)).reads_columns:
             chosen = [INPUTS.key(name) for name, value in setup.settings.of(INPUTS) if value]
             chosen += [ROADS.key("columns")] * bool(setup.settings.of(ROADS).columns)
-            problem = (
-                f"The {recipe.name} recipe reads only attributes and photos, so it cannot obey {', '.join(chosen)}."
-            )
+            names = ", ".join(chosen)
+            problem = f"The {recipe.name} recipe reads only attributes and photos, so it cannot obey {names}."
             if any(map(choices.get, chosen)):
                 raise GarnerError(f"{problem} Add --recipe {RECIPES[0].name}.")
             if chosen:
@@ -200,13 +199,13 @@ class Train(Stage[TrainSettings, Trained]):
             capacity.trainers(settings.workers)
 
     def read_model(self, store: str, model: str) -> TrainedModel:
-        """`model` is a file, or a city of the store."""
+        """Read a model, given the path of its file or the name of a city in the store."""
         if is_model_file(model):
             return read_model_file(require_file(self, "model", model))
         city = existing_city(store, model)
         if (trained := self.finished(city)) is None:
             raise GarnerError(f"{model} has no model yet. Run: garner train {city.options()}")
-        city.read_bytes(trained.model[0])  # For its checksum.
+        city.read_bytes(trained.model[0])  # Reading verifies the checksum.
         return read_model_file(city.uri(trained.model[0].path))
 
     def exports(self) -> Exports[Trained]:

@@ -3,7 +3,6 @@
 import json
 import math
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -13,6 +12,7 @@ import safetensors.torch
 import torch
 
 from garner_ray.errors import DamagedFileError, GarnerError
+from garner_ray.execution.executor import Report
 from garner_ray.recipes.declaration import BASIS_PREFIX, Recipe, Sampler
 from garner_ray.recipes.inputs import CityInputs, Sampling
 from garner_ray.recipes.loop import RecipeModel, Trainer
@@ -123,16 +123,9 @@ class Job:
         return RoundRobinSampler(samplers)
 
 
-def fit(
-    job: Job,
-    checkpoints: Checkpoints,
-    *,
-    device: torch.device,
-    is_leader: bool = True,
-    report: Callable[[int, float], object] = lambda step, loss: None,
-) -> Receipt | None:
-    """Train as one worker. The leader stores checkpoints and the model, and returns a receipt; others return None."""
-    stage, settings = checkpoints.stage, job.settings
+def fit(job: Job, checkpoints: Checkpoints, rank: int, device: torch.device, report: Report) -> Receipt | None:
+    """Train as one worker. Rank 0 stores checkpoints and the model, and returns a receipt; others return None."""
+    stage, settings, is_leader = checkpoints.stage, job.settings, rank == 0
     # Read the checkpoint before the workers first synchronise, so that all of them resume from the same one.
     checkpoint = checkpoints.latest()
     model, sampler = job.new_model(), job.new_sampler(stage.city, device)
@@ -155,7 +148,7 @@ def fit(
                 "vectors are of a usual size."
             )
         if is_leader:
-            report(trainer.step, loss)
+            report(trainer.step, f"loss {loss:.4f}")
             if time.monotonic() - saved >= settings.checkpoint_s:
                 checkpoints.save(trainer.step, safetensors.torch.save(trainer.state()))
                 saved = time.monotonic()

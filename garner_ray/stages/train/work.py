@@ -23,45 +23,41 @@ from garner_ray.store.manifest import Receipt, combine, fingerprint
 
 log = logging.getLogger(__name__)
 
-# A rule of thumb: below it, most roads are too many links from any photo to receive something of it.
-LEAST_USEFUL_SHARE = 0.05
+# A rule of thumb: if fewer roads than this have photos, most roads are too many links from a photo to benefit.
+MIN_COVERAGE = 0.05
 
-_FEWEST_ROADS = 3
-# A run that draws fewer roads than this is over before a second machine has started.
-_DRAWN_ROADS_FOR_A_GPU = 1_000_000
+_MIN_ROADS = 3
+# A run that samples fewer roads than this in all is over before a second machine has started.
+_SAMPLED_ROADS_PER_GPU = 1_000_000
 
 
 def _report_coverage(roads: Roads, graphs: Graphs) -> None:
     if graphs.pooled is None:
         return
     covered, total, unmatched = sum(file.rows for file in graphs.pooled), len(roads), graphs.photos_unmatched
-    log.info(
-        f"{covered:,} of {total:,} roads have photos ({covered / total:.1%}); {unmatched:,} photos matched no road"
-    )
-    if covered < LEAST_USEFUL_SHARE * total:
+    share = covered / total
+    log.info(f"{covered:,} of {total:,} roads have photos ({share:.1%}); {unmatched:,} photos matched no road")
+    if covered < MIN_COVERAGE * total:
         log.warning(
-            f"Warning: with under {LEAST_USEFUL_SHARE:.0%} of the roads covered, the photos are too few to help most "
+            f"Warning: with under {MIN_COVERAGE:.0%} of the roads covered, the photos are too few to help most "
             "roads. Add photos, narrow the city with --bbox, or use --no-images."
         )
 
 
 def _useful_gpus(job: Job) -> float:
-    """Each worker draws a sample of its own. More workers than the roads have samples would only repeat them."""
+    """Return how many GPUs the job can use: more would sample the same roads, or start too late to help."""
     size = job.settings.sample_size
-    return min(job.roads / size, job.steps * size / _DRAWN_ROADS_FOR_A_GPU)
+    return min(job.roads / size, job.steps * size / _SAMPLED_ROADS_PER_GPU)
 
 
 def _fit(job: Job, checkpoints: Checkpoints, rank: int, device: torch.device, report: Report) -> Receipt | None:
-    def show(step: int, loss: float) -> None:
-        report(step, f"loss {loss:.4f}")
-
     try:
-        return fit(job, checkpoints, device=device, is_leader=rank == 0, report=show)
-    except torch.OutOfMemoryError:  # As our own error it is final. Restarted workers would only meet it again.
+        return fit(job, checkpoints, rank, device, report)
+    except torch.OutOfMemoryError:  # A GarnerError is not retried. Restarted workers would only fail again.
         raise GarnerError(f"A GPU ran out of memory. Lower train.sample_size.{job.recipe.if_out_of_memory}") from None
 
 
-def _fit_once(executor: Executor, job: Job) -> Receipt:
+def _fit_unless_stored(executor: Executor, job: Job) -> Receipt:
     stage, settings, run_id = executor.stage, job.settings, fingerprint(job.run_id(), executor.version)
     checkpoints, key = Checkpoints(stage, run_id), f"fit/{fingerprint(run_id, settings.workers)}"
     if fitted := stage.receipt(key):
@@ -99,9 +95,9 @@ def _new_job(run: Run, inputs: CityInputs) -> Job:
 def train(run: Run) -> Receipt:
     executor, settings, roads, graphs = run.executor, run.settings.of(TRAIN), run.result(ROADS), run.result(GRAPHS)
     _report_coverage(roads, graphs)
-    if len(roads) < _FEWEST_ROADS and not settings.model:
+    if len(roads) < _MIN_ROADS and not settings.model:
         raise GarnerError(
-            f"A model needs {_FEWEST_ROADS} directed roads to tell any apart, and {run.city.name} has {len(roads)}. "
+            f"A model needs {_MIN_ROADS} directed roads to tell any apart, and {run.city.name} has {len(roads)}. "
             "Widen its area, or embed it with another city's model: --model CITY."
         )
     columns = run.result(INPUTS) if INPUTS in TRAIN.needs(run) else None
@@ -117,7 +113,7 @@ def train(run: Run) -> Receipt:
         fitted = Receipt(tables={"model": [model_file]}, facts={"model": given.card})
     else:
         job = _new_job(run, inputs := city_inputs(roads, graphs, settings.ablation, columns))
-        method, prepared, fitted = job.recipe.load(), job.prepared, _fit_once(executor, job)
+        method, prepared, fitted = job.recipe.load(), job.prepared, _fit_unless_stored(executor, job)
     result = combine([fitted, method.embed(executor, inputs, prepared, fitted)])
     result.counts["embeddings"] = len(roads)
     result.counts["embedding_dim"] = fitted.facts["model"]["shape"]["embedding_dim"]

@@ -60,9 +60,8 @@ def sarn(network: Network, rng: np.random.Generator) -> Array:
     middles = shapely.get_coordinates(shapely.line_interpolate_point(network.lines, 0.5, normalized=True))
     edges, drop = _edges(network, middles)
     cells = torch.tensor(np.unique(middles // CELL_M, axis=0, return_inverse=True)[1])
-    place = np.column_stack(
-        [np.sin(network.bearings), np.cos(network.bearings), (middles - middles.mean(0)) / middles.std()]
-    )
+    position = (middles - middles.mean(0)) / middles.std()
+    place = np.column_stack([np.sin(network.bearings), np.cos(network.bearings), position])
     features = torch.tensor(np.hstack([network.attributes, place]), dtype=torch.float32)
     loops = np.tile(np.arange(len(network)), (2, 1))
     encoder = _Encoder(features.shape[1])

@@ -55,9 +55,8 @@ def srn2vec(network: Network, rng: np.random.Generator) -> Array:
         sources = rng.integers(len(network), size=_SOURCES_PER_STEP)
         is_near = np.isfinite(dijkstra(travel, indices=sources, limit=NEAR_M))
         on_paths = [rng.choice(np.flatnonzero(row), _PAIRS_PER_SOURCE) for row in is_near]
-        others = np.hstack(
-            [on_paths, rng.integers(len(network), size=(len(sources), _FAR_PER_NEAR * _PAIRS_PER_SOURCE))]
-        )
+        far = rng.integers(len(network), size=(len(sources), _FAR_PER_NEAR * _PAIRS_PER_SOURCE))
+        others = np.hstack([on_paths, far])
         truth = np.stack([np.take_along_axis(is_near, others, 1), kinds[sources, None] == kinds[others]], axis=2)
         asked = roads(torch.tensor(sources))[:, None] * relations(torch.arange(2))
         logits = roads(torch.tensor(others)) @ asked.mT
