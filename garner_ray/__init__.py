@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """GeoPandas takes a second to import, which `garner --help` and Ray's workers need not wait for."""
+        """Import the API on first use, so that `garner --help` and Ray's workers do not wait for GeoPandas."""
         if name in __all__:
             return getattr(import_module("garner_ray.api"), name)
         raise AttributeError(f"module 'garner_ray' has no attribute {name!r}")

@@ -8,20 +8,21 @@ from typing import Annotated, Any, Generic, Literal, TypeVar, cast
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 Choices = dict[str, Any]
-"""The settings that a user has set, by their dotted names. None takes a choice back."""
+"""The settings that a user has set, by dotted name, such as `train.steps`. None resets a setting to its default."""
 
 
 @dataclass(frozen=True)
 class Option:
-    """How a setting is given and treated: `Annotated[int, Option("--steps")]`. Its docstring is its help."""
+    """A setting's flag and properties, as in `Annotated[int, Option("--steps")]`. A field's docstring is its help."""
 
     flag: str = ""
     metavar: str = "N"
     choices: Callable[[], list[str]] = list
-    """For a setting whose type does not list them."""
+    """Returns the values to list in `--help`, for a setting whose type is not a `Literal`."""
     is_file: bool = False
-    """It must exist when it is chosen, and a result depends on its content instead of its path."""
+    """Whether the value is a path, which must exist. A result depends on the file's content, not on the path."""
     of_one_city: bool = False
+    """Whether the value can suit only one city, so that a command for all cities refuses it."""
     affects_result: bool = True
     is_remembered: bool = True
 
@@ -36,32 +37,30 @@ def _known_encoding(name: str | None) -> str | None:
 TextEncoding = Annotated[str | None, AfterValidator(_known_encoding)]
 
 
-def _split(given: Any) -> Any:
+def _split_commas(given: Any) -> Any:
     texts = [given] if isinstance(given, str) else given
     is_text = isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)
     return [name.strip() for text in texts for name in text.split(",") if name.strip()] if is_text else given
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
-"""A list, or one text with commas."""
+Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
+"""A list of names, which may also be given as one comma-separated string."""
 
 
-def _pairs(given: Any) -> Any:
-    """A config file has a table, or tables within one, and the command line has `a=b,c=d`."""
+def _parse_pairs(given: Any) -> Any:
+    """Return (name, value) pairs from a config file's table, which may be nested, or from a string `a=b,c=d`."""
     if isinstance(given, dict):
         nested = {f"{name}.{key}": one for name, of in given.items() if isinstance(of, dict) for key, one in of.items()}
         pairs = {name: value for name, value in given.items() if not isinstance(value, dict)} | nested
-        return [
-            (name, {True: "yes", False: "no"}[one] if isinstance(one, bool) else str(one))
-            for name, one in pairs.items()
-        ]
-    texts = _split(given)
+        words = {True: "yes", False: "no"}
+        return [(name, words[one] if isinstance(one, bool) else str(one)) for name, one in pairs.items()]
+    texts = _split_commas(given)
     if any(isinstance(text, str) and "=" not in text for text in texts):
         raise ValueError("Write each as NAME=VALUE")
     return [tuple(map(str.strip, text.rsplit("=", 1))) if isinstance(text, str) else text for text in texts]
 
 
-Pairs = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_pairs)]
+Pairs = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_parse_pairs)]
 
 
 class Section(BaseModel):
@@ -75,7 +74,7 @@ class Section(BaseModel):
         }
 
     def inputs(self) -> dict[str, Any]:
-        """The values that a result depends on."""
+        """Return the settings that a result depends on, except for files, which are compared by content."""
         names = {name for name, option in self.options().items() if option.affects_result and not option.is_file}
         return self.model_dump(mode="json", include=names)
 
@@ -91,17 +90,17 @@ class SectionOwner(Generic[S]):
     settings: type[S]
 
     def key(self, setting: str) -> str:
-        """A setting's dotted name."""
+        """Return a setting's dotted name, such as `train.steps`."""
         return f"{self.name}.{setting}"
 
 
 class RuntimeSettings(Section):
     device: Annotated[Literal["auto", "cpu", "gpu"], Option(is_remembered=False)] = "auto"
-    """`auto` uses GPUs when the cluster has some, or its autoscaler may add some."""
+    """Where to compute. `auto` uses GPUs if the cluster has some, or if its autoscaler may add some."""
     ray: Annotated[Literal["auto", "always"], Option(is_remembered=False)] = "auto"
-    """On one machine with no GPU, `auto` starts Ray only for work that is worth spreading."""
+    """When to start Ray. On one machine with no GPU, `auto` starts it only for work that is worth parallelising."""
     wait_s: Annotated[float, Option(is_remembered=False)] = Field(default=900, gt=0)
-    """How long to wait for machines before giving up."""
+    """Seconds to wait for machines, or for another run on the same city, before giving up."""
 
 
 class _Runtime(SectionOwner[RuntimeSettings]):
@@ -112,7 +111,7 @@ RUNTIME = _Runtime()
 
 
 class Settings(dict[str, Section]):
-    """Every section, by its name."""
+    """The complete settings: one `Section` for each stage and for the runtime, by name."""
 
     def of(self, owner: SectionOwner[S]) -> S:
         return cast(S, self[owner.name])

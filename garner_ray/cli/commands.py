@@ -40,7 +40,7 @@ def _headline(stage: AnyStage, manifest: Manifest | None) -> str:
     return ", ".join(parts)
 
 
-def _figures(manifest: Manifest | None) -> dict[str, Any]:
+def _statistics(manifest: Manifest | None) -> dict[str, Any]:
     return manifest.model_dump(include={"counts", "seconds", "tasks", "fingerprint"}) if manifest else {}
 
 
@@ -61,7 +61,7 @@ def _missing_sources(found: Iterable[Outcome | State]) -> Summary:
 def _summary_of_run(city: CityStore, outcomes: Outcomes) -> Summary:
     stages, lines, details = {}, [], []
     for stage, outcome in outcomes.items():
-        stages[stage.command] = {"ran": outcome.ran} | _figures(outcome.manifest)
+        stages[stage.command] = {"ran": outcome.ran} | _statistics(outcome.manifest)
         took = f"{outcome.manifest.seconds:,.0f} s" if outcome.ran else "kept" if outcome.missing else "up to date"
         lines.append(f"{stage.command:<15}{took:>10}  {_headline(stage, outcome.manifest)}")
         details.append(stage.details(stage.result.of(outcome.manifest), ran=outcome.ran))
@@ -71,7 +71,7 @@ def _summary_of_run(city: CityStore, outcomes: Outcomes) -> Summary:
 def _summary_of_states(city: CityStore, states: dict[AnyStage, State], holder: str | None) -> Summary:
     stages, lines = {}, []
     for stage, state in states.items():
-        stages[stage.command] = {"state": state.name, "why": state.why} | _figures(state.manifest)
+        stages[stage.command] = {"state": state.name, "why": state.why} | _statistics(state.manifest)
         lines.append(f"{stage.command:<15}{state.name:<13}{state.why or _headline(stage, state.manifest)}")
     running = Summary({"running": holder}, f"running now: {holder}" if holder else "")
     return _summary_of_city(city, stages, lines, [_missing_sources(states.values()), running])
@@ -83,7 +83,7 @@ def _summary_of_cities(summaries: list[Summary], store: str) -> Summary:
 
 
 def _for_each_city(arguments: Namespace, work: Callable[[CityStore], Summary | None]) -> Summary:
-    """A city that fails does not stop the others."""
+    """Run `work` on the named city, or else on all, and join the summaries. A failure does not stop the others."""
     cities, done, failures = stored_cities(arguments), list[Summary](), []
     for city in cities:
         try:
@@ -161,21 +161,21 @@ def _paper_tables(arguments: Namespace) -> Summary:
 
 
 def _states(city: CityStore, arguments: Namespace) -> dict[AnyStage, State]:
-    # A result is not out of date for the settings that belonged to its own run, such as an evaluation's studies.
-    of_one_run = {
+    # Take one-run settings, such as an evaluation's studies, from the manifest, so they do not count as changed.
+    one_run_settings = {
         stage.key(name): manifest.inputs.get(name)
         for stage in STAGES
         for name, option in stage.settings.options().items()
         if not option.is_remembered and (manifest := city.stage(stage.name).manifest())
     }
-    return city_states(setup_of(city, arguments, of_one_run))
+    return city_states(setup_of(city, arguments, one_run_settings))
 
 
 def _status(arguments: Namespace) -> Summary:
     return _for_each_city(arguments, lambda city: _summary_of_states(city, _states(city, arguments), holder(city)))
 
 
-def _in_words(sizes: dict[str, int]) -> str:
+def _size_text(sizes: dict[str, int]) -> str:
     return f"{len(sizes):,} files, {sum(sizes.values()) / 2**20:,.1f} MiB"
 
 
@@ -184,18 +184,19 @@ def _clean(arguments: Namespace) -> Summary:
         with claimed(city, wait_s=setup_of(city, arguments).settings.of(RUNTIME).wait_s):
             unfinished = [stage.name for stage, state in _states(city, arguments).items() if state.name != "done"]
             unused = unused_files(city, [stage.name for stage in STAGES], unfinished)
-            going, kept = (unused.leftovers | unused.vectors, {}) if arguments.drop_vectors else astuple(unused)
-            # A city may have been given one of the store's files, such as an earlier model.
+            unneeded, kept = (unused.leftovers | unused.vectors, {}) if arguments.drop_vectors else astuple(unused)
+            # Keep any file of the store that a city uses as a source, such as an earlier model.
             chosen = {resolved(source) for _, source in sources_of_store(city.store)}
-            going = {path: size for path, size in going.items() if resolved(city.uri(path)) not in chosen}
-            for path in [] if arguments.dry_run else going:
+            unneeded = {path: size for path, size in unneeded.items() if resolved(city.uri(path)) not in chosen}
+            for path in [] if arguments.dry_run else unneeded:
                 files.remove(city.uri(path))
-        lines = [f"{city.name}: {'would remove' if arguments.dry_run else 'removed'} {_in_words(going)}"]
-        lines += [f"  {city.uri(path)}" for path in going if arguments.dry_run]
+        lines = [f"{city.name}: {'would remove' if arguments.dry_run else 'removed'} {_size_text(unneeded)}"]
+        lines += [f"  {city.uri(path)}" for path in unneeded if arguments.dry_run]
         if kept:
-            lines.append(f"Image vectors that are not in use stay ({_in_words(kept)}). --drop-vectors removes them.")
-        data = {"city": city.name, "files": len(going), "bytes": sum(going.values()), "removed": not arguments.dry_run}
-        return Summary(data | {"paths": list(map(city.uri, going))}, "\n".join(lines))
+            lines.append(f"Image vectors that are not in use stay ({_size_text(kept)}). --drop-vectors removes them.")
+        totals = {"city": city.name, "files": len(unneeded), "bytes": sum(unneeded.values())}
+        data = totals | {"removed": not arguments.dry_run, "paths": list(map(city.uri, unneeded))}
+        return Summary(data, "\n".join(lines))
 
     return _for_each_city(arguments, clean)
 
@@ -205,7 +206,7 @@ def _doctor(arguments: Namespace) -> Summary:
     from garner_ray.runtime.connection import connect
 
     remembered = config.remembered(stored_cities(arguments)[0]) if arguments.city else {}
-    # Not the city's number of workers, which would start all of its GPUs.
+    # Ignore the city's remembered number of workers, which would start all of its GPUs.
     settings = config.resolve(remembered | {TRAIN.key("workers"): None} | choices_of(arguments))
     with connect():
         from garner_ray.doctor.cluster import examine
@@ -237,5 +238,5 @@ _COMMANDS = {
 
 
 def run_command(arguments: Namespace) -> Summary:
-    """Any other command runs the stages up to its own."""
+    """Run the parsed command. One without a handler of its own runs the pipeline up to its stage."""
     return _COMMANDS.get(arguments.command, _run)(arguments)

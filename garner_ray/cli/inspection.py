@@ -1,4 +1,4 @@
-"""`garner inspect`: how a map, photos or labels would be read. It starts no Ray, and stores no city."""
+"""`garner inspect`: shows how a map, photos or labels would be read, without starting Ray or storing a city."""
 
 from argparse import Namespace
 from collections.abc import Collection
@@ -19,16 +19,16 @@ from garner_ray.tables.formats import is_osm, sniff
 from garner_ray.tables.read import is_layer, local_chunks
 from garner_ray.tables.rows import Reading
 
-_NAMES_OF_LINES = {"wkt", "geometry", "geom", "thegeom", "wkbgeometry", "shape"}
+_GEOMETRY_COLUMNS = {"wkt", "geometry", "geom", "thegeom", "wkbgeometry", "shape"}
 
 
-def _shapes(path: Path, uri: str) -> str:
+def _geometry_types(path: Path, uri: str) -> str:
     from garner_ray.tables.layers import scan_layer
 
     try:
         first = next(scan_layer(path, label=uri, shape="LineString", layer=None, is_wanted=lambda _: False))
     except (GarnerError, StopIteration):
-        return "LineString"  # The map's reader says what is wrong.
+        return "LineString"  # Let the map reader report the error.
     return " ".join(first.geom_type.dropna().unique())
 
 
@@ -36,10 +36,10 @@ def _kind_of_table(names: Collection[str], uri: str) -> str:
     has_position = columns.find(names, columns.LON) and columns.find(names, columns.LAT)
     if has_position and (columns.find(names, columns.PHOTO_ID + columns.PHOTO_PATH) or embedding_column(uri)):
         return "photos"
-    return "map" if _NAMES_OF_LINES & set(names) and not has_position else "labels"
+    return "map" if _GEOMETRY_COLUMNS & set(names) and not has_position else "labels"
 
 
-def _kind(uri: str, encoding: str | None) -> str:
+def _detect_kind(uri: str, encoding: str | None) -> str:
     if files.is_folder(uri):
         return "photos" if any(islice(list_photos(uri), 1)) else "map"
     if uri.lower().endswith(".tar"):
@@ -48,19 +48,19 @@ def _kind(uri: str, encoding: str | None) -> str:
         if is_osm(file_format := sniff(path, uri)) or file_format == "graphml":
             return "map"
         if is_layer(path, uri):
-            if "Point" not in (shapes := _shapes(path, uri)) or "LineString" in shapes:
+            if "Point" not in (shapes := _geometry_types(path, uri)) or "LineString" in shapes:
                 return "map" if "LineString" in shapes else "labels"
         elif file_format == "zip" and not uri.lower().endswith((".xlsx", ".xlsm")):
             return "map"
-        # Only a header that means something shows which separator is right, where numbers have decimal commas.
+        # Decimal commas make the separator ambiguous, so choose the one that gives known column names.
         reading = Reading(uri, lambda names: _kind_of_table(names, uri) != "labels", "names", encoding=encoding)
         try:
             return _kind_of_table(next(local_chunks(path, reading)).column_names, uri)
         except GarnerError:
-            return "labels"  # Their reader says what is wrong.
+            return "labels"  # Let the label reader report the error.
 
 
-def _labels(uri: str, arguments: Namespace, encoding: str | None) -> Summary:
+def _preview_labels(uri: str, arguments: Namespace, encoding: str | None) -> Summary:
     from garner_ray.probes.labels import FUNCTION_COLUMNS, SPEED_COLUMNS, describe_labels, read_labels
 
     spellings = [columns.plain_name(arguments.column)] if arguments.column else [*SPEED_COLUMNS, *FUNCTION_COLUMNS]
@@ -82,11 +82,13 @@ def inspect(arguments: Namespace) -> Summary:
     choices = choices_of(arguments)
     settings = config.resolve(choices | {ROADS.key("source"): uri})
     encoding = settings.of(IMAGES).encoding or settings.of(EVALUATE).encoding or settings.of(ROADS).encoding
-    kind = arguments.kind or ("labels" if arguments.column else _kind(uri, encoding))
+    kind = arguments.kind or ("labels" if arguments.column else _detect_kind(uri, encoding))
     refuse_unread_by_inspect(arguments, kind)
     if kind == "map":
         found = ROADS.preview(store_of(arguments), settings.of(ROADS))
+    elif kind == "photos":
+        found = IMAGES.preview(uri, settings.of(IMAGES))
     else:
-        found = IMAGES.preview(uri, settings.of(IMAGES)) if kind == "photos" else _labels(uri, arguments, encoding)
-    doubt = "" if arguments.kind else " (if that is wrong, add --as map, photos or labels)"
-    return Summary({"kind": kind} | found.data, f"Read as {kind}{doubt}\n{found.text}")
+        found = _preview_labels(uri, arguments, encoding)
+    hint = "" if arguments.kind else " (if that is wrong, add --as map, photos or labels)"
+    return Summary({"kind": kind} | found.data, f"Read as {kind}{hint}\n{found.text}")

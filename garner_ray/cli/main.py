@@ -17,7 +17,7 @@ from garner_ray.printing import escape_controls
 from garner_ray.store.city import discard_if_damaged
 
 
-class _Formatter(logging.Formatter):
+class _EscapingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return escape_controls(super().format(record))
 
@@ -26,10 +26,10 @@ class _Formatter(logging.Formatter):
 def _logging_to_stderr() -> Iterator[None]:
     log = logging.getLogger("garner_ray")
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter("%(asctime)s  %(message)s", "%H:%M:%S"))
+    handler.setFormatter(_EscapingFormatter("%(asctime)s  %(message)s", "%H:%M:%S"))
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
-    # Libraries that print must not spoil the JSON.
+    # Redirect stdout too, so that a library that prints cannot corrupt the JSON summary.
     try:
         with logging_redirect_tqdm([log]), redirect_stdout(sys.stderr):
             yield
@@ -38,7 +38,7 @@ def _logging_to_stderr() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """0 on success, 2 for a problem that the message explains, and 130 when interrupted."""
+    """Run a command. Return 0 on success, 2 for a problem that the message explains, and 130 when interrupted."""
     arguments = parse(sys.argv[1:] if argv is None else argv)
     # `ray job stop` sends SIGTERM, and a shell starts background jobs with SIGINT ignored.
     for number in (signal.SIGINT, signal.SIGTERM):

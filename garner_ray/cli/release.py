@@ -28,6 +28,7 @@ from garner_ray.tables.layers import read_layer
 log = logging.getLogger(__name__)
 
 _EDGES = "data_processed/edges.geojson"
+_READ_ERRORS = (OSError, ValueError, KeyError, RuntimeError, AttributeError, pickle.UnpicklingError, zipfile.BadZipFile)
 
 
 def release_cities(release: str, only: str | None) -> list[Path]:
@@ -35,13 +36,12 @@ def release_cities(release: str, only: str | None) -> list[Path]:
     places = [root, *sorted(root.glob("*")), *sorted(root.glob("data/*"))]
     found = [place for place in places if (place / _EDGES).is_file() and only in (None, place.name)]
     if not found:
-        raise GarnerError(
-            f"{release} has no {only or '<city>'}/{_EDGES}. Give the local folder of the unpacked release."
-        )
+        expected = f"{only or '<city>'}/{_EDGES}"
+        raise GarnerError(f"{release} has no {expected}. Give the local folder of the unpacked release.")
     return found
 
 
-def _disagrees(path: Path, evidence: str) -> GarnerError:
+def _order_error(path: Path, evidence: str) -> GarnerError:
     return GarnerError(f"{path} is not in the order of edges.geojson: {evidence}. Unpack the release again.")
 
 
@@ -53,18 +53,10 @@ def _read_array(path: Path, road_count: int) -> Array:
             values = np.load(path, allow_pickle=False)["arr_0"]
         else:
             values = torch.load(path, map_location="cpu", weights_only=True).detach().float().numpy()
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        RuntimeError,
-        AttributeError,
-        pickle.UnpicklingError,
-        zipfile.BadZipFile,
-    ) as error:
+    except _READ_ERRORS as error:
         raise GarnerError(f"Cannot read {path} as plain numbers: {first_line(error)}") from None
     if len(values) != road_count:
-        raise _disagrees(path, f"it has {len(values):,} rows for {road_count:,} roads")
+        raise _order_error(path, f"it has {len(values):,} rows for {road_count:,} roads")
     return np.asarray(values)
 
 
@@ -77,29 +69,29 @@ def _check_junction_graph(path: Path, edges: gpd.GeoDataFrame) -> None:
 
     starts, ends = dgl.load_graphs(str(path))[0][0].edges()
     if not (np.array_equal(starts, edges["u"]) and np.array_equal(ends, edges["v"])):
-        raise _disagrees(path, "its edges join other junctions")
+        raise _order_error(path, "its edges join other junctions")
 
 
 def _check_attributes(path: Path, attributes: Array, length_m: Array) -> None:
     with np.errstate(invalid="ignore", divide="ignore"):
         agreement = np.corrcoef(rankdata(np.column_stack([length_m, attributes]), axis=0), rowvar=False)[0, 1:]
     if np.nan_to_num(agreement).max() < 0.9:
-        raise _disagrees(path, "none of its columns follows the roads' lengths")
+        raise _order_error(path, "none of its columns follows the roads' lengths")
 
 
 def _check_photo_vectors(path: Path, vectors: Array, edges: gpd.GeoDataFrame) -> None:
-    """The two directions of a street have the same photos."""
+    """Check the order of the rows by the fact that both directions of a street have the same photos."""
     ends = edges[["u", "v"]].reset_index().drop_duplicates(["u", "v"], keep=False)
     twins = ends.merge(ends, left_on=["u", "v"], right_on=["v", "u"])
     sums = vectors.sum(axis=1, dtype=np.float64)
     one, other = sums[twins["index_x"]], sums[twins["index_y"]]
     has_photos = (one != 0) | (other != 0)
     if has_photos.any() and np.isclose(one, other, rtol=1e-3, atol=1e-3)[has_photos].mean() < 0.8:
-        raise _disagrees(path, "the two directions of a street have different vectors")
+        raise _order_error(path, "the two directions of a street have different vectors")
 
 
 def import_release(folder: Path, city: CityStore) -> Choices:
-    """Writes the converted files into the city's folder, and gives the settings that name them."""
+    """Write the converted files into the city's folder, and return the choices that point to them."""
     edges = read_layer(folder / _EDGES, label=str(folder / _EDGES), shape="LineString")
     if not {"u", "v"} <= set(edges):
         raise GarnerError(f"{folder / _EDGES} has no u and v. Unpack the release again.")
@@ -127,7 +119,7 @@ def import_release(folder: Path, city: CityStore) -> Choices:
         files.write(choices[EVALUATE.key("function")], classes[classes["function"] >= 0].to_csv(index=False).encode())
     if (path := folder / "task/average_speed.csv").is_file():
         if (highest := pd.read_csv(path)["road_id"].max()) >= count:
-            raise _disagrees(path, f"it names road {highest}, and there are {count:,}")
+            raise _order_error(path, f"it names road {highest}, and there are {count:,}")
         choices[EVALUATE.key("speeds")] = city.uri("release/speeds.csv")
         files.write(choices[EVALUATE.key("speeds")], path.read_bytes())
     return dict(choices)

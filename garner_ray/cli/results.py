@@ -21,20 +21,19 @@ from garner_ray.store.city import CityStore
 if TYPE_CHECKING:
     from garner_ray.results.embedded import EmbeddedCity
 
-
 HEADLINE_METRICS = {"function": "auroc", "speed": "mae", "retrieval": "mrr"}
-_SWEPT = {"neighbours": "k, similar roads", "negative-degree": "degree of the negative graph"}
+_SWEEP_AXIS_LABELS = {"neighbours": "k, similar roads", "negative-degree": "degree of the negative graph"}
 
 _FILE_OPTIONS = ("config", "labels", "for_city_labels", "photo", "queries", "route")
 
-_SHOWN = {
+_SEARCH_COLUMN_FORMATS = {
     "query": "{}", "road_id": "{}", "score": "{:.3f}", "confidence": "{:.2f}", "distance_m": "{:,.0f}", "name": "{}",
     "highway": "{}", "lon": "{:.5f}", "lat": "{:.5f}", "image_id": "{}",
 }  # fmt: skip
 
 
 def check_plot(out: str, studies: Sequence[str], city: str | None) -> None:
-    if not city or not set(studies) & set(_SWEPT) or not out.endswith((".png", ".svg", ".pdf")):
+    if not city or not set(studies) & set(_SWEEP_AXIS_LABELS) or not out.endswith((".png", ".svg", ".pdf")):
         raise GarnerError("--plot takes a .png, .svg or .pdf, with --city and --study neighbours or negative-degree.")
 
 
@@ -43,7 +42,7 @@ def plot_sweeps(summary: dict[str, Any], out: str) -> None:
 
     panels: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for result in summary["results"]:
-        if result["study"] in _SWEPT and result["metric"] == HEADLINE_METRICS[result["task"]]:
+        if result["study"] in _SWEEP_AXIS_LABELS and result["metric"] == HEADLINE_METRICS[result["task"]]:
             panels.setdefault((result["task"], result["study"]), []).append(result)
     if not panels:
         raise GarnerError("There is nothing to plot: every task was skipped. Give --function, --speeds or --queries.")
@@ -53,8 +52,8 @@ def plot_sweeps(summary: dict[str, Any], out: str) -> None:
         for split in dict.fromkeys(result["split"] for result in results):
             x, y, sd = zip(*((r["swept"], r["mean"], r["sd"]) for r in results if r["split"] == split), strict=True)
             axes.errorbar(x, y, sd, marker="o", capsize=3, label=f"{split} splits")
-        metric = METRIC_NAMES[HEADLINE_METRICS[task]]
-        axes.set(title=f"{summary['city']}: {TITLES[task].lower()}", xlabel=_SWEPT[study], ylabel=metric, xticks=x)
+        title, metric = f"{summary['city']}: {TITLES[task].lower()}", METRIC_NAMES[HEADLINE_METRICS[task]]
+        axes.set(title=title, xlabel=_SWEEP_AXIS_LABELS[study], ylabel=metric, xticks=x)
         axes.legend()
     with files.writing(out) as path:
         figure.savefig(path, dpi=110)
@@ -119,7 +118,7 @@ def search(arguments: Namespace) -> Summary:
     lon, lat = shapely.get_coordinates(shapely.line_interpolate_point(found.geometry.values, 0.5, normalized=True)).T
     built_in = found.columns[: found.columns.get_loc("u")]  # The user's own columns may have any name.
     located = found[[*built_in, "name", "highway"]].assign(lon=lon, lat=lat)
-    shown = {name: template for name, template in _SHOWN.items() if name in located}
+    shown = {name: template for name, template in _SEARCH_COLUMN_FORMATS.items() if name in located}
     results = json.loads(located[list(shown)].to_json(orient="records"))
     rows = [[_printable(result[name], template) for name, template in shown.items()] for result in results]
     text = markdown_table([list(shown), *rows]) if rows else "No road lies that far away."

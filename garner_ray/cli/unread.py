@@ -1,4 +1,4 @@
-"""Every command takes `--set` and `--config`. This refuses the settings in them that a command would not read."""
+"""Refuses the settings that a command would ignore, since every command accepts `--set` and `--config`."""
 
 from argparse import Namespace
 
@@ -12,7 +12,7 @@ from garner_ray.stages.images import IMAGES
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
 
-_OF_A_FINISHED_CITY = ("export", "search", "predict", "report", "clean")
+_FINISHED_CITY_COMMANDS = ("export", "search", "predict", "report", "clean")
 _READ_BY_DOCTOR = (
     RUNTIME.key(""), TRAIN.key("workers"), *map(IMAGES.key, ("source", "enabled", "encoder", "batch_size")),
 )  # fmt: skip
@@ -24,28 +24,28 @@ _READ_BY_INSPECT = {
 
 
 def _refuse(arguments: Namespace, choices: Choices, read: tuple[str, ...], what: str = "") -> None:
-    """`read` holds the starts of the names that the command obeys."""
+    """Raise an error for any choice whose name starts with none of the prefixes in `read`."""
     for name, value in choices.items():
         if value is not None and not name.startswith(read):
-            raise GarnerError(f"{config.spelled(name)} has no effect on {arguments.command}{what}. Leave it out.")
+            raise GarnerError(f"{config.display_name(name)} has no effect on {arguments.command}{what}. Leave it out.")
 
 
-def _typed(arguments: Namespace) -> Choices:
-    """Without the config file, which describes a project for all of its commands."""
+def _from_command_line(arguments: Namespace) -> Choices:
+    """Return the choices on the command line. The config file is left out, since it serves all commands."""
     return config.from_assignments(arguments.set) | options_of(arguments)
 
 
 def _refuse_changes(arguments: Namespace) -> None:
-    """The settings that a city has are obeyed already, so its config file may be given to any command."""
+    """Refuse choices that differ from those that a finished city was built with. Its own config file passes."""
     read: tuple[str, ...] = (RUNTIME.key("wait_s"),) if arguments.command == "clean" else ()
-    choices, lasting = choices_of(arguments), {name for name, how in config.options().items() if how.is_remembered}
+    choices, stored = choices_of(arguments), {name for name, how in config.options().items() if how.is_remembered}
     if arguments.command == "search" and str(choices.get(IMAGES.key("encoder"))).startswith("/"):
         read = (IMAGES.key("encoder"),)  # It says where the encoder's folder is now.
-    _refuse(arguments, {name: one for name, one in _typed(arguments).items() if name not in lasting}, read)
+    _refuse(arguments, {name: one for name, one in _from_command_line(arguments).items() if name not in stored}, read)
     for city in stored_cities(arguments) if choices else ():
         before = config.remembered(city)
         then, now = config.resolve(before), config.resolve(before | choices)
-        for name in sorted(lasting.intersection(choices).difference(read)):
+        for name in sorted(stored.intersection(choices).difference(read)):
             section, _, field = name.partition(".")
             if getattr(then[section], field) != getattr(now[section], field):
                 raise GarnerError(
@@ -55,18 +55,18 @@ def _refuse_changes(arguments: Namespace) -> None:
 
 
 def refuse_unread_by_inspect(arguments: Namespace, kind: str) -> None:
-    _refuse(arguments, _typed(arguments), _READ_BY_INSPECT[kind], f" of {kind}")
+    _refuse(arguments, _from_command_line(arguments), _READ_BY_INSPECT[kind], f" of {kind}")
     if arguments.column and kind != "labels":
         raise GarnerError(f"--column has no effect on inspect of {kind}. Leave it out, or use --as labels.")
 
 
 def refuse_unread(arguments: Namespace) -> None:
-    if arguments.command in _OF_A_FINISHED_CITY:
+    if arguments.command in _FINISHED_CITY_COMMANDS:
         _refuse_changes(arguments)
     elif arguments.command == "doctor":
-        _refuse(arguments, typed := _typed(arguments), _READ_BY_DOCTOR)
+        _refuse(arguments, typed := _from_command_line(arguments), _READ_BY_DOCTOR)
         refuse_unused(config.resolve(typed), None, typed)
     elif "last" in arguments and arguments.last is not EVALUATE:
-        # A setting of a later stage is remembered for it, unless it holds for one run alone.
+        # A later stage's setting is accepted if the city remembers it for that stage's next run.
         kept = tuple(name for name, how in config.options().items() if how.is_remembered)
-        _refuse(arguments, _typed(arguments), (*kept, RUNTIME.key("")))
+        _refuse(arguments, _from_command_line(arguments), (*kept, RUNTIME.key("")))

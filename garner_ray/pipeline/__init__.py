@@ -1,4 +1,4 @@
-"""Which stages there are, what is out of date, and running it. This file alone names the stages."""
+"""The pipeline: the list of stages, which of them are out of date, and how to run those."""
 
 from garner_ray.stages.declaration import AnyStage
 from garner_ray.stages.evaluate import EVALUATE
@@ -10,6 +10,6 @@ from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
 
 STAGES: list[AnyStage] = [ROADS, FETCH, IMAGES, GRAPHS, INPUTS, TRAIN, EVALUATE]
-"""Each after those that it needs."""
+"""Every stage, in dependency order. This is the only place where a stage is registered."""
 GOAL: AnyStage = TRAIN
-"""Where `garner run` ends."""
+"""The last stage that `garner run` runs."""

@@ -1,4 +1,4 @@
-"""All settings, and how they are layered: defaults, then what the city remembers, a TOML file, and options."""
+"""Resolves the settings from layers: defaults, then what the city remembers, then a TOML file, then options."""
 
 import logging
 import os
@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from garner_ray.errors import DamagedFileError, GarnerError, did_you_mean
 from garner_ray.pipeline import STAGES
-from garner_ray.pipeline.lists import added_to
-from garner_ray.pipeline.moves import Whereabouts, paths_in, with_paths
+from garner_ray.pipeline.lists import merge_appended
+from garner_ray.pipeline.moves import SourceLocator, paths_in, with_paths
 from garner_ray.settings import RUNTIME, Choices, Option, Settings
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
@@ -22,17 +22,12 @@ _MAX_CONFIG_BYTES = 1 << 20
 
 
 def options() -> dict[str, Option]:
-    """Every setting, by its dotted name."""
+    """Return every setting's `Option`, by dotted name."""
     return {owner.key(name): how for owner in (*STAGES, RUNTIME) for name, how in owner.settings.options().items()}
 
 
-def is_list(name: str) -> bool:
-    section, _, field = name.partition(".")
-    return any(owner.name == section and owner.settings.model_fields[field].default == () for owner in STAGES)
-
-
-def spelled(name: str) -> str:
-    """A setting for a message: with its option, if it has one."""
+def display_name(name: str) -> str:
+    """Return a setting's name as messages show it, with its flag if it has one: `--steps (train.steps)`."""
     return f"{flag} ({name})" if (flag := options()[name].flag) else name
 
 
@@ -62,18 +57,18 @@ def resolve(choices: Choices) -> Settings:
     return settings
 
 
-def _plain(value: Any) -> Any:
-    """Python callers may give a `Path` wherever a path goes."""
+def _as_json_value(value: Any) -> Any:
+    """Return a copy of the value with plain dicts and lists, and with a string in place of each `Path`."""
     if isinstance(value, Mapping):
-        return {name: _plain(one) for name, one in value.items()}
+        return {name: _as_json_value(one) for name, one in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(one) for one in value]
+        return [_as_json_value(one) for one in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def checked(choices: Choices, *, folder: str = ".") -> Choices:
-    """With each value in its own type, and paths made absolute from `folder`."""
-    choices = {name: _plain(value) for name, value in choices.items()}
+    """Validate the choices, and return them with values of the settings' types and paths resolved from `folder`."""
+    choices = {name: _as_json_value(value) for name, value in choices.items()}
     typed = {section: values.model_dump(mode="json") for section, values in resolve(choices).items()}
     for name, option in options().items():
         if choices.get(name) is not None:
@@ -91,27 +86,29 @@ def checked(choices: Choices, *, folder: str = ".") -> Choices:
 
 
 def with_implied(city: CityStore, remembered: Choices, choices: Choices) -> Choices:
-    """`choices` with what they imply, and with each list that they add to made whole."""
-    choices = added_to(remembered, choices)
+    """Return `choices` with the settings that they imply, and with appended entries joined to the remembered lists."""
+    choices = merge_appended(remembered, choices)
     for stage in STAGES:
         choices = stage.implied(city, remembered, choices) | choices
     return choices
 
 
 def from_assignments(assignments: list[str]) -> Choices:
-    """From `--set key=value`. An empty value goes back to the default, and several values for one list are joined."""
-    choices: Choices = {}
+    """Parse `--set key=value` options. An empty value resets a setting, and several values for a list are joined."""
+    defaults, choices = resolve({}), Choices()
     for assignment in assignments:
         name, equals, value = (part.strip() for part in assignment.partition("="))
         if not equals:
             raise GarnerError(f"--set {assignment!r} has no value. Write it as in --set graphs.radius_m=40.")
         _check_name(name)
-        choices[name] = [*(choices.get(name) or []), value] if value and is_list(name) else value or None
+        section, _, field = name.partition(".")
+        is_list = getattr(defaults[section], field) == ()
+        choices[name] = [*(choices.get(name) or []), value] if value and is_list else value or None
     return checked(choices)
 
 
 def from_file(path: str) -> Choices:
-    """Relative paths in the file start from its folder."""
+    """Read choices from a TOML file. Relative paths in it start from the file's folder."""
     uri = files.absolute(path)
     try:
         if len(text := files.read(uri, limit=_MAX_CONFIG_BYTES + 1)) > _MAX_CONFIG_BYTES:
@@ -128,7 +125,7 @@ def from_file(path: str) -> Choices:
     return checked(choices, folder=files.parent(uri))
 
 
-def _record(city: CityStore) -> dict[str, Any]:
+def _read_record(city: CityStore) -> dict[str, Any]:
     record = city.read_json("city.json")
     if record is not None and not isinstance(record.get("settings"), dict):
         raise DamagedFileError(f"{city.uri('city.json')} holds no settings. Remove it and run the command again.")
@@ -136,32 +133,32 @@ def _record(city: CityStore) -> dict[str, Any]:
 
 
 def remembered(city: CityStore) -> Choices:
-    """The city's settings, with each path as it is now, should the project have moved."""
-    moved = Whereabouts(city, record := _record(city)).moved
+    """Return the choices that the city has stored, with their paths updated if the project has moved."""
+    moved = SourceLocator(city, record := _read_record(city)).moved
     return dict(with_paths(record["settings"], lambda path: moved.get(path, path)))
 
 
 def to_remember(choices: Choices) -> Choices:
-    """What a city remembers."""
-    remembered = {name for name, option in options().items() if option.is_remembered}
-    return {name: value for name, value in sorted(choices.items()) if value is not None and name in remembered}
+    """Return the choices that a city stores for later runs: those that are set, and do not apply to one run only."""
+    names = {name for name, option in options().items() if option.is_remembered}
+    return {name: value for name, value in sorted(choices.items()) if value is not None and name in names}
 
 
 def remember(city: CityStore, choices: Choices) -> None:
-    anchors = Whereabouts(city, _record(city)).anchors(paths_in(settings := to_remember(choices)))
+    anchors = SourceLocator(city, _read_record(city)).anchors(paths_in(settings := to_remember(choices)))
     city.write_json("city.json", {"settings": settings, "anchors": anchors})
 
 
 def has_unrecorded_move(city: CityStore) -> bool:
-    """Also true of a record with no anchors yet."""
-    whereabouts = Whereabouts(city, record := _record(city))
-    return bool(whereabouts.moved or record.get("anchors", {}) != whereabouts.anchors(paths_in(record["settings"])))
+    """Whether `city.json` is behind on where the sources or the city are, or has no anchors yet."""
+    locator = SourceLocator(city, record := _read_record(city))
+    return bool(locator.moved or record.get("anchors", {}) != locator.anchors(paths_in(record["settings"])))
 
 
 def record_move(city: CityStore) -> None:
-    """Writes where the sources are now into the city's records. The caller holds the city's claim."""
-    whereabouts = Whereabouts(city, record := _record(city))
-    moved = {old: whereabouts.with_photos_found(new, whereabouts.anchor(old)) for old, new in whereabouts.moved.items()}
+    """Write the sources' new paths into `city.json` and the manifests. The caller must hold the city's claim."""
+    locator = SourceLocator(city, record := _read_record(city))
+    moved = {old: locator.with_photos_found(new, locator.anchor(old)) for old, new in locator.moved.items()}
     for old, new in moved.items():
         log.info(f"{city.name} has moved, and now reads {new} in place of {old}")
     for stage in STAGES if moved else ():

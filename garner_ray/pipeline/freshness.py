@@ -1,4 +1,4 @@
-"""Whether each stage's stored result still follows from the city's sources and settings."""
+"""Decides whether each stage's stored result is up to date with the city's sources and settings."""
 
 import logging
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ SourceIds = dict[str, str | None]
 @dataclass(frozen=True)
 class State:
     name: str
-    """`done`, `not run`, `partial`, `out of date`, `damaged`, or `skipped`."""
+    """One of `done`, `not run`, `partial`, `out of date`, `damaged` and `skipped`."""
     why: str = ""
     manifest: Manifest | None = None
     missing: tuple[str, ...] = ()
@@ -30,7 +30,7 @@ class State:
 
 
 def stages_for(last: AnyStage, setup: Setup) -> list[AnyStage]:
-    """`last` and all that must run before it, in order."""
+    """Return `last` and all the stages that must run before it, in order."""
     wanted = {last}
     for stage in reversed(STAGES):
         if stage in wanted:
@@ -42,28 +42,21 @@ def stages_for(last: AnyStage, setup: Setup) -> list[AnyStage]:
 
 
 def stored_inputs(stage: AnyStage, setup: Setup) -> dict[str, Any]:
-    """What a result depends on, apart from its sources."""
+    """Return what a result depends on apart from its sources: its settings, and the earlier results' content ids."""
     earlier = {need.name + _RESULT: setup.result(need).content_id for need in stage.needs(setup)}
     return dict(setup.settings.of(stage).inputs()) | earlier
 
 
 def _is_same_place(setup: Setup, then: str | None, now: str) -> bool:
-    """A file within the store, such as a downloaded map, is the same wherever the store is."""
-    return then == now or (
-        now.startswith(f"{setup.city.store}/") and (then or "").endswith(now[len(setup.city.store) :])
-    )
+    """Whether two paths are the same. One inside the store, such as a downloaded map, is compared relative to it."""
+    store = setup.city.store
+    return then == now or (now.startswith(f"{store}/") and (then or "").endswith(now.removeprefix(store)))
 
 
-def _source_inputs(
-    setup: Setup, manifest: Manifest, recorded: dict[str, Any], ids: SourceIds, missing: dict[str, str]
-) -> SourceIds:
-    """A result outlives the source that it was made from, so that a store can be copied elsewhere."""
-    return ids | {
-        name: recorded[name]
-        if recorded.get(name) and _is_same_place(setup, manifest.sources.get(name, location), location)
-        else location
-        for name, location in missing.items()
-    }
+def _id_of_missing(setup: Setup, manifest: Manifest, name: str, location: str, recorded: str | None) -> str:
+    """Return a missing source's recorded id if its path is unchanged, so that a store can be copied without it."""
+    is_unchanged = _is_same_place(setup, manifest.sources.get(name, location), location)
+    return recorded if recorded and is_unchanged else location
 
 
 def _missing(stage: AnyStage, setup: Setup, ids: SourceIds) -> dict[str, str]:
@@ -71,24 +64,25 @@ def _missing(stage: AnyStage, setup: Setup, ids: SourceIds) -> dict[str, str]:
 
 
 def _changes(stage: AnyStage, setup: Setup, manifest: Manifest, ids: SourceIds | None = None) -> str:
-    """Without the sources' `ids`, only settings and earlier results are compared."""
+    """Describe what has changed since the manifest was written, if anything. Sources count only if `ids` is given."""
     missing = _missing(stage, setup, ids) if ids else {}
     if manifest.version != stage.code_version(setup):
         if not missing:
             return "garner-ray's method changed"
-        # A result of an earlier method that cannot be made again is better than none.
+        # Without its source the result cannot be remade, and one from older code is better than none.
         lost = next(iter(missing.values()))
         log.warning(f"{stage.command}'s method has changed, but {lost} is gone, so its earlier result is kept")
-    # A setting that is newer than the result had its default.
+    # A setting that did not exist when the result was made counts as having had its default.
     then = stage.settings().inputs() | manifest.inputs
     now = dict.fromkeys(name for name in then if name.endswith(_RESULT)) | stored_inputs(stage, setup)
-    now |= _source_inputs(setup, manifest, then, ids, missing) if ids else {}
+    now |= ids or {}
+    now |= {name: _id_of_missing(setup, manifest, name, path, then.get(name)) for name, path in missing.items()}
     changed = sorted(name for name, value in now.items() if value != then.get(name))
     return f"{', '.join(changed)} changed" if changed else ""
 
 
 def stage_state(stage: AnyStage, setup: Setup, earlier: dict[AnyStage, State]) -> State:
-    """If the stage is done, its result joins `setup`."""
+    """Return the stage's state, given those of the `earlier` stages. If it is done, add its result to `setup`."""
     store = setup.city.stage(stage.name)
     if (manifest := store.manifest()) is None:
         finished = store.finished_tasks()
@@ -113,22 +107,19 @@ def stage_state(stage: AnyStage, setup: Setup, earlier: dict[AnyStage, State]) -
 
 
 def city_states(setup: Setup) -> dict[AnyStage, State]:
-    """What `status` shows."""
+    """Return the state of each stage that `garner status` shows."""
     needed, states = stages_for(GOAL, setup), dict[AnyStage, State]()
     for stage in STAGES:
         if stage in needed or STAGES.index(stage) > STAGES.index(GOAL):
             states[stage] = stage_state(stage, setup, states)
         else:
             states[stage] = State("skipped", stage.unused_because, setup.city.stage(stage.name).manifest())
-    return {
-        stage: state
-        for stage, state in states.items()
-        if stage in needed or not (stage.is_optional and state.name in ("skipped", "not run"))
-    }
+    idle = {stage for stage, state in states.items() if stage.is_optional and state.name in ("skipped", "not run")}
+    return {stage: state for stage, state in states.items() if stage in needed or stage not in idle}
 
 
 def why_outdated(stage: AnyStage, setup: Setup) -> str | None:
-    """As far as the manifests tell. It never looks at a source, so it takes as long for any number of photos."""
+    """Return why the stage's result is out of date, or None. It reads manifests only, so it is quick for any city."""
     if (manifest := setup.city.stage(stage.name).manifest()) is None:
         return f"{stage.command} has not finished"
     for need in stage.needs(setup):

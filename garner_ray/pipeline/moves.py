@@ -23,12 +23,12 @@ from garner_ray.store.manifest import checksum
 from garner_ray.tables import columns
 
 GIVEN = "given"
-"""The folder of a city that holds the frames and graphs given in Python."""
+"""The subfolder of a city that stores the data frames and graphs passed to the Python API."""
 _PHOTOS_SAMPLED = 32
 
 
 def with_paths(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy of a JSON value in which `change` has been applied to every absolute path."""
+    """Return a copy of a JSON value in which `change` has been applied to every absolute path."""
     if isinstance(value, dict):
         return {name: with_paths(one, change) for name, one in value.items()}
     if isinstance(value, list):
@@ -43,20 +43,20 @@ def paths_in(value: Any) -> list[str]:
 
 
 def is_reachable(uri: str) -> bool:
-    """False too for a bucket that the project has left, and that now denies access."""
+    """Whether the file or folder exists. An error counts as no, since a former bucket may now deny access."""
     with suppress(GarnerError), files.without_retries():
         return files.exists(uri)
     return False
 
 
 def _split_bucket(uri: str) -> tuple[str, str]:
-    """`s3://bucket`, or nothing for a local path; and the rest."""
+    """Split a URI into `s3://bucket`, which is empty for a local path, and the rest."""
     bucket, _, key = uri.removeprefix("s3://").partition("/")
     return (f"s3://{bucket}", f"/{key}") if files.is_s3(uri) else ("", uri)
 
 
 def _counterpart(path: str, then: str, now: str) -> str:
-    """What lies from the folder `now` as `path` lay from `then`. It is `path` itself if nothing can."""
+    """Return the path that is to the folder `now` as `path` was to the folder `then`, or `path` if there is none."""
     (bucket, key), (old_bucket, old_key), (new_bucket, new_key) = map(_split_bucket, (path, then, now))
     relative = posixpath.relpath(key, old_key)
     if bucket != old_bucket or relative.split("/").count("..") > new_key.count("/"):
@@ -65,24 +65,24 @@ def _counterpart(path: str, then: str, now: str) -> str:
 
 
 def _folders_above(uri: str) -> list[str]:
-    """Nearest first."""
+    """Return the URI's ancestor folders, nearest first."""
     bucket, key = _split_bucket(uri)
     return [bucket + str(folder).rstrip("/") for folder in PurePosixPath(key).parents]
 
 
-class Whereabouts:
-    """Where the paths of a city's record are now. It writes nothing."""
+class SourceLocator:
+    """Finds where the paths in a city's `city.json` are now, without changing that record."""
 
     def __init__(self, city: CityStore, record: dict[str, Any]) -> None:
         self._city, self._here, self._paths = city, city.uri(), paths_in(record.get("settings"))
         self._recorded = record["anchors"] if isinstance(record.get("anchors"), dict) else {}
-        self._came_along = cache(self._has_come_along)
+        self._sources_followed = cache(self._have_sources_followed)
 
     def anchor(self, path: str) -> str:
         return str(self._recorded.get(path) or self._inferred_anchor)
 
     def anchors(self, paths: list[str]) -> dict[str, str]:
-        """What to record. A missing source keeps what it had, so that it is found if it follows the store later."""
+        """Return the anchors to record. A missing source keeps its old one, to be found if it is moved later."""
         anchors = {}
         for path in paths:
             if path not in self._paths or self._recorded.get(path) == self._here or is_reachable(path):
@@ -93,30 +93,30 @@ class Whereabouts:
 
     @cached_property
     def moved(self) -> dict[str, str]:
-        """The new path for each that has changed."""
+        """Map each recorded path that has moved to its new location."""
         return {path: now for path in self._paths if (now := self.find(path, self.anchor(path))) != path}
 
     def find(self, path: str, anchor: str) -> str:
-        """The counterpart if it exists, unless `path` exists too and the store has moved away from it alone."""
+        """Return where `path` is now: its counterpart if that exists, unless the store moved and left `path` behind."""
         if anchor == self._here or (other := _counterpart(path, anchor, self._here)) == path or not is_reachable(other):
             return path
         if not is_reachable(path):
             return other
-        # Only the spelling may differ, as through a link.
+        # The two may be one file under two names, as with a symbolic link.
         if files.is_same(path, other) or files.is_same(anchor, self._here):
             return path
-        return other if path.startswith(f"{anchor}/") or self._came_along(anchor) else path
+        return other if path.startswith(f"{anchor}/") or self._sources_followed(anchor) else path
 
-    def _has_come_along(self, anchor: str) -> bool:
-        """A store that was copied takes the copies beside it. One that was moved takes only files that it knows."""
-        return is_reachable(f"{anchor}/city.json") or self._knows_counterparts(anchor)
+    def _have_sources_followed(self, anchor: str) -> bool:
+        """Whether the sources moved with the store: it is a copy, or files beside it match its results' sources."""
+        return is_reachable(f"{anchor}/city.json") or self._recognises_counterparts(anchor)
 
     def _counterparts(self, anchor: str) -> dict[str, str]:
         others = {path: _counterpart(path, anchor, self._here) for path in self._paths}
         return {path: other for path, other in others.items() if other != path and is_reachable(other)}
 
-    def _knows_counterparts(self, anchor: str) -> bool:
-        """Whether a source or a photo beside the store is one that a result was made from."""
+    def _recognises_counterparts(self, anchor: str) -> bool:
+        """Whether any counterpart of a source or of a photo matches a file that a stored result was made from."""
         manifests = filter(None, (self._city.stage(stage.name).manifest() for stage in STAGES))
         ids = [value for manifest in manifests for value in manifest.inputs.values() if value]
         with suppress(GarnerError):
@@ -132,17 +132,17 @@ class Whereabouts:
         return False
 
     def _possible_anchors(self, paths: list[str]) -> Iterator[str]:
-        """Takes each folder above a source for an earlier name of each folder above the city, nearest first."""
+        """Yield guesses at the city's old folder, taking each ancestor of a source as a renamed one of the city."""
         for now in (self._here, *_folders_above(self._here)):
             yield from (then + self._here.removeprefix(now) for path in paths for then in _folders_above(path) if then)
 
     @cached_property
     def _inferred_anchor(self) -> str:
-        """For a record of a release that wrote no anchors. A name alone is too little: the evidence must be more."""
+        """Guess the anchor of a record that has none. One matching file name is not enough evidence."""
         inside = next((path for path in self._paths if files.parent(path).endswith(f"/{GIVEN}")), None)
         if inside and files.info(self._city.uri(f"{GIVEN}/{posixpath.basename(inside)}")):
             return files.parent(files.parent(inside))
-        # No bucket is searched for a local store's sources, nor for an original while nothing is missing.
+        # Search S3 only if the store is there too, and then only if a source is missing.
         paths = [path for path in self._paths if files.is_s3(self._here) or not files.is_s3(path)]
         lost = {path for path in paths if not is_reachable(path)}
         if files.is_s3(self._here) and not lost:
@@ -152,12 +152,12 @@ class Whereabouts:
                 continue
             if self._is_original(anchor):
                 return anchor
-            if (regained := lost & found.keys()) and (len(regained) > 1 or self._knows_counterparts(anchor)):
+            if (regained := lost & found.keys()) and (len(regained) > 1 or self._recognises_counterparts(anchor)):
                 return anchor
         return self._here
 
     def _is_original(self, anchor: str) -> bool:
-        """Whether the city that this one was copied from is still there."""
+        """Whether `anchor` holds a local city with some of the same sources, of which this one is then a copy."""
         if files.is_s3(anchor):
             return False
         with suppress(GarnerError):
@@ -166,7 +166,7 @@ class Whereabouts:
         return False
 
     def with_photos_found(self, table: str, anchor: str) -> str:
-        """A frame of photos in `given/` has absolute paths. If those have moved, this writes a table of the new."""
+        """If `table` is a photo table in `given/` whose photos moved, write an updated one. Return the one to use."""
         if files.parent(table) != self._city.uri(GIVEN) or not table.endswith(".parquet") or not files.info(table):
             return table
         with files.open_seekable(table) as file:
@@ -175,13 +175,13 @@ class Whereabouts:
                 return table
             photos = pq.read_table(file)
         old = photos[names[found]].to_pylist()
-        if not all(path is None or paths_in(path) for path in old):  # Another kind of frame, with a column so named.
+        if not all(path is None or paths_in(path) for path in old):  # The column does not hold absolute paths.
             return table
         folder_now = cache(lambda folder: self.find(folder, anchor))
         new = [path and f"{folder_now(files.parent(path))}/{posixpath.basename(path)}" for path in old]
         if new == old:
             return table
-        if not columns.find(names, columns.PHOTO_ID):  # The paths served as ids, and ids do not change.
+        if not columns.find(names, columns.PHOTO_ID):  # The old paths were the ids, which must not change.
             photos = photos.append_column("image_id", photos[names[found]])
         photos = photos.set_column(photos.column_names.index(names[found]), names[found], pa.array(new, pa.string()))
         pq.write_table(photos, buffer := pa.BufferOutputStream())

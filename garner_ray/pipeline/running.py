@@ -10,7 +10,7 @@ from importlib import metadata
 from garner_ray.errors import DamagedFileError, GarnerError
 from garner_ray.pipeline import GOAL, STAGES, config
 from garner_ray.pipeline.freshness import State, stage_state, stages_for, stored_inputs
-from garner_ray.pipeline.lists import log_changes
+from garner_ray.pipeline.lists import log_list_changes
 from garner_ray.pipeline.moves import is_reachable, paths_in
 from garner_ray.pipeline.unused import refuse_unused
 from garner_ray.runtime.connection import connect
@@ -37,14 +37,14 @@ class Outcome:
     manifest: Manifest
     ran: bool
     missing: tuple[str, ...] = ()
-    """Sources that are gone, so that the stored result could not be compared with them."""
+    """The paths of sources that are gone, so that the stored result could not be compared with them."""
 
 
 Outcomes = dict[AnyStage, Outcome]
 
 
-def _check(setup: Setup, last: AnyStage, choices: Choices) -> list[AnyStage]:
-    """Refuses wrong choices. Gives the stages that the user asked for: `last`, and those whose files were named."""
+def _validate(setup: Setup, last: AnyStage, choices: Choices) -> list[AnyStage]:
+    """Validate the choices. Return the stages that the user asked for: `last`, and those whose files were named."""
     refuse_unused(setup.settings, last, choices)
     asked_for = [last]
     for stage in STAGES:
@@ -58,10 +58,10 @@ def _check(setup: Setup, last: AnyStage, choices: Choices) -> list[AnyStage]:
 
 
 def _settings_to_forget(setup: Setup, failed: AnyStage, before: Choices) -> set[str]:
-    """Those that may have caused the failure, so that a run without options works as well as it did before."""
+    """Return the settings that may have caused a failure. Restoring them lets a run without options work as before."""
     sections, to_goal = {failed.name}, STAGES[: STAGES.index(GOAL) + 1]
     if failed in to_goal and any(setup.city.stage(stage.name).manifest() for stage in to_goal[to_goal.index(failed) :]):
-        # Any choice may be what spoilt a result. A stage whose earlier source is gone has no way back.
+        # Any new choice may be the cause. But a stage whose earlier source is gone cannot go back to its old ones.
         for stage in STAGES:
             earlier = paths_in([value for name, value in before.items() if name.startswith(stage.key(""))])
             if STAGES.index(stage) > STAGES.index(failed) or all(map(is_reachable, earlier)):
@@ -70,7 +70,7 @@ def _settings_to_forget(setup: Setup, failed: AnyStage, before: Choices) -> set[
         return set()
     names = {name for name in config.options() if name.partition(".")[0] in sections} | set(failed.also_reads)
     for stage in STAGES:
-        # Choices that replace each other stand or fall together.
+        # Mutually exclusive settings are restored together, or the old and the new could contradict each other.
         linked = {name for group in stage.alternatives for name in group}
         names |= linked if linked & names and any(map(before.get, linked)) else set()
     return names
@@ -80,62 +80,61 @@ def _forget_failed(setup: Setup, failed: AnyStage, before: Choices, choices: Cho
     with suppress(GarnerError), files.without_retries():
         forgotten = _settings_to_forget(setup, failed, before)
         config.remember(setup.city, before | {name: one for name, one in choices.items() if name not in forgotten})
-        changed = [
-            name for name, one in config.to_remember(choices).items() if name in forgotten and one != before.get(name)
-        ]
+        new = config.to_remember(choices)
+        changed = [name for name, value in new.items() if name in forgotten and value != before.get(name)]
         if changed:
             log.warning(f"{failed.command} failed, so these choices are not remembered: {', '.join(changed)}")
 
 
 def _record_move(city: CityStore) -> None:
-    """A store that is read-only or busy works without the record, since its sources are found anew each time."""
+    """Record any move of the city, unless the store is read-only or busy. Sources are found without the record too."""
     if config.has_unrecorded_move(city) and not holder(city):
         with suppress(GarnerError), claimed(city, wait_s=1):
             config.record_move(city)
 
 
-def _usable(stage: AnyStage, state: State, asked_for: list[AnyStage]) -> Manifest | None:
-    """The stage's manifest, unless the stage has to run."""
+def _usable_manifest(stage: AnyStage, state: State, asked_for: list[AnyStage]) -> Manifest | None:
+    """Return the stage's manifest if its stored result can be used, or None if the stage has to run."""
     is_doubted = state.doubt and (state.doubt.kind == "unchecked" or stage in asked_for)
     return state.manifest if state.name == "done" and not is_doubted else None
 
 
 class Pipeline(ExitStack):
-    """A context that keeps one connection to Ray for any number of cities."""
+    """Runs stages. As a context manager, it keeps one connection to Ray for any number of cities."""
 
-    _at_work: AnyStage
-    """The stage that an error is put down to."""
+    _current_stage: AnyStage
+    """The stage to blame if an error is raised now."""
 
     def run(self, city: CityStore, last: AnyStage, given: Choices) -> Outcomes:
-        """Every stage up to `last`. The city remembers the `given` choices on top of what it had."""
+        """Bring `last` and the stages that it needs up to date. The city adds `given` to its remembered choices."""
         _record_move(city)
         before = config.remembered(city)
         choices = config.with_implied(city, before, given)
         setup = Setup(city, config.resolve(before | choices))
-        asked_for, machines = _check(setup, last, choices), setup.settings.of(RUNTIME)
+        asked_for, machines = _validate(setup, last, choices), setup.settings.of(RUNTIME)
         states: dict[AnyStage, State] = {}
         outcomes: Outcomes = {}
         for stage in stages_for(last, setup):
             for other_city in TRAIN.other_cities(setup) if stage is TRAIN else ():
                 self.run(other_city, TRAIN.needs(setup)[-1], {RUNTIME.key(name): value for name, value in machines})
             states[stage] = stage_state(stage, setup, states)
-            if manifest := _usable(stage, states[stage], asked_for):
+            if manifest := _usable_manifest(stage, states[stage], asked_for):
                 outcomes[stage] = Outcome(manifest, ran=False, missing=states[stage].missing)
         if len(outcomes) == len(states) and config.to_remember(before | choices) == before:
             return outcomes
         with claimed(city, wait_s=machines.wait_s):
-            # Another run may have held the city until now.
+            # Read the record again: another run may have changed it while this one waited.
             if config.has_unrecorded_move(city):
                 config.record_move(city)
-            before, outcomes, self._at_work = config.remembered(city), {}, last
+            before, outcomes, self._current_stage = config.remembered(city), {}, last
             choices = config.with_implied(city, before, given)
             setup = Setup(city, config.resolve(before | choices))
-            log_changes(before, before | choices)
+            log_list_changes(before, before | choices)
             config.remember(city, before | choices)
             try:
                 self._run_with_repairs(setup, last, asked_for, outcomes)
-            except Exception:  # Not Ctrl-C, after which a run without options goes on.
-                _forget_failed(setup, self._at_work, before, choices)
+            except Exception:  # Ctrl-C keeps the choices, so that a run without options resumes.
+                _forget_failed(setup, self._current_stage, before, choices)
                 raise
         return outcomes
 
@@ -143,7 +142,7 @@ class Pipeline(ExitStack):
         return stage.run(run)
 
     def _connect(self) -> None:
-        """Keep Ray up until the pipeline closes. Later calls find it running, and leave it so."""
+        """Connect to Ray until the pipeline closes. Later calls reuse the connection."""
         self.enter_context(connect())
 
     def _run_with_repairs(self, setup: Setup, last: AnyStage, asked_for: list[AnyStage], outcomes: Outcomes) -> None:
@@ -163,29 +162,28 @@ class Pipeline(ExitStack):
     def _run_stale(self, setup: Setup, last: AnyStage, asked_for: list[AnyStage], outcomes: Outcomes) -> None:
         stages = stages_for(last, setup)
         for place, stage in enumerate(stages):
-            self._at_work = stage
+            self._current_stage = stage
             state, store = stage_state(stage, setup, {}), setup.city.stage(stage.name)
-            if manifest := _usable(stage, state, asked_for):
+            if manifest := _usable_manifest(stage, state, asked_for):
                 outcomes.setdefault(stage, Outcome(manifest, ran=False, missing=state.missing))
-                if manifest.sources != (sources := stage.sources(setup)):  # They were moved.
+                if manifest.sources != (sources := stage.sources(setup)):  # The sources have moved.
                     store.publish(manifest.model_copy(update={"sources": sources}))
             else:
                 log.info(f"{stage.command}: {setup.city.name}" + (f" ({state.why})" if state.why else ""))
                 store.publish(manifest := self._run_stage(stage, setup, stages[place:], outcomes))
                 outcomes[stage], setup.results[stage.name] = Outcome(manifest, ran=True), stage.result.of(manifest)
 
-    def _run_stage(self, stage: AnyStage, setup: Setup, to_come: list[AnyStage], earlier: Outcomes) -> Manifest:
+    def _run_stage(self, stage: AnyStage, setup: Setup, remaining: list[AnyStage], earlier: Outcomes) -> Manifest:
         shared_files, source_ids = stage.files_for_workers(setup), stage.source_ids(setup)
         machines, version = setup.settings.of(RUNTIME), stage.code_version(setup)
         capacity, started = find_capacity(machines, self._connect), time.monotonic()
-        if TRAIN in to_come:  # Before the earlier stages have taken hours.
-            self._at_work = TRAIN
+        if TRAIN in remaining:  # Fail now, and not after the earlier stages have taken hours.
+            self._current_stage = TRAIN
             TRAIN.check_workers(setup, capacity)
-            self._at_work = stage
+            self._current_stage = stage
         with executor_for(setup.city.stage(stage.name), capacity, machines, self._connect, shared_files) as executor:
-            made = self.work(
-                stage, Run(**vars(setup), executor=replace(executor, version=version), source_ids=source_ids)
-            )
+            run = Run(**vars(setup), executor=replace(executor, version=version), source_ids=source_ids)
+            made = self.work(stage, run)
         inputs = stored_inputs(stage, setup) | source_ids
         kept = [earlier[need].manifest for need in stage.needs(setup) if stage.keeps_earlier_tables]
         return Manifest(

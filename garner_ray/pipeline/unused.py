@@ -1,4 +1,4 @@
-"""Settings that another setting leaves without effect. Choosing one is refused, since it cannot be obeyed."""
+"""Finds the settings that another setting leaves without effect. Choosing one is an error, so none is ignored."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,9 +21,9 @@ from garner_ray.store import files
 class Unused(NamedTuple):
     names: list[str]
     cause: str
-    """The setting whose value leaves them without effect."""
+    """The name of the setting whose value leaves `names` without effect."""
     reason: str
-    """Ends the sentence "X has no effect, because", and says what to do."""
+    """The end of the sentence "X has no effect, because ...", followed by what to do."""
 
 
 def _all_but(stage: AnyStage, *used: str) -> list[str]:
@@ -31,7 +31,7 @@ def _all_but(stage: AnyStage, *used: str) -> list[str]:
 
 
 def _holds_other_vectors(table: str, encoder: str) -> bool:
-    """The encoder that an exported table names may be given with it: a search by photo needs it."""
+    """Whether the table holds vectors that are not from `encoder`. Naming their own is useful, for search by photo."""
     if not embedding_column(table):
         return False
     with files.open_seekable(table) as file:
@@ -39,22 +39,21 @@ def _holds_other_vectors(table: str, encoder: str) -> bool:
     return bool(named.decode(errors="replace") != encoder_id(encoder))
 
 
-def _of_photos(settings: Settings, last: "AnyStage | None", choices: Choices) -> Iterator[Unused]:
+def _unused_for_photos(settings: Settings, last: "AnyStage | None", choices: Choices) -> Iterator[Unused]:
     images, source, service = settings.of(IMAGES), IMAGES.key("source"), FETCH.key("source")
     if not images.enabled:
         names = [*_all_but(IMAGES, "enabled"), GRAPHS.key("radius_m"), *([] if last is FETCH else _all_but(FETCH))]
         reason = "no photos are used (--no-images). Leave it out, or use photos with --images or --source"
         yield Unused(names, IMAGES.key("enabled"), reason)
-    # Without a service, fetch-svi itself offers one.
+    # fetch-svi has its own error for a missing photo service, which lists the choices.
     if not settings.of(FETCH).source and last is not FETCH:
         yield Unused(_all_but(FETCH), service, "no photos are downloaded. Leave it out, or add --source")
     if settings.of(GRAPHS).road_vectors and last not in (FETCH, IMAGES):
         reason = f"{GRAPHS.key('road_vectors')} takes the place of photos. Leave out one of them"
         yield Unused([source, service], GRAPHS.key("road_vectors"), reason)
-    # The source is opened only if the answer matters.
-    if choices.get(encoding := IMAGES.key("encoding")) and (
-        settings.of(FETCH).source or (images.source and files.is_folder(images.source))
-    ):
+    # Test the choice first, so that the source is opened only if need be.
+    encoding, is_downloaded = IMAGES.key("encoding"), settings.of(FETCH).source
+    if choices.get(encoding) and (is_downloaded or (images.source and files.is_folder(images.source))):
         yield Unused([encoding], source, "the photos do not come from a table. Leave it out")
     # Photos among an evaluation's queries are still encoded.
     has_own_encoder = choices.get(encoder := IMAGES.key("encoder")) and not settings.of(EVALUATE).queries
@@ -63,7 +62,7 @@ def _of_photos(settings: Settings, last: "AnyStage | None", choices: Choices) ->
         yield Unused([encoder], source, reason)
 
 
-def _of_the_model(settings: Settings) -> Iterator[Unused]:
+def _unused_for_training(settings: Settings) -> Iterator[Unused]:
     train = settings.of(TRAIN)
     if train.model:
         reason = "nothing is trained with --model. Leave it out, or train again with --set train.model="
@@ -77,14 +76,14 @@ def _of_the_model(settings: Settings) -> Iterator[Unused]:
 
 
 def unused_settings(settings: Settings, last: "AnyStage | None", choices: Choices) -> Iterator[Unused]:
-    """`last` is the stage that the command runs up to, if it runs any."""
-    yield from _of_photos(settings, last, choices)
+    """Yield the settings that have no effect. `last` is the last stage that the command runs, if it runs any."""
+    yield from _unused_for_photos(settings, last, choices)
     if settings.of(ROADS).source:
         reason = "the map is a file of yours, so none is downloaded. Leave it out"
         yield Unused([ROADS.key("largest_download_gb")], ROADS.key("source"), reason)
     evaluate = settings.of(EVALUATE)
     if not evaluate.studies:  # A study varies the graphs, and trains models of its own.
-        yield from _of_the_model(settings)
+        yield from _unused_for_training(settings)
     if last is EVALUATE and not evaluate.studies:
         reason = "only a study trains further models. Leave it out, or add --study"
         yield Unused([EVALUATE.key("seeds")], EVALUATE.key("studies"), reason)
@@ -97,4 +96,4 @@ def refuse_unused(settings: Settings, last: "AnyStage | None", choices: Choices)
     for names, _, reason in unused_settings(settings, last, choices):
         for name in names:
             if choices.get(name) is not None:
-                raise GarnerError(f"{config.spelled(name)} has no effect, because {reason}.")
+                raise GarnerError(f"{config.display_name(name)} has no effect, because {reason}.")

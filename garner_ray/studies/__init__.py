@@ -1,4 +1,4 @@
-"""Evaluation with variants of the city: other graphs, other models, and query photos. It runs stages to make them."""
+"""Studies: evaluations that run stages again, to make other graphs, other models and query photos' vectors."""
 
 from garner_ray.pipeline.running import Pipeline
 from garner_ray.stages.declaration import AnyStage, Run
@@ -7,7 +7,7 @@ from garner_ray.store.manifest import Receipt
 
 
 class StudyPipeline(Pipeline):
-    """A pipeline whose `evaluate` stage is given those variants to score."""
+    """A pipeline that also makes the studies' variants, and has the `evaluate` stage score them."""
 
     def work(self, stage: AnyStage, run: Run) -> Receipt:
         if stage is not EVALUATE:

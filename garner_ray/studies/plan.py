@@ -16,50 +16,50 @@ SWEEPS = {"neighbours": (2, 6, 16), "negative-degree": (6, 22, 64)}
 
 @dataclass(frozen=True)
 class Variant:
-    """A method, and the settings of the model that gives its embeddings. A baseline has none."""
+    """A method to score, with the `train` and `graphs` settings that produce its embeddings. A baseline has none."""
 
     method: Method
     train: TrainSettings | None = None
     graphs: dict[str, Any] = field(default_factory=dict)
 
 
-def _study(study: Study, seed: int, settings: Settings, has_photos: bool) -> list[Variant]:
+def _study_variants(study: Study, seed: int, settings: Settings, has_photos: bool) -> list[Variant]:
     shortened = {"steps": steps} if (steps := settings.of(EVALUATE).study_steps) else {}
 
-    def garner(name: str, graphs: dict[str, Any] | None = None, swept: int | None = None, **chosen: Any) -> Variant:
+    def model(name: str, graphs: dict[str, Any] | None = None, swept: int | None = None, **chosen: Any) -> Variant:
         train = {"recipe": "paper", "seed": seed, **({} if "recipe" in chosen else shortened), **chosen}
         return Variant(Method(name, study, swept=swept), TrainSettings.model_validate(train), graphs or {})
 
     match study:
         case "recipes":
-            untrained = [garner(f"{name}, untrained", recipe=name, steps=0) for name in ("masked", "multiscale")]
-            return [*(garner(recipe.name, recipe=recipe.name) for recipe in RECIPES), *untrained]
+            untrained = [model(f"{name}, untrained", recipe=name, steps=0) for name in ("masked", "multiscale")]
+            return [*(model(recipe.name, recipe=recipe.name) for recipe in RECIPES), *untrained]
         case "baselines":
             # Garner without its similarity view and its photos is MVGRL.
             return [
-                garner(name, ablation="sns-aug-svi") if name == "MVGRL" else Variant(Method(name, study, name, seed))
+                model(name, ablation="sns-aug-svi") if name == "MVGRL" else Variant(Method(name, study, name, seed))
                 for name in PAPER_BASELINES
             ]
         case "ablations":
-            cuts = {"paper": "none", "paper -sns": "sns", "paper -sns -aug": "sns-aug"}
-            cuts |= {"paper -sns -aug -SVI": "sns-aug-svi"} if has_photos else {}
-            return [garner(name, ablation=ablation) for name, ablation in cuts.items()]
+            ablations = {"paper": "none", "paper -sns": "sns", "paper -sns -aug": "sns-aug"}
+            ablations |= {"paper -sns -aug -SVI": "sns-aug-svi"} if has_photos else {}
+            return [model(name, ablation=ablation) for name, ablation in ablations.items()]
         case "graph":
-            return [garner(f"paper, {kind} graph", {"similarity_graph": kind}) for kind in ("knn", "threshold")]
+            return [model(f"paper, {kind} graph", {"similarity_graph": kind}) for kind in ("knn", "threshold")]
         case "distance":
-            return [garner(f"paper, {kind}", {"distance": kind}) for kind in ("euclidean", "cosine")]
+            return [model(f"paper, {kind}", {"distance": kind}) for kind in ("euclidean", "cosine")]
         case "neighbours":
-            return [garner(f"paper, k = {k}", {"neighbours": k}, k) for k in SWEEPS[study]]
+            return [model(f"paper, k = {k}", {"neighbours": k}, k) for k in SWEEPS[study]]
         case "negative-degree":
-            return [garner(f"paper, negative degree {d}", swept=d, negative_degree=d) for d in SWEEPS[study]]
+            return [model(f"paper, negative degree {d}", swept=d, negative_degree=d) for d in SWEEPS[study]]
 
 
 def plan_variants(run: Run) -> list[Variant]:
-    """The city's own model before training, and then each study's variants for each seed."""
+    """Return the variants to score: the city's own model untrained, then each study's variants for each seed."""
     train, chosen = run.settings.of(TRAIN), run.settings.of(EVALUATE)
-    alone = {"recipe": TRAIN.recipe(run).name, "steps": 0, "workers": None, "model": None, "with_cities": ()}
-    variants = [Variant(Method("untrained model"), train.model_copy(update=alone))]
+    untrained = {"recipe": TRAIN.recipe(run).name, "steps": 0, "workers": None, "model": None, "with_cities": ()}
+    variants = [Variant(Method("untrained model"), train.model_copy(update=untrained))]
     for study in dict.fromkeys(chosen.studies):
         for seed in range(train.seed, train.seed + chosen.seeds):
-            variants += _study(study, seed, run.settings, bool(run.result(GRAPHS).pooled))
+            variants += _study_variants(study, seed, run.settings, bool(run.result(GRAPHS).pooled))
     return variants
