@@ -38,29 +38,38 @@ Labels: TypeAlias = "File | Mapping[str, Any] | pd.Series[Any] | pd.DataFrame"
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_FILE = (str | os.PathLike | None, "a path")
-_TEXT = (str | None, "text")
-_LABELS = (str | os.PathLike | Mapping | pd.Series | pd.DataFrame, "a path, a frame, or values by road_id")
+_LABEL_TYPES = str | os.PathLike | Mapping | pd.Series | pd.DataFrame
+# An argument's name means the same in every function. Each has its allowed types, and those in words.
+_ARGUMENT_TYPES: dict[str, tuple[type | UnionType, str]] = {
+    "name": (str, "text"),
+    **dict.fromkeys(("store", "photo"), (str | os.PathLike | None, "a path")),
+    "settings": (Mapping | None, "a dict"),
+    "labels": (_LABEL_TYPES, "a path, a frame, or values by road_id"),
+    "for_city_labels": (_LABEL_TYPES | None, "a path, a frame, or values by road_id"),
+    **dict.fromkeys(("text", "column", "encoding"), (str | None, "text")),
+    "top": (Integral, "a whole number"),
+    "kind": (str, "auto, classes or numbers"),
+    **dict.fromkeys(("min_distance_m", "coverage"), (Real, "a number")),
+    "distinct": (bool | np.bool_, "True or False"),
+    "without": (Collection, "a name or a list of names"),
+}
 
 
-def _checked(**kinds: tuple[type | UnionType, str]) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Return a decorator that raises `GarnerError` for a mistyped argument. Each kind is a type and its description."""
+def _checked(function: Callable[P, R]) -> Callable[P, R]:
+    """Make `function` raise `GarnerError` for an argument that is missing, unknown or of the wrong type."""
 
-    def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        @wraps(function)
-        def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            try:
-                given = signature(function).bind(*args, **kwargs).arguments
-            except TypeError as error:
-                raise GarnerError(f"{function.__name__}: {error}. See help({function.__qualname__}).") from None
-            for name, (kind, words) in kinds.items():
-                if name in given and not isinstance(given[name], kind):
-                    raise GarnerError(f"{function.__name__}: {name} is {given[name]!r:.60}. It must be {words}.")
-            return function(*args, **kwargs)
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            given = signature(function).bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise GarnerError(f"{function.__name__}: {error}. See help({function.__qualname__}).") from None
+        for name, (kind, words) in _ARGUMENT_TYPES.items():
+            if name in given and not isinstance(given[name], kind):
+                raise GarnerError(f"{function.__name__}: {name} is {given[name]!r:.60}. It must be {words}.")
+        return function(*args, **kwargs)
 
-        return call
-
-    return decorate
+    return call
 
 
 class City:
@@ -82,13 +91,7 @@ class City:
         frame.insert(1, "embedding", list(self._city.vectors))
         return frame
 
-    @_checked(
-        photo=_FILE,
-        text=_TEXT,
-        top=(Integral, "a whole number"),
-        min_distance_m=(Real, "a number"),
-        distinct=(bool | np.bool_, "True or False"),
-    )
+    @_checked
     def search(
         self,
         *,
@@ -139,15 +142,7 @@ class City:
             raise GarnerError("None of the photos can be used. Check their paths, which start from the table's folder.")
         return pd.concat(found, ignore_index=True)
 
-    @_checked(
-        labels=_LABELS,
-        for_city_labels=(_LABELS[0] | None, _LABELS[1]),
-        column=_TEXT,
-        kind=(str, "auto, classes or numbers"),
-        coverage=(Real, "a number"),
-        encoding=_TEXT,
-        without=(Collection, "a name or a list of names"),
-    )
+    @_checked
     def predict(
         self,
         labels: Labels,
@@ -206,7 +201,7 @@ class City:
             raise GarnerError(f"{source} has no column {column!r}. Its values are in {given.column!r}.")
         return given, source
 
-    @_checked(settings=(Mapping | None, "a dict"))
+    @_checked
     def evaluate(
         self,
         *,
@@ -230,13 +225,13 @@ def _store(store: File | None) -> str:
     return files.absolute(os.fspath(store)) if store else default_store()
 
 
-@_checked(name=(str, "text"), store=_FILE)
+@_checked
 def open_city(name: str, store: File | None = None) -> City:
     """Open a trained city. `store`, a folder or `s3://` URI, defaults to `$GARNER_STORE` or else `./garner-store`."""
     return City(EmbeddedCity(existing_city(_store(store), name)))
 
 
-@_checked(name=(str, "text"), store=_FILE, settings=(Mapping | None, "a dict"))
+@_checked
 def build_city(
     name: str,
     roads: Any = None,
