@@ -20,16 +20,12 @@ def write_matrix(stage: StageStore, name: str, matrix: Array) -> StoredFile:
     return stage.write_arrays(name, rows=matrix.astype(np.float32, copy=False))
 
 
-def read_matrix(city: CityStore, file: StoredFile) -> Array:
-    return city.read_arrays(file)["rows"]
-
-
 @dataclass(frozen=True)
 class StoredMatrix:
     shards: list[StoredFile]
 
     def rows(self, city: CityStore, shard: int) -> Array:
-        return read_matrix(city, self.shards[shard])
+        return city.read_arrays(self.shards[shard])["rows"]
 
 
 @task("write_streets")
@@ -41,16 +37,15 @@ def write_streets(stage: StageStore, roads: list[StoredFile], *, topology: list[
 
 
 def undirected_topology(city: CityStore, inputs: CityInputs) -> GraphRows:
-    return UndirectedTopology(
-        ShardedGraph(city, inputs.graphs["topology"]), ShardedGraph(city, inputs.reversed_topology)
-    )
+    forwards, backwards = inputs.graphs["topology"], inputs.reversed_topology
+    return UndirectedTopology(ShardedGraph(city, forwards), ShardedGraph(city, backwards))
 
 
 def smooth_shard(city: CityStore, matrix: list[StoredFile], shard: int, graph: GraphRows, hops: Sequence[int]) -> Array:
     """Return a shard of `matrix` smoothed over `graph` by each number of `hops`. It reads only shards within reach."""
-    starts = shard_starts(matrix)
+    starts, stored = shard_starts(matrix), StoredMatrix(matrix)
     halo, subgraph, reach = neighbourhood(graph, np.arange(starts[shard], starts[shard + 1]), max(hops))
-    pieces = [(at, read_matrix(city, matrix[number])[rows]) for number, at, rows in split_by_shard(halo, starts)]
+    pieces = [(at, stored.rows(city, number)[rows]) for number, at, rows in split_by_shard(halo, starts)]
     values = np.empty((len(halo), pieces[0][1].shape[1]), dtype=np.float32)
     for places, rows in pieces:
         values[places] = rows

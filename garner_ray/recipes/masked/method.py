@@ -30,9 +30,8 @@ _HELD_OUT_ONE_CELL_IN = 20
 
 
 def basis(executor: Executor, inputs: CityInputs, others: dict[str, CityInputs]) -> bytes | None:
-    return executor.stage.city.read_bytes(
-        executor.one("fitting scales", fit_scaling, inputs, others=others).file("basis")
-    )
+    fitted = executor.one("fitting scales", fit_scaling, inputs, others=others)
+    return executor.stage.city.read_bytes(fitted.file("basis"))
 
 
 @task("scale_shard")

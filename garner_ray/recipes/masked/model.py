@@ -52,9 +52,8 @@ class MaskedGarner(RecipeModel):
         self.shape, width = shape, shape.embedding_dim - shape.place_dim
         dims = {OWN: shape.road_dim + shape.area_dim} | dict.fromkeys(shape.views, shape.road_dim)
         # Each unit starts with a sum of about variance 1, which makes the untrained layer good random features.
-        self.encoders = nn.ParameterDict(
-            [(name, torch.randn(width, dim) / sum(dims.values()) ** 0.5) for name, dim in dims.items()]
-        )
+        initial = [(name, torch.randn(width, dim) / sum(dims.values()) ** 0.5) for name, dim in dims.items()]
+        self.encoders = nn.ParameterDict(initial)
         self.bias = nn.Parameter(0.3 * torch.randn(width))
         self.decoder = nn.Linear(width, dims[OWN] + 2 * shape.road_dim)
         self.critic = nn.Linear(width, _CRITIC_DIM, bias=False)
@@ -94,10 +93,8 @@ class MaskedGarner(RecipeModel):
 
     def forward(self, batch: Batch) -> Tensor:
         shown = (1 - batch.hidden) / (1 - HIDDEN_SHARE)
-        sums = {
-            name: small_linear(rows * shown[:, : rows.shape[1]], self.encoders[name])
-            for name, rows in batch.rows.items()
-        }
+        masked = {name: rows * shown[:, : rows.shape[1]] for name, rows in batch.rows.items()}
+        sums = {name: small_linear(rows, self.encoders[name]) for name, rows in masked.items()}
         return self._reconstruction_loss(batch, sums) + CONTRAST_WEIGHT * self._contrastive_loss(batch, sums)
 
 

@@ -48,9 +48,8 @@ def _fit_vectors(vectors: Array) -> Array | None:
 
 def _fourier_frequencies(places: Array) -> Array:
     """Return the frequencies for random Fourier features of position. They are the same in every model."""
-    return np.asarray(
-        np.random.default_rng(0).standard_normal((3, FREQUENCY_COUNT)) / np.resize(WAVELENGTHS_M, FREQUENCY_COUNT)
-    )
+    directions = np.random.default_rng(0).standard_normal((3, FREQUENCY_COUNT))
+    return np.asarray(directions / np.resize(WAVELENGTHS_M, FREQUENCY_COUNT))
 
 
 def _by_key(city: CityStore, columns: list[Columns], shard: int, roads: int) -> dict[str, Array]:
@@ -116,9 +115,7 @@ class Scaling:
         """Return a shard's scaled inputs of the given forms. A missing value or column is 0, the training mean."""
         roads = inputs.roads[shard].rows
         found = _by_key(city, [part for part in inputs.columns if part.form in forms], shard, roads)
-        parts = [
-            self._scaled(key, found[key]) if key in found else np.zeros((roads, self._width(key)))
-            for key in self._keys(*forms)
-        ]
+        keys = self._keys(*forms)
+        parts = [self._scaled(key, found[key]) if key in found else np.zeros((roads, self._width(key))) for key in keys]
         rows = np.hstack([np.empty((roads, 0)), *parts], dtype=np.float32, casting="same_kind")
         return np.asarray(np.nan_to_num(rows, copy=False).clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS))

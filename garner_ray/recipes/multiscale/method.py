@@ -12,52 +12,36 @@ from garner_ray.execution.tasks import task
 from garner_ray.network.matrices import row_means, with_self_loops
 from garner_ray.network.sharded import Neighbours, ShardedGraph
 from garner_ray.recipes.inputs import CityInputs, Sampling
-from garner_ray.recipes.multiscale import per_shard
-from garner_ray.recipes.multiscale.model import (
-    PHOTOS,
-    MultiscaleGarner,
-    MultiscaleShape,
-    ShardRows,
-    ShardStream,
-    TowerSampler,
-)
+from garner_ray.recipes.multiscale.model import PHOTOS, MultiscaleGarner, ShardRows, ShardStream, TowerSampler
+from garner_ray.recipes.multiscale.per_shard import fit_basis, gather_rows, mix_ranges, model_shape, reduce_shard
 from garner_ray.recipes.parts import OWN, random_regular_graph, with_weights
 from garner_ray.recipes.products import SparseRows
-from garner_ray.recipes.smoothing import StoredMatrix, read_matrix, write_matrix, write_streets
+from garner_ray.recipes.smoothing import StoredMatrix, write_matrix, write_streets
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine
 
 
 def basis(executor: Executor, inputs: CityInputs, others: dict[str, CityInputs]) -> bytes | None:
     features = {name: other.features for name, other in others.items()}
-    fitted = executor.one("finding principal components", per_shard.fit_basis, inputs.features, others=features)
+    fitted = executor.one("finding principal components", fit_basis, inputs.features, others=features)
     return executor.stage.city.read_bytes(fitted.file("basis"))
 
 
 def prepare(executor: Executor, inputs: CityInputs, basis: bytes | None) -> Receipt:
     assert basis is not None
     file = executor.stage.write_bytes("basis", basis, extension="safetensors")
-    reduced = executor.map(
-        "reducing features", per_shard.reduce_shard, inputs.shards, features=inputs.features, basis_file=file
-    )
+    reduced = executor.map("reducing features", reduce_shard, inputs.shards, features=inputs.features, basis_file=file)
     rows = Neighbours.of(executor, list(inputs.graphs.values()), StoredMatrix(combine(reduced).tables["reduced"]))
-    gathered = executor.map(
-        "gathering neighbourhoods", per_shard.gather_rows, inputs.shards, inputs=inputs, reduced=rows
-    )
+    gathered = executor.map("gathering neighbourhoods", gather_rows, inputs.shards, inputs=inputs, reduced=rows)
     return combine([Receipt(tables={"basis": [file]}), *gathered])
 
 
-def _shape(inputs: CityInputs) -> MultiscaleShape:
-    image_dim = min(inputs.image_dim, per_shard.PHOTO_COMPONENTS)
-    return MultiscaleShape(len(inputs.vocabulary), image_dim, tuple(inputs.graphs))
-
-
 def new_model(inputs: CityInputs, prepared: Receipt) -> MultiscaleGarner:
-    return MultiscaleGarner(_shape(inputs))
+    return MultiscaleGarner(model_shape(inputs))
 
 
 def _view_rows(city: CityStore, inputs: CityInputs, prepared: Receipt, tower: str, shard: int) -> dict[str, Array]:
-    rows = read_matrix(city, prepared.tables[f"{tower}_rows"][shard])
+    rows = StoredMatrix(prepared.tables[f"{tower}_rows"]).rows(city, shard)
     return dict(zip([OWN, *inputs.graphs], np.split(rows, 1 + len(inputs.graphs), axis=1), strict=True))
 
 
@@ -74,7 +58,7 @@ def new_sampler(
     city: CityStore, inputs: CityInputs, prepared: Receipt, sampling: Sampling, device: torch.device
 ) -> TowerSampler:
     streams = {}
-    for tower in _shape(inputs).ranges:
+    for tower in model_shape(inputs).ranges:
         eligible = (tower == PHOTOS and inputs.features.pooled) or inputs.features.attributes
         counts = np.array([file.rows for file in eligible])
         size = int(min(sampling.sample_size, counts.sum()))
@@ -105,5 +89,5 @@ def embed(executor: Executor, inputs: CityInputs, prepared: Receipt, fitted: Rec
     shared: dict[str, Any] = {"inputs": inputs, "prepared": prepared, "model_file": fitted.file("model")}
     encoded = combine(executor.map("encoding roads", encode_shard, inputs.shards, **shared)).tables
     streets = executor.one("following streets", write_streets, inputs.roads, topology=inputs.graphs["topology"])
-    shared = {"inputs": inputs, "shape": _shape(inputs), "streets": streets.tables["streets"], "encoded": encoded}
-    return combine(executor.map("mixing ranges", per_shard.mix_ranges, inputs.shards, **shared))
+    shared = {"inputs": inputs, "shape": model_shape(inputs), "streets": streets.tables["streets"], "encoded": encoded}
+    return combine(executor.map("mixing ranges", mix_ranges, inputs.shards, **shared))

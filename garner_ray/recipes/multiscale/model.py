@@ -99,12 +99,10 @@ class MultiscaleGarner(RecipeModel):
         super().__init__()
         self.shape = shape
         dims = {ATTRIBUTES: shape.attribute_dim, PHOTOS: shape.image_dim}
-        self.towers = {
-            name: Tower(dims[name], shape.width(name), shape.views, stay_near_input=name == PHOTOS)
-            for name in shape.ranges
-        }
-        for name, tower in self.towers.items():
-            self.add_module(name, tower)
+        self.towers: dict[str, Tower] = {}
+        for name in shape.ranges:
+            self.towers[name] = Tower(dims[name], shape.width(name), shape.views, stay_near_input=name == PHOTOS)
+            self.add_module(name, self.towers[name])
 
     def optimiser_settings(self) -> OptimiserSettings:
         scales = {PHOTOS: _PHOTO_LEARNING_RATE_SCALE} if PHOTOS in self.towers else {}

@@ -17,8 +17,9 @@ from garner_ray.recipes.inputs import CityInputs
 from garner_ray.recipes.multiscale.model import NETWORK, STREET, MultiscaleShape
 from garner_ray.recipes.smoothing import smooth_shard, undirected_topology, write_matrix
 from garner_ray.store.city import CityStore, StageStore
-from garner_ray.store.manifest import Receipt, StoredFile
+from garner_ray.store.manifest import Receipt, Shards, StoredFile
 
+ByTower = dict[str, Shards]
 PHOTO_COMPONENTS = 128
 # The strength of whitening, from 0 to 1. Without any, a few components, such as the weather, dominate the rest.
 _WHITENING = 0.25
@@ -27,6 +28,10 @@ _PHOTO_NORM = 8
 # The weight of a road's own photo vector in each view. Photos are sparse, so a plain mean would dilute it.
 _OWN_PHOTO_SHARE = 0.5
 _BASIS_SHARDS, _BASIS_ROADS = 16, 48_000
+
+
+def model_shape(inputs: CityInputs) -> MultiscaleShape:
+    return MultiscaleShape(len(inputs.vocabulary), min(inputs.image_dim, PHOTO_COMPONENTS), tuple(inputs.graphs))
 
 
 def _photo_sample(city: CityStore, features: Features, limit: int) -> Array:
@@ -97,13 +102,7 @@ def gather_rows(stage: StageStore, shard: int, *, inputs: CityInputs, reduced: N
 
 @task("mix_ranges")
 def mix_ranges(
-    stage: StageStore,
-    shard: int,
-    *,
-    inputs: CityInputs,
-    shape: MultiscaleShape,
-    streets: list[StoredFile],
-    encoded: dict[str, list[StoredFile]],
+    stage: StageStore, shard: int, *, inputs: CityInputs, shape: MultiscaleShape, streets: Shards, encoded: ByTower
 ) -> Receipt:
     """Store a shard's embeddings: each tower's output, smoothed over each of its ranges, side by side."""
     city = stage.city

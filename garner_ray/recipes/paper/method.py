@@ -34,14 +34,12 @@ def new_model(inputs: CityInputs, prepared: Receipt | None = None) -> Garner:
 def new_sampler(
     city: CityStore, inputs: CityInputs, prepared: Receipt, sampling: Sampling, device: torch.device
 ) -> SubgraphSampler:
-    features = np.concatenate([inputs.features.rows(city, shard) for shard in inputs.shards])
+    features = torch.from_numpy(np.concatenate([inputs.features.rows(city, shard) for shard in inputs.shards]))
     negative_graph = None
     if sampling.negative_degree:
         negative_graph = with_self_loops(random_regular_graph(len(features), sampling.negative_degree, sampling.seed))
     graphs = {view: ShardedGraph(city, shards).whole() for view, shards in inputs.graphs.items()}
-    return SubgraphSampler(
-        torch.from_numpy(features).to(device), graphs, negative_graph, sampling.sample_size, sampling.seed
-    )
+    return SubgraphSampler(features.to(device), graphs, negative_graph, sampling.sample_size, sampling.seed)
 
 
 @task("embed_shard")
@@ -52,8 +50,7 @@ def embed_shard(
     city = stage.city
     model = with_weights(new_model(inputs), city.read_bytes(model_file))
     graphs = [ShardedGraph(city, shards).shard(shard) for shards in inputs.graphs.values()]
-    starts = shard_starts(inputs.features.attributes)
-    rows = propagate(graphs, starts, features.reader(city, shard))
+    rows = propagate(graphs, shard_starts(inputs.features.attributes), features.reader(city, shard))
     propagated = {
         view: model.transform(torch.from_numpy(values), torch.from_numpy(graph.sum(axis=1))[:, None], [view])[view]
         for view, graph, values in zip(inputs.graphs, graphs, rows, strict=True)

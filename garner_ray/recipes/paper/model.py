@@ -88,10 +88,8 @@ class Garner(RecipeModel):
         """Return two factors of each view's `M·H·Θ`. Without photos H is narrow and fixed, so `M·H` comes first."""
         if self.image_projection:
             return {view: (batch.graphs[view], rows) for view, rows in self.transform(batch.features).items()}
-        hidden = self._hidden(batch.features)
-        return {
-            view: (Propagation.dense(batch.graphs[view].matrix @ hidden), self._folded(view)) for view in self.encoders
-        }
+        hidden, graphs = self._hidden(batch.features), batch.graphs
+        return {view: (Propagation.dense(graphs[view].matrix @ hidden), self._folded(view)) for view in self.encoders}
 
     def forward(self, batch: Batch) -> Tensor:
         """Return the loss. Shuffling and propagating commute with Θ, so one product serves positives and negatives."""
