@@ -7,7 +7,7 @@ from pyproj import Geod, Proj
 
 from garner_ray.arrays import Array
 
-_EARTH = Geod(ellps="WGS84")
+EARTH = Geod(ellps="WGS84")
 
 
 def road_lines(roads: pa.Table) -> Array:
@@ -42,12 +42,12 @@ def measure(lines: Array) -> tuple[Array, Array, Array]:
     # Normalise the orientation, so that both directions of a street get the same figures to the last bit.
     points, owners = shapely.get_coordinates(shapely.normalize(lines), return_index=True)
     (lon, lat), within = points.T, np.diff(owners) == 0
-    azimuth, _, step_m = _EARTH.inv(lon[:-1], lat[:-1], lon[1:], lat[1:])
+    azimuth, _, step_m = EARTH.inv(lon[:-1], lat[:-1], lon[1:], lat[1:])
     # Whole micrometres add up exactly, so a line's result does not depend on the lines before it.
     along = np.concatenate([[0], np.cumsum(np.round(step_m * within * 1e6).astype(np.int64))])
     first = np.flatnonzero(np.diff(owners, prepend=-1))
     last = np.append(first[1:], len(owners)) - 1
     halfway = (along[first] + along[last]) // 2
     step = np.clip(np.searchsorted(along, halfway, side="right") - 1, first, last - 1)
-    mid_lon, mid_lat, _ = _EARTH.fwd(lon[step], lat[step], azimuth[step], (halfway - along[step]) / 1e6)
+    mid_lon, mid_lat, _ = EARTH.fwd(lon[step], lat[step], azimuth[step], (halfway - along[step]) / 1e6)
     return (along[last] - along[first]) / 1e6, mid_lon, mid_lat

@@ -1,8 +1,7 @@
 """Estimates closeness and betweenness centrality from the shortest-path trees of a sample of roads."""
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse import csgraph
+from scipy.sparse import csgraph, csr_array, vstack
 
 from garner_ray.arrays import Array
 from garner_ray.network.sharded import ShardedGraph
@@ -23,7 +22,7 @@ def _subtree_sizes(parents: Array) -> Array:
     return sizes
 
 
-def _sums_of_trees(costs: sparse.csr_array, sources: Array, limit: float) -> Array:
+def _sums_of_trees(costs: csr_array, sources: Array, limit: float) -> Array:
     count = costs.shape[0]
     cost, predecessors = csgraph.dijkstra(costs, indices=sources, limit=limit, return_predecessors=True)
     # A source has no predecessor, so it is left out of its own tree.
@@ -35,7 +34,7 @@ def _sums_of_trees(costs: sparse.csr_array, sources: Array, limit: float) -> Arr
     return np.column_stack([np.bincount(roads, values, count) for values in (None, cost.ravel()[reached], descendants)])
 
 
-def path_sums(costs: sparse.csr_array, sources: Array, limit: float) -> Array:
+def path_sums(costs: csr_array, sources: Array, limit: float) -> Array:
     """Return `[roads, 3]`: how many `sources` reach a road within `limit`, their total cost, and the paths through it.
 
     `costs` is a `[from, to]` matrix. This is fastest when consecutive sources lie near each other.
@@ -50,17 +49,15 @@ def path_sums(costs: sparse.csr_array, sources: Array, limit: float) -> Array:
     return sums
 
 
-def within_reach(
-    costs: ShardedGraph, shards: list[int], sources: Array, limit: float
-) -> tuple[Array, sparse.csr_array]:
+def within_reach(costs: ShardedGraph, shards: list[int], sources: Array, limit: float) -> tuple[Array, csr_array]:
     """Load shards until no path within `limit` leaves them. Return their roads and neighbours, and the subgraph."""
     loaded, starts = set(shards), costs.starts
     while True:
         rows = np.concatenate([np.arange(starts[shard], starts[shard + 1]) for shard in sorted(loaded)])
-        links = sparse.vstack([costs.shard(shard) for shard in sorted(loaded)], format="coo")
+        links = vstack([costs.shard(shard) for shard in sorted(loaded)], format="coo")
         halo = np.union1d(rows, links.col)
         places = np.searchsorted(halo, rows[links.row]), np.searchsorted(halo, links.col)
-        graph = sparse.csr_array((links.data.astype(np.float64), places), shape=(len(halo),) * 2)
+        graph = csr_array((links.data.astype(np.float64), places), shape=(len(halo),) * 2)
         cost = csgraph.dijkstra(graph, indices=np.searchsorted(halo, sources), limit=limit, min_only=True)
         reached = set(np.searchsorted(starts, halo[np.isfinite(cost)], side="right") - 1)
         if reached <= loaded:

@@ -27,6 +27,12 @@ def row_means(graph: sparse.csr_array) -> sparse.csr_array:
     return sparse.csr_array((weights.astype(np.float32), graph.indices, graph.indptr), shape=graph.shape)
 
 
+def connected_components(count: int, first: Array, second: Array) -> Array:
+    """Return the component of each of `count` nodes, given undirected edges from `first[i]` to `second[i]`."""
+    edges = sparse.coo_array((np.ones(len(first), dtype=bool), (first, second)), shape=(count, count))
+    return np.asarray(sparse.csgraph.connected_components(edges, directed=False)[1])
+
+
 def link_roads(start_ids: Array, end_ids: Array) -> sparse.csr_array:
     """Return a matrix with 1 at `[j, i]` where road i ends at the start of road j, U-turns included."""
     count = len(start_ids)

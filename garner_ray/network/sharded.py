@@ -127,13 +127,12 @@ class Neighbours:
         if (count := len(graphs[0])) <= READ_WHOLE_UP_TO:
             return cls(matrix, None)
         requests, _ = executor.shuffle("asking for neighbours", request_rows, range(count), count=count, graphs=graphs)
-        answers, _ = executor.shuffle(
-            "sending neighbours", answer_requests, filter(None, requests), count=count, matrix=matrix
-        )
+        asked = filter(None, requests)
+        answers, _ = executor.shuffle("sending neighbours", answer_requests, asked, count=count, matrix=matrix)
         return cls(matrix, answers)
 
     def reader(self, city: CityStore, asker: int) -> Callable[[int, Array], Array]:
-        """The `read` of `propagate` for the shard `asker`."""
+        """Return the function `read(shard, rows)` with which `propagate` fetches rows for the shard `asker`."""
         sent = receive(city, self.inboxes[asker]).sort_by("row") if self.inboxes and self.inboxes[asker] else None
 
         def read(shard: int, rows: Array) -> Array:

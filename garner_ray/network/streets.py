@@ -2,15 +2,13 @@
 
 import numpy as np
 import shapely
-from pyproj import Geod
 from scipy import sparse
-from scipy.sparse import csgraph
 
 from garner_ray.arrays import Array
-from garner_ray.network.matrices import row_means
+from garner_ray.geo.lines import EARTH
+from garner_ray.network.matrices import connected_components, row_means
 
 STRAIGHT_DEGREES = 25
-_EARTH = Geod(ellps="WGS84")
 _MAX_DEAD_END_DEPTH = 32
 
 _BEND_DEGREES = 35
@@ -25,7 +23,7 @@ def degrees_between(bearings: Array, others: Array) -> Array:
 def bends(lines: Array) -> Array:
     """Return `[lines, 3]` degrees: each line's bearing at its start and at its end, and its total turning."""
     points, owners = shapely.get_coordinates(lines, return_index=True)
-    bearing, _, step_m = _EARTH.inv(*points[:-1].T, *points[1:].T)
+    bearing, _, step_m = EARTH.inv(*points[:-1].T, *points[1:].T)
     is_step = (np.diff(owners) == 0) & (step_m > 0)
     bearing, owners, found = bearing[is_step], owners[1:][is_step], np.zeros((len(lines), 3))
     present, first, counts = np.unique(owners, return_index=True, return_counts=True)
@@ -42,17 +40,14 @@ def straight_streets(count: int, before: Array, after: Array, turn: Array) -> Ar
     order = order[turn[order] < STRAIGHT_DEGREES]
     best_out, best_in = (order[np.unique(ends[order], return_index=True)[1]] for ends in (before, after))
     best = np.intersect1d(best_out, best_in)
-    joined = sparse.csr_array((np.ones(len(best)), (before[best], after[best])), shape=(count, count))
-    return np.asarray(csgraph.connected_components(joined, directed=False)[1])
+    return connected_components(count, before[best], after[best])
 
 
 def junction_shapes(start: Array, end: Array) -> tuple[Array, Array]:
     """Return each junction's degree, and whether it is on a dead-end branch, given the roads' junction indices."""
     count = max(start.max(), end.max()) + 1
-    is_not_loop = start != end
-    joined = sparse.csr_array(
-        (np.ones(is_not_loop.sum()), (start[is_not_loop], end[is_not_loop])), shape=(count, count)
-    )
+    start, end = start[start != end], end[start != end]  # A loop joins no two junctions.
+    joined = sparse.csr_array((np.ones(len(start)), (start, end)), shape=(count, count))
     joined, is_dead = ((joined + joined.T) > 0).astype(np.int32), np.zeros(count, dtype=bool)
     for _ in range(_MAX_DEAD_END_DEPTH):
         is_dead = joined @ (~is_dead).astype(np.int32) <= 1
@@ -62,17 +57,14 @@ def junction_shapes(start: Array, end: Array) -> tuple[Array, Array]:
 def headings(lines: Array) -> Array:
     """Return `[roads, 2]` compass bearings in degrees, at each road's start and at its end."""
     points = [shapely.get_coordinates(shapely.get_point(lines, place)) for place in (0, 1, -2, -1)]
-    return np.column_stack([_EARTH.inv(*start.T, *end.T)[0] for start, end in (points[:2], points[2:])])
+    return np.column_stack([EARTH.inv(*start.T, *end.T)[0] for start, end in (points[:2], points[2:])])
 
 
 def along_streets(topology: sparse.csr_array, road_headings: Array) -> sparse.csr_array:
     """Return a matrix that averages each road with its linked roads, weighting straight continuations most."""
     links = topology.tocoo()
     turn = degrees_between(road_headings[links.row, 0], road_headings[links.col, 1])
-    weights = np.select(
-        [links.row == links.col, turn > _U_TURN_DEGREES],
-        [_SELF_WEIGHT, _U_TURN_WEIGHT],
-        _TURN_WEIGHT + np.exp(-((turn / _BEND_DEGREES) ** 2)),
-    )
+    by_angle = _TURN_WEIGHT + np.exp(-((turn / _BEND_DEGREES) ** 2))
+    weights = np.select([links.row == links.col, turn > _U_TURN_DEGREES], [_SELF_WEIGHT, _U_TURN_WEIGHT], by_angle)
     one_way = sparse.csr_array((weights, (links.row, links.col)), shape=topology.shape)
     return row_means((one_way + one_way.T).tocsr())

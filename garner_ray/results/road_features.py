@@ -8,14 +8,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy import sparse
-from scipy.sparse import csgraph
 
 from garner_ray.arrays import Array, vector_matrix
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.geo.lines import local_plane, measure, street_numbers
 from garner_ray.geo.nearby import to_ecef
 from garner_ray.network.columns import leaks_road_class, matches_name
+from garner_ray.network.matrices import connected_components
 from garner_ray.network.streets import headings
 from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.scoring import road_districts
@@ -49,9 +48,7 @@ def _ways(roads: pa.Table, segments: Array, streets: Array, districts: Array) ->
     bare = np.setdiff1d(np.arange(len(roads)), owners)
     stand_ins = pd.MultiIndex.from_arrays([streets[bare], districts[bare]]).factorize()[0] if len(bare) else bare
     others = len(roads) + np.unique(np.concatenate([ways, -1 - stand_ins]), return_inverse=True)[1]
-    size = others.max() + 1
-    joined = sparse.csr_array((np.ones(len(others)), (segments[np.concatenate([owners, bare])], others)), (size, size))
-    return np.asarray(csgraph.connected_components(joined, directed=False)[1][segments])
+    return np.asarray(connected_components(others.max() + 1, segments[np.append(owners, bare)], others)[segments])
 
 
 def gather_features(city: EmbeddedCity) -> RoadFeatures:

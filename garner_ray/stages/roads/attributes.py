@@ -121,32 +121,20 @@ def _parse(column: pa.ChunkedArray, parser: Callable[[str | None], object], kind
 def parse_attributes(raw: pa.Table) -> pa.Table:
     """Parse the roads' text tags into typed columns, and add each road's length and H3 cell."""
     length_m, lon, lat = measure(road_lines(raw))
-    lanes = _parse(raw["lanes"], parse_lanes, pa.int32())
-    maxspeed_kph = _parse(raw["maxspeed"], parse_maxspeed_kph, pa.float64())
-    return pa.table(
-        {
-            **{name: raw[name] for name in ("road_id", "u", "v", "name")},
-            "highway": _parse(raw["highway"], parse_highway, pa.string()),
-            "oneway": raw["oneway"],
-            "lanes": lanes,
-            "maxspeed_kph": maxspeed_kph,
-            "bridge": _parse(raw["bridge"], parse_flag, pa.bool_()),
-            "tunnel": _parse(raw["tunnel"], parse_flag, pa.bool_()),
-            "junction": _parse(raw["junction"], parse_junction, pa.string()),
-            "access": _parse(raw["access"], parse_access, pa.string()),
-            "length_m": length_m,
-            **{
-                name: raw[name]
-                for name in ("osm_way_ids", "geometry", "start", "end", "attributes")
-                if name in raw.column_names
-            },
-            **{
-                name: raw[name]
-                for name in raw.column_names
-                if name.startswith((MODEL_COLUMN_PREFIX, PASSTHROUGH_PREFIX))
-            },
-            "cell": cells_at(lon=lon, lat=lat, resolution=ROAD_RESOLUTION),
-            "unreadable_lanes": pc.and_(pc.is_valid(raw["lanes"]), pc.is_null(lanes)),
-            "unreadable_maxspeed": pc.and_(pc.is_valid(raw["maxspeed"]), pc.is_null(maxspeed_kph)),
-        }
-    )
+    columns = {name: raw[name] for name in ("road_id", "u", "v", "name")} | {
+        "highway": _parse(raw["highway"], parse_highway, pa.string()),
+        "oneway": raw["oneway"],
+        "lanes": _parse(raw["lanes"], parse_lanes, pa.int32()),
+        "maxspeed_kph": _parse(raw["maxspeed"], parse_maxspeed_kph, pa.float64()),
+        "bridge": _parse(raw["bridge"], parse_flag, pa.bool_()),
+        "tunnel": _parse(raw["tunnel"], parse_flag, pa.bool_()),
+        "junction": _parse(raw["junction"], parse_junction, pa.string()),
+        "access": _parse(raw["access"], parse_access, pa.string()),
+        "length_m": length_m,
+    }
+    copied = [name for name in ("osm_way_ids", "geometry", "start", "end", "attributes") if name in raw.column_names]
+    copied += [name for name in raw.column_names if name.startswith((MODEL_COLUMN_PREFIX, PASSTHROUGH_PREFIX))]
+    columns |= {name: raw[name] for name in copied} | {"cell": cells_at(lon=lon, lat=lat, resolution=ROAD_RESOLUTION)}
+    for tag, parsed in (("lanes", "lanes"), ("maxspeed", "maxspeed_kph")):
+        columns[f"unreadable_{tag}"] = pc.and_(pc.is_valid(raw[tag]), pc.is_null(columns[parsed]))
+    return pa.table(columns)

@@ -16,6 +16,7 @@ import requests
 import shapely
 import shapely.geometry
 
+from garner_ray import web
 from garner_ray.errors import GarnerError
 from garner_ray.printing import Progress
 from garner_ray.stages.roads.area import CACHE
@@ -23,17 +24,6 @@ from garner_ray.stages.roads.lines import bounds_to_read
 from garner_ray.store import files
 from garner_ray.store.manifest import checksum, fingerprint
 from garner_ray.tables.osm import crop_osm, reading_osm
-from garner_ray.web import (
-    Client,
-    LocalRateLimiter,
-    RefusedError,
-    TransientError,
-    UnreachableError,
-    chunks,
-    expecting,
-    origin,
-    service_url,
-)
 
 log = logging.getLogger(__name__)
 
@@ -53,15 +43,15 @@ class Extract(NamedTuple):
         return f"{CACHE}/{re.sub(r'[^a-z0-9]+', '-', self.name.lower())[:100]}.osm.pbf"
 
 
-def _index(client: Client, store: str) -> Any:
+def _index(client: web.Client, store: str) -> Any:
     """Download Geofabrik's index of extracts. Its URLs change, so the cached copy is used only when offline."""
     cached = f"{store}/{CACHE}/geofabrik-{checksum(client.base.encode())[:8]}.json"
     try:
         index = client.json(f"{client.base}/index-v1.json", attempts=3 if files.info(cached) else None)
-    except UnreachableError:
+    except web.UnreachableError:
         if not files.info(cached):
             raise
-        log.warning(f"Cannot reach {origin(client.base)}, so its last list of extracts is used")
+        log.warning(f"Cannot reach {web.origin(client.base)}, so its last list of extracts is used")
         return json.loads(files.read(cached))
     files.write(cached, json.dumps({"features": index["features"]}).encode())
     return index
@@ -89,16 +79,16 @@ def _greedy_cover(extracts: list[Extract], area: shapely.Geometry) -> tuple[list
     return chosen, left.area / area.area
 
 
-def _send(client: Client, url: str, *arguments: Any, **options: Any) -> Any:
+def _send(client: web.Client, url: str, *arguments: Any, **options: Any) -> Any:
     try:
         return client.once(url, *arguments, **options)
-    except RefusedError as error:
+    except web.RefusedError as error:
         if error.status == 404:
-            raise TransientError("HTTP 404, as during its nightly update") from None
+            raise web.TransientError("HTTP 404, as during its nightly update") from None
         raise
 
 
-def _choose_extracts(client: Client, store: str, area: shapely.Geometry, largest_gb: float) -> list[Extract]:
+def _choose_extracts(client: web.Client, store: str, area: shapely.Geometry, largest_gb: float) -> list[Extract]:
     """Choose the extracts to download for the area: one that covers it all, or else several smaller ones."""
 
     @cache
@@ -108,7 +98,7 @@ def _choose_extracts(client: Client, store: str, area: shapely.Geometry, largest
         headers = client.retrying(extract.url, lambda: _send(client, extract.url, lambda r: r.headers, method="HEAD"))
         return int(headers.get("Content-Length", 0)) / 1e9
 
-    with expecting("Geofabrik"):
+    with web.expecting("Geofabrik"):
         extracts = _intersecting(_index(client, store), area)
     chosen, left_out = _greedy_cover(extracts, area)
     if not chosen:
@@ -131,7 +121,7 @@ def _choose_extracts(client: Client, store: str, area: shapely.Geometry, largest
     return chosen
 
 
-def _resume_download(client: Client, url: str, partial: Path) -> str:
+def _resume_download(client: web.Client, url: str, partial: Path) -> str:
     """Resume a download into `partial`, or restart it if the file has changed. Return the URL after redirects."""
     version = partial.with_suffix(".version")
     have = partial.stat().st_size if version.exists() else 0
@@ -144,50 +134,50 @@ def _resume_download(client: Client, url: str, partial: Path) -> str:
             version.write_text(response.headers.get("Last-Modified", "") if tag.startswith("W/") else tag)
         total = partial.stat().st_size + int(response.headers.get("Content-Length", 0))
         with partial.open("ab", buffering=0) as file, Progress("downloading the map", total >> 20, "MiB") as progress:
-            for chunk in chunks(response):
+            for chunk in web.chunks(response):
                 file.write(chunk)
                 progress.set(file.tell() >> 20)
         return response.url
 
     try:
         return str(_send(client, url, append, headers=headers | {"Accept-Encoding": "identity"}))
-    except RefusedError as error:
+    except web.RefusedError as error:
         if error.status != 416:
             raise
         partial.write_bytes(b"")
-        raise TransientError("the part on disk is too long") from None
+        raise web.TransientError("the part on disk is too long") from None
 
 
-def _download(client: Client, url: str, partial: Path) -> str:
+def _download(client: web.Client, url: str, partial: Path) -> str:
     """Download a URL into `partial`. A large file outlasts the retry deadline, so progress resets that deadline."""
     partial.touch()
     while True:
         had = partial.stat().st_size
         try:
             return client.retrying(url, lambda: _resume_download(client, url, partial))
-        except UnreachableError:
+        except web.UnreachableError:
             if partial.stat().st_size < had + (1 << 16):
                 raise
 
 
-def _verify_download(client: Client, url: str, partial: Path) -> None:
+def _verify_download(client: web.Client, url: str, partial: Path) -> None:
     with partial.open("rb") as file:
         is_whole = b"OSMHeader" in file.read(32)
         file.seek(0)
         digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
     try:
         is_whole &= client.read(f"{url}.md5").startswith(digest.encode())
-    except RefusedError:
-        log.info(f"{origin(url)} has no checksum for the extract")
+    except web.RefusedError:
+        log.info(f"{web.origin(url)} has no checksum for the extract")
     if not is_whole:
         partial.unlink()
         raise GarnerError(
-            f"What {origin(url)} sent is not the whole OSM extract: it may have been replaced meanwhile. "
+            f"What {web.origin(url)} sent is not the whole OSM extract: it may have been replaced meanwhile. "
             "Run the command again."
         )
 
 
-def _fetch(client: Client, store: str, extract: Extract) -> None:
+def _fetch(client: web.Client, store: str, extract: Extract) -> None:
     if files.info(target := f"{store}/{extract.path}"):
         return
     # S3 cannot append to an object, so the partial download is kept on this machine's disk.
@@ -197,7 +187,7 @@ def _fetch(client: Client, store: str, extract: Extract) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(partial.with_suffix(".lock")):
             if not files.info(target):
-                log.info(f"Downloading the OSM extract {extract.name!r} from {origin(extract.url)}")
+                log.info(f"Downloading the OSM extract {extract.name!r} from {web.origin(extract.url)}")
                 # A `-latest` URL redirects to a dated file. Only that file's own checksum is sure to match it.
                 _verify_download(client, _download(client, extract.url, partial), partial)
                 files.move_in(partial, target)
@@ -227,7 +217,7 @@ def _merge_extracts(store: str, extracts: list[Extract], area: shapely.Geometry)
 
 def fetch_extract(store: str, area: shapely.Geometry, largest_gb: float) -> str:
     """Download an OSM extract for the area, unless it is cached, and return its path relative to the store."""
-    client = Client(service_url("geofabrik", "https://download.geofabrik.de"), LocalRateLimiter(10))
+    client = web.Client(web.service_url("geofabrik", "https://download.geofabrik.de"), web.LocalRateLimiter(10))
     extracts = _choose_extracts(client, store, area, largest_gb)
     for extract in extracts:
         _fetch(client, store, extract)

@@ -123,10 +123,9 @@ class FieldDetector:
         directions += [*filter(publishers.IS_DIRECTION.fullmatch, self._names)]
         if not set(directions) & set(self._names):
             directions += [name for name in self._names if _has_from_to_codes(frame[name])]
-        here_class_columns = ["func_class"] * ("dir_travel" in self._names)
         known = {name: list(columns) for name, columns in publishers.COLUMNS.items()} | {"oneway": directions}
         known |= {name: sorted(filter(flag.fullmatch, self._names), key=len) for name, flag in publishers.FLAGS.items()}
-        known["highway"] += here_class_columns
+        known["highway"] += ["func_class"] * ("dir_travel" in self._names)  # Both columns mark a file from HERE.
         known |= {name: [column] for name, column in self._chosen.items() if name not in ("from", "to")}
         self._candidates = {name: [one for one in columns if one in self._names] for name, columns in known.items()}
         pairs = [(self._chosen["from"], self._chosen["to"])] if "from" in self._chosen else publishers.JUNCTIONS
@@ -242,8 +241,7 @@ class FieldDetector:
             mapping.columns["from"], mapping.columns["to"] = whole[0]
             mapping.junctions_are_numbers = "text" not in self._kinds[whole[0]]
         elif self._chosen.get("from"):
-            raise GarnerError(
-                f"Some lines of {self._label} lack a junction id, or are in parts. Leave from and to out."
-            )
+            problem = f"Some lines of {self._label} lack a junction id, or are in parts."
+            raise GarnerError(f"{problem} Leave from and to out.")
         mapping.is_export = bool(self._road_ids) and pd.Index(np.concatenate(self._road_ids)).is_unique
         return mapping

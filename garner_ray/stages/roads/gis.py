@@ -28,9 +28,8 @@ _CLOSED_COST = 1_000_000
 def split_lines(features: gpd.GeoDataFrame) -> tuple[pd.DataFrame, Array, Array]:
     """Split features into single lines. Return each line's attributes, its geometry and its feature's row number."""
     shapes = shapely.force_2d(np.array(features.geometry.values))
-    several = (shapely.get_type_id(shapes) == shapely.GeometryType.MULTILINESTRING) & (
-        shapely.get_num_geometries(shapes) > 1
-    )
+    is_multi = shapely.get_type_id(shapes) == shapely.GeometryType.MULTILINESTRING
+    several = is_multi & (shapely.get_num_geometries(shapes) > 1)
     shapes[several] = shapely.line_merge(shapes[several], directed=True)
     lines, rows = shapely.get_parts(shapes, return_index=True)
     is_line = (shapely.get_type_id(lines) == shapely.GeometryType.LINESTRING) & ~shapely.is_empty(lines)
@@ -57,15 +56,14 @@ def _directions(frame: pd.DataFrame, mapping: FieldMapping, junction: Array) -> 
     return np.select(found, [1, -1, 0], (junction == "roundabout") | mapping.is_gmns)
 
 
-def _speeds(
-    frame: pd.DataFrame, mapping: FieldMapping, unit: str | None, rows: Array, is_against: Array
-) -> list[str | None]:
+def _speeds(frame: pd.DataFrame, mapping: FieldMapping, unit: str | None, rows: Array, is_against: Array) -> pa.Array:
     column, speeds = mapping.columns.get("maxspeed", ""), mapping.values(frame, "maxspeed")[rows]
     if (other := publishers.BACKWARD_SPEEDS.get(column)) in frame:
         speeds = np.where(is_against, texts(frame[other])[rows], speeds)
     suffix = " mph" * (unit == "mph" if unit else column.endswith("mph"))
     # GIS files write 0 for a limit that is not known.
-    return [None if text == "0" else text + suffix if text and text[-1].isdigit() else text for text in speeds]
+    tags = [None if text == "0" else text + suffix if text and text[-1].isdigit() else text for text in speeds]
+    return pa.array(tags, pa.string())
 
 
 def _are_junction_ids(u: Array, v: Array, lines: Array) -> bool:
@@ -131,14 +129,9 @@ def _model_columns(frame: pd.DataFrame, names: Iterable[str], label: str) -> dic
 
 
 def read_gis(
-    features: gpd.GeoDataFrame,
-    mapping: FieldMapping,
-    settings: RoadSettings,
-    *,
-    label: str,
-    is_directed: bool | None = None,
+    features: gpd.GeoDataFrame, mapping: FieldMapping, settings: RoadSettings, *, label: str, is_directed: bool | None
 ) -> DirectedLines:
-    """Turn line features into directed roads. Pass `is_directed` only for a graph: if true, each row is one road."""
+    """Turn line features into directed roads. `is_directed` is None except for a graph; if true, a row is one road."""
     frame, lines, feature = split_lines(features)
     if not len(lines):
         raise GarnerError(f"{label} holds no roads: none of its {len(features):,} features is a line.")
@@ -178,7 +171,7 @@ def read_gis(
     if mapping.is_export and "attributes" in frame:
         columns["attributes"] = vector_column(np.stack(frame["attributes"]))
     columns = {name: column.take(rows) for name, column in columns.items()}
-    columns["maxspeed"] = pa.array(_speeds(frame, mapping, settings.speed_unit, rows, is_against), pa.string())
+    columns["maxspeed"] = _speeds(frame, mapping, settings.speed_unit, rows, is_against)
     is_one_way = direction[rows] != 0
     if mapping.is_gmns:  # Every GMNS row is directed, so a street is one-way if no row runs the other way.
         is_one_way = ~pd.Series(_line_keys(shapely.reverse(lines))).isin(_line_keys(lines)).to_numpy()

@@ -104,4 +104,4 @@ def read_road_layer(path: Path, label: str, settings: RoadSettings, area: shapel
         for part in scan_layer(path, is_wanted=lambda name: normalise_name(name) in to_scan, **layer_options):
             rest, _, rows = split_lines(part)
             detector.add(rest, rows)
-    return read_gis(frame, detector.mapping(), settings, label=label)
+    return read_gis(frame, detector.mapping(), settings, label=label, is_directed=None)

@@ -8,15 +8,13 @@ import shapely
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
+from garner_ray.tables.formats import Bounds
 
 TAGS = ("highway", "lanes", "maxspeed", "bridge", "tunnel", "junction", "access", "name")
 MODEL_COLUMN_PREFIX = "own:"
 """Prefix for the user's columns that the model reads: those that `roads.columns` names."""
 PASSTHROUGH_PREFIX = "kept:"
 """Prefix for the map file's extra columns, which are only passed through to exports."""
-
-Bounds = tuple[float, float, float, float]
-"""West, south, east and north."""
 
 # Ways are also read this far around an area, so that a road which crosses the area's edge ends at a true junction.
 MARGIN_DEGREES = 0.05

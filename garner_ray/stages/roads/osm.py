@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from garner_ray.arrays import Array
 from garner_ray.stages.roads import Network
-from garner_ray.stages.roads.lines import TAGS, Bounds
+from garner_ray.stages.roads.lines import TAGS
 from garner_ray.stages.roads.ways import Ways, is_in_network, travel_direction
+from garner_ray.tables.formats import Bounds
 from garner_ray.tables.osm import crop_osm, node_locations, reading_osm
 from garner_ray.tables.overpass import as_plain_osm
 

@@ -10,17 +10,16 @@ import geopandas as gpd
 import numpy as np
 import pyarrow as pa
 import shapely
-from pyproj import Geod
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, first_line
+from garner_ray.geo.lines import EARTH
 from garner_ray.stages.roads import Network
 from garner_ray.stages.roads.lines import TAGS, DirectedLines
 from garner_ray.stages.roads.ways import Ways, is_in_network, join_ways
 
 Record = dict[str, Any]
 
-_EARTH = Geod(ellps="WGS84")
 _SAME_POINT_M = 0.05
 _CARS = {"vehicle", "motor_vehicle", "car"}
 _MODES: dict[Network, set[str]] = {"drive": _CARS, "all": _CARS, "walk": {"foot"}, "bike": {"vehicle", "bicycle"}}
@@ -88,9 +87,8 @@ def _tags(segment: Record, at: float, headings: set[str]) -> dict[str, str | Non
         highway = "construction"
     rules = [rule for rule in _rules_at(segment, "speed_limits", at) if rule.get("max_speed") and _is_general(rule)]
     # A limit for one heading counts only on a one-way road that has no limit for both headings.
-    rules = [rule for rule in rules if not (rule.get("when") or {}).get("heading")] or [
-        rule for rule in rules if len(headings) == 1 and rule["when"]["heading"] in headings
-    ]
+    for_both = [rule for rule in rules if not (rule.get("when") or {}).get("heading")]
+    rules = for_both or [rule for rule in rules if len(headings) == 1 and rule["when"]["heading"] in headings]
     limits = [rule["max_speed"] for rule in rules]
     return {
         "highway": highway,
@@ -104,7 +102,7 @@ def _tags(segment: Record, at: float, headings: set[str]) -> dict[str, str | Non
 def _pieces(segment: Record) -> Iterator[tuple[str, str, float, Array]]:
     """Cut a segment at its connectors. Yield each piece's two connector ids, its midpoint's fraction and its points."""
     points = shapely.get_coordinates(segment["geometry"])
-    along_m = np.cumsum([0, *_EARTH.line_lengths(*points.T)])
+    along_m = np.cumsum([0, *EARTH.line_lengths(*points.T)])
     # Overture's splitter gives every piece the original segment's id, and the range of that segment which it covers.
     first, last = (segment.get(name, whole) for name, whole in (("start_lr", 0), ("end_lr", 1)))
     cuts = {0.0: f"{segment['id']}@{first:g}", 1.0: f"{segment['id']}@{last:g}"}

@@ -36,6 +36,5 @@ def preview_map(store: str, settings: RoadSettings) -> Summary:
         *notes,
     ]
     data = {"roads": len(roads), "links": links.nnz, "pieces": len(pieces), "length_km": round(length_km, 3)}
-    return Summary(
-        data | {"with": having, "classes": dict(classes), "counts": counts, "notes": notes}, "\n".join(lines)
-    )
+    data |= {"with": having, "classes": dict(classes), "counts": counts, "notes": notes}
+    return Summary(data, "\n".join(lines))

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import shapely
-from scipy import sparse
-from scipy.sparse import csgraph
 from scipy.spatial import KDTree
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.geo.lines import local_plane, street_numbers
+from garner_ray.network.matrices import connected_components
 from garner_ray.stages.roads import RoadSettings
 from garner_ray.stages.roads.lines import position_keys
 
@@ -22,11 +21,6 @@ SNAP_M, _WIDEST_GAP_M = 1, 15
 FLAWED_SHARE = 0.01
 # A network is fragmented if its largest connected component holds less than this share of its lines.
 _CONNECTED_SHARE = 0.8
-
-
-def _connected_components(count: int, first: Array, second: Array) -> Array:
-    joined = sparse.coo_array((np.ones(len(first)), (first, second)), shape=(count, count))
-    return np.asarray(csgraph.connected_components(joined, directed=False)[1])
 
 
 @dataclass(frozen=True)
@@ -53,7 +47,7 @@ class Lines:
     def components(self) -> Array:
         """Return the number of each line's connected component."""
         junctions = np.unique(position_keys(self.lon_lat[self.ends]), return_inverse=True)[1]
-        return _connected_components(junctions.max() + 1, *np.split(junctions, 2))[junctions[: len(self.rows)]]
+        return connected_components(junctions.max() + 1, *np.split(junctions, 2))[junctions[: len(self.rows)]]
 
     def with_points(self, lines: Array, lon_lat: Array) -> "Lines":
         """Return a copy with each point of `lon_lat` inserted into its line of `lines`, at the nearest position."""
@@ -65,12 +59,8 @@ class Lines:
         at_m = along_m[first[lines]] + shapely.line_locate_point(flat, shapely.points(*plane(*lon_lat.T)))
         order = np.lexsort((at_m, lines))
         before = np.searchsorted(along_m, at_m).clip(first[lines] + 1, last[lines])[order]
-        return Lines(
-            np.insert(self.lon_lat, before, lon_lat[order], axis=0),
-            np.insert(self.owners, before, lines[order]),
-            self.rows,
-            self.levels,
-        )
+        owners = np.insert(self.owners, before, lines[order])
+        return Lines(np.insert(self.lon_lat, before, lon_lat[order], axis=0), owners, self.rows, self.levels)
 
     def cut_at_shared_points(self) -> "Lines":
         """Cut each line at the vertices where another line ends, or passes on the same level."""
@@ -97,7 +87,7 @@ class Lines:
         joined_pairs = list(zip(*np.sort(np.split(junction, 2), 0), strict=True))
         is_joined = pd.MultiIndex.from_arrays([one, other]).isin(joined_pairs)
         is_gap = (np.minimum(degree[one], degree[other]) == 1) & ~is_joined
-        groups = _connected_components(len(keys), one[is_gap], other[is_gap])
+        groups = connected_components(len(keys), one[is_gap], other[is_gap])
         busiest = np.argsort(-degree, kind="stable")
         target = busiest[np.unique(groups[busiest], return_index=True)[1]][groups]
         moved = lon_lat[target]
@@ -158,8 +148,8 @@ def _check_connected(lines: Lines, settings: RoadSettings, label: str) -> None:
 def repair(shapes: Array, levels: Array, settings: RoadSettings, label: str) -> tuple[Array, Array, Counter[str]]:
     """Return the repaired lines, the index in `shapes` that each comes from, and counts of the repairs."""
     lon_lat, owners = shapely.get_coordinates(shapes, return_index=True)
-    lines = given = Lines(lon_lat, owners, np.arange(len(shapes)), levels)
-    lines = lines.cut_at_shared_points()
+    given = Lines(lon_lat, owners, np.arange(len(shapes)), levels)
+    lines = given.cut_at_shared_points()
     lines, joined = (lines, 0) if settings.snap_m == 0 else lines.snapped(settings.snap_m or SNAP_M)
     lines = lines.cut_at_crossings() if settings.cut_crossings else lines
     counts = Counter(ends_joined=joined, cuts_at_junctions=len(lines.rows) - len(shapes))

@@ -9,11 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import shapely
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
+from garner_ray.network.matrices import connected_components
 from garner_ray.stages.roads import Network
 from garner_ray.stages.roads.lines import MARGIN_DEGREES, TAGS, DirectedLines, outside_error
 
@@ -75,14 +74,12 @@ def _is_through_node(starts: Array, ends: Array, is_oneway: Array, node_count: i
     leaving, entering = np.bincount(starts, minlength=node_count), np.bincount(ends, minlength=node_count)
     oneway = np.bincount(np.concatenate([starts[is_oneway], ends[is_oneway]]), minlength=node_count)
     passes = (leaving == entering) & ((leaving == 1) | ((leaving == 2) & (oneway == 0)))
-    through: Array = (neighbours == 2) & passes
-    return through
+    return np.asarray((neighbours == 2) & passes)
 
 
 def _cut_isolated_rings(through: Array, starts: Array, ends: Array) -> None:
     """Mark the lowest node of each isolated ring as a junction, by clearing it in `through`."""
-    graph = sparse.coo_array((np.ones(len(starts), dtype=bool), (starts, ends)), shape=(len(through),) * 2)
-    _, components = connected_components(graph, directed=False)
+    components = connected_components(len(through), starts, ends)
     has_junction = np.bincount(components, weights=~through) > 0
     lowest_nodes = np.unique(components, return_index=True)[1]
     through[lowest_nodes[~has_junction]] = False
@@ -178,10 +175,5 @@ def join_ways(ways: Ways, *, label: str, network: Network, area: shapely.Geometr
     points = np.insert(ends, heads, starts[heads])
     lines = shapely.linestrings(ways.lon[points], ways.lat[points], indices=np.insert(roads, heads, roads[heads]))
     counts = {"ways_cut_at_absent_nodes": len(np.unique(ways.node_way[wanted & ~located]))}
-    return DirectedLines(
-        lines=lines,
-        u=ways.node_ids[starts[heads]],
-        v=ways.node_ids[ends[np.append(heads[1:], len(ends)) - 1]],
-        columns=_merge_ways(ways, roads, ways.node_way[starts]),
-        counts=counts,
-    )
+    u, v = ways.node_ids[starts[heads]], ways.node_ids[ends[np.append(heads[1:], len(ends)) - 1]]
+    return DirectedLines(lines, u, v, _merge_ways(ways, roads, ways.node_way[starts]), counts)
