@@ -80,10 +80,8 @@ def check_collective(workers: Workers, *, embedded: bool, wait_s: float) -> Pass
     how = "NCCL" if backend == "nccl" else f"{backend}, not NCCL,"
     joined = f"sums {_MIB} MiB in {seconds * 1000:.1f} ms" if workers.count > 1 else "starts, with no peer to reach"
     node_count = len(set(nodes))
-    return Passed(
-        f"{how} {joined} on {node_count} node{'s' * (node_count > 1)}; {trained.detail}",
-        {"workers": workers.count, "nodes": node_count, "all_reduce_s": round(seconds, 5)} | trained.figures,
-    )
+    figures = {"workers": workers.count, "nodes": node_count, "all_reduce_s": round(seconds, 5)} | trained.figures
+    return Passed(f"{how} {joined} on {node_count} node{'s' * (node_count > 1)}; {trained.detail}", figures)
 
 
 # Each check gets a new process: a process keeps the first GPU that it saw, and FAISS and torch cannot share one.
@@ -173,9 +171,8 @@ def _check_encoders(settings: Settings, places: list[Place], loader: Place, use_
         return [Finding("encoder", "every node", "skipped", "images are turned off")]
     # As in a run, one task downloads the weights and Ray ships them.
     loaded = loader.start(_weights_and_vectors, images.encoder)
-    started = {
-        place.name: place.start(_check_encoder, loaded, use_cuda, images.batch_size, place.cpus) for place in places
-    }
+    check = (_check_encoder, loaded, use_cuda, images.batch_size)
+    started = {place.name: place.start(*check, place.cpus) for place in places}
     return gather("encoder", started, computing.ENCODING_FIX, settings.of(RUNTIME).wait_s)
 
 

@@ -12,7 +12,7 @@ from garner_ray.arrays import Array
 from garner_ray.devices import require_usable_gpu, training_dtype
 from garner_ray.doctor.findings import Passed
 from garner_ray.errors import GarnerError
-from garner_ray.recipes import declaration
+from garner_ray.recipes.declaration import Sampler
 from garner_ray.recipes.loop import RecipeModel, Trainer
 from garner_ray.recipes.masked.model import MaskedGarner, MaskedShape, RowSampler
 from garner_ray.recipes.multiscale.model import MultiscaleGarner, MultiscaleShape, ShardRows, ShardStream, TowerSampler
@@ -30,7 +30,7 @@ _PICTURE_COUNT = 8
 _MAX_ENCODING_ERROR = 0.1
 _TIMED_S = 2
 
-ModelAndSampler = tuple[RecipeModel, declaration.Sampler]
+ModelAndSampler = tuple[RecipeModel, Sampler]
 _DEGREES = {"topology": 4, "diffusion": 17, "similarity": 7}
 _NEGATIVE_DEGREE = 23
 
@@ -123,9 +123,7 @@ def masked(device: torch.device, shape: MaskedShape, roads: int, sample_size: in
     return MaskedGarner(shape), RowSampler(shape, rows, rows, negative_graph, sample_size, 0, device)
 
 
-def _losses_with_resume(
-    model: RecipeModel, sampler: declaration.Sampler, device: torch.device, dtype: torch.dtype
-) -> list[float]:
+def _losses_with_resume(model: RecipeModel, sampler: Sampler, device: torch.device, dtype: torch.dtype) -> list[float]:
     def trainer() -> Trainer:
         options: dict[str, Any] = {"device": device, "dtype": dtype, "held_out": sampler.held_out}
         return Trainer(copy.deepcopy(model), steps=_STEPS, learning_rate=0.01, patience=_STEPS, **options)

@@ -1,4 +1,4 @@
-"""RateLimiter one cross-validation into predictions, calibrated uncertainties, and scores with a safety margin."""
+"""Turns one cross-validation into predictions, calibrated uncertainties, and scores with a safety margin."""
 
 from collections import Counter
 from dataclasses import dataclass

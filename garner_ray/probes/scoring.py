@@ -61,9 +61,7 @@ def spatial_folds(districts: Array, repeat: int) -> Iterator[Array]:
     return (folds == fold for fold in np.unique(folds))
 
 
-def held_out_predictions(
-    features: Array, targets: Array, groups: Array, repeat: int = 0, fit: Fit = fit_probe
-) -> Array:
+def cross_val_predict(features: Array, targets: Array, groups: Array, repeat: int = 0, fit: Fit = fit_probe) -> Array:
     """Return out-of-fold predictions: each row's comes from a model that saw nothing of its group."""
     predicted = np.empty(targets.shape)
     for test in spatial_folds(groups, repeat):
@@ -93,7 +91,7 @@ class LabelTask:
     def score(self, vectors: Array, split: Split, repeat: int) -> Scores:
         features = vectors[self.rows]
         if split == "spatial":
-            return self.measure(held_out_predictions(features, self.targets, self.districts, repeat, self.fit))
+            return self.measure(cross_val_predict(features, self.targets, self.districts, repeat, self.fit))
         test = np.random.default_rng(repeat).permutation(len(features)) < len(features) // 5
         probe = self.fit(features[~test], self.targets[~test], np.arange((~test).sum()))
         return self.measure(probe(features[test]), test)

@@ -18,13 +18,7 @@ _MIN_BASELINE_SHARE = 0.5
 
 
 def boost(
-    features: Array,
-    target: Array,
-    *,
-    objective: str = "l2",
-    rounds: int = 130,
-    leaves: int = 24,
-    min_share: float = 0,
+    features: Array, target: Array, *, objective: str = "l2", rounds: int = 130, leaves: int = 24, min_share: float = 0
 ) -> "Booster":
     """Fit LightGBM without tuning. Missing values are NaN. Each tree sees at least `min_share` of the columns."""
     import lightgbm

@@ -11,7 +11,7 @@ from garner_ray.arrays import Array
 from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.margins import margin_of_mean
 from garner_ray.probes.ridge import fit_probe, group_folds
-from garner_ray.probes.scoring import classification, held_out_predictions
+from garner_ray.probes.scoring import classification, cross_val_predict
 from garner_ray.probes.trees import boost, predict_with
 
 Pair = tuple[Array, Array]
@@ -35,7 +35,7 @@ def _expected(errors: Array, train_x: Array, query_x: Array, groups: Array) -> P
     probe = fit_probe(train_x, errors, groups)
     if len(np.unique(groups)) == 1:
         return probe(train_x), probe(query_x)
-    return held_out_predictions(train_x, errors, groups, fit=partial(fit_probe, penalty=probe.penalty)), probe(query_x)
+    return cross_val_predict(train_x, errors, groups, fit=partial(fit_probe, penalty=probe.penalty)), probe(query_x)
 
 
 def expected_errors(errors: Array, error_features: Pair, vectors: Pair, groups: Array) -> Pair:

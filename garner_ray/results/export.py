@@ -35,19 +35,14 @@ from garner_ray.store.city import CityStore
 _MAX_GEOPACKAGE_COLUMNS = 1990
 _CELL_RESOLUTION = 8
 TABLE_ENDINGS = (".parquet", ".geoparquet", ".gpkg", ".csv")
-
-
-def _geoparquet(table: pa.Table) -> pa.Table:
-    if "geometry" not in table.column_names:
-        return table
-    # With no `crs`, GeoParquet means longitude and latitude on WGS 84.
-    columns = {"geometry": {"encoding": "WKB", "geometry_types": []}}
-    geo = {"version": "1.1.0", "primary_column": "geometry", "columns": columns}
-    return table.replace_schema_metadata({"geo": json.dumps(geo)})
+# With no `crs`, GeoParquet means longitude and latitude on WGS 84.
+_GEOMETRY_COLUMN = {"encoding": "WKB", "geometry_types": []}
+_GEOPARQUET = {"version": "1.1.0", "primary_column": "geometry", "columns": {"geometry": _GEOMETRY_COLUMN}}
 
 
 def _write_parquet(path: Path, shards: Iterator[pa.Table], name: str) -> None:
-    first = _geoparquet(next(shards))
+    if "geometry" in (first := next(shards)).column_names:
+        first = first.replace_schema_metadata({"geo": json.dumps(_GEOPARQUET)})
     with pq.ParquetWriter(path, first.schema) as writer:
         for shard in chain([first], shards):
             writer.write_table(shard)

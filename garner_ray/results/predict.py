@@ -81,11 +81,9 @@ def _leak_warnings(city: EmbeddedCity, found: Estimate) -> Iterator[str]:
 
 
 def _reach_warnings(found: Estimate) -> Iterator[str]:
-    if found.shift.auroc >= uncertainty.UNLIKE_AUROC:
-        yield (
-            f"The labelled roads are unlike the rest (AUROC {found.shift.auroc:.2f}), most of all in "
-            f"{found.shift.top_column}."
-        )
+    auroc, top_column = found.shift.auroc, found.shift.top_column
+    if auroc >= uncertainty.UNLIKE_AUROC:
+        yield f"The labelled roads are unlike the rest (AUROC {auroc:.2f}), most of all in {top_column}."
     if outside := found.roads["outside"].sum():
         yield (
             f"{outside:,} roads are marked `outside`, and have no uncertainty: they are unlike the labelled roads, "

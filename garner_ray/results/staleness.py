@@ -12,10 +12,9 @@ log = logging.getLogger(__name__)
 
 
 def _first_change(last: AnyStage, setup: Setup) -> str | None:
-    states: dict[AnyStage, State] = {}
-    needed = {last}
-    for stage in reversed(stages := stages_for(last, setup)):
-        needed.update(stage.needs(setup) if stage in needed else ())
+    stages, states = stages_for(last, setup), dict[AnyStage, State]()
+    # A stage that merely runs first, as roads do before photos, cannot put `last` out of date.
+    needed = {last}.union(*(stage.needs(setup) for stage in stages))
     for stage in stages:
         state = states[stage] = stage_state(stage, setup, states)
         if stage in needed and state.name != "done":

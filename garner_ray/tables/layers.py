@@ -189,10 +189,9 @@ def read_layer(
 
 def _gdal_batches(opened: _Layer, label: str, is_wanted: Callable[[str], bool]) -> Iterator[gpd.GeoDataFrame]:
     columns, done = list(filter(is_wanted, pyogrio.read_info(opened.source, **opened.options)["fields"])), 0
+    options = opened.options | {"columns": columns, "batch_size": BATCH_ROWS}
     try:
-        with pyogrio.open_arrow(
-            opened.source, **opened.options, columns=columns, batch_size=BATCH_ROWS, use_pyarrow=True
-        ) as (meta, reader):
+        with pyogrio.open_arrow(opened.source, **options, use_pyarrow=True) as (meta, reader):
             for batch in reader:
                 batch.validate(full=True)
                 frame = batch.to_pandas(**EXACT_INTEGERS)

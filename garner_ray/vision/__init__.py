@@ -1,1 +1,1 @@
-"""RateLimiter a photo's bytes into its vector: decoding, cropping, and pretrained image encoders."""
+"""Turns a photo's bytes into its vector: decoding, cropping, and pretrained image encoders."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from garner_ray.arrays import Array
-from garner_ray.devices import keep_freed_memory, require_usable_gpu
+from garner_ray.devices import keep_freed_memory, usable_device
 from garner_ray.errors import GarnerError
 from garner_ray.vision.precision import Choice, Model, Precision, choose, convert, faster_precisions
 from garner_ray.vision.weights import Weights, load_weights
@@ -33,18 +33,15 @@ class Encoder:
         precision: Precision = "fp32",
         threads: int | None = None,
     ) -> None:
-        self.device = torch.device("cuda" if use_gpu else "cpu")
-        if use_gpu:
-            require_usable_gpu(self.device)
+        self.device = usable_device("cuda" if use_gpu else "cpu")
         keep_freed_memory()
         self.weights = load_weights(weights) if isinstance(weights, str) else weights
         self.name, self.framing, self.precision = self.weights.name, self.weights.framing, precision
         self.batch_size = batch_size or (128 if use_gpu else 16)
         self.overflows = 0
         """How many pictures overflowed in `precision`, and so were encoded in fp32."""
-        self._mean, self._std = (
-            255 * torch.tensor(part, device=self.device).view(3, 1, 1) for part in (self.weights.mean, self.weights.std)
-        )
+        self._mean = 255 * torch.tensor(self.weights.mean, device=self.device).view(3, 1, 1)
+        self._std = 255 * torch.tensor(self.weights.std, device=self.device).view(3, 1, 1)
         self._copy_stream = torch.cuda.Stream() if use_gpu else None
         # A CPU encodes several batches in parallel, since threads that share one batch all wait for the slowest.
         parallel = min(threads, _MAX_PARALLEL_BATCHES) if threads and not use_gpu else 1

@@ -7,7 +7,7 @@ import torch
 
 from garner_ray.errors import GarnerError, first_line
 from garner_ray.vision.pooling import Pooled, features_of, has_text_tower
-from garner_ray.vision.processors import Preprocessing, UnsupportedModelError, preprocessing_of, probe_pictures
+from garner_ray.vision.processors import Preprocessing, UnsupportedError, preprocessing_of, probe_pictures
 
 
 def import_transformers(name: str) -> Any:
@@ -44,8 +44,8 @@ def load(name: str) -> tuple[torch.nn.Module, Preprocessing]:
         try:
             pooled = Pooled(model, pictures, has_trained_pooler=has_trained_pooler, is_bgr=preprocessing.is_bgr)
         except (ValueError, TypeError, RuntimeError, AttributeError) as error:
-            raise UnsupportedModelError(f"does not run on its own processor's pictures: {first_line(error)}") from None
-    except UnsupportedModelError as cause:
+            raise UnsupportedError(f"does not run on its own processor's pictures: {first_line(error)}") from None
+    except UnsupportedError as cause:
         raise GarnerError(
             f"The encoder {name!r} {str(cause).rstrip('.')}. Choose another --encoder, such as facebook/dinov2-small, "
             "or encode the photos yourself and give --images a table of their vectors."

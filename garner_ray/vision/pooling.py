@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from garner_ray.vision.processors import UnsupportedModelError
+from garner_ray.vision.processors import UnsupportedError
 
 _CLASS_TOKEN_NAMES = ("cls_token", "class_token", "class_embedding")
 
@@ -83,7 +83,7 @@ class Pooled(nn.Module):
                 return partial(_field, name=name)
         states = output.get("last_hidden_state")
         if not isinstance(states, Tensor) or states.ndim not in (3, 4):
-            raise UnsupportedModelError(f"gives no vector, tokens or feature map, but {', '.join(output)}")
+            raise UnsupportedError(f"gives no vector, tokens or feature map, but {', '.join(output)}")
         if states.ndim == 3:
             return self._token_pooling(states.shape[1])
         return partial(_mean, axes=self._map_axes(states.shape, picture))
@@ -92,9 +92,7 @@ class Pooled(nn.Module):
         """Choose how to pool tokens. The patches are a square number, so any other count includes special tokens."""
         has_class_token = any(name.endswith(_CLASS_TOKEN_NAMES) for name, _ in self.model.named_parameters())
         if has_class_token == (math.isqrt(tokens) ** 2 == tokens):
-            raise UnsupportedModelError(
-                f"gives {tokens} tokens, and it is not known which of them describe the picture"
-            )
+            raise UnsupportedError(f"gives {tokens} tokens, and it is not known which of them describe the picture")
         if not has_class_token:
             return partial(_mean, axes=(1,))
         # BEiT and data2vec have a class token, but say in this setting that their patches are what to use.
@@ -107,17 +105,15 @@ class Pooled(nn.Module):
         if shape[1] == shape[2] == shape[3]:  # A larger picture changes all but the number of channels.
             shape = self._output(picture.repeat(1, 1, 2, 2)).last_hidden_state.shape
         if (shape[1] == shape[2]) == (shape[2] == shape[3]):
-            raise UnsupportedModelError(
-                f"gives a feature map of {list(shape[1:])}, whose channels cannot be told apart"
-            )
+            raise UnsupportedError(f"gives a feature map of {list(shape[1:])}, whose channels cannot be told apart")
         return (1, 2) if shape[1] == shape[2] else (2, 3)
 
 
 def _require_repeatable(alone: Any, in_batch: Any) -> None:
     """Raise unless a picture's vector is finite, and the same alone as at the start of a batch."""
     if not isinstance(alone, Tensor) or alone.ndim != 2:
-        raise UnsupportedModelError("does not give one vector for a picture")
+        raise UnsupportedError("does not give one vector for a picture")
     if not in_batch.isfinite().all():
-        raise UnsupportedModelError("gives values that are not finite")
+        raise UnsupportedError("gives values that are not finite")
     if (alone[0] - in_batch[0]).norm() > 1e-3 * alone.norm():
-        raise UnsupportedModelError("gives different vectors for the same picture")
+        raise UnsupportedError("gives different vectors for the same picture")

@@ -20,7 +20,7 @@ from garner_ray.vision.pictures import Framing, decode
 _MAX_PIXEL_ERROR = 2.0
 
 
-class UnsupportedModelError(Exception):
+class UnsupportedError(Exception):
     """A model or its processor cannot be used. The message completes the sentence "The encoder NAME ..."."""
 
 
@@ -56,9 +56,9 @@ def _processed(processor: Any, picture: Image.Image) -> Array:
     """Return the processor's output for a picture, as `[size, size, 3]`."""
     pixels = processor([picture], return_tensors="pt").get("pixel_values")
     if not isinstance(pixels, torch.Tensor) or pixels.ndim != 4 or pixels.shape[:2] != (1, 3):
-        raise UnsupportedModelError("takes patches, tiles or frames, not one picture in three colours")
+        raise UnsupportedError("takes patches, tiles or frames, not one picture in three colours")
     if pixels.shape[2] != pixels.shape[3]:
-        raise UnsupportedModelError("takes oblong pictures, not squares")
+        raise UnsupportedError("takes oblong pictures, not squares")
     return np.asarray(pixels[0].permute(1, 2, 0).double())
 
 
@@ -78,11 +78,8 @@ def _framings(settings: dict[str, Any], size: int) -> list[Framing]:
     side = asked.get("shortest_edge") or asked.get("height") or size
     sides = {size, side, int(side / (settings.get("crop_pct") or 1)), int(256 / 224 * side)}
     interpolation = Image.Resampling(settings.get("resample", Image.Resampling.BICUBIC)).name.lower()
-    return [
-        Framing(size, scaled, interpolation, squash)
-        for scaled, squash in itertools.product(sorted(sides), (False, True))
-        if scaled >= size
-    ]
+    large_enough = sorted(scaled for scaled in sides if scaled >= size)
+    return [Framing(size, scaled, interpolation, squash) for scaled in large_enough for squash in (False, True)]
 
 
 def _pixel_error(ours: Preprocessing, picture: Image.Image, theirs: Array) -> float:
@@ -98,12 +95,12 @@ def preprocessing_of(processor: Any) -> Preprocessing:
     pictures = probe_pictures()
     wanted = [_processed(processor, picture) for picture in pictures]
     if len({pixels.shape for pixels in wanted}) > 1:
-        raise UnsupportedModelError("takes pictures of many sizes, not of one")
+        raise UnsupportedError("takes pictures of many sizes, not of one")
     colours = _colours(processor)
     candidates = [Preprocessing(framing, *colours) for framing in _framings(processor.to_dict(), len(wanted[0]))]
     errors = [max(_pixel_error(one, *pair) for pair in zip(pictures, wanted, strict=True)) for one in candidates]
     if not min(errors) <= _MAX_PIXEL_ERROR:
-        raise UnsupportedModelError(
+        raise UnsupportedError(
             f"has a {type(processor).__name__} that does something other than scale a picture, take its middle and "
             "normalise its colours, such as padding it"
         )

@@ -47,9 +47,8 @@ def _load_timm(name: str) -> tuple[torch.nn.Module, dict[str, Any]]:
     _require_trained_activation(name)
     model = timm.create_model(name, pretrained=True, num_classes=0)
     found = timm.data.resolve_model_data_config(model)  # type: ignore[attr-defined,no-untyped-call]
-    size = found["input_size"][1:]
     resize_mode = {"center": "shortest"}.get(found["crop_mode"], found["crop_mode"])
-    return model, found | {"size": size, "resize_mode": resize_mode}
+    return model, found | {"size": found["input_size"][1:], "resize_mode": resize_mode}
 
 
 def load_open_clip(name: str) -> tuple[Any, str]:

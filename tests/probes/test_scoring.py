@@ -13,7 +13,7 @@ from garner_ray.probes.scoring import (
     LabelTask,
     Photos,
     RetrievalTask,
-    held_out_predictions,
+    cross_val_predict,
     road_districts,
     spatial_folds,
 )
@@ -85,9 +85,7 @@ def test_a_test_folds_labels_do_not_reach_its_predictions():
     rng = np.random.default_rng(0)
     features, labels, districts = rng.normal(size=(200, 5)), rng.normal(size=200), rng.integers(20, size=200)
     test = next(spatial_folds(districts, 0))
-    before, after = (
-        held_out_predictions(features, values[:, None], districts) for values in (labels, labels + 99 * test)
-    )
+    before, after = (cross_val_predict(features, values[:, None], districts) for values in (labels, labels + 99 * test))
     np.testing.assert_array_equal(before[test], after[test])
     assert (before[~test] != after[~test]).all()
 
