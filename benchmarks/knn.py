@@ -10,7 +10,7 @@ from benchmarks.synthetic import clustered_vectors
 from benchmarks.timing import Result, faster
 from garner_ray.network.nearest import IndexShard, nearest_lists, train_centroids
 from garner_ray.stages.graphs import knn as approximate
-from garner_ray.stages.graphs.similarity import nearest_of
+from garner_ray.stages.graphs.similarity import k_nearest
 
 COUNT, K = 500_000, 6
 
@@ -22,17 +22,17 @@ def measure() -> Iterator[Result]:
 
     exact = IndexShard(vectors, ids)
     started = time.perf_counter()
-    true, _ = nearest_of(*exact.search(vectors[checked], K + 1), checked, K)
+    true, _ = k_nearest(*exact.search(vectors[checked], K + 1), checked, K)
     # Exact search takes the same time for every query, so all of them need not be waited for.
     exact_s = (time.perf_counter() - started) * COUNT / len(checked)
     del exact
 
     list_count = approximate.list_count(COUNT)
     centroids = train_centroids(vectors[-approximate.TRAINING_VECTORS_PER_LIST * list_count :], list_count)
-    lists = nearest_lists(vectors, centroids, approximate.MOST_LISTS)
+    lists = nearest_lists(vectors, centroids, approximate.MAX_PROBES)
     probes = approximate.lists_needed(lists[checked[::2]], lists[true[::2], 0])
     index = IndexShard(vectors, ids, centroids=centroids, lists=lists[:, 0])
-    found, _ = nearest_of(*index.search(vectors, K + 1, lists[:, :probes]), ids, K)
+    found, _ = k_nearest(*index.search(vectors, K + 1, lists[:, :probes]), ids, K)
     # Ours includes the exact search of the sample, which the pipeline needs too.
     ours_s, recall = time.perf_counter() - started, approximate.recall(found[checked[1::2]], true[1::2])
     result = faster(f"kNN over 500,000 × 768, against exact FAISS; recall@6 {recall:.3f}", ours_s, exact_s, 10)

@@ -8,7 +8,7 @@ from garner_ray.pipeline import config
 from garner_ray.printing import markdown_table
 from garner_ray.probes import METRIC_NAMES
 from garner_ray.settings import Choices
-from garner_ray.stages.evaluate import EVALUATE, cell
+from garner_ray.stages.evaluate import EVALUATE, format_score
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
 from garner_ray.studies import StudyPipeline
@@ -57,7 +57,7 @@ def main() -> None:
             for result in outcomes[EVALUATE].manifest.facts["results"]:
                 if result["metric"] in METRICS:
                     # Without training there is no seed to vary.
-                    text = cell(result) if result["seeds"] > 1 else cell(result).partition(" ")[0]
+                    text = format_score(result) if result["seeds"] > 1 else format_score(result).partition(" ")[0]
                     columns.setdefault(f"{name.title()} {METRIC_NAMES[result['metric']]}", {})[result["method"]] = text
     rows = [[method, *(column.get(method, "") for column in columns.values())] for method in METHODS]
     print(markdown_table([["Method", *columns], *rows]))

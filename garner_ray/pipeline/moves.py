@@ -22,7 +22,7 @@ from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import checksum
 from garner_ray.tables import columns
 
-GIVEN = "given"
+GIVEN_FOLDER = "given"
 """The subfolder of a city that stores the data frames and graphs passed to the Python API."""
 _PHOTOS_SAMPLED = 32
 
@@ -139,8 +139,8 @@ class SourceLocator:
     @cached_property
     def _inferred_anchor(self) -> str:
         """Guess the anchor of a record that has none. One matching file name is not enough evidence."""
-        inside = next((path for path in self._paths if files.parent(path).endswith(f"/{GIVEN}")), None)
-        if inside and files.info(self._city.uri(f"{GIVEN}/{posixpath.basename(inside)}")):
+        inside = next((path for path in self._paths if files.parent(path).endswith(f"/{GIVEN_FOLDER}")), None)
+        if inside and files.info(self._city.uri(f"{GIVEN_FOLDER}/{posixpath.basename(inside)}")):
             return files.parent(files.parent(inside))
         # Search S3 only if the store is there too, and then only if a source is missing.
         paths = [path for path in self._paths if files.is_s3(self._here) or not files.is_s3(path)]
@@ -167,7 +167,11 @@ class SourceLocator:
 
     def with_photos_found(self, table: str, anchor: str) -> str:
         """If `table` is a photo table in `given/` whose photos moved, write an updated one. Return the one to use."""
-        if files.parent(table) != self._city.uri(GIVEN) or not table.endswith(".parquet") or not files.info(table):
+        if (
+            files.parent(table) != self._city.uri(GIVEN_FOLDER)
+            or not table.endswith(".parquet")
+            or not files.info(table)
+        ):
             return table
         with files.open_seekable(table) as file:
             names = {columns.plain_name(name): name for name in pq.read_schema(file).names}
@@ -186,5 +190,5 @@ class SourceLocator:
         photos = photos.set_column(photos.column_names.index(names[found]), names[found], pa.array(new, pa.string()))
         pq.write_table(photos, buffer := pa.BufferOutputStream())
         data, kind = buffer.getvalue().to_pybytes(), posixpath.basename(table).partition("-")[0]
-        files.write(uri := self._city.uri(f"{GIVEN}/{kind}-{checksum(data)}.parquet"), data)
+        files.write(uri := self._city.uri(f"{GIVEN_FOLDER}/{kind}-{checksum(data)}.parquet"), data)
         return uri

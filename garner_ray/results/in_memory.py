@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from garner_ray.errors import GarnerError
-from garner_ray.pipeline.moves import GIVEN
+from garner_ray.pipeline.moves import GIVEN_FOLDER
 from garner_ray.settings import Choices
 from garner_ray.stages.declaration import AnyStage
 from garner_ray.store import files
@@ -96,7 +96,7 @@ def as_file(city: CityStore, name: str, given: object) -> str:
     else:
         kinds = "a GeoDataFrame, an OSMnx graph" if name == "roads" else "a frame"
         raise GarnerError(f"{name} is a {type(given).__name__}. It must be {kinds} or a path.")
-    if not files.info(uri := city.uri(f"{GIVEN}/{name}-{checksum(data)}.{ending}")):
+    if not files.info(uri := city.uri(f"{GIVEN_FOLDER}/{name}-{checksum(data)}.{ending}")):
         files.write(uri, data)
     return uri
 

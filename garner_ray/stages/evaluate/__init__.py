@@ -57,7 +57,7 @@ class Method:
     embeddings: Shards | None = None
 
 
-def cell(result: dict[str, Any]) -> str:
+def format_score(result: dict[str, Any]) -> str:
     digits = 3 if result["metric"] in ("mape", "recall_at_10", "mrr") else decimals(result["mean"])
     return f"{result['mean']:.{digits}f} ± {result['sd']:.{digits}f}"
 
@@ -80,7 +80,7 @@ class Evaluation(Result, frozen=True):
         cells: dict[tuple[str, str], dict[str, str]] = {}
         for result in (result for result in self.results if result["task"] == task):
             heading = f"{METRIC_NAMES[result['metric']]}, {result['split']}"
-            cells.setdefault((result["study"], result["method"]), {})[heading] = cell(result)
+            cells.setdefault((result["study"], result["method"]), {})[heading] = format_score(result)
         return [["Method", *next(iter(cells.values()))], *([name, *row.values()] for (_, name), row in cells.items())]
 
 

@@ -19,7 +19,7 @@ from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, Shards, StoredFile, combine
 
 TARGET_RECALL = 0.97
-MOST_LISTS = 128
+MAX_PROBES = 128
 CHECKED_QUERIES = 2000
 TRAINING_VECTORS_PER_LIST = 40
 
@@ -68,7 +68,7 @@ def assign_lists(stage: StageStore, file: StoredFile, *, centroids: StoredFile) 
     from garner_ray.network.nearest import nearest_lists
 
     block = stage.city.read_arrays(file)
-    lists = nearest_lists(block["vectors"], stage.city.read_arrays(centroids)["vectors"], MOST_LISTS)
+    lists = nearest_lists(block["vectors"], stage.city.read_arrays(centroids)["vectors"], MAX_PROBES)
     return Receipt(tables={"lists": [stage.write_arrays("lists", rows=block["rows"], lists=lists.astype(np.int16))]})
 
 

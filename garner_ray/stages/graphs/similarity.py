@@ -26,7 +26,7 @@ def vector_keys(vectors: Array) -> Array:
     return np.frombuffer(digests, dtype=np.int64)
 
 
-def nearest_of(ids: Array, distances: Array, queries: Array, k: int) -> tuple[Array, Array]:
+def k_nearest(ids: Array, distances: Array, queries: Array, k: int) -> tuple[Array, Array]:
     """Return each query's k nearest candidates other than itself, and their distances. An id of -1 means none."""
     distances = np.where((ids < 0) | (ids == queries[:, None]), np.inf, distances)
     order = np.lexsort((ids, distances), axis=1)[:, :k]
@@ -182,7 +182,7 @@ def search_part(
 
     hits, distances = np.empty((len(rows), 0), np.int64), np.empty((len(rows), 0), np.float32)
     for more_hits, more_distances in map(search, indexed):
-        hits, distances = nearest_of(np.hstack([hits, more_hits]), np.hstack([distances, more_distances]), rows, k)
+        hits, distances = k_nearest(np.hstack([hits, more_hits]), np.hstack([distances, more_distances]), rows, k)
     candidates = stage.write_arrays("candidates", rows=rows, hits=hits.astype(np.int32), distances=distances)
     return Receipt(tables={"candidates": [candidates]})
 
@@ -191,7 +191,7 @@ def merge_candidates(city: CityStore, candidates: Shards, k: int) -> tuple[Array
     """Merge several searches for the same queries. Return the rows, their k nearest, and the squared distances."""
     found = [city.read_arrays(file) for file in candidates]
     hits, distances = (np.hstack([part[name] for part in found]) for name in ("hits", "distances"))
-    return found[0]["rows"], *nearest_of(hits, distances, found[0]["rows"], k)
+    return found[0]["rows"], *k_nearest(hits, distances, found[0]["rows"], k)
 
 
 @task("link_similar")

@@ -13,7 +13,7 @@ from garner_ray.geo.lines import road_lines
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.inputs.kind import Computed, write_columns
-from garner_ray.stages.inputs.osm_things import FEATURE_TYPES, read_osm_features
+from garner_ray.stages.inputs.osm_features import FEATURE_TYPES, read_osm_features
 from garner_ray.stages.inputs.points import RADII_M, WeightedPoints, bounds_around, one_hot, write_points
 from garner_ray.stages.roads import ROADS
 from garner_ray.store import files

@@ -109,7 +109,7 @@ class RoadSettings(Section):
                 raise ValueError(f"{key} cannot mean {meaning!r}. {did_you_mean(meaning, _ALLOWED_MEANINGS[name])}")
         return given
 
-    def refuse_those_of_a_layer(self, label: str) -> None:
+    def refuse_gis_settings(self, label: str) -> None:
         if self.columns:
             raise GarnerError(
                 f"--road-column needs a GIS or GraphML file, and {label} is from OSM or Overture. "

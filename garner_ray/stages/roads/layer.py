@@ -89,7 +89,7 @@ def read_road_layer(path: Path, label: str, settings: RoadSettings, area: shapel
     if area is not None and frame.empty:
         raise outside_error(label, area)
     if is_overture(frame):
-        settings.refuse_those_of_a_layer(label)
+        settings.refuse_gis_settings(label)
         return read_overture(frame, label=label, network=settings.network, area=area)
     if area is not None:
         if (inside := frame.geometry[frame.intersects(area)]).empty:

@@ -20,7 +20,7 @@ from garner_ray.tables.formats import is_osm, sniff
 def _read_lines(path: Path, label: str, settings: RoadSettings, area: shapely.Geometry | None) -> DirectedLines:
     file_format, network = sniff(path, label) if path.is_file() else "folder", settings.network
     if is_osm(file_format):
-        settings.refuse_those_of_a_layer(label)
+        settings.refuse_gis_settings(label)
         settings.refuse_unless_default(("layer", "repair"), f"{label} is an OSM file")
         bounds = None if area is None else bounds_to_read(area)
         ways = read_osm(path, file_format, label=label, network=network, bounds=bounds)

@@ -11,7 +11,7 @@ from garner_ray.geo.lines import measure
 from garner_ray.geo.matching import RoadMatcher
 from garner_ray.network.diffusion import diffuse
 from garner_ray.network.matrices import link_roads, normalise, with_self_loops
-from garner_ray.stages.graphs.similarity import Threshold, deal_edges, nearest_of, threshold_edges
+from garner_ray.stages.graphs.similarity import Threshold, deal_edges, k_nearest, threshold_edges
 from tests import plain
 from tests.made_up import street_grid
 
@@ -61,7 +61,7 @@ def test_dealt_edges_are_nearest_neighbours(sizes, k, seed):
     points = rng.random((len(sizes), 2))
     between = np.linalg.norm(points[:, None] - points, axis=2)
     ids = np.arange(len(sizes))
-    nearest, _ = nearest_of(np.tile(ids, (len(ids), 1)), between, ids, k)
+    nearest, _ = k_nearest(np.tile(ids, (len(ids), 1)), between, ids, k)
 
     graph = deal_edges(groups, nearest, k)
     assert not graph.diagonal().any()
@@ -82,7 +82,7 @@ def test_ties_make_no_hubs():
 def test_the_threshold_graph_holds_exactly_the_similar_pairs():
     points, ids = np.random.default_rng(0).normal(size=(40, 3)), np.arange(40)
     between = np.linalg.norm(points[:, None] - points, axis=2)
-    nearest, squared = nearest_of(np.tile(ids, (40, 1)), between**2, ids, 64)
+    nearest, squared = k_nearest(np.tile(ids, (40, 1)), between**2, ids, 64)
     graph, _ = threshold_edges(ids, nearest, squared, 64, Threshold(0.5, 6))
     np.testing.assert_array_equal(graph.toarray() + np.eye(40), 1 / (1 + between) >= 0.5)
     assert threshold_edges(ids, nearest, squared, 64, Threshold(None, 6))[0].nnz == pytest.approx(6 * 40, abs=2)

@@ -9,7 +9,7 @@ import pytest
 import shapely
 
 from garner_ray.geo.lines import measure
-from garner_ray.stages.inputs import osm_things
+from garner_ray.stages.inputs import osm_features
 from tests.made_up import street_grid, write_osm
 
 DEGREES_A_METRE = 1 / 111_195
@@ -90,7 +90,7 @@ def test_things_are_counted_and_measured_by_their_distance(inputs_of, tmp_path):
 
 
 def test_land_use_is_never_read(inputs_of, tmp_path):
-    assert "landuse" not in osm_things.KEYS
+    assert "landuse" not in osm_features.KEYS
     used = [(corners, tags | {"landuse": "retail"}) for corners, tags in THINGS]
     used += [(square(900, 300 * n), {"landuse": use}) for n, use in enumerate(["residential", "industrial", "forest"])]
     with_it = inputs_of("--roads", write_map(tmp_path / "a.osm", used))
