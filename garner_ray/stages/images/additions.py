@@ -6,6 +6,7 @@ changed or gone, and no new photo has a known id or position, then the new photo
 
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
@@ -14,8 +15,6 @@ import pyarrow as pa
 from garner_ray.arrays import Array
 from garner_ray.execution.executor import Executor
 from garner_ray.stages.images import parts
-from garner_ray.stages.images.batches import UNREADABLE
-from garner_ray.stages.images.catalog import NO_ID
 from garner_ray.stages.images.reading import Catalog
 from garner_ray.stages.images.sources import is_tar, watched_files_changed
 from garner_ray.store.city import CityStore, StageStore
@@ -29,27 +28,25 @@ def _row_hashes(table: pa.Table) -> Array:
     return np.asarray(pd.util.hash_pandas_object(parts.as_frame(table), index=False))
 
 
-def _added_rows(stage: StageStore, then: Shards, now: Shards) -> Shards | None:
-    """The rows that a table has gained, each with its `line`. None if it lost any, or gained more than a part."""
-    same = set(then) & set(now)
-    if (
-        len(now) - len(same) > _MOST_PARTS_COMPARED
-        or sum(f.rows for f in now) - sum(f.rows for f in then) > parts.PART_ROWS
-    ):
+def _added_rows(stage: StageStore, old: Shards, new: Shards) -> Shards | None:
+    """Store the rows that a table has gained, each with its `line`, and return their files.
+
+    Return None if it gained more than a part, or if its old rows are not all there in their old order. The order
+    matters because the first of two rows with one id is the one that is used.
+    """
+    same = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False))))
+    if len(new) - same > _MOST_PARTS_COMPARED or parts.row_count(new) - parts.row_count(old) > parts.PART_ROWS:
         return None
-    old = map(_row_hashes, stage.city.each_table([file for file in then if file not in same]))
-    known, added, line = np.unique(np.concatenate([np.empty(0, np.uint64), *old])), [], 0
-    is_found = np.zeros(len(known), dtype=bool)
-    for file in now:
-        if file not in same:
-            hashes = _row_hashes(rows := stage.city.read_table(file))
-            is_found |= np.isin(known, hashes)
-            added.append(rows.append_column("line", [line + np.arange(file.rows)]).filter(~np.isin(hashes, known)))
-            if sum(map(len, added)) > parts.PART_ROWS:
-                return None
-        line += file.rows
-    # Counting shows a row that is there twice now, which the hashes alone would not.
-    if not is_found.all() or line != sum(file.rows for file in then) + sum(map(len, added)):
+    expected = np.concatenate([np.empty(0, np.uint64), *map(_row_hashes, stage.city.each_table(old[same:]))])
+    known, added, line = pd.Index(expected).unique(), [], parts.row_count(new[:same])
+    for rows in stage.city.each_table(new[same:]):
+        is_new = known.get_indexer(pd.Index(hashes := _row_hashes(rows))) < 0
+        added.append(rows.append_column("line", [line + np.arange(len(rows))]).filter(is_new))
+        found = hashes[~is_new]
+        if sum(map(len, added)) > parts.PART_ROWS or not np.array_equal(found, expected[: len(found)]):
+            return None
+        expected, line = expected[len(found) :], line + len(rows)
+    if len(expected):
         return None
     return [stage.scratch.write_table("added", pa.concat_tables(added))] if any(map(len, added)) else []
 
@@ -66,8 +63,7 @@ def _added_catalog(stage: StageStore, last: Manifest, catalog: Catalog) -> Catal
 def added_photos(executor: Executor, last: Manifest, catalog: Catalog) -> Catalog | None:
     """The catalog of what was added to the source of `last`. None if anything else may have changed."""
     stage, is_one_tar = executor.stage, catalog.tars and not catalog.listing
-    # Every run tries an unreadable file again, and a row with no id is named after its line.
-    if is_one_tar or {UNREADABLE, NO_ID} & last.facts["reject_reasons"].keys() or stage.damaged_files(last):
+    if is_one_tar or last.facts.get("needs_full_run") or stage.damaged_files(last):
         return None
     watched = last.tables["watched"] if catalog.source.kind == "paths" else []
     if any(executor.call("checking files", partial(watched_files_changed, stage.city), watched, seconds=1)):

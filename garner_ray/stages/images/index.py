@@ -11,6 +11,7 @@ from garner_ray.execution.shuffle import Inbox
 from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import HALO_RESOLUTION
 from garner_ray.stages.images import parts
+from garner_ray.stages.images.catalog import NO_ID
 from garner_ray.stages.images.plan import REJECT_SCHEMA, Plan
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Manifest, Receipt, StoredFile, combine
@@ -88,8 +89,10 @@ def write_index(executor: Executor, plan: Plan, base: Manifest | None) -> Receip
         executor.stage.write_table("rejects", pa.schema(REJECT_SCHEMA).empty_table())
     ]
     facts = {name: [one for area in areas for one in area.facts[name]] for name in ("place_cells", "place_packs")}
+    # Only a run on the whole source retries a file, or renumbers the rows that are named after their line.
+    needs_full_run = bool(plan.counts["retryable"] or reasons[NO_ID])
     return Receipt(
         tables=tables | {"places": index.tables["places"]},
         counts=counts | {name: count for name, count in totals.items() if count},
-        facts={"reject_reasons": dict(reasons.most_common()), **facts},
+        facts={"reject_reasons": dict(reasons.most_common()), "needs_full_run": needs_full_run, **facts},
     )

@@ -30,10 +30,13 @@ _SPARE_BITS = (1 << 18) - 1
 H3_ORDER = [("cell", "ascending"), ("image_id", "ascending")]
 
 
+def row_count(files: Iterable[StoredFile]) -> int:
+    return sum(file.rows for file in files)
+
+
 def part_count(*tables: Sequence[StoredFile], part_rows: int | None = None) -> int:
-    """Enough parts for the largest of the tables."""
-    rows = max(sum(file.rows for file in table) for table in tables)
-    return max(1, -(-rows // (part_rows or PART_ROWS)))
+    """Return the number of parts that the largest of the tables needs."""
+    return max(1, -(-max(map(row_count, tables)) // (part_rows or PART_ROWS)))
 
 
 def batched(files: Iterable[StoredFile], most_rows: int | None = None) -> list[list[StoredFile]]:

@@ -265,7 +265,9 @@ def _settle_part(stage: StageStore, part: list[Inbox], *, source: Source, keep_d
     ledger = ledger.sort_values("record", kind="stable", ignore_index=True)
     photos = settle(rows.sort_values("line", ignore_index=True), listing, ledger, source, keep_deleted=keep_deleted)
     placed, rejects = photos[photos["reason"].isna() & photos["row"].notna()], photos[photos["reason"].notna()]
-    counts = {"photos": len(photos), "located": photos["lon"].count()}
+    # These files were taken to exist but could not be read, so no listing will show when they can be.
+    is_retryable = (photos["reason"].isin(TRANSIENT_REASONS) | photos["is_kept"]) & photos["version"].notna()
+    counts = {"photos": len(photos), "located": photos["lon"].count(), "retryable": is_retryable.sum()}
     examples = rejects.drop_duplicates("reason")
     facts = {
         "reasons": rejects["reason"].value_counts().to_dict(),

@@ -38,15 +38,15 @@ def _remove_working_data(stage: StageStore) -> None:
         stage.remove_own_files(folder)
 
 
-def _is_misread(executor: Executor, encoder: str, identity: str, ledger: Ledger) -> bool:
-    """Whether the store holds vectors that an earlier revision made wrongly with this encoder."""
+def _is_misread(executor: Executor, encoder: str, identity: str, ledger: Ledger) -> bool | None:
+    """Whether the store holds wrong vectors of this encoder from an earlier revision, or None if it cannot load."""
     if not any(map(is_old, ledger.records())):
         return False
     try:
         is_misread = executor.one("reviewing the encoder", review_encoder, identity, name=encoder).facts["is_misread"]
     except GarnerError as error:  # Then it encodes nothing new either, so no vectors mix.
         log.warning(f"The vectors of an earlier garner-ray are kept unchecked. {first_line(error)}")
-        return False
+        return None
     if is_misread:
         log.warning(f"An earlier garner-ray got the vectors of {encoder} wrong, so those are no longer used")
     return bool(is_misread)
@@ -113,11 +113,13 @@ class _Embedding:
 
     def whole(self, catalog: Catalog, group: str, encoder: str, identity: str) -> Receipt:
         ledger = Ledger(self.executor.stage, group)
-        ledger.has_old_packs = bool(catalog.vectors) or not _is_misread(self.executor, encoder, identity, ledger)
+        is_misread = False if catalog.vectors else _is_misread(self.executor, encoder, identity, ledger)
+        ledger.has_old_packs = not is_misread
         plan = self.finished_plan(catalog, ledger)
         assert plan is not None
         result = write_index(self.executor, plan, None)
         result.facts["ledger"] = ledger.keys()
+        result.facts["needs_full_run"] |= is_misread is None  # New vectors must not join unchecked ones.
         return result
 
 

@@ -34,7 +34,7 @@ class Embedder:
     """Runs embed-svi in this process, with receipts. A photo's vector is a hash of its file, so any bytes will do."""
 
     def __init__(self, store):
-        self.city = CityStore(str(store), "c")
+        self.city, self.read_photo = CityStore(str(store), "c"), read_photo
 
     @staticmethod
     def vector_of(content):
@@ -46,7 +46,7 @@ class Embedder:
             checksums, reasons, vectors = [], [], np.zeros((len(photos), 4), np.float32)
             for row, path in enumerate(photos["path"].to_pylist()):
                 try:
-                    content = read_photo(path)
+                    content = self.read_photo(path)
                 except BadPictureError as error:
                     checksums.append(None), reasons.append(str(error))
                     continue

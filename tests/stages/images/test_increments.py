@@ -8,7 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from garner_ray.errors import GarnerError
+from garner_ray.execution.tasks import task
+from garner_ray.stages.images.batches import read_photo
 from garner_ray.store import files
+from garner_ray.store.manifest import Receipt
+from garner_ray.vision.pictures import BadPictureError
 from tests.made_up import write_csv
 from tests.photo_sources import bare_folder, folder_of_tars, place, table_of_ids, table_of_paths
 
@@ -125,3 +130,42 @@ def test_planning_that_was_stopped_goes_on_from_its_finished_parts(embed, tmp_pa
         embed(source)
     monkeypatch.setattr("garner_ray.stages.images.reading.read_photo_table", None)
     assert len(embed(source).images) == 12
+
+
+def test_reordered_rows_decide_which_photo_keeps_a_repeated_id(embed, tmp_path):
+    rows = [{"id": name, "path": f"{number}.jpg", **place(number)} for number, name in enumerate("abca")]
+    table_of_paths(tmp_path, range(4))
+    assert embed(write_csv(tmp_path / "photos.csv", rows)).vectors["a"] == embed.vector_of(b"0")
+    assert embed(write_csv(tmp_path / "photos.csv", rows[::-1])).vectors["a"] == embed.vector_of(b"3")
+
+
+@pytest.mark.parametrize("write", [table_of_paths, table_of_ids, folder_of_tars])
+def test_a_file_that_was_missing_only_while_it_was_read_is_retried_when_photos_are_added(embed, tmp_path, write):
+    def read_all_but_one(path):
+        if path.startswith(f"{tmp_path}/2."):
+            raise BadPictureError("missing file")
+        return read_photo(path)
+
+    with patch.object(embed, "read_photo", read_all_but_one):
+        assert len(embed(write(tmp_path, range(4))).images) == 3
+    assert (len(embed(write(tmp_path, [4])).images), embed.rejects) == (5, [])
+
+
+def test_added_photos_do_not_join_old_vectors_that_could_not_be_reviewed(embed, tmp_path, monkeypatch):
+    @task("review_encoder")
+    def review_encoder(stage, identity, *, name):
+        if not (tmp_path / "weights").exists():
+            raise GarnerError("The encoder cannot be loaded.")
+        return Receipt(facts={"is_misread": True})
+
+    embed(folder_of_tars(tmp_path, range(3)))
+    monkeypatch.setattr("garner_ray.stages.images.work.review_encoder", review_encoder)
+    stage = embed.city.stage("images")
+    for key in stage.receipt_keys(""):
+        if key.startswith("encoded-"):
+            pack = stage.receipt(key)
+            stage.write_receipt(key, pack.model_copy(update={"facts": pack.facts | {"revision": 1}}))
+    files.remove(embed.city.uri("images/manifest.json"))
+    assert embed(tmp_path).encoded == []
+    (tmp_path / "weights").touch()
+    assert len(embed(folder_of_tars(tmp_path, [3])).encoded) == 4

@@ -123,7 +123,7 @@ def test_a_stopped_run_keeps_every_stored_batch_that_is_whole(garner, trained, t
         raise GarnerError("stopped")
 
     with monkeypatch.context() as patch:
-        patch.setattr("garner_ray.stages.images.encoding.pack_loose", stop_before_packing)
+        patch.setattr("garner_ray.stages.images.encoding.pack_batches", stop_before_packing)
         garner("embed-svi", *options, "--set", "images.shard_photos=20", fails=True)
     batches = sorted(tmp_path.glob("town/images/loose/*/*/*"))
     assert len(batches) == 6
