@@ -1,4 +1,4 @@
-"""HTTP that keeps to a rate, waits when told to, and retries what may pass."""
+"""An HTTP client that keeps to a rate limit, honours Retry-After, and retries transient errors."""
 
 import json
 import logging
@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import requests
@@ -21,16 +21,18 @@ from garner_ray.version import __version__
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+Fields = Mapping[str, Any] | None
+Reader = Callable[[requests.Response], T]
 
-MAX_ANSWER_BYTES = 256 << 20
+MAX_RESPONSE_BYTES = 256 << 20
 SHORTEST_DEADLINE_S = 10.0
-"""An attempt may take as long as a request is retried for, or this long, however steadily its bytes trickle in."""
+"""One attempt is abandoned after the time limit for retries, or after this many seconds if that is longer."""
 _TIMEOUTS_S = (10, 120)
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class RefusedError(GarnerError):
-    """Asking again would get the same answer."""
+    """A request failed permanently: a retry would get the same response."""
 
     def __init__(self, message: str, status: int = 0, body: bytes = b"") -> None:
         super().__init__(message)
@@ -38,7 +40,7 @@ class RefusedError(GarnerError):
 
 
 class UnreachableError(GarnerError):
-    """The server went on failing for as long as we would wait."""
+    """A request still failed when its retries ran out."""
 
 
 class TransientError(Exception):
@@ -48,12 +50,12 @@ class TransientError(Exception):
 
 
 def service_url(name: str, default: str) -> str:
-    """From the environment and not a setting, so that a store from elsewhere cannot say where a token goes."""
+    """Return a service's URL. It is overridden by the environment only, so a shared store cannot redirect a token."""
     return (os.environ.get(f"GARNER_{name.upper()}_URL") or default).rstrip("/")
 
 
 def origin(url: str) -> str:
-    """All of an address that may be shown: its path and query can hold a signature."""
+    """Return the scheme and host of a URL. Only these may be shown, since its path and query can hold a signature."""
     try:
         parts = urlsplit(url)
     except ValueError:
@@ -69,8 +71,8 @@ def _body(response: requests.Response) -> bytes:
     body = bytearray()
     for chunk in chunks(response):
         body += chunk
-        if len(body) > MAX_ANSWER_BYTES:
-            raise RefusedError(f"{origin(response.url)} sent more than {MAX_ANSWER_BYTES >> 20} MiB at once.")
+        if len(body) > MAX_RESPONSE_BYTES:
+            raise RefusedError(f"{origin(response.url)} sent more than {MAX_RESPONSE_BYTES >> 20} MiB at once.")
     return bytes(body)
 
 
@@ -80,33 +82,27 @@ def _retry_after_s(response: requests.Response) -> float:
     return 1
 
 
-class RateLimiter(Protocol):
-    def take(self) -> float:
-        """0 if a request may go now, or else the seconds to wait before asking again."""
-
-    def pause(self, seconds: float) -> None: ...
-
-
 class LocalRateLimiter:
-    """One rate limit, for any number of threads."""
+    """A rate limiter that any number of threads can share."""
 
     def __init__(self, requests_per_s: float) -> None:
-        self._interval_s, self._next_turn, self._lock = 1 / requests_per_s, 0.0, threading.Lock()
+        self._interval_s, self._next_at, self._lock = 1 / requests_per_s, 0.0, threading.Lock()
 
     def take(self) -> float:
+        """Return 0 if a request may be sent now, or else the seconds to wait before asking again."""
         with self._lock:
-            if (early_s := self._next_turn - time.monotonic()) > 0:
-                return early_s
-            self._next_turn = time.monotonic() + self._interval_s
+            if (wait_s := self._next_at - time.monotonic()) > 0:
+                return wait_s
+            self._next_at = time.monotonic() + self._interval_s
             return 0
 
     def pause(self, seconds: float) -> None:
         with self._lock:
-            self._next_turn = max(self._next_turn, time.monotonic() + seconds)
+            self._next_at = max(self._next_at, time.monotonic() + seconds)
 
 
-def _in_time(action: Callable[[], T], abandon: Callable[[], None], deadline_s: float) -> T:
-    """A socket's timeout starts anew with every byte, so the action runs in a thread that can be left behind."""
+def _with_deadline(action: Callable[[], T], abandon: Callable[[], None], deadline_s: float) -> T:
+    """Run `action` in a thread, and abandon it at the deadline. A socket's own timeout restarts with every byte."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -123,61 +119,50 @@ def _in_time(action: Callable[[], T], abandon: Callable[[], None], deadline_s: f
 
 
 class Client:
-    """Threads may share it, and then share its rate. `headers` go to `base` and to no other server."""
+    """A thread-safe HTTP client with one rate limit. `headers` are sent to `base` and to no other server."""
 
     def __init__(
-        self,
-        base: str,
-        turns: RateLimiter,
-        headers: Mapping[str, str] | None = None,
-        true_status: Callable[[int, bytes], int] = lambda status, body: status,
+        self, base: str, limiter: LocalRateLimiter, headers: Fields = None, status_of: Callable[..., int] | None = None
     ) -> None:
-        self.base, self._turns, self._headers, self._true_status = base, turns, dict(headers or {}), true_status
+        self.base, self._limiter, self._headers, self._status_of = base, limiter, dict(headers or {}), status_of
         self._session = requests.Session()
-        self._patience_s = float(os.environ.get("GARNER_WEB_PATIENCE_S", "300"))
+        self._retry_s = float(os.environ.get("GARNER_WEB_PATIENCE_S", "300"))
         self.stopping = threading.Event()
-        """Set it to end every thread's waiting."""
+        """Setting this event interrupts every thread that is waiting to send or retry a request."""
 
     def _sleep(self, seconds: float) -> None:
         if self.stopping.wait(seconds):
             raise UnreachableError("The download was stopped.")
 
-    def _judge(self, url: str, response: requests.Response, body: bytes) -> None:
-        status = self._true_status(response.status_code, body)
+    def _raise_for_status(self, url: str, response: requests.Response, body: bytes) -> None:
+        status = self._status_of(response.status_code, body) if self._status_of else response.status_code
         if status == 429 or (status == 503 and "Retry-After" in response.headers):
-            if (pause_s := _retry_after_s(response)) > self._patience_s + 1:
+            if (pause_s := _retry_after_s(response)) > self._retry_s + 1:
                 raise UnreachableError(
                     f"{origin(url)} asks for a pause of {pause_s / 60:,.0f} minutes. "
                     "Run the command again after that: finished work is kept."
                 )
-            self._turns.pause(pause_s)
+            self._limiter.pause(pause_s)
         if status in _TRANSIENT_STATUSES:
             raise TransientError(f"HTTP {status}", is_rate_limit=status == 429)
         if status >= 400:
             raise RefusedError(f"{origin(url)} refused a request with HTTP {status}.", status, body)
 
-    def once(
-        self,
-        url: str,
-        read: Callable[[requests.Response], T],
-        params: Mapping[str, Any] | None = None,
-        headers: Mapping[str, str] | None = None,
-        method: str = "GET",
-    ) -> T:
-        """One attempt. Call it within `retrying`."""
+    def once(self, url: str, read: Reader[T], params: Fields = None, headers: Fields = None, method: str = "GET") -> T:
+        """Make one attempt at a request, and return `read(response)`. Call it within `retrying`."""
         sent = {**(headers or {}), "User-Agent": f"garner-ray/{__version__}"}
         sent |= self._headers if origin(url) == origin(self.base) else {}
         opened: list[requests.Response] = []
         is_late = threading.Event()
 
-        def ask() -> T:
+        def send() -> T:
             options: dict[str, Any] = {"params": params, "headers": sent, "timeout": _TIMEOUTS_S, "stream": True}
             with self._session.request(method, url, **options) as response:
                 opened.append(response)
                 if is_late.is_set():
                     raise TransientError("too late")
                 if not response.ok:
-                    self._judge(url, response, next(chunks(response), b""))
+                    self._raise_for_status(url, response, next(chunks(response), b""))
                 return read(response)
 
         def abandon() -> None:
@@ -186,22 +171,22 @@ class Client:
                 with suppress(OSError, ValueError, RuntimeError):
                     response.raw.shutdown()
 
-        while early_s := self._turns.take():
-            self._sleep(early_s)
-        return _in_time(ask, abandon, max(SHORTEST_DEADLINE_S, self._patience_s))
+        while wait_s := self._limiter.take():
+            self._sleep(wait_s)
+        return _with_deadline(send, abandon, max(SHORTEST_DEADLINE_S, self._retry_s))
 
-    def whole(self, response: requests.Response) -> bytes:
-        """The body, unless it tells of an error: some services send those with HTTP 200."""
-        self._judge(response.url, response, body := _body(response))
+    def checked_body(self, response: requests.Response) -> bytes:
+        """Return the response's body, or raise the error that it reports: some services send errors with HTTP 200."""
+        self._raise_for_status(response.url, response, body := _body(response))
         return body
 
     def retrying(self, url: str, action: Callable[[], T], *, attempts: int | None = None) -> T:
-        """Gives up after `attempts`, unless the cause is a rate limit; and in any case when patience runs out."""
+        """Retry `action` on transient errors, up to the time limit. Unless rate-limited, also stop after `attempts`."""
 
         def attempt() -> T:
             try:
                 return action()
-            # The words of these errors quote whole addresses and headers, so only their kind goes further.
+            # These errors' messages quote whole URLs and headers, so only their type is passed on.
             except ValueError as error:
                 raise RefusedError(f"Cannot ask {origin(url)}: {type(error).__name__}. Check that address.") from None
             except requests.RequestException as error:
@@ -209,12 +194,12 @@ class Client:
 
         def should_stop(state: tenacity.RetryCallState) -> bool:
             error = state.outcome and state.outcome.exception()
-            is_spent = attempts and state.attempt_number >= attempts and not getattr(error, "is_rate_limit", False)
-            return bool(is_spent) or (state.seconds_since_start or 0) >= self._patience_s
+            is_over = attempts and state.attempt_number >= attempts and not getattr(error, "is_rate_limit", False)
+            return bool(is_over) or (state.seconds_since_start or 0) >= self._retry_s
 
         def announce(state: tenacity.RetryCallState) -> None:
             if state.attempt_number == 3 and not attempts and state.outcome:
-                log.warning(f"{origin(url)}: {state.outcome.exception()}; retrying for up to {self._patience_s:.0f} s")
+                log.warning(f"{origin(url)}: {state.outcome.exception()}; retrying for up to {self._retry_s:.0f} s")
 
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(TransientError),
@@ -232,25 +217,24 @@ class Client:
                 "finished work is kept."
             ) from None
 
-    def read(self, url: str, params: Mapping[str, Any] | None = None, *, attempts: int | None = None) -> bytes:
-        return self.retrying(url, lambda: self.once(url, self.whole, params), attempts=attempts)
+    def read(self, url: str, params: Fields = None, *, attempts: int | None = None) -> bytes:
+        return self.retrying(url, lambda: self.once(url, self.checked_body, params), attempts=attempts)
 
-    def json(self, url: str, params: Mapping[str, Any] | None = None, *, attempts: int | None = None) -> Any:
-        return parsed(self.read(url, params, attempts=attempts), url)
+    def json(self, url: str, params: Fields = None, *, attempts: int | None = None) -> Any:
+        return parse_json(self.read(url, params, attempts=attempts), url)
 
 
-def parsed(body: bytes, url: str) -> Any:
+def parse_json(body: bytes, url: str) -> Any:
     try:
         return json.loads(body)
     except (ValueError, RecursionError):
-        raise RefusedError(
-            f"{origin(url)} did not answer in JSON. Check that address, and any proxy or sign-in page."
-        ) from None
+        message = f"{origin(url)} did not answer in JSON. Check that address, and any proxy or sign-in page."
+        raise RefusedError(message) from None
 
 
 @contextmanager
 def expecting(service: str) -> Iterator[None]:
-    """Around code that takes an answer apart."""
+    """Turn errors from parsing a service's response into a `GarnerError` that names the service."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:

@@ -8,7 +8,6 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -38,7 +37,7 @@ def default_store() -> str:
 
 
 def list_cities(store: str) -> list[str]:
-    """Leaves out folders that no run made, such as a file manager's `town copy`."""
+    """Return the names of a store's cities, without folders that no run made, such as a file manager's `town copy`."""
     names = filter(_CITY_NAME.fullmatch, files.subfolders(store))
     return [name for name in names if files.info(f"{store}/{name}/city.json")]
 
@@ -53,8 +52,8 @@ def existing_city(store: str, name: str) -> "CityStore":
 
 
 def discard_if_damaged(uri: str) -> bool:
-    """So that its stage makes it again. Checks first: a worker that cannot see the store finds every file missing."""
-    try:
+    """Remove a file if its checksum is wrong, so that it is made again. Return whether it was damaged or missing."""
+    try:  # Check again here, since a worker that cannot see the store finds every file missing.
         if checksum(files.read(uri)) in uri:
             return False
     except FileNotFoundError:
@@ -81,7 +80,7 @@ class CityStore:
         return f"{self.store}/{self.name}/{path}".rstrip("/")
 
     def options(self) -> str:
-        """The options that name this city, ready to paste into a shell."""
+        """Return the command-line options that name this city, ready to paste into a shell."""
         is_default = self.store == default_store()
         return shlex.join(["--city", self.name, *([] if is_default else ["--store", self.store])])
 
@@ -89,7 +88,7 @@ class CityStore:
         return StageStore(self, stage)
 
     def read_json(self, path: str) -> dict[str, Any] | None:
-        """None if the record is absent. Raises `DamagedFileError` if it is not JSON."""
+        """Return a JSON record, or None if it is absent. Raise `DamagedFileError` if it is not a JSON object."""
         try:
             record = json.loads(files.read(self.uri(path)))
         except (FileNotFoundError, NotADirectoryError):
@@ -138,14 +137,14 @@ class CityStore:
 
 @dataclass(frozen=True)
 class StageStore:
-    """Where one stage writes."""
+    """The folder of a city that one stage writes to."""
 
     city: CityStore
     name: str
 
     @property
     def scratch(self) -> "StageStore":
-        """For working data that lets an unfinished run go on, and is removed when the stage ends."""
+        """The folder for working data that lets an interrupted run resume. It is removed when the stage ends."""
         return StageStore(self.city, f"{self.name}/{SCRATCH}")
 
     def write_bytes(self, table: str, data: bytes, *, extension: str, rows: int = 0) -> StoredFile:
@@ -155,19 +154,12 @@ class StageStore:
 
     def write_table(self, name: str, table: pa.Table) -> StoredFile:
         # Learned vectors hardly compress, and trying makes every later read several times slower.
-        has_vectors = "embedding" in table.column_names
-        buffer = pa.BufferOutputStream()
-        pq.write_table(
-            table.combine_chunks(),
-            buffer,
-            compression="none" if has_vectors else "zstd",
-            use_dictionary=False,
-            write_statistics=False,
-        )
+        buffer, codec = pa.BufferOutputStream(), "none" if "embedding" in table.column_names else "zstd"
+        pq.write_table(table.combine_chunks(), buffer, compression=codec, use_dictionary=False, write_statistics=False)
         return self.write_bytes(name, buffer.getvalue().to_pybytes(), extension="parquet", rows=len(table))
 
     def write_arrays(self, name: str, /, **arrays: Array) -> StoredFile:
-        """For working data that is read many times: safetensors loads several times faster than Parquet's lists."""
+        """Store arrays as safetensors, which load several times faster than Parquet's lists."""
         data = safetensors.numpy.save({key: np.ascontiguousarray(values) for key, values in arrays.items()})
         return self.write_bytes(name, data, extension="safetensors", rows=len(next(iter(arrays.values()))))
 
@@ -175,7 +167,7 @@ class StageStore:
         return {name: [self.write_table(name, table)] for name, table in tables.items()}
 
     def manifest(self) -> Manifest | None:
-        """None if the stage never finished, or its manifest is unreadable and must be made again."""
+        """Return the stage's manifest, or None if the stage never finished or the manifest is damaged."""
         try:
             record = self.city.read_json(f"{self.name}/manifest.json")
             return Manifest.model_validate(migrate(record)) if record else None
@@ -183,7 +175,7 @@ class StageStore:
             return None
 
     def refuse_foreign_manifest(self) -> None:
-        """A user's folder of photos may have this stage's name, and a `manifest.json` of its own."""
+        """Raise an error if `manifest.json` is a user's file, as in a folder of photos that has this stage's name."""
         uri = self.city.uri(f"{self.name}/manifest.json")
         with suppress(FileNotFoundError, NotADirectoryError, ValueError):  # A torn manifest is written again.
             if not (isinstance(record := json.loads(files.read(uri)), dict) and "format_version" in record):
@@ -194,13 +186,13 @@ class StageStore:
         self.city.write_json(f"{self.name}/manifest.json", manifest.model_dump(by_alias=True))
 
     def damaged_files(self, result: Receipt) -> list[StoredFile]:
-        """Those that are missing or have the wrong size. Checksums are compared on reading."""
+        """Return the result's files that are missing or have the wrong size. Checksums are verified only on reading."""
         present = files.walk(self.city.uri(self.name))
         sizes = {f"{self.name}/{name}": found.size for name, found in present.items()}
         return [file for file in result.files() if sizes.get(file.path) != file.size]
 
     def receipt(self, key: str) -> Receipt | None:
-        """None unless the task finished and its files are still there."""
+        """Return a task's receipt, or None unless the task finished and its files are still there."""
         try:
             record = self.city.read_json(f"{self.name}/receipts/{key}.json")
             receipt = Receipt.model_validate(record) if record else None
@@ -213,14 +205,13 @@ class StageStore:
         return receipt
 
     def receipt_keys(self, group: str) -> dict[str, files.FileInfo]:
-        """The keys of a group's receipts, in order, each with what changes when it is written again."""
+        """Return the keys of a group's receipts, in order, each with the size and version of its file."""
         found = files.walk(self.city.uri(f"{self.name}/receipts/{group}"))
         whole = (name for name in found if name.endswith(".json") and ".partial-" not in name)
         return {f"{group}/{name.removesuffix('.json')}".lstrip("/"): found[name] for name in whole}
 
     def receipts(self, group: str) -> list[Receipt]:
-        with ThreadPoolExecutor(16) as pool:
-            return [receipt for receipt in pool.map(self.receipt, self.receipt_keys(group)) if receipt]
+        return [receipt for receipt in files.in_threads(self.receipt, self.receipt_keys(group)) if receipt]
 
     def finished_tasks(self) -> int:
         own = (name for name, _ in files.scan(self.city.uri(self.name)) if is_own(f"{self.name}/{name}"))
@@ -231,7 +222,7 @@ class StageStore:
         self.city.write_json(f"{self.name}/receipts/{key}.json", receipt.model_dump())
 
     def remove_own_files(self, folder: str) -> None:
-        """All that garner-ray wrote in a folder below this stage's."""
+        """Remove all that garner-ray wrote in a subfolder of this stage, and leave any files of the user's."""
         remove_own_files(self.city.uri(), f"{self.name}/{folder}".rstrip("/"))
 
     def remove_receipt(self, key: str) -> None:

@@ -1,4 +1,4 @@
-"""One writer to a city at a time.
+"""A lease on a city, called its claim, that admits one writer at a time.
 
 Files are named by their content, so two writers could not corrupt a city. A claim spares the second from paying
 for the same work, and keeps `clean` from removing files that a run is about to name.
@@ -28,7 +28,7 @@ _EXPIRES_AFTER_S = 60
 
 
 def _machine() -> str:
-    """Where a process id has its meaning. Containers can share a host name."""
+    """Return the host name and PID namespace, which scope a process id. Containers can share a host name."""
     namespace = ""
     with suppress(OSError):
         namespace = os.readlink("/proc/self/ns/pid")  # noqa: PTH115
@@ -56,7 +56,7 @@ def _claims(city: CityStore) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def holder(city: CityStore, *, other_than: str = "") -> str | None:
-    """The run that is working on the city, in words."""
+    """Return a description of the run that holds a live claim on the city, or None if there is none."""
     live = (claim for path, claim in _claims(city) if path != other_than and _is_live(claim))
     return next((f"process {claim['pid']} on {claim['machine'].split()[0]}" for claim in live), None)
 
@@ -76,7 +76,7 @@ def claimed(city: CityStore, *, wait_s: float) -> Iterator[None]:
     deadline, announced = time.monotonic() + wait_s, False
     renewer = threading.Thread(target=keep_renewing, daemon=True)
     try:
-        # Write, then look: of two runs that start together, at least one sees the other and steps back.
+        # Write, then look: of two runs that start together, at least one sees the other and backs off.
         renew()
         while other := holder(city, other_than=path):
             files.remove(city.uri(path))

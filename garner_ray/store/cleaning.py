@@ -13,7 +13,7 @@ _VECTOR_RECEIPTS, _VECTOR_FILES = "encoded-", "images/vectors-"
 
 @dataclass(frozen=True)
 class Unused:
-    """Sizes in bytes, by path below the city."""
+    """The files that can be removed, as sizes in bytes by path below the city."""
 
     leftovers: dict[str, int]
     vectors: dict[str, int]
@@ -21,7 +21,7 @@ class Unused:
 
 
 def _receipted_files(stage: StageStore, named: set[str], *, unfinished: bool) -> tuple[set[str], set[str]]:
-    """The receipts that can still save work, with their files; and those of the unused packs of vectors."""
+    """Return the paths of the receipts and files that can still save work, and those of unused packs of vectors."""
     needed, packs, manifest = set(), set(), stage.manifest()
     lookups = tuple(f"{group}/" for group in manifest.facts.get("lookups", [])) if manifest else ()
     for key in stage.receipt_keys(""):
@@ -36,7 +36,7 @@ def _receipted_files(stage: StageStore, named: set[str], *, unfinished: bool) ->
 
 
 def unused_files(city: CityStore, stages: Collection[str], unfinished: Collection[str]) -> Unused:
-    """Those that no manifest names. In an `unfinished` stage, all finished tasks stay, so that it can go on."""
+    """Return the files that no manifest names. An `unfinished` stage keeps its finished tasks, in order to resume."""
     named, unused = set(), Unused({}, {})
     for stage in stages:
         if manifest := city.stage(stage).manifest():

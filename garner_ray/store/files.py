@@ -1,4 +1,4 @@
-"""Bytes in and out of a local path or an `s3://` URI. Writes are atomic, and passing S3 errors are retried."""
+"""Reads and writes local paths and `s3://` URIs. Writes are atomic, and transient S3 errors are retried."""
 
 import errno
 import functools
@@ -11,7 +11,7 @@ import shutil
 import stat
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -30,6 +30,7 @@ from garner_ray.store.manifest import fingerprint
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+THREADS = 16
 _PERMANENT_S3_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError)
 _S3_READ_AHEAD_BYTES = 8 << 20
 # Overviews and a mosaic's tiles can be gigabytes. Beyond this, size and time stand for content, to keep `status` quick.
@@ -41,7 +42,13 @@ _retries = ContextVar("retries", default=True)
 class FileInfo:
     size: int
     version: str
-    """Changes when the file does: the modification time, or S3's ETag."""
+    """A value that changes when the file does: the modification time, or S3's ETag."""
+
+
+def in_threads(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    """Return `function(item)` for each item, with enough calls at once to hide the latency of S3 or a network disk."""
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(function, items))
 
 
 def is_s3(uri: str) -> bool:
@@ -49,7 +56,7 @@ def is_s3(uri: str) -> bool:
 
 
 def absolute(uri: str, folder: str = ".") -> str:
-    """The form of a user's path that means the same in every process. A relative one starts from `folder`."""
+    """Return a user's path in a form that means the same in every process. A relative one starts from `folder`."""
     scheme = re.match(r"([A-Za-z][A-Za-z0-9+.-]+)://", uri)
     if scheme is None or scheme[1] == "file":
         path = os.path.expanduser(uri.removeprefix("file://"))  # noqa: PTH111
@@ -92,7 +99,7 @@ def _is_transient(error: BaseException) -> bool:
 
 @contextmanager
 def without_retries() -> Iterator[None]:
-    """For checks, and for tidying up after an error that may have been S3's."""
+    """Make S3 errors fail at once within the block: for checks, and for cleaning up after S3 may have failed."""
     token = _retries.set(False)
     try:
         yield
@@ -100,22 +107,22 @@ def without_retries() -> Iterator[None]:
         _retries.reset(token)
 
 
-def _do(uri: str, action: Callable[[Any], T]) -> T:
-    """`action` gets the fsspec file system that holds `uri`."""
+def _call(uri: str, action: Callable[[Any], T]) -> T:
+    """Call `action` with the fsspec file system that holds `uri`, and retry transient S3 errors."""
     if not is_s3(uri):
         return action(LocalFileSystem())
     from botocore.exceptions import BotoCoreError
 
-    patience_s = float(os.environ.get("GARNER_S3_PATIENCE_S", "300")) if _retries.get() else 0
+    retry_s = float(os.environ.get("GARNER_S3_PATIENCE_S", "300")) if _retries.get() else 0
 
     def announce(state: tenacity.RetryCallState) -> None:
         if state.attempt_number == 2:
-            log.warning(f"S3 is not answering for {uri}; retrying for up to {patience_s:.0f} s")
+            log.warning(f"S3 is not answering for {uri}; retrying for up to {retry_s:.0f} s")
 
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(_is_transient),
         wait=tenacity.wait_random_exponential(multiplier=0.25, max=10),
-        stop=tenacity.stop_after_delay(patience_s),
+        stop=tenacity.stop_after_delay(retry_s),
         before_sleep=announce,
         reraise=True,
     )
@@ -126,7 +133,7 @@ def _do(uri: str, action: Callable[[Any], T]) -> T:
     except Exception as error:
         if not (isinstance(error, OSError | BotoCoreError) or _is_transient(error)):
             raise
-        # S3's own words can quote the access key, so neither they nor the chained error go further.
+        # S3's own message can quote the access key, so neither it nor the chained error is passed on.
         reason = "access was denied" if isinstance(error, PermissionError) else first_line(error)
         reason = re.sub(r"://[^/\s]*@", "://", reason)
         raise GarnerError(
@@ -136,32 +143,32 @@ def _do(uri: str, action: Callable[[Any], T]) -> T:
 
 
 def read(uri: str, *, start: int = 0, limit: int | None = None) -> bytes:
-    """The file's bytes from `start`, and at most `limit` of them."""
+    """Return the file's bytes from offset `start`, and at most `limit` of them."""
     span = {} if limit is None and not start else {"start": start, "end": limit and start + limit}
 
-    def fetch(disk: Any) -> bytes:
+    def fetch(filesystem: Any) -> bytes:
         try:
-            return cast(bytes, disk.cat_file(uri, **span))
+            return cast(bytes, filesystem.cat_file(uri, **span))
         except OSError as error:
             if span and "InvalidRange" in str(error.__cause__):  # An empty S3 object has no range.
                 return b""
             raise
 
-    return _do(uri, fetch)
+    return _call(uri, fetch)
 
 
 class _S3Object(AbstractBufferedFile):  # type: ignore[misc]
-    """s3fs's own file would go round our retries."""
+    """A seekable S3 object whose reads are retried. s3fs's own file class would bypass those retries."""
 
     def _fetch_range(self, start: int, end: int) -> bytes:
         return read(self.path, start=start, limit=end - start)
 
 
 def open_seekable(uri: str) -> IO[bytes]:
-    """For reading part of a large file."""
+    """Open a file for random access, so that part of a large one can be read."""
     if not is_s3(uri):
         return Path(uri).open("rb")
-    return _S3Object(_s3(), uri, block_size=_S3_READ_AHEAD_BYTES, size=_do(uri, lambda s3: s3.size(uri)))
+    return _S3Object(_s3(), uri, block_size=_S3_READ_AHEAD_BYTES, size=_call(uri, lambda s3: s3.size(uri)))
 
 
 def write(uri: str, data: bytes) -> None:
@@ -174,14 +181,14 @@ def write(uri: str, data: bytes) -> None:
 
 def _put(uri: str, action: Callable[[Any], None]) -> None:
     try:
-        _do(uri, action)
+        _call(uri, action)
     except FileNotFoundError:
         raise GarnerError(f"Cannot write {uri}: its bucket does not exist. Create it first.") from None
 
 
 @contextmanager
 def writing(uri: str) -> Iterator[Path]:
-    """A local path to fill. It appears at `uri` whole, or not at all."""
+    """Yield a local path to write to. When the block ends, the file appears at `uri` whole, or not at all."""
     if is_s3(uri):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, Path(uri).name)
@@ -208,7 +215,7 @@ def writing(uri: str) -> Iterator[Path]:
 
 
 def move_in(path: Path, uri: str) -> None:
-    """A finished local file becomes `uri`. A local `uri` must be on the same disk."""
+    """Move a finished local file to `uri`. A local `uri` must be on the same disk."""
     if is_s3(uri):
         _put(uri, lambda s3: s3.put_file(str(path), uri))
         path.unlink()
@@ -219,7 +226,7 @@ def move_in(path: Path, uri: str) -> None:
 
 def remove(uri: str) -> None:
     try:
-        _do(uri, lambda disk: disk.rm_file(uri))
+        _call(uri, lambda filesystem: filesystem.rm_file(uri))
     except FileNotFoundError:
         pass
     except OSError as error:
@@ -229,16 +236,15 @@ def remove(uri: str) -> None:
 def remove_folder(folder: str) -> None:
     if not is_s3(folder):
         shutil.rmtree(folder, ignore_errors=True)
-    elif uris := [f"{folder}/{name}" for name in walk(folder)]:
-        with ThreadPoolExecutor(16) as pool:
-            list(pool.map(remove, uris))
+    else:
+        in_threads(remove, [f"{folder}/{name}" for name in walk(folder)])
 
 
 def info(uri: str) -> FileInfo | None:
-    """None for a folder, and for a path where nothing is."""
+    """Return a file's size and version, or None if `uri` is a folder or does not exist."""
     try:
         if is_s3(uri):
-            entry = _do(uri, lambda s3: s3.info(uri))
+            entry = _call(uri, lambda s3: s3.info(uri))
             return FileInfo(entry["size"], str(entry.get("ETag", ""))) if entry["type"] == "file" else None
         status = os.stat(uri)  # noqa: PTH116 - A Path takes longer to make than this call, and photos are many.
         return FileInfo(status.st_size, str(status.st_mtime_ns)) if stat.S_ISREG(status.st_mode) else None
@@ -248,7 +254,7 @@ def info(uri: str) -> FileInfo | None:
 
 def is_folder(uri: str) -> bool:
     try:
-        return bool(_do(uri, lambda disk: disk.info(uri))["type"] == "directory")
+        return bool(_call(uri, lambda filesystem: filesystem.info(uri))["type"] == "directory")
     except (OSError, ValueError):
         return False
 
@@ -266,7 +272,7 @@ def is_same(one: str, other: str) -> bool:
 
 def subfolders(folder: str) -> list[str]:
     try:
-        entries = _do(folder, lambda disk: disk.ls(folder, detail=True))
+        entries = _call(folder, lambda filesystem: filesystem.ls(folder, detail=True))
     except (FileNotFoundError, NotADirectoryError):
         return []
     return sorted(Path(entry["name"]).name for entry in entries if entry["type"] == "directory")
@@ -277,7 +283,7 @@ def _scan_s3(folder: str) -> Iterator[tuple[str, FileInfo]]:
     request = {"Bucket": bucket, "Prefix": prefix}
     with suppress(FileNotFoundError):
         while True:
-            page = _do(folder, lambda s3: s3.call_s3("list_objects_v2", **request))
+            page = _call(folder, lambda s3: s3.call_s3("list_objects_v2", **request))
             for entry in page.get("Contents", []):
                 if not entry["Key"].endswith("/"):
                     yield entry["Key"].removeprefix(prefix), FileInfo(entry["Size"], str(entry.get("ETag", "")))
@@ -287,7 +293,7 @@ def _scan_s3(folder: str) -> Iterator[tuple[str, FileInfo]]:
 
 
 def scan(folder: str) -> Iterator[tuple[str, FileInfo]]:
-    """Every file below `folder`, with its relative path. It holds one page of S3's, or one local folder's names."""
+    """Yield each file below `folder` with its relative path, holding one S3 page or one folder's names at a time."""
     if is_s3(folder):
         yield from _scan_s3(folder)
         return
@@ -298,12 +304,12 @@ def scan(folder: str) -> Iterator[tuple[str, FileInfo]]:
 
 
 def walk(folder: str) -> dict[str, FileInfo]:
-    """All that `scan` finds, in order."""
+    """Return every file below `folder` by its relative path, in sorted order."""
     return dict(sorted(scan(folder), key=lambda entry: entry[0].split("/")))
 
 
 def content_id(uri: str) -> str | None:
-    """Identifies a file's content, so that copying or touching a source redoes nothing. None if absent."""
+    """Return an id of a file's content, which touching the file does not change, or None if the file is absent."""
     found = info(uri)
     if found is None:
         return None
@@ -317,7 +323,7 @@ def content_id(uri: str) -> str | None:
 
 
 def _names_beside(uri: str) -> list[str]:
-    """The names in a file's folder. On S3, only those that start as its own does, as written or in either case."""
+    """Return the names in a file's folder. On S3, only those with its stem, as written or in lower or upper case."""
     if not is_s3(uri):
         with suppress(OSError):
             return os.listdir(parent(uri))  # noqa: PTH208 - The folder may hold a million photos.
@@ -332,30 +338,25 @@ def _names_beside(uri: str) -> list[str]:
             return []
         return [entry["Key"].removeprefix(folder) for entry in page.get("Contents", [])]
 
-    return [
-        name
-        for start in {stem, stem.lower(), stem.upper()}
-        for name in _do(uri, functools.partial(starting_with, start))
-    ]
+    stems = {stem, stem.lower(), stem.upper()}
+    return [name for start in stems for name in _call(uri, functools.partial(starting_with, start))]
 
 
 def _sidecars(uri: str, head: bytes) -> list[str]:
     order = {name: place for place, name in enumerate(sidecars.sidecar_names(Path(uri).name, head))}
-    found = sorted(
-        (order[name.lower()], name) for name in (_names_beside(uri) if order else ()) if name.lower() in order
-    )
+    names = _names_beside(uri) if order else []
+    found = sorted((order[name.lower()], name) for name in names if name.lower() in order)
     beside = (f"{parent(uri).rstrip('/')}/{name}" for _, name in found)
     # SQLite leaves an empty log while a database is merely being read.
     return [other for other in beside if (file := info(other)) and (file.size or not other.lower().endswith("-wal"))]
 
 
 def _members(uri: str) -> list[str]:
-    """The datasets that a VRT or a MapInfo table names. GDAL follows a link to one before it looks for them."""
+    """Return the datasets that a VRT or a MapInfo table names. Like GDAL, resolve a symbolic link to it first."""
     folder = parent(str(Path(uri).resolve()) if not is_s3(uri) and Path(uri).is_symlink() else uri)
     named = sidecars.members(read(uri).decode(errors="replace"))
-    return [
-        absolute(path, folder if is_relative else ".") for path, is_relative in named if is_s3(path) or ":/" not in path
-    ]
+    readable = [(path, is_relative) for path, is_relative in named if is_s3(path) or ":/" not in path]
+    return [absolute(path, folder if is_relative else ".") for path, is_relative in readable]
 
 
 def _is_in_geodatabase(uri: str) -> bool:
@@ -363,7 +364,7 @@ def _is_in_geodatabase(uri: str) -> bool:
 
 
 def companions(uri: str) -> list[str]:
-    """A source, and then every other file that GDAL reads for it.
+    """Return a source's path, followed by those of all other files that GDAL reads for it.
 
     Those are its sidecars, such as a Shapefile's `.dbf` or a raster's `.aux.xml`, whatever their case; the members of
     a VRT, with theirs; and all the files of a folder.
@@ -387,7 +388,7 @@ def companions(uri: str) -> list[str]:
 
 @contextmanager
 def local_copy(uri: str) -> Iterator[Path]:
-    """For libraries that read local files only."""
+    """Yield a local path for a source, for libraries that read only local files. S3 files are downloaded."""
     # GDAL writes a `.gfs` beside a GML file that has no schema, which would then look like a change of the source.
     is_bare_gml = uri.lower().endswith(".gml") and not is_s3(uri) and companions(uri) == [uri]
     if not (is_s3(uri) or is_bare_gml):
@@ -400,7 +401,7 @@ def local_copy(uri: str) -> Iterator[Path]:
             return
 
         def copy_of(source: str) -> Path:
-            """The bucket's layout is kept, since a VRT may name files of other folders."""
+            """Return a file's local path. The bucket's layout is kept, since a VRT may name files in other folders."""
             return Path(folder + posixpath.normpath(f"/{source.removeprefix('s3://')}"))
 
         for source in companions(uri):
@@ -411,11 +412,11 @@ def local_copy(uri: str) -> Iterator[Path]:
 
 def _download(uri: str, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    _do(uri, lambda s3: s3.get_file(uri, str(target)))
+    _call(uri, lambda s3: s3.get_file(uri, str(target)))
 
 
 def source_id(uri: str) -> str | None:
-    """Changes when any of a source's `companions` does. None if the source is absent."""
+    """Return an id that changes when a source or any of its `companions` does, or None if the source is absent."""
     if is_folder(uri):
         return fingerprint(walk(uri))
     ids: list[object] = []

@@ -22,7 +22,7 @@ def fingerprint(*values: object) -> str:
 
 class StoredFile(BaseModel, frozen=True):
     path: str
-    """Below the city's folder: `<stage>/<table>-<checksum>.<extension>`."""
+    """The path below the city's folder: `<stage>/<table>-<checksum>.<extension>`."""
     size: int
     rows: int
 
@@ -47,7 +47,7 @@ class Receipt(BaseModel):
 
 
 def combine(receipts: Iterable[Receipt]) -> Receipt:
-    """Chains the tables' shards in order, and adds up the counts."""
+    """Merge receipts into one: concatenate their tables' shards in order, and add up their counts."""
     total = Receipt()
     counts: Counter[str] = Counter()
     for receipt in receipts:
@@ -71,7 +71,7 @@ class Manifest(Receipt):
     tasks: dict[str, Any]
     libraries: dict[str, str]
     version: int = 1
-    """Of the stage's code."""
+    """The version of the stage's code."""
     sources: dict[str, str | None] = {}
     """Where the sources among the `inputs` were last found."""
     earlier_tables: dict[str, list[StoredFile]] = Field(default={}, alias="uses")

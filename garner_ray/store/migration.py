@@ -1,4 +1,4 @@
-"""Brings a manifest of an earlier release into today's form as it is loaded. The stored file is not changed.
+"""Upgrades a manifest of an earlier release as it is loaded. The stored file is not changed.
 
 Two upgrades need the user's files, and so cannot be made here: `stages/images/review.py` finds vectors that must be
 made again, and `pipeline/moves.py` finds the sources of a store that was moved before it had anchors.

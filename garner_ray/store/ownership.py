@@ -1,7 +1,6 @@
 """Tells the files that garner-ray wrote from a user's own, which may lie anywhere in a city's folder."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,10 +24,9 @@ def is_own(path: str) -> bool:
 
 
 def remove_own_files(city_folder: str, below: str) -> None:
-    """Empties a working folder of a city, such as `images/scratch`, but for any files of the user's."""
+    """Empty a working folder of a city, such as `images/scratch`, except for any files of the user's."""
     folder = f"{city_folder}/{below}"
-    with ThreadPoolExecutor(16) as pool:
-        list(pool.map(files.remove, [f"{folder}/{name}" for name in files.walk(folder) if is_own(f"{below}/{name}")]))
+    files.in_threads(files.remove, [f"{folder}/{name}" for name in files.walk(folder) if is_own(f"{below}/{name}")])
     if not files.is_s3(folder):
         for inner in [*sorted(Path(folder).glob("**/"), reverse=True), Path(folder)]:
             with suppress(OSError):  # It is not empty.

@@ -1,4 +1,4 @@
-"""Which other files GDAL reads with a dataset. GDAL could say so itself, but takes a second to import."""
+"""Lists the other files that GDAL reads with a dataset. GDAL could do so itself, but takes a second to import."""
 
 import re
 from html import unescape
@@ -6,12 +6,12 @@ from pathlib import PurePosixPath
 
 HEAD_BYTES = 1024
 RASTER_ENDINGS = (".tif", ".tiff", ".asc", ".img", ".jp2")
-_RASTER_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 SHAPEFILE_PARTS = (".shx", ".dbf", ".prj", ".cpg")
 _SHAPEFILE = (".shp", *SHAPEFILE_PARTS, ".qix", ".sbn", ".sbx", ".shp.xml")
 _MAPINFO = (".tab", ".dat", ".map", ".id", ".ind")
-_OF_VECTORS = {
+_VECTOR_SIDECARS = {
     **dict.fromkeys((".shp", ".shx", ".dbf"), _SHAPEFILE),
     **dict.fromkeys((".tab", ".dat", ".map"), _MAPINFO),
     **dict.fromkeys((".mif", ".mid"), (".mif", ".mid")),
@@ -19,8 +19,8 @@ _OF_VECTORS = {
     **dict.fromkeys((".gml", ".xml"), (".xsd", ".gfs")),
 }
 _SQLITE_ENDINGS = (".gpkg", ".sqlite", ".sqlite3", ".db", ".spatialite")
-_AFTER_A_RASTERS_NAME = (".aux.xml", ".aux", ".ovr", ".msk", ".ovr.aux.xml", ".msk.aux.xml", ".msk.ovr", ".hdr")
-_AFTER_A_RASTERS_STEM = (".wld", ".tab", ".aux", ".rrd", ".rde", ".ige", ".hdr")
+_RASTER_NAME_SUFFIXES = (".aux.xml", ".aux", ".ovr", ".msk", ".ovr.aux.xml", ".msk.aux.xml", ".msk.ovr", ".hdr")
+_RASTER_STEM_SUFFIXES = (".wld", ".tab", ".aux", ".rrd", ".rde", ".ige", ".hdr")
 
 _VRT_MEMBER = re.compile(r"<(SourceFilename|SourceDataset|SrcDataSource)\b([^>]*)>([^<]+)<", re.IGNORECASE)
 _IS_RELATIVE = re.compile(r"""relativeToVRT\s*=\s*["'](1|true|yes|on)["']""", re.IGNORECASE)
@@ -29,21 +29,21 @@ _ARCHIVE = re.compile(r"/vsi(?:zip|tar)/\{?(.*?\.(?:zip|tar|tgz|tar\.gz))\}?(?:/
 
 
 def is_raster(name: str, head: bytes) -> bool:
-    """`head` is the file's first bytes."""
-    return name.lower().endswith(RASTER_ENDINGS) or head[:4] in _RASTER_STARTS or b"<VRTDataset" in head
+    """Whether a file is a raster, judging by its name and by `head`, its first bytes."""
+    return name.lower().endswith(RASTER_ENDINGS) or head[:4] in _TIFF_SIGNATURES or b"<VRTDataset" in head
 
 
 def sidecar_names(name: str, head: bytes) -> list[str]:
-    """The names, in lower case, that files beside the dataset `name` have if they are part of it."""
+    """Return the lower-case names that the sidecar files of the dataset `name` can have."""
     path = PurePosixPath(name.lower())
     if is_raster(name, head):
-        endings = [*_AFTER_A_RASTERS_STEM, *([] if head[:4] in _RASTER_STARTS else [".prj"])]
+        endings = [*_RASTER_STEM_SUFFIXES, *([] if head[:4] in _TIFF_SIGNATURES else [".prj"])]
         # A world file of `.tif` is `.tfw` or `.tifw`.
         endings += [f"{path.suffix[:2]}{path.suffix[-1]}w", f"{path.suffix}w"] if path.suffix else []
-        return [path.name + ending for ending in _AFTER_A_RASTERS_NAME] + [path.stem + ending for ending in endings]
+        return [path.name + ending for ending in _RASTER_NAME_SUFFIXES] + [path.stem + ending for ending in endings]
     if path.suffix in _SQLITE_ENDINGS:  # It holds the edits of a program that has the database open.
         return [f"{path.name}-wal"]
-    return [path.stem + ending for ending in _OF_VECTORS.get(path.suffix, ())]
+    return [path.stem + ending for ending in _VECTOR_SIDECARS.get(path.suffix, ())]
 
 
 def names_members(head: bytes) -> bool:
@@ -52,7 +52,7 @@ def names_members(head: bytes) -> bool:
 
 
 def members(text: str) -> list[tuple[str, bool]]:
-    """The path of each dataset that such a text names, and whether it starts from the text's own folder."""
+    """Return each path that a VRT or a MapInfo table names, and whether it is relative to that file's folder."""
     found = []
     for _, attributes, written in _VRT_MEMBER.findall(text):
         path = unescape(written).strip().removeprefix("/vsigzip/")

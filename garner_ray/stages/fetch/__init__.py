@@ -1,4 +1,4 @@
-"""fetch-svi: downloads openly licensed photos along the roads."""
+"""The fetch-svi stage, which downloads openly licensed photos along the roads."""
 
 from collections.abc import Iterator, Sequence
 from importlib import import_module
@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     from garner_ray.stages.fetch.services import Service
 
 SERVICES = {"panoramax": "open photos, with no key", "mapillary": "open photos, with a token in MAPILLARY_TOKEN"}
-"""Each is a module of this folder, whose `SERVICE` is imported only when it is used."""
+"""The photo services, with their help text. Each is a module of this folder, imported only when it is used."""
 SERVICE_OPTIONS = {f"--source {name}": meaning for name, meaning in SERVICES.items()}
 
 
 class FetchSettings(Section):
     source: Annotated[Literal[*SERVICES] | None, Option("--source", "NAME", of_one_city=True)] = None  # type: ignore[valid-type]
-    """Where to download photos from."""
+    """The service to download photos from."""
     spacing_m: Annotated[float, Option("--spacing-m", "M")] = Field(default=50, ge=0)
     """The least distance between two photos along a street. 0 keeps all."""
     reach_m: float = Field(default=20, gt=0, le=200)
@@ -39,7 +39,7 @@ class FetchSettings(Section):
 
 class Fetched(Result, frozen=True):
     photos: Shards
-    """One file, whose paths start from its folder."""
+    """The table of downloaded photos, in one file. Its paths are relative to that file's folder."""
     service: str
     licences: dict[str, int]
     photos_unavailable: int = 0

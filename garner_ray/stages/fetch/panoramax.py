@@ -1,4 +1,4 @@
-"""Panoramax, a STAC API. The default address searches every instance of the federation."""
+"""A client for Panoramax, a STAC API. The default URL searches every instance of the federation."""
 
 import logging
 import math
@@ -8,18 +8,9 @@ from functools import lru_cache
 from itertools import product
 from typing import Any
 
-from garner_ray.stages.fetch.services import (
-    NOT_YET_KNOWN,
-    SMALLEST_BOX_DEGREES,
-    Box,
-    Photo,
-    Service,
-    all_pages,
-    as_bbox,
-    as_text,
-    quarters,
-)
-from garner_ray.web import Client, RateLimiter, RefusedError, expecting, service_url
+from garner_ray.stages.fetch import services
+from garner_ray.stages.fetch.services import NOT_YET_KNOWN, SMALLEST_BOX_DEGREES, Box, Photo, Service, as_text
+from garner_ray.web import Client, LocalRateLimiter, RefusedError, expecting, service_url
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +25,7 @@ def _map_tile(lon: float, lat: float) -> tuple[int, int]:
     return x, y
 
 
-def _pictures(tile: bytes, x: int, y: int) -> list[Photo]:
+def _photos_in_tile(tile: bytes, x: int, y: int) -> list[Photo]:
     import pyogrio
 
     with tempfile.NamedTemporaryFile(suffix=".mvt") as file:
@@ -47,23 +38,21 @@ def _pictures(tile: bytes, x: int, y: int) -> list[Photo]:
         except RuntimeError as error:
             raise ValueError("not a vector tile") from error
     points = found.set_crs(3857, allow_override=True).to_crs(4326).representative_point()
-    facts = found.reindex(columns=["ts", "type"]).astype(object)
+    facts = found.reindex(columns=["ts", "type"]).astype(object).fillna("").to_numpy()
     return [
         Photo(str(name), lon, lat, _IS_PANORAMA.get(kind), as_text(taken) or None, NOT_YET_KNOWN, None, None)
-        for name, lon, lat, (taken, kind) in zip(
-            found["id"], points.x, points.y, facts.fillna("").to_numpy(), strict=True
-        )
+        for name, lon, lat, (taken, kind) in zip(found["id"], points.x, points.y, facts, strict=True)
     ]
 
 
 class Panoramax(Service):
-    """A search gives 8 KB for each photo, and the map's tiles a hundredth of that. So only the chosen are searched."""
+    """Lists photos from map tiles, and searches only for the chosen ones: a search costs 100 times the bytes."""
 
     name, usual_requests_per_s = "Panoramax", 10
     PAGE = 10_000
 
-    def __init__(self, access: Mapping[str, str], turns: RateLimiter) -> None:
-        self.client = Client(access["url"], turns)
+    def __init__(self, credentials: Mapping[str, str], limiter: LocalRateLimiter) -> None:
+        self.client = Client(credentials["url"], limiter)
         self._has_map = True
         self._on_map = lru_cache(64)(self._read_map)
 
@@ -92,18 +81,18 @@ class Panoramax(Service):
         return [self._photo(item) for item in page["features"]], link
 
     def _search(self, **query: Any) -> list[Photo]:
-        return all_pages(self.client, self.client.json(f"{self.client.base}/search", query), self._page)
+        return services.all_pages(self.client, self.client.json(f"{self.client.base}/search", query), self._page)
 
     def _search_box(self, box: Box) -> list[Photo]:
-        if len(photos := self._search(bbox=as_bbox(box), limit=self.PAGE)) != self.PAGE:
+        if len(photos := self._search(bbox=services.as_bbox(box), limit=self.PAGE)) != self.PAGE:
             return photos
         if box[2] - box[0] < SMALLEST_BOX_DEGREES:
             log.warning(f"Panoramax lists only some of the photos at lon {box[0]:.5f}, lat {box[1]:.5f}")
             return photos
-        return [photo for quarter in quarters(box) for photo in self._search_box(quarter)]
+        return [photo for quarter in services.quarters(box) for photo in self._search_box(quarter)]
 
     def _read_map(self, x: int, y: int) -> list[Photo]:
-        return _pictures(self.client.read(f"{self.client.base}/map/{_ZOOM}/{x}/{y}.mvt"), x, y)
+        return _photos_in_tile(self.client.read(f"{self.client.base}/map/{_ZOOM}/{x}/{y}.mvt"), x, y)
 
     def list_box(self, box: Box) -> list[Photo]:
         west, south, east, north = box
@@ -124,7 +113,7 @@ class Panoramax(Service):
             return self._search(ids=",".join(image_ids), limit=len(image_ids))
 
     def fresh_link(self, image_id: str, *, is_flat: bool = False) -> str | None:
-        """Always to the 2,048-pixel `sd` picture: the only smaller one is a thumbnail of 500 pixels."""
+        """Return the link to the 2,048-pixel `sd` picture. The only smaller one is a thumbnail of 500 pixels."""
         return next((photo.link for photo in self.describe([image_id])), None)
 
 

@@ -1,4 +1,4 @@
-"""RateLimiter a downloaded photo into the file that is stored: a baseline JPEG, no larger than an encoder can use."""
+"""Converts a downloaded photo into the file that is stored: a baseline JPEG, no larger than an encoder can use."""
 
 import io
 from typing import Any
@@ -10,9 +10,9 @@ from garner_ray.vision.pictures import BadPictureError, open_picture
 from garner_ray.vision.tags import sphere_of
 
 FLAT_PX = 1024
-"""A flat photo's longer side. Photos outlive the choice of encoder, so this also serves inputs of 518 pixels."""
+"""A stored flat photo's longer side. The encoder may change later, so this also suits inputs of 518 pixels."""
 PANORAMA_PX = 2048
-"""Each of a panorama's four views has a quarter of this. At half the size, CLIP's vectors drift to a cosine of 0.98."""
+"""A stored panorama's width, shared by four views. At half of it, CLIP's vectors drift to a cosine of 0.98."""
 # An encoder scales by the shorter side, so a very wide photo is reduced less.
 _LEAST_SHORTER_SIDE_PX = 576
 _QUALITY = 90
@@ -27,7 +27,7 @@ def _stored_size(picture: Image.Image, is_panorama: bool | None) -> tuple[int, i
 
 
 def as_stored(data: bytes, is_panorama: bool | None) -> bytes:
-    """`is_panorama` is None where the service does not say. Raises `BadPictureError` for a damaged file.
+    """Return the bytes to store for a photo, or raise `BadPictureError`. `is_panorama` is None if it is unknown.
 
     A progressive JPEG takes two to three times as long to decode as a baseline one, so it is rewritten once, here.
     """
@@ -43,7 +43,7 @@ def as_stored(data: bytes, is_panorama: bool | None) -> bytes:
             # With its colours at half the resolution too, CLIP's vector drifts to a cosine of 0.986.
             reduced.save(stored, "JPEG", quality=_QUALITY, subsampling=0, **options)
         elif picture.info.get("progressive"):
-            # With the file's own quantisation tables, compressing again changes next to nothing.
+            # With the file's own quantisation tables, compressing again changes almost nothing.
             picture.save(stored, "JPEG", quality="keep", **options)
         else:
             return data

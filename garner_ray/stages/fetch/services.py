@@ -1,4 +1,4 @@
-"""What fetch-svi asks of a service of street photos."""
+"""The interface that a service of street photos implements, and helpers for implementing it."""
 
 import re
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from garner_ray.web import Client, RateLimiter
+from garner_ray.web import Client, LocalRateLimiter
 
 T = TypeVar("T")
 Box = tuple[float, float, float, float]
-"""West, south, east, north."""
+"""A bounding box in degrees: west, south, east, north."""
 
 NOT_YET_KNOWN = ""
 """The licence of a photo that has been listed but not described."""
@@ -35,28 +35,28 @@ class Service:
     usual_requests_per_s: float
     client: Client
 
-    def __init__(self, credentials: Mapping[str, str], limiter: RateLimiter) -> None:
+    def __init__(self, credentials: Mapping[str, str], limiter: LocalRateLimiter) -> None:
         raise NotImplementedError
 
     @staticmethod
     def credentials() -> dict[str, str]:
-        """The service's address and any token. They come from the driver's environment, and never reach the store."""
+        """Return the service's URL and any token. They come from the driver's environment, and are never stored."""
         raise NotImplementedError
 
     def list_box(self, box: Box) -> list[Photo]:
-        """All that lie in it."""
+        """Return all the photos that lie in the box."""
         raise NotImplementedError
 
     def describe(self, image_ids: Sequence[str]) -> list[Photo]:
-        """For photos whose licence is `NOT_YET_KNOWN`. It leaves out any that have been withdrawn."""
+        """Return the full records of photos whose licence is `NOT_YET_KNOWN`, except any that were withdrawn."""
         raise NotImplementedError
 
     def fresh_link(self, image_id: str, *, is_flat: bool = False) -> str | None:
-        """A link to the smallest size that is large enough to store, or None if the photo has been withdrawn."""
+        """Return a link to the smallest size that is large enough to store, or None if the photo was withdrawn."""
         raise NotImplementedError
 
     def in_threads(self, request: Callable[[Any], T], items: Iterable[Any]) -> Generator[T, None, None]:
-        """Yield `request(item)` for each item, in order. An error or an interrupt ends every thread's waiting."""
+        """Yield `request(item)` for each item, in order. An error or an interrupt stops every thread's retries."""
         with ThreadPoolExecutor(THREADS) as pool:
             try:
                 yield from pool.map(request, items)
@@ -71,7 +71,7 @@ class Access:
 
     kind: type[Service]
     credentials: dict[str, str] = field(repr=False)
-    limiter: RateLimiter
+    limiter: LocalRateLimiter
 
     def open(self) -> Service:
         return self.kind(self.credentials, self.limiter)
@@ -96,7 +96,7 @@ def quarters(box: Box) -> list[Box]:
 
 
 def all_pages(client: Client, first: Any, read: Callable[[Any], tuple[list[Photo], str | None]]) -> list[Photo]:
-    """Neither service promises a next page for a box, but one that is offered is followed."""
+    """Return the photos of the page `first` and of every next page. `read` gives a page's photos and next link."""
     page, link = read(first)
     photos, followed = list(page), set()
     while page and link and link not in followed:

@@ -11,7 +11,7 @@ from garner_ray.arrays import Array
 from garner_ray.geo.lines import local_plane, points_every, street_numbers
 from garner_ray.stages.fetch.services import Box
 
-# Well below the largest box that Mapillary takes.
+# This makes a tile much smaller than the largest box that Mapillary accepts.
 _TILES_PER_DEGREE = 125
 _SAMPLE_EVERY_M = 25
 
@@ -32,7 +32,7 @@ class Streets:
         self._lines = shapely.transform(shapely.normalize(lines[once]), self._plane, interleaved=False)
 
     def tiles(self) -> list[Tile]:
-        """Those that lie within reach of a street."""
+        """Return the tiles that lie within reach of a street."""
         points = points_every(self._lines, _SAMPLE_EVERY_M)
         steps = np.array([-1, 0, 1]) * (self._reach_m + _SAMPLE_EVERY_M / 2)
         found = set()
@@ -43,13 +43,12 @@ class Streets:
         return sorted(found)
 
     def thin(self, photos: pd.DataFrame, spacing_m: float) -> pd.DataFrame:
-        """Each photo belongs to its nearest street, and is kept unless a better one lies within the spacing.
+        """Assign each photo to its nearest street, and return those with no better photo kept within `spacing_m`.
 
         Panoramas are best, since they show both sides; then the newest.
         """
-        ranked = photos.assign(is_whole_view=photos["is_pano"].eq(True).fillna(False)).sort_values(
-            ["is_whole_view", "captured_at", "image_id"], ascending=[False, False, True]
-        )
+        photos = photos.assign(is_whole_view=photos["is_pano"].eq(True).fillna(False))
+        ranked = photos.sort_values(["is_whole_view", "captured_at", "image_id"], ascending=[False, False, True])
         points = shapely.points(np.column_stack(self._plane(ranked["lon"].to_numpy(), ranked["lat"].to_numpy())))
         near, streets = shapely.STRtree(self._lines).query_nearest(points, self._reach_m, all_matches=False)
         along_m = shapely.line_locate_point(self._lines[streets], points[near])

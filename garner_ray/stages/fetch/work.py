@@ -39,16 +39,16 @@ _STORED, _WITHDRAWN, _UNAVAILABLE = "photos", "photos_withdrawn", "photos_unavai
 
 
 def _path(source: str, image_id: str) -> str:
-    """A photo's path below the city. An id comes from a server, so only a plain one may name a file."""
+    """Return a photo's path below the city. An id comes from a server, so an unusual one is replaced by its hash."""
     digest = checksum(image_id.encode())
     return f"photos/{source}/{digest[:2]}/{image_id if re.fullmatch(r'[0-9a-z-]{1,64}', image_id) else digest}.jpg"
 
 
 @task("send_chosen", scratch=True)
 def _send_chosen(stage: StageStore, chosen: StoredFile, *, count: int) -> Receipt:
-    """Hashing brings together a photo that two shards chose. It also mixes the servers, so that one which is down
-    does not look like a lost connection."""
+    """Send photos to download tasks by a hash of their id, which brings together a photo that two shards chose."""
     photos = stage.city.read_table(chosen)
+    # Hashing also mixes the servers, so that one which is down does not look like a lost connection.
     hashes = np.array([int(checksum(name.encode())[:3], 16) for name in photos["image_id"].to_pylist()], dtype=int)
     return send(stage.scratch, photos, hashes * count // _MOST_TASKS, count)
 

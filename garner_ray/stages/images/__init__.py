@@ -1,4 +1,4 @@
-"""embed-svi: one vector for each photo."""
+"""The embed-svi stage, which turns each photo into one vector."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
@@ -21,7 +21,7 @@ from garner_ray.stages.images.sources import embedding_column as embedding_colum
 from garner_ray.stages.images.sources import encoder_id as encoder_id
 from garner_ray.stages.images.sources import is_tar as is_tar
 from garner_ray.stages.images.sources import list_photos as list_photos
-from garner_ray.stages.images.waits import in_words
+from garner_ray.stages.images.throughput import describe_throughput
 from garner_ray.stages.roads import ROADS
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
@@ -29,27 +29,27 @@ from garner_ray.store.manifest import Receipt, Shards
 
 PAPER_ENCODER = "ViT-L-14-quickgelu/openai"
 MOST_FILES_CHECKED = 100_000
-"""The driver looks at this many photos' files in about a second. More are checked only by a run, on its workers."""
-_IMAGES_AT_ONCE = 4096
+"""The most photo files that the driver checks for changes, in about a second. Beyond that, a run's workers do it."""
+_EXPORT_BATCH_ROWS = 4096
 
 
 class ImageSettings(Section):
     source: Annotated[str | None, Option("--images", "DIR|TABLE", is_file=True, of_one_city=True)] = None
     """A folder of photos with EXIF positions, or a table of photos or of their embeddings."""
     encoding: TextEncoding = None
-    """That of a table in a text file, such as `cp1250`."""
+    """The text encoding of the table, such as `cp1250`."""
     enabled: Annotated[bool, Option("--no-images", affects_result=False)] = True
     """Whether photos are used. `--no-images` trains on roads alone."""
     encoder: Annotated[str, Option("--encoder", "NAME", affects_result=False)] = PAPER_ENCODER
     """An open_clip `model/weights`, a Hugging Face `owner/model`, `timm/<name>`, or a local folder."""
     batch_size: Annotated[int | None, Option(affects_result=False)] = Field(default=None, ge=1)
-    """Pictures in one forward pass: 128 on a GPU and 16 on a CPU unless set."""
+    """The number of pictures in one forward pass: 128 on a GPU and 16 on a CPU unless set."""
     shard_photos: Annotated[int | None, Option(affects_result=False)] = Field(default=None, ge=1, le=4096)
-    """Photos that are encoded and stored together, and so the most that a worker can lose: 256 to 1,024 unless set."""
+    """How many photos are stored together, and so the most that a crashed worker loses: 256 to 1,024 unless set."""
     encoders: Annotated[int | None, Option(affects_result=False)] = Field(default=None, ge=1)
-    """Encoder actors. Unless set: one for each GPU that the photos can keep busy, or else one for each node."""
+    """The number of encoder workers. Unless set: one for each GPU that the photos can keep busy, or else each node."""
     keep_deleted: bool = True
-    """A photo whose file was deleted after it was encoded stays in the city. False drops it."""
+    """Whether a photo stays in the city when its file is deleted after it was encoded."""
 
 
 class Images(Result, frozen=True):
@@ -57,7 +57,7 @@ class Images(Result, frozen=True):
     place_cells: list[list[int]]
     """The first and the last H3 cell in each file of `places`."""
     place_packs: list[list[int]]
-    """The files of `vectors` that each file of `places` points into."""
+    """For each file of `places`, the indices of the files of `vectors` that hold its photos' vectors."""
     vectors: Shards
     rejects: Shards
     encoder: str
@@ -74,7 +74,7 @@ class Images(Result, frozen=True):
         return sum(file.rows for file in self.places)
 
     def with_vectors(self, city: CityStore) -> Iterator[pa.Table]:
-        """In H3 order, however the vectors came to be stored."""
+        """Yield tables of the photos' ids, positions and vectors, in H3 order."""
         for places in city.each_table(self.places):
             shards, rows = places["shard"].to_numpy(), places["row"].to_numpy()
             vectors = None
@@ -85,7 +85,7 @@ class Images(Result, frozen=True):
             assert vectors is not None
             images = places.select(["image_id", "lon", "lat"]).append_column("embedding", vector_column(vectors))
             images = images.replace_schema_metadata({ENCODER_KEY: self.encoder_id})
-            yield from (images[start : start + _IMAGES_AT_ONCE] for start in range(0, len(images), _IMAGES_AT_ONCE))
+            yield from (images.slice(start, _EXPORT_BATCH_ROWS) for start in range(0, len(images), _EXPORT_BATCH_ROWS))
 
 
 class EmbedPhotos(Stage[ImageSettings, Images]):
@@ -100,7 +100,7 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
     def run(self, run: Run) -> Receipt:
         from garner_ray.stages.images.work import embed_svi
 
-        settings = run.settings.changed(self, source=self._photos(run)).of(self)
+        settings = run.settings.changed(self, source=self._source_uri(run)).of(self)
         area = run.result(ROADS).area if run.has(ROADS) else []
         return embed_svi(run.executor, settings, run.source_ids, area)
 
@@ -109,7 +109,7 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
 
         return preview_photos(uri, settings.encoding)
 
-    def _photos(self, setup: Setup) -> str | None:
+    def _source_uri(self, setup: Setup) -> str | None:
         is_fetched = FETCH.applies_to(setup)
         return setup.city.uri(setup.result(FETCH).photos[0].path) if is_fetched else setup.settings.of(self).source
 
@@ -127,33 +127,33 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
 
     def source_ids(self, setup: Setup) -> dict[str, str | None]:
         source, encoder = self.sources(setup).values()
-        # A folder stands for itself here, and `verify` looks into it.
+        # A folder is identified by its path here. `verify` checks its files.
         source_id = source and (source if files.is_folder(source) else files.source_id(source))
         return {"source": source_id, "encoder": encoder and encoder_id(encoder)}
 
     def verify(self, setup: Setup, result: Images) -> Doubt | None:
         city, folder, watched = setup.city, result.listed_folder, result.watched
-        # With a source or an encoder that is gone, the vectors that there are stay in use.
+        # If the source or the encoder is gone, the existing vectors stay in use.
         if result.revision < REVISION and self._can_encode(setup):
             return Doubt("changed", "garner-ray's method changed")
         if watched is None:
             return None
-        if self._photos(setup) != result.source:  # The same table in another folder names other files.
+        if self._source_uri(setup) != result.source:  # The same table in another folder names other files.
             return Doubt("changed", "photos changed")
         if folder and files.is_s3(folder):
             # S3 has no empty folders: one whose photos have all been deleted is gone, and has nothing new.
             return Doubt("incomplete") if files.is_folder(folder) else None
         if (count := sum(file.rows for file in watched)) > MOST_FILES_CHECKED:
             return Doubt("unchecked", f"only a run checks its {count:,} files") if self._can_encode(setup) else None
-        keeps = setup.settings.of(self).keep_deleted
+        keep_deleted = setup.settings.of(self).keep_deleted
         if folder:
-            changed = folder_changed(city, folder, watched, ignore_deleted=keeps)
+            changed = folder_changed(city, folder, watched, ignore_deleted=keep_deleted)
         else:
-            changed = any(watched_files_changed(city, shard, ignore_deleted=keeps) for shard in watched)
+            changed = any(watched_files_changed(city, shard, ignore_deleted=keep_deleted) for shard in watched)
         return Doubt("changed", "photos changed") if changed else None
 
     def _can_encode(self, setup: Setup) -> bool:
-        photos, encoder = self._photos(setup), self.sources(setup)["encoder"]
+        photos, encoder = self._source_uri(setup), self.sources(setup)["encoder"]
         return bool(photos and files.exists(photos) and encoder and encoder_id(encoder))
 
     def tidy(self, choices: Choices, folder: str) -> Choices:
@@ -169,7 +169,7 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
         return tidied
 
     def is_turned_off(self, setup: Setup) -> bool:
-        """Whether the city was told to do without photos."""
+        """Whether the settings say to use no photos."""
         return not setup.settings.of(self).enabled
 
     def applies_to(self, setup: Setup) -> bool:
@@ -189,7 +189,7 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
 
     def details(self, result: Images, *, ran: bool) -> Summary | None:
         speed = result.encoding
-        return Summary({"encoding": speed}, f"Encoded {in_words(speed)}") if ran and speed else None
+        return Summary({"encoding": speed}, f"Encoded {describe_throughput(speed)}") if ran and speed else None
 
 
 IMAGES = EmbedPhotos()

@@ -1,6 +1,6 @@
-"""Finds out whether a source has only gained photos since the last result, so that only those need any work.
+"""Detects that a source has only gained photos since the last result, so that only those need any work.
 
-The last result keeps the source's rows and listing, and a hash of every id and position that it met. If no row has
+The last result keeps the source's rows and listing, and a hash of every id and position in them. If no row has
 changed or gone, and no new photo has a known id or position, then the new photos cannot affect the old ones.
 """
 
@@ -61,7 +61,7 @@ def _added_catalog(stage: StageStore, last: Manifest, catalog: Catalog) -> Catal
 
 
 def added_photos(executor: Executor, last: Manifest, catalog: Catalog) -> Catalog | None:
-    """The catalog of what was added to the source of `last`. None if anything else may have changed."""
+    """Return a catalog of the photos added since the result `last`, or None if anything else may have changed."""
     stage, is_one_tar = executor.stage, catalog.tars and not catalog.listing
     if is_one_tar or last.facts.get("needs_full_run") or stage.damaged_files(last):
         return None
@@ -76,6 +76,6 @@ def _shares_a_key(city: CityStore, new: Shards, old: Shards) -> bool:
 
 
 def are_unrelated(executor: Executor, last: Manifest, keys: Shards) -> bool:
-    """Whether none of these hashes of ids and positions is one that the last result met."""
+    """Whether the hashes of ids and positions in `keys` are all absent from the result `last`."""
     old = parts.batched(last.tables["keys"], parts.PART_ROWS * 32)
     return not any(executor.call("looking up ids", partial(_shares_a_key, executor.stage.city, keys), old, seconds=1))

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 UNREADABLE = "no permission to read the file"
 TRANSIENT_REASONS = (MISSING, UNREADABLE)
-"""The reasons that say nothing of a file's content, so that the next run tries it again."""
+"""The reasons for rejection that say nothing about a file's content. The next run retries such a file."""
 BATCH_SCHEMA = {
     "image_id": pa.string(),
     "path": pa.string(),
@@ -33,8 +33,8 @@ BATCH_SCHEMA = {
 }
 PHOTO_SCHEMA = BATCH_SCHEMA | {"checksum": pa.string(), "reason": pa.string(), "row": pa.int32()}
 _DECODED = {"checksum": pa.string(), "reason": pa.string(), "views": pa.int32(), "jpeg": pa.large_binary()}
-# A batch of larger files would weigh more in Ray's object store than decoding them on a CPU costs.
-_MOST_BYTES_PASSED_ON = 2 << 20
+# Passing a larger JPEG through Ray's object store to a GPU costs more than decoding it on a CPU.
+_MAX_GPU_JPEG_BYTES = 2 << 20
 # Enough requests in flight to hide S3's latency.
 _S3_REQUESTS = 16
 
@@ -65,38 +65,35 @@ def _read_ahead(paths: list[str]) -> Iterator[Future[bytes]]:
 def decode_batch(
     photos: pa.Table, framing: Framing, gpu_jpegs: Collection[JpegKind] = ()
 ) -> tuple[pa.Table, Array, float]:
-    """Adds each photo's `checksum`, and how many `views` it has or the `reason` that it has none.
+    """Decode a batch of photos. Return its table, the pixels of all its views, and the seconds spent waiting for files.
 
-    A JPEG of a kind in `gpu_jpegs` has neither: its file is passed on as `jpeg`, for the encoder to decode.
-    This also gives the pixels of all the views, and the seconds that it waited for files.
+    The table gains each photo's `checksum`, and its number of `views` or the `reason` that it has none. A JPEG of a
+    kind in `gpu_jpegs` has neither: its bytes are passed on as `jpeg`, for the encoder to decode.
     """
     pictures, reading_s = [np.empty((0, framing.size, framing.size, 3), np.uint8)], 0.0
     rows: list[tuple[str | None, str | None, int, bytes | None]] = []
     reads = _read_ahead(photos["path"].to_pylist())
     for read, is_panorama in zip(reads, photos["is_panorama"].to_pylist(), strict=True):
-        asked_at, found = time.monotonic(), None
+        asked_at, digest = time.monotonic(), None
         wait([read])
         reading_s += time.monotonic() - asked_at
         try:
-            found = checksum(data := read.result())
-            if (
-                gpu_jpegs
-                and len(data) <= _MOST_BYTES_PASSED_ON
-                and plain_jpeg_kind(data, is_panorama=is_panorama) in gpu_jpegs
-            ):
-                rows.append((found, None, 0, data))
+            digest = checksum(data := read.result())
+            may_pass_on = gpu_jpegs and len(data) <= _MAX_GPU_JPEG_BYTES
+            if may_pass_on and plain_jpeg_kind(data, is_panorama=is_panorama) in gpu_jpegs:
+                rows.append((digest, None, 0, data))
             else:
                 pictures.append(decode(data, framing, is_panorama=is_panorama))
-                rows.append((found, None, len(pictures[-1]), None))
+                rows.append((digest, None, len(pictures[-1]), None))
         except BadPictureError as error:
-            rows.append((found, str(error), 0, None))
+            rows.append((digest, str(error), 0, None))
     for (name, kind), values in zip(_DECODED.items(), zip(*rows, strict=True), strict=True):
         photos = photos.append_column(name, pa.array(values, kind))
     return photos, np.concatenate(pictures), reading_s
 
 
 def _encode_jpegs(jpegs: list[bytes], encoder: "Encoder") -> tuple[Array, dict[int, str]]:
-    """Their vectors, and the reason for each file that neither the encoder's device nor Pillow can decode."""
+    """Return the JPEGs' vectors, and by index the reason for each that neither the device nor Pillow can decode."""
     import torch
 
     from garner_ray.vision.gpu_decoding import decode_jpegs
@@ -111,7 +108,7 @@ def _encode_jpegs(jpegs: list[bytes], encoder: "Encoder") -> tuple[Array, dict[i
 
 
 def encode_batch(decoded: pa.Table, pixels: Array, encoder: "Encoder") -> pa.Table:
-    """Adds an `embedding`, unless no photo could be decoded. It means nothing for a photo with a `reason`."""
+    """Add an `embedding` column, unless no photo was decoded. The vector of a row with a `reason` is meaningless."""
     views, size, reasons = decoded["views"].to_numpy(), encoder.framing.size, decoded["reason"].to_pylist()
     encoded = []
     if views.any():

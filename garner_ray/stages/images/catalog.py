@@ -1,7 +1,7 @@
 """The rules for a list of photos: which columns it has, which file a row names, and why a row is unusable."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +24,14 @@ from garner_ray.tables.read import read_chunks, refuse_rounded_ids
 from garner_ray.tables.rows import Reading
 
 ROW_SCHEMA = BATCH_SCHEMA | {"reason": pa.string()}
-"""A row with no `version` has no file."""
+"""The columns of a source's rows. `version` changes when the photo's file does, and is null if there is no file."""
 
 NO_HEMISPHERE, NO_ID = "its GPS tags name no hemisphere", "no id"
 
-_LON_SIDE, _LAT_SIDE = "gpslongituderef", "gpslatituderef"
+_LON_REF, _LAT_REF = "gpslongituderef", "gpslatituderef"
 _ID, _PATH = columns.PHOTO_ID, columns.PHOTO_PATH
-_IS_PANORAMA = dict.fromkeys(("true", "1", "yes", "y", "spherical", "equirectangular"), True) | dict.fromkeys(
-    ("false", "0", "no", "n", "perspective", "fisheye"), False
-)
+_IS_PANORAMA = dict.fromkeys(("true", "1", "yes", "y", "spherical", "equirectangular"), True)
+_IS_PANORAMA |= dict.fromkeys(("false", "0", "no", "n", "perspective", "fisheye"), False)
 
 
 def _is_header(names: Collection[str]) -> bool:
@@ -40,14 +39,12 @@ def _is_header(names: Collection[str]) -> bool:
 
 
 def table_reading(uri: str, encoding: str | None) -> Reading:
-    wanted = {*_ID, *_PATH, *columns.PANORAMA, *columns.LON, *columns.LAT, _LON_SIDE, _LAT_SIDE}
+    wanted = {*_ID, *_PATH, *columns.PANORAMA, *columns.LON, *columns.LAT, _LON_REF, _LAT_REF}
     return Reading(uri, _is_header, "image_id or path, lon and lat", wanted, encoding)
 
 
-def read_photo_table(
-    uri: str, row_groups: Sequence[int] | None = None, encoding: str | None = None
-) -> Iterator[pa.Table]:
-    """Some rows at a time, each with its `path` as it was written."""
+def read_photo_table(uri: str, row_groups: list[int] | None = None, encoding: str | None = None) -> Iterator[pa.Table]:
+    """Yield a table of photos in chunks of `ROW_SCHEMA`. Paths are left as the user wrote them."""
     for chunk in read_chunks(uri, table_reading(uri, encoding), row_groups):
         yield photo_rows(chunk, uri)
 
@@ -70,8 +67,8 @@ def photo_rows(text: pa.Table, uri: str) -> pa.Table:
         "image_id": pc.coalesce(column(_ID), paths),
         "path": paths,
         "version": column(("version",)),
-        "lon": degrees(columns.LON, _LON_SIDE),
-        "lat": degrees(columns.LAT, _LAT_SIDE),
+        "lon": degrees(columns.LON, _LON_REF),
+        "lat": degrees(columns.LAT, _LAT_REF),
         "is_panorama": [_IS_PANORAMA.get(word) for word in pc.utf8_lower(column(columns.PANORAMA)).to_pylist()],
         "reason": column(()),
     }
@@ -88,8 +85,8 @@ def find_by_path(rows: pd.DataFrame, folder: str) -> pd.DataFrame:
     return rows.assign(path=paths, version=paths.map(photo_version, na_action="ignore"))
 
 
-def _only_photos(name: str, found: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
-    """One file for the point, or one for each of its views."""
+def _unambiguous(name: str, found: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """Return the files found for a photo's id, or raise an error if two of them have the same stem."""
     for stem, count in Counter(file[0] for file in found).items():
         if count > 1:
             raise GarnerError(
@@ -100,7 +97,7 @@ def _only_photos(name: str, found: list[tuple[Any, ...]]) -> list[tuple[Any, ...
 
 
 def find_by_id(rows: pd.DataFrame, listing: pd.DataFrame, folder: str) -> pd.DataFrame:
-    """The listed file named `<id>.<ending>`, or else those of the point's views."""
+    """Give each row the listed file named `<id>.<ending>`, or else repeat the row for each file of its views."""
     by_stem: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
     by_point: dict[str | None, list[tuple[Any, ...]]] = defaultdict(list)
     for file in zip(stems(listing["path"]), listing["path"], listing["version"], strict=True):
@@ -111,40 +108,39 @@ def find_by_id(rows: pd.DataFrame, listing: pd.DataFrame, folder: str) -> pd.Dat
     by_point.pop(None, None)
     digits = columns.whole_numbers(pa.chunked_array([rows["image_id"].tolist()], pa.string())).to_pylist()
     found = [
-        _only_photos(name, by_stem.get(name) or by_stem.get(plain) or by_point.get(name) or by_point.get(plain, []))
+        _unambiguous(name, by_stem.get(name) or by_stem.get(plain) or by_point.get(name) or by_point.get(plain, []))
         or [(name, None, None)]
         for name, plain in zip(rows["image_id"], digits, strict=True)
     ]
     rows = rows.loc[rows.index.repeat([len(views) for views in found])].reset_index(drop=True)
     named = pd.DataFrame([view for views in found for view in views], columns=["image_id", "path", "version"])
     is_view = named["image_id"].map(point_of).notna() & (named["image_id"] != rows["image_id"])
-    # The row speaks of the panorama that the views were cut from.
+    # The row describes the panorama that the views were cut from. The views themselves are flat.
     rows.loc[is_view & rows["is_panorama"].fillna(False), "is_panorama"] = False
     return rows.assign(**named.astype(listing["path"].dtype))
 
 
 def reject(rows: pd.DataFrame, which: Any, reason: str) -> None:
-    """A row keeps the first reason that it is given."""
+    """Set the `reason` of the selected rows, unless they already have one."""
     rows.loc[rows["reason"].isna() & which, "reason"] = reason
 
 
 def check_rows(rows: pd.DataFrame) -> None:
-    """Fills in `reason`, and names a row that has no id by its `line`."""
+    """Reject the rows that lack an id or a valid position, and name those without an id after their `line`."""
     lon, lat = rows["lon"].to_numpy(), rows["lat"].to_numpy()
     reject(rows, rows["image_id"].isna(), NO_ID)
     reject(rows, np.isnan(lon) | np.isnan(lat), "no position")
     reject(rows, (lon == 0) & (lat == 0), "position 0,0")
-    reject(rows, ~_on_earth(lon, lat), "position out of range")
+    reject(rows, ~_is_valid_position(lon, lat), "position out of range")
     rows["image_id"] = rows["image_id"].fillna("row " + (rows["line"][rows["image_id"].isna()] + 1).astype(str))
 
 
-def _on_earth(lon: Array, lat: Array) -> Array:
-    valid: Array = (np.abs(lon) <= 180) & (np.abs(lat) <= 90) & ((lon != 0) | (lat != 0))
-    return valid
+def _is_valid_position(lon: Array, lat: Array) -> Array:
+    return np.asarray((np.abs(lon) <= 180) & (np.abs(lat) <= 90) & ((lon != 0) | (lat != 0)))
 
 
 def _is_near(lon: Array, lat: Array, road_area: Collection[int]) -> Array:
-    is_near = _on_earth(lon, lat)
+    is_near = _is_valid_position(lon, lat)
     if road_area:
         near = [cell for centre in road_area for cell in h3.grid_disk(centre, 1)]
         cells = cells_at(lon=lon[is_near], lat=lat[is_near], resolution=h3.get_resolution(near[0]))
@@ -153,7 +149,7 @@ def _is_near(lon: Array, lat: Array, road_area: Collection[int]) -> Array:
 
 
 def find_hemispheres(rows: pd.DataFrame, road_area: Collection[int]) -> None:
-    """A photo whose tags name no hemisphere is placed if the city lies in only one of the four."""
+    """Locate each photo whose tags name no hemisphere, if exactly one choice of signs puts it near the roads."""
     unsure = rows.index[rows["reason"] == NO_HEMISPHERE]
     if len(unsure):
         places = rows.loc[unsure, ["lon", "lat"]].abs().to_numpy() * [[[1, 1]], [[1, -1]], [[-1, 1]], [[-1, -1]]]
@@ -164,7 +160,7 @@ def find_hemispheres(rows: pd.DataFrame, road_area: Collection[int]) -> None:
 
 
 def count_near(sample: pd.DataFrame, road_area: Collection[int]) -> Receipt:
-    """Evidence for `refuse_swapped`. `road_area` is the coarse H3 cells that hold roads."""
+    """Count the photos near `road_area`, the H3 cells with roads, both as given and with lon and lat swapped."""
     lon, lat = sample["lon"].to_numpy(), sample["lat"].to_numpy()
     near, if_swapped = int(_is_near(lon, lat, road_area).sum()), int(_is_near(lat, lon, road_area).sum())
     facts = {"around": f"lon {np.nanmedian(lon):.4f}, lat {np.nanmedian(lat):.4f}"} if if_swapped > near else {}

@@ -14,10 +14,10 @@ from garner_ray.geo.cells import ROAD_RESOLUTION
 from garner_ray.printing import Progress
 from garner_ray.stages.images import PAPER_ENCODER, ImageSettings, parts
 from garner_ray.stages.images.batches import BATCH_SCHEMA
-from garner_ray.stages.images.ledger import pack_batches
+from garner_ray.stages.images.cache import pack_batches
 from garner_ray.stages.images.steps import EncoderStep, decode_item, new_encoder, split_pack, store_item
+from garner_ray.stages.images.throughput import Throughput
 from garner_ray.stages.images.tuning import BATCH_PHOTOS, Tuning, tune
-from garner_ray.stages.images.waits import Waits
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine, fingerprint
 
@@ -31,13 +31,13 @@ log = logging.getLogger(__name__)
 _PAPER_CORE_SECONDS = 3.2
 # A V100 takes about a second for a batch, and a new node takes minutes to start.
 _BATCHES_FOR_A_GPU = 32
-# The steps that split and store mostly wait for the store, so they reserve next to no CPU.
-_WAITING = Workers(count=1, cpus=0.01, threads=1)
+# The steps that split and store mostly wait for the store, so they reserve almost no CPU.
+_IO_WORKERS = Workers(count=1, cpus=0.01, threads=1)
 
 
 @task("plan_packs", scratch=True)
 def _plan_packs(stage: StageStore, area: Inbox, *, pack_photos: int) -> Receipt:
-    packs = parts.resized([parts.receive_area(stage, area).select(list(BATCH_SCHEMA))], pack_photos)
+    packs = parts.rebatched([parts.receive_area(stage, area).select(list(BATCH_SCHEMA))], pack_photos)
     return Receipt(tables={"packs": [stage.scratch.write_table("pack", photos) for photos in packs]})
 
 
@@ -65,11 +65,11 @@ def _tune(make: "Callable[[Tuning], Encoder]", threads: int, city: CityStore, co
 
 
 def encode_photos(
-    executor: Executor, pending: list[StoredFile], settings: ImageSettings, waits: Waits, *, group: str, run: str
+    executor: Executor, pending: list[StoredFile], settings: ImageSettings, timings: Throughput, *, group: str, run: str
 ) -> None:
-    """Encode the `pending` photos into packs of neighbours, and add the encoders' times to `waits`."""
+    """Encode the `pending` photos into packs of nearby photos, and add the encoders' timings to `timings`."""
     stage, capacity = executor.stage, executor.capacity
-    size, total = settings.shard_photos or BATCH_PHOTOS, sum(file.rows for file in pending)
+    size, total = settings.shard_photos or BATCH_PHOTOS, parts.row_count(pending)
     _warn_if_slow(settings.encoder, total, capacity.encoders(settings.encoders, 1))
     areas = filter(None, parts.split_by_place(executor, pending, ROAD_RESOLUTION))
     pack_photos = max(1, parts.PACK_PHOTOS // size) * size
@@ -78,7 +78,7 @@ def encode_photos(
     encoders = capacity.encoders(settings.encoders, useful_gpus=-(-batches // _BATCHES_FOR_A_GPU))
     decoders = capacity.decoders(encoders := replace(encoders, count=min(encoders.count, batches)))
 
-    # On a CPU, so that a wrong name or a slow download costs no GPU time.
+    # The weights load on a CPU, so that a wrong name or a slow download costs no GPU time.
     weights = executor.broadcast(partial(_load_weights, settings.encoder))
     (framing,) = executor.call("loading the encoder", lambda loaded: loaded().framing, [weights])
     log.info(f"Encoding {total:,} photos with {settings.encoder} on {encoders}")
@@ -89,15 +89,15 @@ def encode_photos(
 
     size, overflows = settings.shard_photos or tuning.batch_photos(encoders.count), 0
     steps = [
-        Step(split_pack, (stage.city, size), _WAITING),
+        Step(split_pack, (stage.city, size), _IO_WORKERS),
         Step(decode_item, (framing, tuning), decoders),
         Step(EncoderStep, (partial(make_encoder, tuning),), encoders),
-        Step(store_item, (stage,), replace(_WAITING, count=-(-encoders.count // 2))),
+        Step(store_item, (stage,), replace(_IO_WORKERS, count=-(-encoders.count // 2))),
     ]
     packs = [{"pack": f"{group}/{fingerprint(plan)}", "plan": plan.model_dump()} for plan in plans]
     with Progress("encoding", total, "photos") as progress:
         for batch in executor.stream(packs, steps, item_bytes=size * 3 * framing.size**2):
-            waits.add(batch)
+            timings.add(batch)
             overflows += batch["overflows"]
             progress.advance(batch["count"])
     if overflows:

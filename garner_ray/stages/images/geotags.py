@@ -1,6 +1,5 @@
-"""The rows of a folder's photos, from what each says of itself."""
+"""Reads the positions of a folder's photos from their EXIF and XMP tags."""
 
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +15,6 @@ from garner_ray.vision.pictures import BadPictureError, open_picture
 from garner_ray.vision.tags import position_of, sphere_of
 
 _HEAD_BYTES = 1 << 18
-_THREADS = 16
 
 
 def _tags(data: bytes) -> dict[str, Any]:
@@ -26,7 +24,7 @@ def _tags(data: bytes) -> dict[str, Any]:
     return {
         "lon": position.lon,
         "lat": position.lat,
-        # Said only where the shape does not say it, since a change here has the photo encoded again.
+        # Set only where the aspect ratio does not show it, since changing this value encodes the photo again.
         "is_panorama": True if sphere_of(picture) and not is_two_to_one(picture.size) else None,
         "reason": None if position.has_hemispheres else NO_HEMISPHERE,
     }
@@ -48,10 +46,9 @@ def _read_tags(path: str) -> dict[str, Any]:
 
 
 def geotagged(listed: list[dict[str, str]], folder: str) -> pa.Table:
-    """`listed` has each file's `path` and `version`."""
-    with ThreadPoolExecutor(_THREADS) as pool:
-        found = pool.map(_read_tags, [file["path"] for file in listed])
-    # An id has the ending, or adding `a.png` would rename `a.jpg`.
+    """Return a row of `ROW_SCHEMA` for each listed file, given as its `path` and `version`."""
+    found = files.in_threads(_read_tags, [file["path"] for file in listed])
+    # An id includes the file ending, or else adding `a.png` would rename `a.jpg`.
     rows = [
         file | {"image_id": file["path"].removeprefix(f"{folder}/"), "lon": np.nan, "lat": np.nan} | tags
         for file, tags in zip(listed, found, strict=True)

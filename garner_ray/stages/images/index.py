@@ -1,4 +1,4 @@
-"""The result's `places`: every photo's position and the location of its vector, in H3 order."""
+"""Writes the result's `places` table: every photo's position and the location of its vector, in H3 order."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def _without_copies(placed: pa.Table) -> pa.Table:
 def _write_places(
     stage: StageStore, area: tuple[Inbox, StoredFile | None], *, packs: list[int], first_shard: int
 ) -> Receipt:
-    """Store an area's photos, along with those of an earlier file. A pack's `shard` counts on from `first_shard`."""
+    """Store an area's photos, merged with any earlier file. The vector files are numbered from `first_shard`."""
     inbox, earlier = area
     placed = _without_copies(received := parts.receive_area(stage, inbox))
     kept = _count(placed["is_kept"])
@@ -46,7 +46,7 @@ def _write_places(
     if earlier:
         places = pa.concat_tables([stage.city.read_table(earlier), places]).sort_by(parts.H3_ORDER)
     # A file that grows is split only once it has doubled, or each addition would leave a tiny one.
-    pieces = [places] if earlier and len(places) < 2 * PLACES_ROWS else list(parts.resized([places], PLACES_ROWS))
+    pieces = [places] if earlier and len(places) < 2 * PLACES_ROWS else list(parts.rebatched([places], PLACES_ROWS))
     return Receipt(
         tables={"places": [stage.write_table("places", piece) for piece in pieces]},
         counts={"images": len(placed), "encoded": _count(placed["is_fresh"]), "kept": kept, "copies": copies},
@@ -57,14 +57,12 @@ def _write_places(
     )
 
 
-def _places(executor: Executor, plan: Plan, base: Manifest | None) -> list[Receipt]:
-    """A receipt for each area. With a `base`, the areas are its files, and only those that gain photos change."""
+def _index_areas(executor: Executor, plan: Plan, base: Manifest | None) -> list[Receipt]:
+    """Index the photos, and return a receipt for each area. With a `base`, each of its files is an area."""
     shared: dict[str, Any] = {"packs": list(plan.packs), "first_shard": len(base.tables["vectors"]) if base else 0}
     if base is None:
-        areas = [
-            (inbox, None) for inbox in parts.split_by_place(executor, plan.tables["placed"], HALO_RESOLUTION) if inbox
-        ]
-        return executor.map("indexing places", _write_places, areas, **shared)
+        inboxes = parts.split_by_place(executor, plan.tables["placed"], HALO_RESOLUTION)
+        return executor.map("indexing places", _write_places, [(inbox, None) for inbox in inboxes if inbox], **shared)
     files, cells, packs = base.tables["places"], base.facts["place_cells"], base.facts["place_packs"]
     inboxes = parts.send_to_areas(executor, plan.tables["placed"], HALO_RESOLUTION, parts.bounds_at(cells[1:]))
     grown = [(inbox, file) for inbox, file in zip(inboxes, files, strict=True) if inbox]
@@ -76,8 +74,8 @@ def _places(executor: Executor, plan: Plan, base: Manifest | None) -> list[Recei
 
 
 def write_index(executor: Executor, plan: Plan, base: Manifest | None) -> Receipt:
-    """The result of a plan that leaves nothing to do. If the plan is of added photos, `base` has the others."""
-    areas, before = _places(executor, plan, base), base or Receipt()
+    """Index a finished plan, and return the stage's result. A plan of added photos is merged into `base`."""
+    areas, before = _index_areas(executor, plan, base), base or Receipt()
     index, reasons = combine(areas), plan.reasons.copy()
     reasons.update(before.facts.get("reject_reasons", {}))
     totals = {name: index.counts.get(name, 0) + before.counts.get(name, 0) for name in ("images", "kept", "copies")}
@@ -85,14 +83,12 @@ def write_index(executor: Executor, plan: Plan, base: Manifest | None) -> Receip
     counts = {"images": images, "rejected": reasons.total(), "encoded": encoded, "reused": images - encoded}
     made = plan.tables | {"vectors": list(plan.packs.values())}
     tables = {name: before.tables.get(name, []) + made[name] for name in ("vectors", "rejects", "watched", "keys")}
-    tables["rejects"] = tables["rejects"] or [
-        executor.stage.write_table("rejects", pa.schema(REJECT_SCHEMA).empty_table())
-    ]
-    facts = {name: [one for area in areas for one in area.facts[name]] for name in ("place_cells", "place_packs")}
+    if not tables["rejects"]:
+        tables |= executor.stage.write_tables(rejects=pa.schema(REJECT_SCHEMA).empty_table())
+    tables["places"] = index.tables["places"]
+    counts |= {name: count for name, count in totals.items() if count}
+    facts: dict[str, Any] = {"reject_reasons": dict(reasons.most_common())}
+    facts |= {name: [one for area in areas for one in area.facts[name]] for name in ("place_cells", "place_packs")}
     # Only a run on the whole source retries a file, or renumbers the rows that are named after their line.
-    needs_full_run = bool(plan.counts["retryable"] or reasons[NO_ID])
-    return Receipt(
-        tables=tables | {"places": index.tables["places"]},
-        counts=counts | {name: count for name, count in totals.items() if count},
-        facts={"reject_reasons": dict(reasons.most_common()), "needs_full_run": needs_full_run, **facts},
-    )
+    facts["needs_full_run"] = bool(plan.counts["retryable"] or reasons[NO_ID])
+    return Receipt(tables=tables, counts=counts, facts=facts)

@@ -1,6 +1,6 @@
-"""How the city's photos are split, so that no task holds more than a part of them.
+"""Partitions the city's photos, so that no task holds more than a part of them.
 
-They are split by id to find what is known of each, and by place to be encoded and stored.
+They are split by id to look them up in the cache, and by place to be encoded and stored.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -44,8 +44,8 @@ def batched(files: Iterable[StoredFile], most_rows: int | None = None) -> list[l
     return batched_by_rows(files, lambda file: file.rows, most_rows or PART_ROWS)
 
 
-def resized(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
-    """The same rows, in tables of `rows` and one of what is left."""
+def rebatched(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    """Yield the same rows in tables of `rows` rows each. The last may be smaller."""
     held: list[pa.Table] = []
     for table in tables:
         held.append(table)
@@ -88,13 +88,12 @@ def _with_cells(photos: pa.Table, resolution: int) -> pa.Table:
 
 
 def _place_keys(photos: pa.Table) -> Array:
-    """Keys in H3 order. The position's hash lets a crowded cell be split, but never separates two copies."""
-    keys: Array = (photos["cell"].to_numpy() & ~_SPARE_BITS) | (position_hashes(photos) & _SPARE_BITS)
-    return keys
+    """Return sort keys in H3 order. A hash of the position splits a crowded cell, but never separates two copies."""
+    return np.asarray((photos["cell"].to_numpy() & ~_SPARE_BITS) | (position_hashes(photos) & _SPARE_BITS))
 
 
 def bounds_at(cell_ranges: list[list[int]]) -> list[int]:
-    """The bounds of areas that start where these ranges of cells do."""
+    """Return the sort keys at which areas must start in order to match these ranges of cells."""
     return [first & ~_SPARE_BITS for first, _ in cell_ranges]
 
 
@@ -105,7 +104,7 @@ def _sample_places(stage: StageStore, part: StoredFile, *, resolution: int, coun
 
 
 def place_bounds(executor: Executor, parts: Sequence[StoredFile], resolution: int, count: int) -> list[int]:
-    """The keys that cut the city into `count` areas of about as many photos. A part by id is a fair sample of all."""
+    """Return sort keys that cut the city into `count` areas of about equal size, from one part as a random sample."""
     if count == 1:
         return []
     largest = max(parts, key=lambda file: file.rows)
@@ -130,10 +129,10 @@ def send_to_areas(executor: Executor, parts: Sequence[StoredFile], resolution: i
 
 
 def split_by_place(executor: Executor, parts: Sequence[StoredFile], resolution: int) -> list[Inbox]:
-    """Regroup parts by id into as many areas."""
+    """Shuffle photos that are partitioned by id into areas of about a part's size, and return the areas' inboxes."""
     return send_to_areas(executor, parts, resolution, place_bounds(executor, parts, resolution, part_count(parts)))
 
 
 def receive_area(stage: StageStore, area: Inbox) -> pa.Table:
-    """An area's photos in H3 order, so that any run of rows covers little ground."""
+    """Read an area's photos in H3 order, so that consecutive rows lie close together."""
     return receive(stage.city, area).sort_by(H3_ORDER)

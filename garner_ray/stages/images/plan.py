@@ -1,4 +1,4 @@
-"""Sets the source's photos beside those that are known, a part at a time, and says what is left to do."""
+"""Joins the source's photos with the cache, a part at a time, to find the work that is left."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ from garner_ray.execution.tasks import task
 from garner_ray.stages.images import catalog as rules
 from garner_ray.stages.images import parts
 from garner_ray.stages.images.batches import BATCH_SCHEMA, TRANSIENT_REASONS
+from garner_ray.stages.images.cache import CACHE_SCHEMA, PhotoCache, photos_of, send_cache
 from garner_ray.stages.images.catalog import ROW_SCHEMA, reject
-from garner_ray.stages.images.ledger import LEDGER_SCHEMA, Ledger, photos_of, send_ledger
 from garner_ray.stages.images.moves import moved_paths
 from garner_ray.stages.images.names import stems
 from garner_ray.stages.images.reading import Catalog, Source
@@ -25,7 +25,7 @@ from garner_ray.stages.images.sources import LISTING_SCHEMA, MISSING, RAW
 from garner_ray.stages.images.tars import member_span, tell_tars_apart
 from garner_ray.store import files
 from garner_ray.store.city import StageStore
-from garner_ray.store.manifest import Receipt, StoredFile, combine
+from garner_ray.store.manifest import Receipt, Shards, StoredFile, combine
 
 _SAME_PHOTO = ["image_id", "is_panorama"]
 _SAME_FILE = [*_SAME_PHOTO, "path", "version"]
@@ -43,29 +43,30 @@ _DEPARTED = BATCH_SCHEMA | _VECTOR
 _SAMPLED_POSITIONS = 10_000
 
 
-def _outcomes(ledger: pd.DataFrame) -> pd.DataFrame:
-    """For each file that was ever read, its vector or the reason that it has none. The latest come first."""
-    packed, checked = ledger[ledger["pack"].notna()], ledger[ledger["pack"].isna()]
+def _outcomes(cache: pd.DataFrame) -> pd.DataFrame:
+    """Return each file that was ever read, with its vector's location or the reason that it has none, latest first."""
+    packed, checked = cache[cache["pack"].notna()], cache[cache["pack"].isna()]
     by_content = packed[packed["checksum"].notna()].drop_duplicates(_SAME_CONTENT, keep="last")
     moved = checked.drop(columns=_OUTCOME).merge(by_content[_SAME_CONTENT + _OUTCOME], on=_SAME_CONTENT)
     known = pd.concat([packed, moved, checked[checked["reason"].notna()]], ignore_index=True)
     return known.sort_values("record", ascending=False, kind="stable")
 
 
-def _names(paths: pd.Series) -> pd.Series:
+def _file_names(paths: pd.Series) -> pd.Series:
     return paths.str.replace(r"(?s)^.*/", "", regex=True)
 
 
 def _with_deleted_files(listing: pd.DataFrame, encoded: pd.DataFrame, folder: str) -> pd.DataFrame:
-    """So that a table of ids still finds the photos, and the views, that it once found."""
+    """Add encoded files that were since deleted to a listing, so that a table of ids still finds them."""
     named_by_id = encoded[encoded["image_id"] == np.array(stems(encoded["path"]), dtype=object)]
     deleted = named_by_id[~named_by_id["image_id"].isin(stems(listing["path"]))].drop_duplicates("image_id")
-    paths = deleted["path"].where(deleted["path"].str.startswith(f"{folder}/"), f"{folder}/" + _names(deleted["path"]))
+    paths = deleted["path"]
+    paths = paths.where(paths.str.startswith(f"{folder}/"), f"{folder}/" + _file_names(paths))
     return pd.concat([listing, paths.to_frame()], ignore_index=True)
 
 
 def _deleted_from_folder(photos: pd.DataFrame, encoded: pd.DataFrame, source: Source) -> pd.DataFrame:
-    """Rows for the photos that were encoded from this folder, or from a tar in it, whose file is gone."""
+    """Return rows for the photos that were encoded from this folder, or a tar in it, and whose file is gone."""
     gone = encoded[encoded["path"].str.startswith(f"{source.folder}/") & ~encoded["image_id"].isin(photos["image_id"])]
     tars = set(source.tars)
     in_deleted_tar = [bool(span := member_span(path)) and span[0] not in tars for path in gone["path"]]  # type: ignore[index]
@@ -74,14 +75,14 @@ def _deleted_from_folder(photos: pd.DataFrame, encoded: pd.DataFrame, source: So
 
 
 def _keep_vectors(photos: pd.DataFrame, encoded: pd.DataFrame) -> None:
-    """A missing file keeps the vector of its id, if that came from the same path, or the same name and place.
+    """Give a missing file the cached vector of its id, if that came from the same path, or the same name and place.
 
     The id alone would not do: two tables may both number their photos from 1.
     """
     missing = photos.loc[photos["reason"] == MISSING, ["image_id", "path", "lon", "lat"]].reset_index()
     pairs = missing.merge(encoded, on="image_id", suffixes=("", "_then")).sort_values("record", kind="stable")
     moved_by = np.hypot(pairs["lon"] - pairs["lon_then"], pairs["lat"] - pairs["lat_then"])
-    same_name = pairs["path"].isna() | (_names(pairs["path"]) == _names(pairs["path_then"]))
+    same_name = pairs["path"].isna() | (_file_names(pairs["path"]) == _file_names(pairs["path_then"]))
     kept = pairs[(pairs["path"] == pairs["path_then"]) | (same_name & (moved_by < _SAME_PLACE_DEGREES))]
     kept = kept.drop_duplicates("index", keep="last").set_index("index")
     photos.loc[kept.index, [*_OUTCOME, "checksum"]] = kept[[*_OUTCOME, "checksum"]]
@@ -94,23 +95,23 @@ def _is_among(photos: pd.DataFrame, others: pd.DataFrame, keys: list[str]) -> pd
 
 
 def _apply_reviews(photos: pd.DataFrame, reviews: pd.DataFrame) -> None:
-    """A photo of an old pack that may be a flat one of 2:1 `is_unreviewed`. If it proved to be, it loses its vector."""
+    """Flag the photos of old packs that still need a review, and drop the vectors that a review found wrong."""
     has_file = photos["reason"].isna() & ~photos["is_kept"]
-    is_doubted = has_file & photos["is_old"].astype("boolean").fillna(False) & photos["is_panorama"].isna()
-    photos["is_unreviewed"] = is_doubted & ~_is_among(photos, reviews, _SAME_FILE)
-    photos.loc[is_doubted & _is_among(photos, reviews[reviews["is_misread"]], _SAME_FILE), "row"] = pd.NA
+    is_suspect = has_file & photos["is_old"].astype("boolean").fillna(False) & photos["is_panorama"].isna()
+    photos["is_unreviewed"] = is_suspect & ~_is_among(photos, reviews, _SAME_FILE)
+    photos.loc[is_suspect & _is_among(photos, reviews[reviews["is_misread"]], _SAME_FILE), "row"] = pd.NA
 
 
-def settle(
-    photos: pd.DataFrame, listing: pd.DataFrame, ledger: pd.DataFrame, source: Source, *, keep_deleted: bool
+def match_photos(
+    photos: pd.DataFrame, listing: pd.DataFrame, cache: pd.DataFrame, source: Source, *, keep_deleted: bool
 ) -> pd.DataFrame:
-    """Gives a photo the `pack` and `row` of its vector, or a `reason`, or neither if it must be read.
+    """Give each photo the `pack` and `row` of its vector, a `reason` for rejection, or neither if it must be read.
 
-    Such a photo `is_unchecked` if its checksum may show that it was only moved. One whose file is gone `is_kept`.
+    `is_unchecked` marks one whose checksum may show that it only moved. `is_kept` marks a deleted file with a vector.
     """
-    ledger = ledger[ledger["is_fresh"] | ~ledger["reason"].isin(TRANSIENT_REASONS)]
-    ledger = ledger.assign(path=moved_paths(ledger["path"], source))
-    known, reviews = _outcomes(ledger), ledger[ledger["is_misread"].notna()]
+    cache = cache[cache["is_fresh"] | ~cache["reason"].isin(TRANSIENT_REASONS)]
+    cache = cache.assign(path=moved_paths(cache["path"], source))
+    known, reviews = _outcomes(cache), cache[cache["is_misread"].notna()]
     encoded = known[known["row"].notna() & keep_deleted]
     if source.kind == "ids" and source.folder:
         photos = rules.find_by_id(photos, _with_deleted_files(listing, encoded, source.folder), source.folder)
@@ -135,16 +136,16 @@ def settle(
 
     unread = photos[photos["reason"].isna() & photos["row"].isna()]
     was_read = _is_among(unread, known[known["checksum"].notna()], _SAME_PHOTO)
-    unchecked = unread[was_read & ~_is_among(unread, ledger, _SAME_FILE)]
+    unchecked = unread[was_read & ~_is_among(unread, cache, _SAME_FILE)]
     return photos.assign(is_unchecked=photos.index.isin(unchecked.index))
 
 
 @dataclass(frozen=True)
 class Plan:
     tables: dict[str, list[StoredFile]]
-    """`departed`, `unchecked`, `unreviewed` and `pending` photos, and the hashed `keys` of all that were met.
+    """The photos to encode (`pending`), to hash (`unchecked`) and to review (`unreviewed`); the `orphaned`; and `keys`.
 
-    Once no work is left, it also has `placed`, `rejects` and `watched`.
+    Once no work is left, it also has the photos with vectors (`placed`), the `rejects` and the `watched` files.
     """
     counts: Counter[str]
     reasons: Counter[str]
@@ -152,11 +153,11 @@ class Plan:
     """For each reason, a photo that was rejected for it."""
     packs: dict[int, StoredFile]
     """The vector files in use, by the number that `placed` gives them."""
-    ledger: list[Receipt]
-    """All records, in the order of those numbers."""
+    cache: list[Receipt]
+    """The cache's receipts, which those numbers index."""
 
     @classmethod
-    def of_nothing(cls) -> "Plan":
+    def empty(cls) -> "Plan":
         return cls(defaultdict(list), Counter(), Counter(), {}, {}, [])
 
     def refusal(self, source: Source) -> GarnerError | None:
@@ -182,26 +183,19 @@ class Plan:
 
 @task("send_photo_rows", scratch=True)
 def _send_rows(
-    stage: StageStore,
-    numbered: tuple[int, list[StoredFile]],
-    *,
-    source: Source,
-    road_area: list[int],
-    sample_every: int,
-    count: int,
-    looked_at: str,
+    stage: StageStore, batch: tuple[int, Shards], *, source: Source, area: list[int], stride: int, count: int, run: str
 ) -> Receipt:
-    """`looked_at` is an argument so that each run looks at local files again."""
-    first_line, batch = numbered
-    rows = parts.as_frame(stage.city.read_tables(batch))
+    """Check a batch of rows, and send them to their parts by id. `run` makes each run look at local files again."""
+    first_line, shards = batch
+    rows = parts.as_frame(stage.city.read_tables(shards))
     rows["line"] = rows.get("line", first_line + np.arange(len(rows)))
     if source.kind == "paths":
         rows = rules.find_by_path(rows, files.parent(source.uri))
-    rules.find_hemispheres(rows, road_area)
+    rules.find_hemispheres(rows, area)
     rules.check_rows(rows)
     table = parts.as_table(rows, ROW_SCHEMA | _LINE)
     sent = parts.send_by_id(stage, table, table["image_id"], count)
-    return combine([sent, rules.count_near(rows[rows["line"] % sample_every == 0], road_area)])
+    return combine([sent, rules.count_near(rows[rows["line"] % stride == 0], area)])
 
 
 def _stems_of(listing: pa.Table) -> pa.ChunkedArray:
@@ -214,112 +208,100 @@ def _send_listing(stage: StageStore, batch: list[StoredFile], *, count: int) -> 
     return parts.send_by_id(stage, listing, _stems_of(listing), count)
 
 
-def _keys(rows: pa.Table, listing: pa.Table, ledger: pa.Table) -> pa.Table:
-    """A hash of every id and every position, through which a photo that is added later could be related to these."""
-    hashes = [parts.id_hashes(ids) for ids in (rows["image_id"], _stems_of(listing), ledger["image_id"])]
-    hashes += [parts.position_hashes(photos.filter(pc.field("lon").is_valid())) for photos in (rows, ledger)]
+def _keys(rows: pa.Table, listing: pa.Table, cache: pa.Table) -> pa.Table:
+    """Return a hash of every id and position, to tell later whether an added photo is related to any of these."""
+    hashes = [parts.id_hashes(ids) for ids in (rows["image_id"], _stems_of(listing), cache["image_id"])]
+    hashes += [parts.position_hashes(photos.filter(pc.field("lon").is_valid())) for photos in (rows, cache)]
     return pa.table({"key": np.unique(np.concatenate(hashes))})
 
 
 def _watched(photos: pd.DataFrame) -> pd.DataFrame:
-    """The files of a table that a later run looks at: every local one, and those on S3 that could not be read."""
+    """Return the files that a later run checks for changes: all local ones, and those on S3 that could not be read."""
     photos = photos[photos["path"].notna()]
     is_local = ~photos["path"].str.startswith("s3://")
     return photos[is_local | photos["reason"].isin(TRANSIENT_REASONS)].sort_values("path")
 
 
-def _departed(ledger: pd.DataFrame, photos: pd.DataFrame) -> pd.DataFrame:
-    """The encoded photos whose id names no file now. They may have come back under another."""
+def _orphaned(cache: pd.DataFrame, photos: pd.DataFrame) -> pd.DataFrame:
+    """Return the cached photos whose id no longer names a file. They may have come back under another id."""
     present = photos.loc[photos["reason"].isna() & ~photos["is_kept"], "image_id"]
-    return ledger[ledger["row"].notna() & ledger["checksum"].notna() & ~ledger["image_id"].isin(present)]
+    return cache[cache["row"].notna() & cache["checksum"].notna() & ~cache["image_id"].isin(present)]
 
 
 def _store_part(
-    stage: StageStore, photos: pd.DataFrame, ledger: pd.DataFrame, source: Source, at_once: int
+    stage: StageStore, photos: pd.DataFrame, cache: pd.DataFrame, source: Source, max_rows: int
 ) -> dict[str, list[StoredFile]]:
-    def stored(into: StageStore, name: str, rows: pd.DataFrame, schema: dict[str, Any], size: int = 0) -> None:
-        pieces = parts.resized([parts.as_table(rows, schema)], size or max(1, len(rows)))
+    def store(into: StageStore, name: str, rows: pd.DataFrame, schema: dict[str, Any], size: int = 0) -> None:
+        pieces = parts.rebatched([parts.as_table(rows, schema)], size or max(1, len(rows)))
         tables[name] = [into.write_table(name, piece) for piece in pieces]
 
     tables: dict[str, list[StoredFile]] = {}
     usable = photos[photos["reason"].isna()]
     unread = usable[usable["row"].isna()]
-    stored(stage.scratch, "unchecked", unread[unread["is_unchecked"]], BATCH_SCHEMA, at_once)
-    stored(stage.scratch, "pending", unread[~unread["is_unchecked"]], BATCH_SCHEMA | _LINE)
-    stored(stage.scratch, "unreviewed", usable[usable["is_unreviewed"]], BATCH_SCHEMA, at_once)
-    stored(stage.scratch, "departed", _departed(ledger, photos), _DEPARTED)
+    store(stage.scratch, "unchecked", unread[unread["is_unchecked"]], BATCH_SCHEMA, max_rows)
+    store(stage.scratch, "pending", unread[~unread["is_unchecked"]], BATCH_SCHEMA | _LINE)
+    store(stage.scratch, "unreviewed", usable[usable["is_unreviewed"]], BATCH_SCHEMA, max_rows)
+    store(stage.scratch, "orphaned", _orphaned(cache, photos), _DEPARTED)
     if unread.empty:
-        # A table lists each of its photos on purpose. A bare folder's are whatever lies there, or once did.
+        # A table lists each photo on purpose, so only a folder's files, present or deleted, count as copies.
         may_be_copy = (usable["line"] < 0) | (source.kind == "exif")
-        stored(stage.scratch, "placed", usable.assign(may_be_copy=may_be_copy), _PLACED)
-        stored(stage, "rejects", photos[photos["reason"].notna()].sort_values(list(REJECT_SCHEMA)), REJECT_SCHEMA)
-        stored(stage, "watched", _watched(photos if source.kind == "paths" else photos[:0]), LISTING_SCHEMA)
+        store(stage.scratch, "placed", usable.assign(may_be_copy=may_be_copy), _PLACED)
+        store(stage, "rejects", photos[photos["reason"].notna()].sort_values(list(REJECT_SCHEMA)), REJECT_SCHEMA)
+        store(stage, "watched", _watched(photos if source.kind == "paths" else photos[:0]), LISTING_SCHEMA)
     return tables
 
 
 @task("settle_part", scratch=True)
-def _settle_part(stage: StageStore, part: list[Inbox], *, source: Source, keep_deleted: bool, at_once: int) -> Receipt:
-    schemas = map(pa.schema, (ROW_SCHEMA | _LINE, LISTING_SCHEMA, LEDGER_SCHEMA))
+def _match_part(stage: StageStore, part: list[Inbox], *, source: Source, keep_deleted: bool, max_rows: int) -> Receipt:
+    schemas = map(pa.schema, (ROW_SCHEMA | _LINE, LISTING_SCHEMA, CACHE_SCHEMA))
     received = [receive(stage.city, inbox, schema) for inbox, schema in zip(part, schemas, strict=True)]
-    rows, listing, ledger = map(parts.as_frame, received)
-    ledger = ledger.sort_values("record", kind="stable", ignore_index=True)
-    photos = settle(rows.sort_values("line", ignore_index=True), listing, ledger, source, keep_deleted=keep_deleted)
+    rows, listing, cache = map(parts.as_frame, received)
+    cache = cache.sort_values("record", kind="stable", ignore_index=True)
+    photos = match_photos(
+        rows.sort_values("line", ignore_index=True), listing, cache, source, keep_deleted=keep_deleted
+    )
     placed, rejects = photos[photos["reason"].isna() & photos["row"].notna()], photos[photos["reason"].notna()]
     # These files were taken to exist but could not be read, so no listing will show when they can be.
     is_retryable = (photos["reason"].isin(TRANSIENT_REASONS) | photos["is_kept"]) & photos["version"].notna()
     counts = {"photos": len(photos), "located": photos["lon"].count(), "retryable": is_retryable.sum()}
-    examples = rejects.drop_duplicates("reason")
+    examples = rejects.drop_duplicates("reason").itertuples()
     facts = {
         "reasons": rejects["reason"].value_counts().to_dict(),
-        "examples": {
-            row.reason: row.path if row.path and pd.notna(row.path) else row.image_id for row in examples.itertuples()
-        },
-        # As bits, since every part uses nearly every pack.
+        "examples": {row.reason: row.path if row.path and pd.notna(row.path) else row.image_id for row in examples},
+        # A bit mask, since every part uses nearly every pack.
         "packs": hex(sum(1 << int(pack) for pack in placed["pack"].unique())),
     }
-    tables = _store_part(stage, photos, ledger, source, at_once) | stage.write_tables(keys=_keys(*received))
+    tables = _store_part(stage, photos, cache, source, max_rows) | stage.write_tables(keys=_keys(*received))
     return Receipt(tables=tables, counts={name: int(count) for name, count in counts.items()}, facts=facts)
 
 
 class Planner:
-    """Sorts the source's rows once. After each piece of work, `plan` sets them beside the ledger again."""
+    """Partitions the source's rows once. After each round of work, `plan` joins them with the cache again."""
 
     def __init__(
-        self,
-        executor: Executor,
-        catalog: Catalog,
-        ledger: Ledger,
-        road_area: list[int],
-        *,
-        keep_deleted: bool,
-        run: str,
+        self, executor: Executor, catalog: Catalog, cache: PhotoCache, area: list[int], *, keep_deleted: bool, run: str
     ) -> None:
-        self._executor, self._ledger, self._run, source = executor, ledger, run, catalog.source
-        self._settling: dict[str, Any] = {"source": source, "keep_deleted": keep_deleted, "at_once": parts.PACK_PHOTOS}
+        self._executor, self._cache, self._run, source = executor, cache, run, catalog.source
+        self._options: dict[str, Any] = {"source": source, "keep_deleted": keep_deleted, "max_rows": parts.PACK_PHOTOS}
         listing, batches = catalog.listing if source.kind == "ids" else [], parts.batched(catalog.rows)
-        count = parts.part_count(catalog.rows, listing, list(map(photos_of, ledger.records())))
-        first_lines = np.cumsum([0, *(sum(file.rows for file in batch) for batch in batches)]).tolist()
+        count = parts.part_count(catalog.rows, listing, list(map(photos_of, cache.records())))
+        first_lines = np.cumsum([0, *map(parts.row_count, batches)]).tolist()
+        numbered, stride = zip(first_lines, batches, strict=False), max(1, first_lines[-1] // _SAMPLED_POSITIONS)
+        shared: dict[str, Any] = {"source": source, "area": area, "run": "" if files.is_s3(source.uri) else run}
         self._rows, self.sample = executor.shuffle(
-            "sorting photos",
-            _send_rows,
-            zip(first_lines, batches, strict=False),
-            count=count,
-            source=source,
-            road_area=road_area,
-            sample_every=max(1, first_lines[-1] // _SAMPLED_POSITIONS),
-            looked_at="" if files.is_s3(source.uri) else run,
+            "sorting photos", _send_rows, numbered, count=count, stride=stride, **shared
         )
         self._listing, _ = executor.shuffle("sorting files", _send_listing, parts.batched(listing), count=count)
 
     def plan(self) -> Plan:
-        known = send_ledger(self._executor, ledger := self._ledger.records(), len(self._rows), self._run)
+        known = send_cache(self._executor, cache := self._cache.records(), len(self._rows), self._run)
         by_id = zip(self._rows, self._listing, known, strict=True)
-        settled = self._executor.map("finding what is new", _settle_part, by_id, **self._settling)
-        total, reasons, examples, used = combine(settled), Counter[str](), dict[str, str](), 0
-        for part in settled:
+        matched = self._executor.map("finding what is new", _match_part, by_id, **self._options)
+        total, reasons, examples, used = combine(matched), Counter[str](), dict[str, str](), 0
+        for part in matched:
             reasons.update(part.facts["reasons"])
             examples = part.facts["examples"] | examples
             used |= int(part.facts["packs"], 16)
-        packs = {number: record.file("vectors") for number, record in enumerate(ledger) if used >> number & 1}
+        packs = {number: record.file("vectors") for number, record in enumerate(cache) if used >> number & 1}
         counts = Counter({name: int(count) for name, count in total.counts.items()})
-        return Plan(total.tables, counts, reasons, examples, packs, ledger)
+        return Plan(total.tables, counts, reasons, examples, packs, cache)

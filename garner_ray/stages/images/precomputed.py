@@ -20,7 +20,7 @@ from garner_ray.execution.shuffle import Inbox, batched_by_rows, receive, send
 from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import HALO_RESOLUTION
 from garner_ray.stages.images import parts
-from garner_ray.stages.images.ledger import store_pack
+from garner_ray.stages.images.cache import store_pack
 from garner_ray.stages.images.sources import ENCODER_KEY, UNKNOWN_ENCODER, embedding_column, is_parquet
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine
@@ -30,7 +30,7 @@ IMPORTED = "encoded-elsewhere"
 """The group of receipts for vectors that came from a table."""
 _UNUSABLE = "embedding is empty, not finite or of another length"
 _BATCH_ROWS = 4096
-_HELD_BYTES = 192 << 20
+_MAX_TASK_BYTES = 192 << 20
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Span:
 
     first_line: int = 0
     row_groups: list[int] | None = None
-    """None for a table that can be read only from its start."""
+    """The Parquet row groups to read, or None for a table that can be read only from its start."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class VectorColumn:
     encoder: str
 
 
-def _lists(uri: str, name: str, span: Span) -> Iterator[pa.Array]:
+def _embedding_lists(uri: str, name: str, span: Span) -> Iterator[pa.Array]:
     with open_parquet(uri, uri) as file:
         for batch in file.iter_batches(_BATCH_ROWS, span.row_groups, [name], use_threads=False):
             yield batch.column(0)
@@ -62,7 +62,7 @@ def _not_vectors(uri: str, name: str, error: Exception) -> GarnerError:
 
 def _usual_width(uri: str, name: str) -> int:
     try:
-        lengths = pc.list_value_length(next(_lists(uri, name, Span()), pa.array([]))).fill_null(0).to_numpy()
+        lengths = pc.list_value_length(next(_embedding_lists(uri, name, Span()), pa.array([]))).fill_null(0).to_numpy()
         if not lengths.any():
             raise ValueError("its first embeddings are all empty")
     except (pa.ArrowException, ValueError) as error:
@@ -71,7 +71,7 @@ def _usual_width(uri: str, name: str) -> int:
 
 
 def describe_parquet(uri: str) -> tuple[list[Span], VectorColumn | None]:
-    """How a table can be read by several tasks, and its vectors if it has any."""
+    """Return the spans of a table that separate tasks can read, and its column of vectors if it has one."""
     if not is_parquet(uri):
         return [Span()], None
     with open_parquet(uri, uri) as file:
@@ -87,9 +87,9 @@ def describe_parquet(uri: str) -> tuple[list[Span], VectorColumn | None]:
 
 
 def _vector_batches(column: VectorColumn, span: Span) -> Iterator[Array]:
-    """NaN stands for an embedding that is null, or has another length than the usual one."""
+    """Yield a span's vectors in batches. An embedding that is null or has an unusual length becomes NaN."""
     try:
-        for lists in _lists(column.uri, column.name, span):
+        for lists in _embedding_lists(column.uri, column.name, span):
             fits = pc.list_value_length(lists).fill_null(0).to_numpy() == column.width
             vectors = np.full((len(lists), column.width), np.nan, dtype=np.float32)
             values = (lists if fits.all() else lists.filter(fits)).flatten().to_numpy(zero_copy_only=False)
@@ -131,17 +131,17 @@ def _with_vectors(pending: pa.Table, column: VectorColumn, span: Span) -> Iterat
 
 
 @task("carry_vectors", scratch=True)
-def _carry_vectors(
-    stage: StageStore, span: tuple[Span, Inbox], *, column: VectorColumn, bounds: list[int], held_rows: int, count: int
+def _send_vectors(
+    stage: StageStore, span: tuple[Span, Inbox], *, column: VectorColumn, bounds: list[int], max_rows: int, count: int
 ) -> Receipt:
     pending = receive(stage.city, span[1]).sort_by("line")
-    held = parts.resized(_with_vectors(pending, column, span[0]), held_rows)
-    return combine(parts.send_by_place(stage, rows, HALO_RESOLUTION, bounds, count) for rows in held)
+    batches = parts.rebatched(_with_vectors(pending, column, span[0]), max_rows)
+    return combine(parts.send_by_place(stage, rows, HALO_RESOLUTION, bounds, count) for rows in batches)
 
 
 @task("pack_area", scratch=True)
 def _pack_area(stage: StageStore, area: Inbox, *, pack_photos: int, run: str) -> Receipt:
-    for rows in parts.resized([parts.receive_area(stage, area)], pack_photos):
+    for rows in parts.rebatched([parts.receive_area(stage, area)], pack_photos):
         no_text = pa.nulls(len(rows), pa.string())
         store_pack(stage, IMPORTED, [rows.append_column("checksum", no_text).append_column("reason", no_text)], run)
     return Receipt()
@@ -151,12 +151,11 @@ def import_vectors(
     executor: Executor, pending: list[StoredFile], column: VectorColumn, spans: list[Span], run: str
 ) -> None:
     """Fetch the vectors of the `pending` rows from the table, and store them by place."""
-    held_rows = max(1, min(parts.PART_ROWS, _HELD_BYTES // (4 * column.width)))
+    max_rows = max(1, min(parts.PART_ROWS, _MAX_TASK_BYTES // (4 * column.width)))
     by_span: dict[str, Any] = {"count": len(spans), "first_lines": [span.first_line for span in spans]}
     inboxes, _ = executor.shuffle("sorting by row", _send_to_spans, parts.batched(pending), **by_span)
-    bounds = parts.place_bounds(executor, pending, HALO_RESOLUTION, parts.part_count(pending, part_rows=held_rows))
-    by_place: dict[str, Any] = {"count": len(bounds) + 1, "bounds": bounds, "column": column, "held_rows": held_rows}
-    areas, _ = executor.shuffle(
-        "importing vectors", _carry_vectors, filter(all, zip(spans, inboxes, strict=True)), **by_place
-    )
+    bounds = parts.place_bounds(executor, pending, HALO_RESOLUTION, parts.part_count(pending, part_rows=max_rows))
+    by_place: dict[str, Any] = {"count": len(bounds) + 1, "bounds": bounds, "column": column, "max_rows": max_rows}
+    needed = filter(all, zip(spans, inboxes, strict=True))
+    areas, _ = executor.shuffle("importing vectors", _send_vectors, needed, **by_place)
     executor.map("packing vectors", _pack_area, filter(None, areas), pack_photos=parts.PACK_PHOTOS, run=run)

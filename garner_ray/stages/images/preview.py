@@ -1,4 +1,4 @@
-"""How the first photos of a table, a folder or a tar would be read."""
+"""Shows how the first photos of a table, a folder or a tar would be read."""
 
 from itertools import islice
 
@@ -16,7 +16,7 @@ from garner_ray.store import files
 from garner_ray.tables import columns
 from garner_ray.tables.read import read_chunks
 
-_LOOKED_AT, _SHOWN = 200, 5
+_ROWS_READ, _ROWS_SHOWN = 200, 5
 _FIELDS = {
     "id": columns.PHOTO_ID,
     "path": columns.PHOTO_PATH,
@@ -27,19 +27,19 @@ _FIELDS = {
 
 
 def _of_tar(uri: str) -> tuple[pd.DataFrame, str]:
-    rows = catalog.photo_rows(tar_members(uri, "")[:_LOOKED_AT], uri)
+    rows = catalog.photo_rows(tar_members(uri, "")[:_ROWS_READ], uri)
     return parts.as_frame(rows), f"Took positions from the JSON files in {uri}"
 
 
 def _of_folder(folder: str) -> tuple[pd.DataFrame, str]:
-    listed = [{"path": path, "version": version} for path, version in islice(list_photos(folder), _LOOKED_AT)]
+    listed = [{"path": path, "version": version} for path, version in islice(list_photos(folder), _ROWS_READ)]
     if tar := next((file["path"] for file in listed if is_tar(file["path"])), None):
         return _of_tar(tar)
     return parts.as_frame(geotagged(listed, folder)), "Took positions from EXIF and XMP"
 
 
 def _of_table(uri: str, encoding: str | None) -> tuple[pd.DataFrame, str]:
-    text, folder = next(read_chunks(uri, catalog.table_reading(uri, encoding)))[:_LOOKED_AT], files.parent(uri)
+    text, folder = next(read_chunks(uri, catalog.table_reading(uri, encoding)))[:_ROWS_READ], files.parent(uri)
     taken = {field: columns.find(text.column_names, spellings) for field, spellings in _FIELDS.items()}
     rows = parts.as_frame(catalog.photo_rows(text, uri))
     if vectors := embedding_column(uri):
@@ -62,7 +62,7 @@ def preview_photos(uri: str, encoding: str | None) -> Summary:
     shown = rows[["image_id", "lon", "lat", "path", "reason"]].round(7).astype(object)
     shown = shown.where(shown.notna(), None)
     reasons, usable = rows["reason"].value_counts().to_dict(), int(rows["reason"].isna().sum())
-    cells = [["" if cell is None else str(cell) for cell in row] for row in shown[:_SHOWN].to_numpy()]
+    cells = [["" if cell is None else str(cell) for cell in row] for row in shown[:_ROWS_SHOWN].to_numpy()]
     lines = [
         f"Of the first {len(rows):,} photos, {usable:,} have a file or a vector, and a position",
         *(f"{count:,} rejected: {reason}" for reason, count in reasons.items()),

@@ -25,7 +25,7 @@ from garner_ray.store.manifest import Receipt, Shards, StoredFile, combine
 
 @task("read_geotags")
 def read_geotags(stage: StageStore, unread: StoredFile, *, folder: str, run: str) -> Receipt:
-    """`run` is an argument so that a file which could not be opened is tried again by the next."""
+    """Store the positions in some files' tags. `run` makes the next run retry a file that could not be opened."""
     return Receipt(tables=stage.write_tables(exif=geotagged(stage.city.read_table(unread).to_pylist(), folder)))
 
 
@@ -36,21 +36,19 @@ def _send_by_path(stage: StageStore, files: list[StoredFile], *, columns: list[s
 
 
 @task("split_unread", scratch=True)
-def _split_unread(stage: StageStore, part: tuple[Inbox, Inbox], *, folder: str, at_once: int) -> Receipt:
+def _split_unread(stage: StageStore, part: tuple[Inbox, Inbox], *, folder: str, rows: int) -> Receipt:
     listed = parts.as_frame(receive(stage.city, part[0], pa.schema(LISTING_SCHEMA)))
     known = parts.as_frame(receive(stage.city, part[1], pa.schema(ROW_SCHEMA)))
     known = listed.merge(known[~known["reason"].isin(TRANSIENT_REASONS)]).drop_duplicates("path")
     known["image_id"] = known["path"].str.removeprefix(f"{folder}/")
     unread = parts.as_table(listed[~listed["path"].isin(known["path"])], LISTING_SCHEMA)
-    tables = {
-        "exif": [stage.scratch.write_table("exif", parts.as_table(known, ROW_SCHEMA))],
-        "unread": [stage.scratch.write_table("unread", some) for some in parts.resized([unread], at_once)],
-    }
+    tables = stage.scratch.write_tables(exif=parts.as_table(known, ROW_SCHEMA))
+    tables["unread"] = [stage.scratch.write_table("unread", some) for some in parts.rebatched([unread], rows)]
     return Receipt(tables=tables)
 
 
 def _locate_photos(executor: Executor, folder: str, listing: Shards, run: str, *, are_all_new: bool) -> Shards:
-    """A row for each listed file, from its tags. Those that an earlier run has read are not opened again."""
+    """Return a row for each listed file, from its tags. Files that an earlier run has read are not opened again."""
     read = [] if are_all_new else [receipt.file("exif") for receipt in executor.stage.receipts(read_geotags.key)]
     count = parts.part_count(listing, read)
     inboxes = (
@@ -58,7 +56,7 @@ def _locate_photos(executor: Executor, folder: str, listing: Shards, run: str, *
         for table, schema in ((listing, LISTING_SCHEMA), (read, ROW_SCHEMA))
     )
     by_path = zip(*inboxes, strict=True)
-    split = combine(executor.map("finding new files", _split_unread, by_path, folder=folder, at_once=parts.PACK_PHOTOS))
+    split = combine(executor.map("finding new files", _split_unread, by_path, folder=folder, rows=parts.PACK_PHOTOS))
     new = executor.map("reading EXIF", read_geotags, split.tables["unread"], folder=folder, run=run)
     return combine([split, *new]).tables["exif"]
 
@@ -67,7 +65,7 @@ def _locate_photos(executor: Executor, folder: str, listing: Shards, run: str, *
 class Source:
     uri: str
     kind: Literal["paths", "ids", "vectors", "exif", "tars"]
-    """What ties a row to its photo. The first three are tables."""
+    """How a row finds its photo. The first three kinds are tables."""
     folder: str | None = None
     """The folder that was listed to find the files, if one was."""
     tars: list[str] = field(default_factory=list)
@@ -88,7 +86,7 @@ class Catalog:
 
 @task("list_folder", scratch=True)
 def _list_folder(stage: StageStore, folder: str, *, part_rows: int, run: str) -> Receipt:
-    """`run` is an argument so that every run looks again."""
+    """Store the path and version of every photo and tar in a folder. `run` makes every run list it again."""
     found, listing, tars = list_photos(folder), [], []
     while some := list(islice(found, part_rows)):
         listing.append(stage.write_table("watched", pa.table(list(zip(*some, strict=True)), pa.schema(LISTING_SCHEMA))))
@@ -103,13 +101,12 @@ def _rows_of_tars(stage: StageStore, members: list[StoredFile], *, source: str) 
 
 def _read_tars(executor: Executor, source: str, tars: list[tuple[str, str]]) -> Shards:
     members = combine(executor.map("indexing tars", index_tar, tars)).tables.get("members", [])
-    return combine(executor.map("reading tars", _rows_of_tars, parts.batched(members), source=source)).tables.get(
-        "rows", []
-    )
+    read = combine(executor.map("reading tars", _rows_of_tars, parts.batched(members), source=source))
+    return read.tables.get("rows", [])
 
 
 @task("cut_table")
-def _cut_table(
+def _split_table(
     stage: StageStore,
     span: Span,
     *,
@@ -119,10 +116,10 @@ def _cut_table(
     vectors: VectorColumn | None,
     part_rows: int,
 ) -> Receipt:
-    """`source_id` is an argument so that a changed table does not find the old table's receipt."""
+    """Store a span of a table in parts. `source_id` keeps a changed table from reusing the old one's receipt."""
     chunks = read_photo_table(uri, span.row_groups, encoding)
     stored, paths = [], 0
-    for rows in parts.resized(with_vector_versions(chunks, vectors, span) if vectors else chunks, part_rows):
+    for rows in parts.rebatched(with_vector_versions(chunks, vectors, span) if vectors else chunks, part_rows):
         stored.append(stage.write_table("rows", rows))
         paths += pc.count(rows["path"]).as_py()
     return Receipt(tables={"rows": stored}, counts={"paths": paths})
@@ -141,21 +138,20 @@ def scan_source(executor: Executor, uri: str, source_id: str, encoding: str | No
         return Catalog(Source(uri, "tars"), [], tars=[(uri, version_of(found))])
     spans, vectors = describe_parquet(uri)
     table: dict[str, Any] = {"uri": uri, "source_id": source_id, "encoding": encoding, "vectors": vectors}
-    cut = combine(executor.map("reading the table", _cut_table, spans, part_rows=parts.PART_ROWS, **table))
+    cut = combine(executor.map("reading the table", _split_table, spans, part_rows=parts.PART_ROWS, **table))
     if vectors or cut.counts["paths"]:
         return Catalog(Source(uri, "vectors" if vectors else "paths"), cut.tables["rows"], [], spans, vectors)
-    return Catalog(
-        Source(uri, "ids", files.parent(uri)), cut.tables["rows"], listed(files.parent(uri)).tables["listing"]
-    )
+    listing = listed(files.parent(uri)).tables["listing"]
+    return Catalog(Source(uri, "ids", files.parent(uri)), cut.tables["rows"], listing)
 
 
 def with_rows(executor: Executor, catalog: Catalog, run: str, *, are_all_new: bool) -> Catalog:
-    """Give a source that is no table its rows, from the photos' tags or the tars' JSON files."""
+    """Return the catalog with rows from the photos' tags or the tars' JSON files, unless its source is a table."""
     source, rows = catalog.source, catalog.rows
     if source.kind == "exif":
         rows = _locate_photos(executor, source.uri, catalog.listing, run, are_all_new=are_all_new)
     elif source.kind == "tars":
         rows = _read_tars(executor, source.uri, catalog.tars)
-        if not (are_all_new or any(file.rows for file in rows)):
+        if not (are_all_new or parts.row_count(rows)):
             raise GarnerError(f"The tars of {source.uri} hold no photos. Each sample needs <key>.jpg and <key>.json.")
     return replace(catalog, rows=rows, source=replace(source, tars=[uri for uri, _ in catalog.tars]))

@@ -1,7 +1,6 @@
-"""Finding photos and encoders, and telling whether they have changed."""
+"""Finds photos and encoders, and detects whether they have changed."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
@@ -23,9 +22,8 @@ LISTING_SCHEMA = {"path": pa.string(), "version": pa.string()}
 ENCODER_KEY = "garner.encoder"
 UNKNOWN_ENCODER = "precomputed"
 REVISION = 2
-"""Of the way from a photo to its vector. `review.py` finds the vectors that revision 1 got wrong."""
+"""The revision of the method that turns a photo into a vector. `review.py` finds what revision 1 got wrong."""
 _MISSING_CHECKED_ON_S3 = 32
-_THREADS = 16
 
 
 def is_tar(uri: str) -> bool:
@@ -37,14 +35,14 @@ def version_of(found: files.FileInfo) -> str:
 
 
 def list_photos(folder: str) -> Iterator[tuple[str, str]]:
-    """The path and version of each photo and tar. Leaves out what is hidden, such as macOS's `._` companions."""
+    """Yield the path and version of each photo and tar below a folder, except hidden ones, like macOS's `._*`."""
     for name, found in files.scan(folder):
         if name.lower().endswith((*PHOTO_ENDINGS, *RAW_ENDINGS, ".tar")) and "/." not in f"/{name}":
             yield f"{folder}/{name}", version_of(found)
 
 
 def photo_version(path: str) -> str | None:
-    """None for a missing file. An S3 object is taken to be there, and never to change under its name."""
+    """Return a file's version, or None if it is missing. An S3 object is assumed to exist and never to change."""
     if files.is_s3(path):
         return ""
     found = files.info(path)
@@ -52,7 +50,7 @@ def photo_version(path: str) -> str | None:
 
 
 def encoder_id(name: str) -> str | None:
-    """A folder is known by its weights, so that moving it encodes nothing and retraining it encodes all."""
+    """Return an encoder's name, or a hash of its folder's files: moving a model keeps the id, retraining does not."""
     if not Path(name).is_absolute():
         return name
     parts = [part for part in files.walk(name) if part.endswith((".json", ".safetensors", ".bin", ".pt", ".pth"))]
@@ -69,9 +67,8 @@ def watched_files_changed(city: CityStore, watched: StoredFile, *, ignore_delete
         found = ((photo_version(path), then) for path, then in some if not files.is_s3(path))
         return any(now != then and (now or not ignore_deleted) for now, then in found)
 
-    with ThreadPoolExecutor(_THREADS) as pool:  # A network disk answers slowly, but many at once.
-        shares = (listed[first::_THREADS] for first in range(_THREADS))
-        return any(pool.map(files.info, unread)) or any(pool.map(have_changed, shares))
+    shares = (listed[first :: files.THREADS] for first in range(files.THREADS))
+    return any(files.in_threads(files.info, unread)) or any(files.in_threads(have_changed, shares))
 
 
 def folder_changed(city: CityStore, folder: str, watched: Shards, *, ignore_deleted: bool) -> bool:
@@ -86,7 +83,7 @@ def is_parquet(uri: str) -> bool:
 
 
 def embedding_column(source: str) -> str | None:
-    """The name of the column of vectors, if `source` is a Parquet table that has one."""
+    """Return the name of the column of vectors if `source` is a Parquet table that has one, or else None."""
     if not is_parquet(source):
         return None
     try:

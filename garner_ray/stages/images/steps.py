@@ -1,4 +1,4 @@
-"""The steps of encoding. An item is one row, which holds a whole batch of photos that are stored together."""
+"""The steps of the encoding stream. Each item is a table of one row, which holds a whole batch of photos."""
 
 import time
 import uuid
@@ -13,9 +13,9 @@ from garner_ray.execution.capacity import Workers
 from garner_ray.execution.shuffle import from_bytes, to_bytes
 from garner_ray.stages.images import parts
 from garner_ray.stages.images.batches import decode_batch, encode_batch
-from garner_ray.stages.images.ledger import store_loose
+from garner_ray.stages.images.cache import store_loose
+from garner_ray.stages.images.throughput import split_wait
 from garner_ray.stages.images.tuning import Tuning
-from garner_ray.stages.images.waits import split_wait
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import StoredFile
 from garner_ray.vision.pictures import Framing
@@ -27,12 +27,12 @@ if TYPE_CHECKING:
 
 def split_pack(item: pa.Table, city: CityStore, shard_photos: int) -> Iterator[pa.Table]:
     (row,) = item.to_pylist()
-    for number, batch in enumerate(parts.resized([city.read_table(StoredFile(**row["plan"]))], shard_photos)):
+    for number, batch in enumerate(parts.rebatched([city.read_table(StoredFile(**row["plan"]))], shard_photos)):
         yield pa.Table.from_pylist([{"pack": row["pack"], "number": number, "photos": to_bytes(batch)}])
 
 
-def _one_value(data: bytes | Array) -> pa.Array:
-    """A column of one row that holds all of `data`, without a copy."""
+def _binary_cell(data: bytes | Array) -> pa.Array:
+    """Wrap `data` as an Arrow array of one binary value, without copying it."""
     buffer = pa.py_buffer(data)
     offsets = pa.py_buffer(np.array([0, buffer.size], dtype=np.int64))
     return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, buffer])
@@ -42,8 +42,8 @@ def decode_item(item: pa.Table, framing: Framing, tuning: Tuning) -> pa.Table:
     (row,), started = item.to_pylist(), time.monotonic()
     photos, pixels, reading_s = decode_batch(from_bytes(row.pop("photos")), framing, tuning.gpu_jpegs)
     row |= {"reading_s": reading_s, "decoding_s": time.monotonic() - started - reading_s, "decoded_at": time.time()}
-    table = pa.Table.from_pylist([row]).append_column("photos", _one_value(to_bytes(photos)))
-    return table.append_column("pixels", _one_value(pixels.ravel()))
+    table = pa.Table.from_pylist([row]).append_column("photos", _binary_cell(to_bytes(photos)))
+    return table.append_column("pixels", _binary_cell(pixels.ravel()))
 
 
 def new_encoder(
@@ -51,9 +51,8 @@ def new_encoder(
 ) -> "Encoder":
     from garner_ray.vision.encoders import Encoder
 
-    return Encoder(
-        weights(), use_gpu=workers.use_cuda, batch_size=batch_size, precision=tuning.precision, threads=workers.threads
-    )
+    use_gpu, threads = workers.use_cuda, workers.threads
+    return Encoder(weights(), use_gpu=use_gpu, batch_size=batch_size, precision=tuning.precision, threads=threads)
 
 
 class EncoderStep:

@@ -1,11 +1,10 @@
-"""WebDataset shards. A photo is read from its place in the tar, so nothing is ever unpacked."""
+"""Reads WebDataset shards. A photo is read from its offset in the tar, so nothing is ever unpacked."""
 
 import json
 import re
 import tarfile
 from collections import defaultdict
 from collections.abc import Collection
-from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -22,15 +21,16 @@ from garner_ray.tables.read import cell_text
 
 _MAX_JSON_BYTES = 1 << 20
 _FIELDS = {"lon": columns.LON, "lat": columns.LAT, "ispano": columns.PANORAMA}
+_Fields = dict[str, str | None]
 
 
 def member_span(path: str) -> tuple[str, int, int] | None:
-    """The tar, the offset and the size, if `path` is one that `index_tar` made."""
+    """Return the tar, offset and size that a path of the form `<tar>#bytes=<offset>+<size>` names, or else None."""
     found = re.fullmatch(r"(?is)(.+\.tar)#bytes=([0-9]+)\+([0-9]+)", path)
     return (found[1], int(found[2]), int(found[3])) if found else None
 
 
-def _fields(text: bytes) -> dict[str, str | None]:
+def _fields(text: bytes) -> _Fields:
     try:
         record = {columns.plain_name(name): value for name, value in json.loads(text).items()}
     except (ValueError, AttributeError, RecursionError):
@@ -42,17 +42,15 @@ def _key(name: str) -> str:
     return re.sub(r"\.[^/]*$", "", name)
 
 
-def _of_whole_samples(
-    described: dict[str, dict[str, str | None]], samples: dict[str, dict[str, str]]
-) -> dict[str, Any]:
-    """By key, the fields of `<key>.json`, or of a file such as `<key>.meta.json` that is no one view's."""
+def _shared_fields(described: dict[str, _Fields], samples: dict[str, dict[str, str]]) -> dict[str, _Fields]:
+    """Return each sample's shared fields by key: those of `<key>.json`, or of a file such as `<key>.meta.json`."""
     views = {name.rpartition(".")[0] for sample in samples.values() for name in sample}
     shared = {_key(stem): fields for stem, fields in described.items() if stem not in views and fields.get("lon")}
     return shared | {stem: fields for stem, fields in described.items() if stem in samples and fields.get("lon")}
 
 
 def _photos_of(sample: dict[str, str], uri: str) -> dict[str, str]:
-    """A sample's pictures are its views, less any depth maps and masks."""
+    """Return a sample's pictures without its depth maps and masks. Raise an error if their formats differ."""
     photos = {name: path for name, path in sample.items() if not is_made_from_a_photo(name.split(".")[1:-1])}
     if len({name.rpartition(".")[2].lower() for name in photos}) > 1:
         raise GarnerError(
@@ -63,9 +61,9 @@ def _photos_of(sample: dict[str, str], uri: str) -> dict[str, str]:
 
 
 def tar_members(uri: str, version: str) -> pa.Table:
-    """A sample's files share a key: their name up to its first dot. A photo's id is its name less the ending."""
+    """Return a row for each photo in a tar. A sample's files share a key, which is their name up to its first dot."""
     samples: dict[str, dict[str, str]] = defaultdict(dict)
-    described: dict[str, dict[str, str | None]] = {}
+    described: dict[str, _Fields] = {}
     try:
         with files.open_seekable(uri) as file, tarfile.open(fileobj=file, mode="r:") as tar:
             for member in tar:
@@ -80,7 +78,7 @@ def tar_members(uri: str, version: str) -> pa.Table:
         raise GarnerError(
             f"{uri} is not a whole, uncompressed tar ({first_line(error)}). Copy or write it again."
         ) from None
-    rows, of_key = [], _of_whole_samples(described, samples)
+    rows, of_key = [], _shared_fields(described, samples)
     for key, sample in samples.items():
         # Names such as `51.5_-0.1.jpg` share a key by chance, and each has a JSON file of its own.
         for name, path in (_photos_of(sample, uri) if key in of_key else sample).items():
@@ -97,7 +95,7 @@ def index_tar(stage: StageStore, shard: tuple[str, str]) -> Receipt:
 
 
 def tell_tars_apart(photos: pd.DataFrame, encoded: pd.DataFrame, folder: str, tars: Collection[str]) -> pd.Series:
-    """A key is unique within its tar only. The first tar to have it keeps it as an id; another's is `<key>@<tar>`."""
+    """Return ids that are unique across tars: the key in the first tar that has it, and `<key>@<tar>` in others."""
     columns = ["image_id", "path", "lon", "lat"]
     first = pd.concat([encoded.loc[encoded["path"].str.startswith(f"{folder}/"), columns], photos[columns]])
     first = first.drop_duplicates("image_id").set_index("image_id").loc[photos["image_id"]].set_axis(photos.index)

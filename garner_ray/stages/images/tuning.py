@@ -1,7 +1,6 @@
-"""The choices that hold for all of a run's encoders: their precision, the JPEGs that they decode, and their batches."""
+"""Chooses what all of a run's encoders share: their precision, the JPEGs that they decode, and their batch size."""
 
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -12,6 +11,7 @@ import pyarrow as pa
 
 from garner_ray.arrays import Array
 from garner_ray.stages.images.batches import read_photo
+from garner_ray.store.files import in_threads
 from garner_ray.vision.pictures import BadPictureError, JpegKind, decode, plain_jpeg_kind
 
 if TYPE_CHECKING:
@@ -28,14 +28,14 @@ _MOST_BATCHES_PER_S = 10
 class Tuning:
     precision: "Precision" = "fp32"
     refusals: tuple[str, ...] = ()
-    """Why each quicker precision was passed over."""
+    """Why each faster precision was rejected."""
     gpu_jpegs: tuple[JpegKind, ...] = ()
     """The kinds of JPEG that the GPUs decode. CPUs decode all other files."""
     pictures_per_s: float = 0
     """The speed of one encoder, if it is on a GPU."""
 
     def batch_photos(self, encoders: int) -> int:
-        """The smallest batch, and so the least to lose in a crash, with which the driver keeps up with `encoders`."""
+        """Return the smallest batch size at which the driver keeps up. A crash loses less with small batches."""
         size = BATCH_PHOTOS
         while size < _MOST_BATCH_PHOTOS and encoders * self.pictures_per_s / size > _MOST_BATCHES_PER_S:
             size *= 2
@@ -48,7 +48,7 @@ class Tuning:
 
 
 def _read_sample(photos: pa.Table) -> list[tuple[bytes, bool | None]]:
-    """The content of some files, from all over the table, and whether each is a panorama."""
+    """Return the bytes of a random sample of the photos, each with whether it is a panorama."""
 
     def read(photo: dict[str, Any]) -> tuple[bytes, bool | None] | None:
         with suppress(BadPictureError):
@@ -56,12 +56,11 @@ def _read_sample(photos: pa.Table) -> list[tuple[bytes, bool | None]]:
         return None
 
     rows = np.random.default_rng(0).permutation(len(photos))[:_SAMPLED_PHOTOS]
-    with ThreadPoolExecutor(_SAMPLED_PHOTOS) as pool:
-        return list(filter(None, pool.map(read, photos.take(rows).to_pylist())))
+    return list(filter(None, in_threads(read, photos.take(rows).to_pylist())))
 
 
 def _timed(tuning: Tuning, sample: list[tuple[bytes, bool | None]], encoder: "Encoder", cores: float) -> Tuning:
-    """With the encoder's speed, and the kinds of JPEG that it is quicker to decode on its device."""
+    """Return `tuning` with the encoder's measured speed, and the kinds of JPEG that its device decodes faster."""
     from garner_ray.vision.gpu_decoding import gpu_decoding_is_faster, pictures_per_s
 
     by_kind: dict[JpegKind, list[bytes]] = defaultdict(list)
@@ -75,7 +74,7 @@ def _timed(tuning: Tuning, sample: list[tuple[bytes, bool | None]], encoder: "En
 
 
 def tune(encoder: "Encoder", photos: pa.Table, decoding_cores: float) -> Tuning:
-    """Tries the encoder on a sample of `photos`, and leaves it in the chosen precision.
+    """Try the encoder on a sample of `photos`, and return the choices. The encoder is left in the chosen precision.
 
     `decoding_cores` is how many CPU cores decode for each encoder.
     """

@@ -9,9 +9,9 @@ from garner_ray.execution.executor import Executor
 from garner_ray.stages.images import ImageSettings
 from garner_ray.stages.images import catalog as rules
 from garner_ray.stages.images.additions import added_photos, are_unrelated
+from garner_ray.stages.images.cache import PhotoCache, check_photos, is_old, pack_batches
 from garner_ray.stages.images.encoding import encode_photos
 from garner_ray.stages.images.index import write_index
-from garner_ray.stages.images.ledger import Ledger, check_photos, is_old, pack_batches
 from garner_ray.stages.images.moves import FOLDER_RECEIPTS, reuse_renamed, with_earlier_folders
 from garner_ray.stages.images.plan import Plan, Planner
 from garner_ray.stages.images.precomputed import IMPORTED, import_vectors
@@ -19,15 +19,15 @@ from garner_ray.stages.images.reading import Catalog, read_geotags, scan_source,
 from garner_ray.stages.images.review import review_encoder, review_photos
 from garner_ray.stages.images.sources import REVISION
 from garner_ray.stages.images.tars import index_tar
-from garner_ray.stages.images.waits import Waits
+from garner_ray.stages.images.throughput import Throughput
 from garner_ray.store import files
 from garner_ray.store.city import LOOSE, SCRATCH, StageStore
 from garner_ray.store.manifest import Manifest, Receipt, fingerprint
 
 log = logging.getLogger(__name__)
 
-# Checking, reviewing, following renames, reviewing those, encoding and finding nothing left take six. The rest are for
-# files that are damaged on the way.
+# Checking, reviewing, following renames, reviewing those, encoding and finding nothing left take six rounds. The rest
+# allow for files that are damaged meanwhile.
 _MOST_ROUNDS = 9
 # `garner clean` keeps these groups of receipts, since they spare a later run from opening every file.
 _LOOKUPS = [check_photos.key, review_photos.key, read_geotags.key, index_tar.key, FOLDER_RECEIPTS]
@@ -38,13 +38,13 @@ def _remove_working_data(stage: StageStore) -> None:
         stage.remove_own_files(folder)
 
 
-def _is_misread(executor: Executor, encoder: str, identity: str, ledger: Ledger) -> bool | None:
+def _is_misread(executor: Executor, encoder: str, identity: str, cache: PhotoCache) -> bool | None:
     """Whether the store holds wrong vectors of this encoder from an earlier revision, or None if it cannot load."""
-    if not any(map(is_old, ledger.records())):
+    if not any(map(is_old, cache.records())):
         return False
     try:
         is_misread = executor.one("reviewing the encoder", review_encoder, identity, name=encoder).facts["is_misread"]
-    except GarnerError as error:  # Then it encodes nothing new either, so no vectors mix.
+    except GarnerError as error:  # An encoder that cannot load encodes nothing new, so no vectors mix.
         log.warning(f"The vectors of an earlier garner-ray are kept unchecked. {first_line(error)}")
         return None
     if is_misread:
@@ -53,30 +53,28 @@ def _is_misread(executor: Executor, encoder: str, identity: str, ledger: Ledger)
 
 
 @dataclass(frozen=True)
-class _Embedding:
-    """One run of the stage."""
-
+class _StageRun:
     executor: Executor
     settings: ImageSettings
     road_area: list[int]
     run: str = field(default_factory=lambda: uuid.uuid4().hex)
-    """Tells this run's findings from an earlier one's: a file that was missing then may be there now."""
-    waits: Waits = field(default_factory=Waits)
+    """A unique id for this run. A file that an earlier run found missing may be there now."""
+    timings: Throughput = field(default_factory=Throughput)
 
-    def finished_plan(self, catalog: Catalog, ledger: Ledger, base: Manifest | None = None) -> Plan | None:
-        """Plan and work in turns, until every photo has a vector or is rejected.
+    def finished_plan(self, catalog: Catalog, cache: PhotoCache, base: Manifest | None = None) -> Plan | None:
+        """Alternate planning and work until every photo has a vector or is rejected, and return the final plan.
 
         With a `base`, the catalog holds only the photos added since. Return None if they need the whole source.
         """
         executor, run, may_be_renamed = self.executor, self.run, True
         catalog = with_rows(executor, catalog, run, are_all_new=bool(base))
-        planner = Planner(executor, catalog, ledger, self.road_area, keep_deleted=self.settings.keep_deleted, run=run)
+        planner = Planner(executor, catalog, cache, self.road_area, keep_deleted=self.settings.keep_deleted, run=run)
         if base and (not catalog.rows or rules.looks_swapped(planner.sample)):
             return None
         rules.refuse_swapped(planner.sample, catalog.source.uri)
-        for turn in range(_MOST_ROUNDS):
+        for number in range(_MOST_ROUNDS):
             refusal = (plan := planner.plan()).refusal(catalog.source)
-            if base and (refusal or (turn == 0 and not are_unrelated(executor, base, plan.tables["keys"]))):
+            if base and (refusal or (number == 0 and not are_unrelated(executor, base, plan.tables["keys"]))):
                 return None
             if refusal:
                 _remove_working_data(executor.stage)
@@ -89,36 +87,35 @@ class _Embedding:
                 return plan
             elif catalog.vectors:
                 import_vectors(executor, pending, catalog.vectors, catalog.spans, run)
-            elif may_be_renamed and plan.tables["departed"]:
-                reuse_renamed(executor, pending, plan.tables["departed"], plan.ledger, group=ledger.group, run=run)
+            elif may_be_renamed and plan.tables["orphaned"]:
+                reuse_renamed(executor, pending, plan.tables["orphaned"], plan.cache, group=cache.group, run=run)
                 may_be_renamed = False
             else:
                 may_be_renamed = False
-                encode_photos(executor, pending, self.settings, self.waits, group=ledger.group, run=run)
-        raise GarnerError(
-            f"Vectors that were stored in {executor.stage.city.uri()} do not stay there. Check that disk."
-        )
+                encode_photos(executor, pending, self.settings, self.timings, group=cache.group, run=run)
+        folder = executor.stage.city.uri()
+        raise GarnerError(f"Vectors that were stored in {folder} do not stay there. Check that disk.")
 
-    def extended(self, base: Manifest, catalog: Catalog, group: str) -> Receipt | None:
-        """The last result with the photos that were added since. None if the source has changed in any other way."""
+    def add_photos(self, base: Manifest, catalog: Catalog, group: str) -> Receipt | None:
+        """Return the result `base` with the photos added since, or None if the source has changed in any other way."""
         if (added := added_photos(self.executor, base, catalog)) is None:
             return None
-        ledger = Ledger(self.executor.stage, group, left_out=set(base.facts["ledger"]))
-        plan = self.finished_plan(added, ledger, base) if added.rows or added.listing else Plan.of_nothing()
+        cache = PhotoCache(self.executor.stage, group, ignored_keys=set(base.facts["ledger"]))
+        plan = self.finished_plan(added, cache, base) if added.rows or added.listing else Plan.empty()
         if plan is None:
             return None
         result = write_index(self.executor, plan, base)
-        result.facts["ledger"] = base.facts["ledger"] + ledger.keys()
+        result.facts["ledger"] = base.facts["ledger"] + cache.keys()
         return result
 
-    def whole(self, catalog: Catalog, group: str, encoder: str, identity: str) -> Receipt:
-        ledger = Ledger(self.executor.stage, group)
-        is_misread = False if catalog.vectors else _is_misread(self.executor, encoder, identity, ledger)
-        ledger.has_old_packs = not is_misread
-        plan = self.finished_plan(catalog, ledger)
+    def embed_all(self, catalog: Catalog, group: str, encoder: str, identity: str) -> Receipt:
+        cache = PhotoCache(self.executor.stage, group)
+        is_misread = False if catalog.vectors else _is_misread(self.executor, encoder, identity, cache)
+        cache.uses_old_packs = not is_misread
+        plan = self.finished_plan(catalog, cache)
         assert plan is not None
         result = write_index(self.executor, plan, None)
-        result.facts["ledger"] = ledger.keys()
+        result.facts["ledger"] = cache.keys()
         result.facts["needs_full_run"] |= is_misread is None  # New vectors must not join unchecked ones.
         return result
 
@@ -149,11 +146,11 @@ def embed_svi(
     executor: Executor, settings: ImageSettings, source_ids: dict[str, str | None], road_area: list[int]
 ) -> Receipt:
     assert settings.source is not None
-    stage, embedding = executor.stage, _Embedding(executor, settings, road_area)
+    stage, this_run = executor.stage, _StageRun(executor, settings, road_area)
     stage.refuse_foreign_manifest()
-    pack_batches(executor, f"before {embedding.run}")  # Those of a run that was stopped, whatever its encoder.
+    pack_batches(executor, f"before {this_run.run}")  # An interrupted run, of any encoder, may have left some.
     source_id, last = source_ids["source"] or settings.source, stage.manifest()
-    catalog = scan_source(executor, settings.source, source_id, settings.encoding, embedding.run)
+    catalog = scan_source(executor, settings.source, source_id, settings.encoding, this_run.run)
     catalog = replace(catalog, source=with_earlier_folders(stage, catalog.source))
     if vectors := catalog.vectors:
         log.info(f"{settings.source} has an embedding column, so no encoder runs")
@@ -161,13 +158,13 @@ def embed_svi(
     if identity is None:
         raise GarnerError(f"--encoder {name} holds no model. Check the path, or put the folder back.")
     group = IMPORTED if vectors else f"encoded-{fingerprint(identity)}"
-    # All that decides a photo's outcome, apart from its row and its file.
+    # A hash of all that decides a photo's outcome, apart from its row and its file.
     rules_id = fingerprint(catalog.source, group, settings.keep_deleted, road_area, REVISION, executor.version)
-    result = embedding.extended(last, catalog, group) if last and last.facts.get("rules_id") == rules_id else None
-    result = result or embedding.whole(catalog, group, name, identity)
+    result = this_run.add_photos(last, catalog, group) if last and last.facts.get("rules_id") == rules_id else None
+    result = result or this_run.embed_all(catalog, group, name, identity)
     _describe_source(result, catalog)
     _report_changes(result, last)
     result.facts |= {"encoder": name, "encoder_id": identity, "rules_id": rules_id, "lookups": _LOOKUPS}
-    result.facts |= {"encoding": embedding.waits.summary()} if embedding.waits.photos else {}
+    result.facts |= {"encoding": this_run.timings.summary()} if this_run.timings.photos else {}
     _remove_working_data(stage)
     return result

@@ -8,7 +8,7 @@ from garner_ray.arrays import vector_column
 from garner_ray.execution.in_process import InProcessExecutor
 from garner_ray.stages.images import Images, ImageSettings, work
 from garner_ray.stages.images.batches import BATCH_SCHEMA, read_photo
-from garner_ray.stages.images.ledger import store_pack
+from garner_ray.stages.images.cache import store_pack
 from garner_ray.store.city import CityStore
 from garner_ray.store.files import source_id
 from garner_ray.store.manifest import Manifest, checksum
@@ -18,7 +18,7 @@ _UNUSED_FIELDS = {"inputs": {}, "fingerprint": "", "finished_at": "", "seconds":
 
 
 class Recording(InProcessExecutor):
-    """Notes the key and the item of each task that is asked for."""
+    """An executor that records the key and the item of each task that it is given."""
 
     def __init__(self, stage, calls=None, **fields):
         super().__init__(stage, **fields)
@@ -40,7 +40,7 @@ class Embedder:
     def vector_of(content):
         return [float(byte) for byte in hashlib.sha256(content).digest()[:4]]
 
-    def encode_photos(self, running, pending, *_, group, run):
+    def encode_photos(self, executor, pending, *_, group, run):
         for file in pending:
             photos = self.city.read_table(file).select(list(BATCH_SCHEMA))
             checksums, reasons, vectors = [], [], np.zeros((len(photos), 4), np.float32)
@@ -55,7 +55,7 @@ class Embedder:
                 self.encoded.append(photos["image_id"][row].as_py())
             photos = photos.append_column("checksum", pa.array(checksums, pa.string()))
             photos = photos.append_column("reason", pa.array(reasons, pa.string()))
-            store_pack(running.stage, group, [photos.append_column("embedding", vector_column(vectors))], run)
+            store_pack(executor.stage, group, [photos.append_column("embedding", vector_column(vectors))], run)
 
     def __call__(self, source, area=(), **settings):
         self.encoded, self.calls = [], []
@@ -77,7 +77,7 @@ class Embedder:
 
 @pytest.fixture
 def embedder(monkeypatch):
-    """Gives an `Embedder` for a store. Parts hold 5 photos and packs 3, so that a few photos take many of each."""
+    """Return a factory of `Embedder`s. Parts hold 5 photos and packs 3, so that a few photos need many of each."""
 
     def new(store):
         made = Embedder(store)

@@ -9,7 +9,7 @@ from tests.made_up import picture, write_located_photo
 
 
 def write_table(folder, text, *names):
-    """Each file holds its own name."""
+    """Write a table and some files, each of which holds its own name. Return the path of the table."""
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(name)

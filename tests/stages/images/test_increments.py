@@ -126,7 +126,8 @@ def test_only_new_and_changed_vectors_are_imported(embed, tmp_path):
 
 def test_planning_that_was_stopped_goes_on_from_its_finished_parts(embed, tmp_path, monkeypatch):
     source = table_of_paths(tmp_path, range(12))
-    with patch("garner_ray.stages.images.plan.settle", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    interrupted = patch("garner_ray.stages.images.plan.match_photos", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
         embed(source)
     monkeypatch.setattr("garner_ray.stages.images.reading.read_photo_table", None)
     assert len(embed(source).images) == 12

@@ -12,7 +12,7 @@ from tests.stages.images.test_catalog import write_table
 
 
 def write_tar(path, members):
-    """A number stands for a JSON file with that longitude."""
+    """Write a tar of these members. A number as content stands for a JSON file with that longitude."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, "w") as tar:
         for name, content in members.items():

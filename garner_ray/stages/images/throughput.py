@@ -1,4 +1,4 @@
-"""How fast the encoders worked, and what they waited for."""
+"""Measures the encoders' throughput, and what they waited for."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ CAUSES = {"reading": "reading photos", "decoding": "decoding", "handover": "Ray 
 
 
 def split_wait(idle_since: float, now: float, batch: dict[str, Any]) -> dict[str, float]:
-    """An encoder's wait for `batch`, by cause. Until the batch was ready, it waited for what its decoder was doing."""
+    """Split an encoder's wait for `batch` by cause: reading and decoding until it was ready, and then handover."""
     waited = now - idle_since
     for_pixels = min(waited, max(0, batch["decoded_at"] - idle_since))
     reading = for_pixels * batch["reading_s"] / max(batch["reading_s"] + batch["decoding_s"], 1e-9)
@@ -16,8 +16,8 @@ def split_wait(idle_since: float, now: float, batch: dict[str, Any]) -> dict[str
 
 
 @dataclass
-class Waits:
-    """Each encoder counts from its first batch, so the time that its machine takes to start is left out."""
+class Throughput:
+    """The encoders' timings, summed over batches. Each counts from its first batch, which leaves out start-up time."""
 
     photos: int = 0
     started_at: float = float("inf")
@@ -27,10 +27,8 @@ class Waits:
 
     def add(self, batch: dict[str, Any]) -> None:
         self.photos += batch["count"]
-        self.started_at, self.ended_at = (
-            min(self.started_at, batch["started_at"]),
-            max(self.ended_at, batch["ended_at"]),
-        )
+        self.started_at = min(self.started_at, batch["started_at"])
+        self.ended_at = max(self.ended_at, batch["ended_at"])
         self.seconds.update({cause: batch[cause] for cause in CAUSES}, busy=batch["ended_at"] - batch["started_at"])
         self.batches_by_encoder[batch["encoder"]] += 1
 
@@ -46,7 +44,7 @@ class Waits:
         }
 
 
-def in_words(summary: dict[str, Any]) -> str:
+def describe_throughput(summary: dict[str, Any]) -> str:
     shares = summary["waited_for"]
     causes = ", ".join(f"{shares[cause]:.0%} for {words}" for cause, words in CAUSES.items() if shares[cause] >= 0.005)
     waited = f"the encoders waited {sum(shares.values()):.0%} of the time"

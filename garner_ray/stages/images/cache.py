@@ -1,4 +1,4 @@
-"""What has become of every photo that was ever read, so that none is encoded twice.
+"""The cache of every photo that was ever read, with its vector or why it has none, so that none is encoded twice.
 
 An encoded batch is stored at once, as one loose file. Loose files are then joined into a pack, which has a table of
 `photos`, a table of `vectors` and a receipt. The receipts of one encoder form a group, so vectors never mix.
@@ -6,7 +6,6 @@ An encoded batch is stored at once, as one loose file. Loose files are then join
 
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,36 +27,31 @@ from garner_ray.store.manifest import Receipt, StoredFile, checksum, fingerprint
 from garner_ray.store.ownership import is_own
 from garner_ray.vision.pictures import BadPictureError
 
-LEDGER_SCHEMA = PHOTO_SCHEMA | {
-    "record": pa.int32(),  # A receipt's place in `Ledger.records`.
-    "pack": pa.int32(),  # The same, if that receipt is a pack's.
-    "is_fresh": pa.bool_(),  # This run wrote it.
-    "is_old": pa.bool_(),  # It is in a pack of an earlier revision.
-    "is_misread": pa.bool_(),  # Null unless the record is a review.
+CACHE_SCHEMA = PHOTO_SCHEMA | {
+    "record": pa.int32(),  # The index of the row's receipt in `PhotoCache.records`.
+    "pack": pa.int32(),  # The same index if that receipt is a pack's, or else null.
+    "is_fresh": pa.bool_(),  # Whether this run wrote the row.
+    "is_old": pa.bool_(),  # Whether the row is in a pack of an earlier revision.
+    "is_misread": pa.bool_(),  # Whether a review found the vector wrong. Null in other records.
 }
 _REVISION_KEY = b"garner.revision"
-_THREADS = 16
-
-
-def _stamp(run: str) -> dict[str, object]:
-    return {"run": run, "stored_at": time.time()}
 
 
 def store_pack(stage: StageStore, group: str, batches: Sequence[pa.Table], run: str, revision: int = REVISION) -> None:
-    """A batch's rows have an `embedding` where they have no `reason`."""
+    """Store encoded batches as one pack, with its receipt. Each row has an `embedding` or a `reason`."""
     photos = pa.concat_tables(batch.select([name for name in PHOTO_SCHEMA if name != "row"]) for batch in batches)
     usable = photos["reason"].is_null().to_numpy()
     tables = {"photos": photos.append_column("row", pa.array(np.cumsum(usable) - 1, pa.int32(), mask=~usable))}
     if usable.any():
         encoded = (batch.filter(batch["reason"].is_null()) for batch in batches)
         tables["vectors"] = pa.concat_tables(rows.select(["image_id", "embedding"]) for rows in encoded if len(rows))
-    facts = _stamp(run) | {"revision": revision}
+    facts = {"run": run, "stored_at": time.time(), "revision": revision}
     receipt = Receipt(tables=stage.write_tables(**tables), counts={"photos": len(photos)}, facts=facts)
     stage.write_receipt(f"{group}/{fingerprint(receipt.tables)}", receipt)
 
 
 def store_loose(stage: StageStore, pack: str, number: int, batch: pa.Table) -> None:
-    """`pack` is `<group>/<name>`: the pack that the batch is to join."""
+    """Store one encoded batch until it is joined into `pack`, which has the form `<group>/<name>`."""
     stage.write_table(f"{LOOSE}/{pack}/{number:05}", batch.replace_schema_metadata({_REVISION_KEY: str(REVISION)}))
 
 
@@ -71,11 +65,9 @@ def _pack_loose(stage: StageStore, pack: str, *, run: str) -> None:
             return stage.city.read_table(StoredFile(path=f"{folder}/{name}", size=found[name].size, rows=0))
         return None
 
-    with ThreadPoolExecutor(_THREADS) as pool:
-        # By number, since a batch that Ray tried again may have been stored twice.
-        batches = {
-            name.partition("-")[0]: batch for name, batch in zip(found, pool.map(read, found), strict=True) if batch
-        }
+    loaded = zip(found, files.in_threads(read, found), strict=True)
+    # Keyed by number, since a batch that was retried may have been stored twice.
+    batches = {name.partition("-")[0]: batch for name, batch in loaded if batch}
     if batches:
         revision = min(int((batch.schema.metadata or {}).get(_REVISION_KEY, 1)) for batch in batches.values())
         plain = [batch.replace_schema_metadata() for batch in batches.values()]
@@ -101,40 +93,37 @@ def read_checksum(path: str) -> tuple[str | None, str | None]:
 
 @task("check_photos")
 def check_photos(stage: StageStore, unchecked: StoredFile, *, run: str) -> Receipt:
-    """The checksums of files that were moved or touched. Reading a photo costs far less than encoding it again."""
+    """Store the checksums of files that were moved or touched. That costs far less than encoding them again."""
     photos = stage.city.read_table(unchecked).to_pydict()
-    with ThreadPoolExecutor(_THREADS) as pool:
-        checksums, reasons = zip(*pool.map(read_checksum, photos["path"]), strict=True)
+    checksums, reasons = zip(*files.in_threads(read_checksum, photos["path"]), strict=True)
     photos |= {"checksum": checksums, "reason": reasons, "row": [None] * len(reasons)}
-    return Receipt(tables=stage.write_tables(checked=pa.table(photos, pa.schema(PHOTO_SCHEMA))), facts=_stamp(run))
+    tables = stage.write_tables(checked=pa.table(photos, pa.schema(PHOTO_SCHEMA)))
+    return Receipt(tables=tables, facts={"run": run, "stored_at": time.time()})
 
 
 def is_old(record: Receipt) -> bool:
-    """Whether it is a pack of an earlier revision."""
+    """Whether the record is a pack that an earlier revision of the encoding wrote."""
     return "photos" in record.tables and record.facts.get("revision", 1) < REVISION
 
 
 @dataclass
-class Ledger:
+class PhotoCache:
     """The receipts of one encoder's packs, and of all checks and reviews."""
 
     stage: StageStore
     group: str
-    left_out: set[str] = field(default_factory=set)
-    """The keys of receipts to ignore."""
-    has_old_packs: bool = True
+    ignored_keys: set[str] = field(default_factory=set)
+    uses_old_packs: bool = True
     _read: dict[tuple[str, files.FileInfo], Receipt] = field(default_factory=dict)
 
     def records(self) -> list[Receipt]:
-        """Those that are in the store now, from the oldest to the latest. Each is read only once."""
+        """Return the receipts that are in the store now, oldest first. Each is read from the store only once."""
         groups = (self.group, check_photos.key, review_photos.key)
-        listed = [
-            one for group in groups for one in self.stage.receipt_keys(group).items() if one[0] not in self.left_out
-        ]
-        with ThreadPoolExecutor(_THREADS) as pool:
-            found = list(pool.map(lambda one: self._read.get(one) or self.stage.receipt(one[0]), listed))
+        stored = (one for group in groups for one in self.stage.receipt_keys(group).items())
+        listed = [(key, info) for key, info in stored if key not in self.ignored_keys]
+        found = files.in_threads(lambda one: self._read.get(one) or self.stage.receipt(one[0]), listed)
         self._read = {one: receipt for one, receipt in zip(listed, found, strict=True) if receipt}
-        records = (record for record in self._read.values() if self.has_old_packs or not is_old(record))
+        records = (record for record in self._read.values() if self.uses_old_packs or not is_old(record))
         return sorted(records, key=lambda record: record.facts.get("stored_at", 0))
 
     def keys(self) -> list[str]:
@@ -152,16 +141,15 @@ def _send_records(stage: StageStore, records: list[tuple[int, Receipt]], *, coun
         photos = stage.city.read_table(photos_of(record))
         pack = number if "photos" in record.tables else None
         added = {"record": number, "pack": pack, "is_fresh": record.facts.get("run") == run, "is_old": is_old(record)}
-        for name in LEDGER_SCHEMA.keys() - photos.column_names:
-            value = pa.scalar(added.get(name), LEDGER_SCHEMA[name])
+        for name in CACHE_SCHEMA.keys() - photos.column_names:
+            value = pa.scalar(added.get(name), CACHE_SCHEMA[name])
             photos = photos.append_column(name, pa.repeat(value, len(photos)))
-        return photos.select(list(LEDGER_SCHEMA))
+        return photos.select(list(CACHE_SCHEMA))
 
-    with ThreadPoolExecutor(_THREADS) as pool:
-        photos = pa.concat_tables(pool.map(read, records))
+    photos = pa.concat_tables(files.in_threads(read, records))
     return parts.send_by_id(stage, photos, photos["image_id"], count)
 
 
-def send_ledger(executor: Executor, records: list[Receipt], count: int, run: str) -> list[Inbox]:
+def send_cache(executor: Executor, records: list[Receipt], count: int, run: str) -> list[Inbox]:
     batches = batched_by_rows(enumerate(records), lambda numbered: photos_of(numbered[1]).rows, parts.PART_ROWS)
     return executor.shuffle("sorting known photos", _send_records, batches, count=count, run=run)[0]
