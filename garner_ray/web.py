@@ -82,7 +82,7 @@ def _retry_after_s(response: requests.Response) -> float:
     return 1
 
 
-class LocalRateLimiter:
+class RateLimiter:
     """A rate limiter that any number of threads can share."""
 
     def __init__(self, requests_per_s: float) -> None:
@@ -122,7 +122,7 @@ class Client:
     """A thread-safe HTTP client with one rate limit. `headers` are sent to `base` and to no other server."""
 
     def __init__(
-        self, base: str, limiter: LocalRateLimiter, headers: Fields = None, status_of: Callable[..., int] | None = None
+        self, base: str, limiter: RateLimiter, headers: Fields = None, status_of: Callable[..., int] | None = None
     ) -> None:
         self.base, self._limiter, self._headers, self._status_of = base, limiter, dict(headers or {}), status_of
         self._session = requests.Session()
@@ -233,7 +233,7 @@ def parse_json(body: bytes, url: str) -> Any:
 
 
 @contextmanager
-def expecting(service: str) -> Iterator[None]:
+def parsing_response(service: str) -> Iterator[None]:
     """Turn errors from parsing a service's response into a `GarnerError` that names the service."""
     try:
         yield

@@ -75,7 +75,7 @@ def checked(choices: Choices, *, folder: str = ".") -> Choices:
             value = typed[name.partition(".")[0]][name.partition(".")[2]]
             choices[name] = files.absolute(value, folder) if option.is_file else value
     for stage in STAGES:
-        choices |= stage.tidy(choices, folder)
+        choices |= stage.normalise_choices(choices, folder)
         chosen = {name: group for group in stage.alternatives for name in group if choices.get(name) is not None}
         if len(set(chosen.values())) > 1:
             raise GarnerError(f"{' and '.join(chosen)} contradict each other. Give one of them.")

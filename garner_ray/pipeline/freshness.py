@@ -7,7 +7,7 @@ from typing import Any
 
 from garner_ray.errors import DamagedFileError
 from garner_ray.pipeline import GOAL, STAGES
-from garner_ray.stages.declaration import AnyStage, Doubt, Setup
+from garner_ray.stages.declaration import AnyStage, Setup, Staleness
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.roads import ROADS
 from garner_ray.store.manifest import Manifest
@@ -26,7 +26,7 @@ class State:
     manifest: Manifest | None = None
     missing: tuple[str, ...] = ()
     """The stage's sources that are not where the city remembers them."""
-    doubt: Doubt | None = None
+    staleness: Staleness | None = None
 
 
 def stages_for(last: AnyStage, setup: Setup) -> list[AnyStage]:
@@ -97,13 +97,13 @@ def stage_state(stage: AnyStage, setup: Setup, earlier: dict[AnyStage, State]) -
         return state("damaged", f"{damaged[0].path} is missing or has the wrong size")
     result = stage.result.of(manifest)
     try:
-        doubt = stage.verify(setup, result)
+        staleness = stage.verify(setup, result)
     except DamagedFileError as error:
         return state("damaged", f"{error.uri} differs from its checksum")
-    if doubt and doubt.kind == "changed":
-        return state("out of date", doubt.reason)
+    if staleness and staleness.kind == "changed":
+        return state("out of date", staleness.reason)
     setup.results[stage.name] = result
-    return state("done", doubt.reason if doubt else "", doubt=doubt)
+    return state("done", staleness.reason if staleness else "", staleness=staleness)
 
 
 def city_states(setup: Setup) -> dict[AnyStage, State]:

@@ -95,8 +95,8 @@ def _record_move(city: CityStore) -> None:
 
 def _usable_manifest(stage: AnyStage, state: State, asked_for: list[AnyStage]) -> Manifest | None:
     """Return the stage's manifest if its stored result can be used, or None if the stage has to run."""
-    is_doubted = state.doubt and (state.doubt.kind == "unchecked" or stage in asked_for)
-    return state.manifest if state.name == "done" and not is_doubted else None
+    is_stale = state.staleness and (state.staleness.kind == "unchecked" or stage in asked_for)
+    return state.manifest if state.name == "done" and not is_stale else None
 
 
 class Pipeline(ExitStack):

@@ -58,7 +58,7 @@ class Run(Setup):
     source_ids: dict[str, str | None] = field(default_factory=dict)
 
 
-class Doubt(NamedTuple):
+class Staleness(NamedTuple):
     """A reason why a result may be out of date although its inputs are the same.
 
     `changed`: it is out of date. `unchecked`: only running the stage can tell, so every run does. `incomplete`: it
@@ -113,13 +113,13 @@ class Stage(SectionOwner[S], Generic[S, R]):
         """Return `version`, increased to reflect the version of any other code that the settings choose."""
         return self.version
 
-    def verify(self, setup: Setup, result: R) -> Doubt | None:
+    def verify(self, setup: Setup, result: R) -> Staleness | None:
         """Look for changes that settings, sources and versions do not show, such as a new file in a folder."""
         return None
 
     # Checks and adjustments that are made before anything runs.
 
-    def tidy(self, choices: Choices, folder: str) -> Choices:
+    def normalise_choices(self, choices: Choices, folder: str) -> Choices:
         """Return normalised values for the choices of a config file or command line. Paths are relative to `folder`."""
         return {}
 
@@ -167,7 +167,7 @@ def require_file(stage: AnyStage, setting: str, uri: str) -> str:
     return uri
 
 
-def offer(city: CityStore, problem: str, command: str, options: dict[str, str]) -> GarnerError:
+def error_with_options(city: CityStore, problem: str, command: str, options: dict[str, str]) -> GarnerError:
     """Return an error that states a problem, and gives a ready command for each of the `options` that fix it."""
     lines = [f"  garner {command} {city.options()} {option}  # {meaning}" for option, meaning in options.items()]
     return GarnerError("\n".join([f"{city.name} {problem}. Choose one:", *lines]))

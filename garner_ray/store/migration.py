@@ -18,8 +18,7 @@ def migrate(manifest: dict[str, Any]) -> dict[str, Any]:
             facts.setdefault("place_packs", [list(range(len(tables["vectors"])))] * len(tables["places"]))
         case "graphs":
             inputs.setdefault("road_vectors", inputs.get("source"))
-        case "train":
-            # A model file counts by its content, and its path was recorded too.
-            if (model := inputs.get("model") or "").endswith(".safetensors") or "/" in model:
-                inputs["model"] = "a file"
+    # A model file counts by its content, and its path was recorded too.
+    if (model := inputs.get("model") or "").endswith(".safetensors") or "/" in model:
+        inputs["model"] = "a file"
     return manifest

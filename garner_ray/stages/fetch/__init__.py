@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from pydantic import Field
 
 from garner_ray.settings import Choices, Option, Section
-from garner_ray.stages.declaration import AnyStage, Doubt, Exports, Result, Run, Setup, Stage, offer
+from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, Staleness, error_with_options
 from garner_ray.stages.roads import ROADS
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Receipt, Shards
@@ -70,15 +70,15 @@ class FetchPhotos(Stage[FetchSettings, Fetched]):
     def needs(self, setup: Setup) -> Sequence[AnyStage]:
         return [ROADS]
 
-    def verify(self, setup: Setup, result: Fetched) -> Doubt | None:
-        return Doubt("incomplete") if result.photos_unavailable else None
+    def verify(self, setup: Setup, result: Fetched) -> Staleness | None:
+        return Staleness("incomplete") if result.photos_unavailable else None
 
     def applies_to(self, setup: Setup) -> bool:
         return bool(setup.settings.of(self).source)
 
     def check(self, setup: Setup, choices: Choices) -> None:
         if not self.applies_to(setup):
-            raise offer(setup.city, "has no source of photos", self.command, SERVICE_OPTIONS)
+            raise error_with_options(setup.city, "has no source of photos", self.command, SERVICE_OPTIONS)
         if choices.get("fetch.source"):
             setup.settings.of(self).service().credentials()
 

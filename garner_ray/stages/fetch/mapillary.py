@@ -49,7 +49,7 @@ class Mapillary(Service):
     PAGE = 2000
     _FIELDS = "id,geometry,computed_geometry,camera_type,is_pano,captured_at,creator"
 
-    def __init__(self, credentials: Mapping[str, str], limiter: web.LocalRateLimiter) -> None:
+    def __init__(self, credentials: Mapping[str, str], limiter: web.RateLimiter) -> None:
         headers = {"Authorization": f"OAuth {credentials['token']}"}
         self.client = web.Client(credentials["url"], limiter, headers, _graph_status)
 
@@ -65,7 +65,7 @@ class Mapillary(Service):
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
         try:
-            with web.expecting(self.name):
+            with web.parsing_response(self.name):
                 yield
         except web.RefusedError as error:
             if error.status in (401, 403):

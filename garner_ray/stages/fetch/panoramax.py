@@ -10,7 +10,7 @@ from typing import Any
 
 from garner_ray.stages.fetch import services
 from garner_ray.stages.fetch.services import NOT_YET_KNOWN, SMALLEST_BOX_DEGREES, Box, Photo, Service, as_text
-from garner_ray.web import Client, LocalRateLimiter, RefusedError, expecting, service_url
+from garner_ray.web import Client, RateLimiter, RefusedError, parsing_response, service_url
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Panoramax(Service):
     name, usual_requests_per_s = "Panoramax", 10
     PAGE = 10_000
 
-    def __init__(self, credentials: Mapping[str, str], limiter: LocalRateLimiter) -> None:
+    def __init__(self, credentials: Mapping[str, str], limiter: RateLimiter) -> None:
         self.client = Client(credentials["url"], limiter)
         self._has_map = True
         self._on_map = lru_cache(64)(self._read_map)
@@ -97,7 +97,7 @@ class Panoramax(Service):
     def list_box(self, box: Box) -> list[Photo]:
         west, south, east, north = box
         (left, top), (right, bottom) = _map_tile(west, north), _map_tile(east, south)
-        with expecting(self.name):
+        with parsing_response(self.name):
             try:
                 tiles = product(range(left, right + 1), range(top, bottom + 1)) if self._has_map else ()
                 photos = [photo for tile in tiles for photo in self._on_map(*tile)]
@@ -109,7 +109,7 @@ class Panoramax(Service):
         return [photo for photo in photos if west <= photo.lon <= east and south <= photo.lat <= north]
 
     def describe(self, image_ids: Sequence[str]) -> list[Photo]:
-        with expecting(self.name):
+        with parsing_response(self.name):
             return self._search(ids=",".join(image_ids), limit=len(image_ids))
 
     def fresh_link(self, image_id: str, *, is_flat: bool = False) -> str | None:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from garner_ray.web import Client, LocalRateLimiter
+from garner_ray.web import Client, RateLimiter
 
 T = TypeVar("T")
 Box = tuple[float, float, float, float]
@@ -35,7 +35,7 @@ class Service:
     usual_requests_per_s: float
     client: Client
 
-    def __init__(self, credentials: Mapping[str, str], limiter: LocalRateLimiter) -> None:
+    def __init__(self, credentials: Mapping[str, str], limiter: RateLimiter) -> None:
         raise NotImplementedError
 
     @staticmethod
@@ -71,7 +71,7 @@ class Access:
 
     kind: type[Service]
     credentials: dict[str, str] = field(repr=False)
-    limiter: LocalRateLimiter
+    limiter: RateLimiter
 
     def open(self) -> Service:
         return self.kind(self.credentials, self.limiter)

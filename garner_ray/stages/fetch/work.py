@@ -26,7 +26,7 @@ from garner_ray.store import files
 from garner_ray.store.city import SCRATCH, StageStore
 from garner_ray.store.manifest import Receipt, Shards, StoredFile, checksum, combine
 from garner_ray.vision.pictures import BadPictureError
-from garner_ray.web import LocalRateLimiter, RefusedError, UnreachableError
+from garner_ray.web import RateLimiter, RefusedError, UnreachableError
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ def fetch_svi(executor: Executor, settings: FetchSettings, roads: Shards) -> Rec
     requests_per_s = settings.requests_per_s or kind.usual_requests_per_s
     # A thread makes about two requests a second, and more threads would only wait for the rate limit.
     workers = Workers(count=1 + int(requests_per_s / THREADS / 2), cpus=1, threads=THREADS)
-    with executor.share(LocalRateLimiter, requests_per_s) as limiter:
+    with executor.share(RateLimiter, requests_per_s) as limiter:
         access = Access(kind, kind.credentials(), limiter)
         choose = partial(choose_photos, stage, access, settings)
         chosen = executor.call("listing photos", choose, roads, workers=workers, seconds=0)

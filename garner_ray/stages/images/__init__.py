@@ -11,7 +11,7 @@ from garner_ray.arrays import vector_column, vector_matrix
 from garner_ray.errors import GarnerError
 from garner_ray.printing import Summary
 from garner_ray.settings import Choices, Option, Section, TextEncoding
-from garner_ray.stages.declaration import AnyStage, Doubt, Exports, Result, Run, Setup, Stage, offer
+from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, Staleness, error_with_options
 from garner_ray.stages.fetch import FETCH, SERVICE_OPTIONS
 from garner_ray.stages.images.sources import ENCODER_KEY as ENCODER_KEY
 from garner_ray.stages.images.sources import PHOTO_ENDINGS as PHOTO_ENDINGS
@@ -131,32 +131,32 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
         source_id = source and (source if files.is_folder(source) else files.source_id(source))
         return {"source": source_id, "encoder": encoder and encoder_id(encoder)}
 
-    def verify(self, setup: Setup, result: Images) -> Doubt | None:
+    def verify(self, setup: Setup, result: Images) -> Staleness | None:
         city, folder, watched = setup.city, result.listed_folder, result.watched
         # If the source or the encoder is gone, the existing vectors stay in use.
         if result.revision < REVISION and self._can_encode(setup):
-            return Doubt("changed", "garner-ray's method changed")
+            return Staleness("changed", "garner-ray's method changed")
         if watched is None:
             return None
         if self._source_uri(setup) != result.source:  # The same table in another folder names other files.
-            return Doubt("changed", "photos changed")
+            return Staleness("changed", "photos changed")
         if folder and files.is_s3(folder):
             # S3 has no empty folders: one whose photos have all been deleted is gone, and has nothing new.
-            return Doubt("incomplete") if files.is_folder(folder) else None
+            return Staleness("incomplete") if files.is_folder(folder) else None
         if (count := sum(file.rows for file in watched)) > MOST_FILES_CHECKED:
-            return Doubt("unchecked", f"only a run checks its {count:,} files") if self._can_encode(setup) else None
+            return Staleness("unchecked", f"only a run checks its {count:,} files") if self._can_encode(setup) else None
         keep_deleted = setup.settings.of(self).keep_deleted
         if folder:
             changed = folder_changed(city, folder, watched, ignore_deleted=keep_deleted)
         else:
             changed = any(watched_files_changed(city, shard, ignore_deleted=keep_deleted) for shard in watched)
-        return Doubt("changed", "photos changed") if changed else None
+        return Staleness("changed", "photos changed") if changed else None
 
     def _can_encode(self, setup: Setup) -> bool:
         photos, encoder = self._source_uri(setup), self.sources(setup)["encoder"]
         return bool(photos and files.exists(photos) and encoder and encoder_id(encoder))
 
-    def tidy(self, choices: Choices, folder: str) -> Choices:
+    def normalise_choices(self, choices: Choices, folder: str) -> Choices:
         tidied: Choices = {}
         encoder = (choices.get("images.encoder") or "").removeprefix("local-dir:")
         if encoder and not files.is_s3(encoder):
@@ -178,7 +178,7 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
     def files_for_workers(self, setup: Setup) -> list[str]:
         if not self.applies_to(setup):
             options = SERVICE_OPTIONS | {"--images FOLDER_OR_TABLE": "your own photos", "--no-images": "roads alone"}
-            raise offer(setup.city, "has no photos", "run", options)
+            raise error_with_options(setup.city, "has no photos", "run", options)
         return super().files_for_workers(setup)
 
     def exports(self) -> Exports[Images]:

@@ -158,8 +158,10 @@ def embed_svi(
     if identity is None:
         raise GarnerError(f"--encoder {name} holds no model. Check the path, or put the folder back.")
     group = IMPORTED if vectors else f"encoded-{fingerprint(identity)}"
-    # A hash of all that decides a photo's outcome, apart from its row and its file.
-    rules_id = fingerprint(catalog.source, group, settings.keep_deleted, road_area, REVISION, executor.version)
+    # A hash of all that decides a photo's outcome, apart from its row and its file. Of a table's path only the folder
+    # counts, since fetch-svi names its table after its content.
+    source = replace(catalog.source, uri=files.parent(settings.source))
+    rules_id = fingerprint(source, group, settings.keep_deleted, road_area, REVISION, executor.version)
     result = this_run.add_photos(last, catalog, group) if last and last.facts.get("rules_id") == rules_id else None
     result = result or this_run.embed_all(catalog, group, name, identity)
     _describe_source(result, catalog)

@@ -100,7 +100,7 @@ class ComputeInputs(Stage[InputSettings, Inputs]):
         osm = None if "surroundings" in settings.without else settings.osm or ROADS.map_file(setup)
         return {"osm": osm} | {f"layer {one.name}": one.file for one in settings.layers}
 
-    def tidy(self, choices: Choices, folder: str) -> Choices:
+    def normalise_choices(self, choices: Choices, folder: str) -> Choices:
         layers = choices.get(key := self.key("layers"))
         return {key: [one | {"file": files.absolute(one["file"], folder)} for one in layers]} if layers else {}
 

@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.printing import Summary
 from garner_ray.settings import Choices, Names, Option, Pairs, Section, TextEncoding
-from garner_ray.stages.declaration import Exports, Result, Run, Setup, Stage, offer
+from garner_ray.stages.declaration import Exports, Result, Run, Setup, Stage, error_with_options
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Receipt, Shards
 
@@ -208,7 +208,7 @@ class PrepareRoads(Stage[RoadSettings, Roads]):
                 "--bbox WEST,SOUTH,EAST,NORTH": "or --boundary FILE",
                 "--roads FILE": "your own map",
             }
-            raise offer(setup.city, "has no roads yet", "run", options)
+            raise error_with_options(setup.city, "has no roads yet", "run", options)
 
     def files_for_workers(self, setup: Setup) -> list[str]:
         """Return only the map. The boundary file is read by the driver."""

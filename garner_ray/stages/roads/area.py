@@ -33,11 +33,11 @@ def _is_area(found: dict[str, Any]) -> bool:
 
 def _geocode(store: str, place: str) -> shapely.Geometry:
     """Return the outline of Nominatim's first result that is an area. Its usage policy asks us to cache answers."""
-    from garner_ray.web import Client, LocalRateLimiter, expecting, service_url
+    from garner_ray.web import Client, RateLimiter, parsing_response, service_url
 
-    client = Client(service_url("nominatim", "https://nominatim.openstreetmap.org"), LocalRateLimiter(1))
+    client = Client(service_url("nominatim", "https://nominatim.openstreetmap.org"), RateLimiter(1))
     cached = f"{store}/{CACHE}/place-{fingerprint(place)}.geojson"
-    with expecting("Nominatim"):
+    with parsing_response("Nominatim"):
         found = json.loads(files.read(cached)) if files.info(cached) else None
         if not (found and _is_area(found)):
             results = client.json(f"{client.base}/search", {"q": place, "format": "geojson", "polygon_geojson": 1})

@@ -98,7 +98,7 @@ def _choose_extracts(client: web.Client, store: str, area: shapely.Geometry, lar
         headers = client.retrying(extract.url, lambda: _send(client, extract.url, lambda r: r.headers, method="HEAD"))
         return int(headers.get("Content-Length", 0)) / 1e9
 
-    with web.expecting("Geofabrik"):
+    with web.parsing_response("Geofabrik"):
         extracts = _intersecting(_index(client, store), area)
     chosen, left_out = _greedy_cover(extracts, area)
     if not chosen:
@@ -217,7 +217,7 @@ def _merge_extracts(store: str, extracts: list[Extract], area: shapely.Geometry)
 
 def fetch_extract(store: str, area: shapely.Geometry, largest_gb: float) -> str:
     """Download an OSM extract for the area, unless it is cached, and return its path relative to the store."""
-    client = web.Client(web.service_url("geofabrik", "https://download.geofabrik.de"), web.LocalRateLimiter(10))
+    client = web.Client(web.service_url("geofabrik", "https://download.geofabrik.de"), web.RateLimiter(10))
     extracts = _choose_extracts(client, store, area, largest_gb)
     for extract in extracts:
         _fetch(client, store, extract)

@@ -166,7 +166,7 @@ class Train(Stage[TrainSettings, Trained]):
         """Return a version that rises with both this stage's and the recipe's."""
         return self.version + self.recipe(setup).version - 1
 
-    def tidy(self, choices: Choices, folder: str) -> Choices:
+    def normalise_choices(self, choices: Choices, folder: str) -> Choices:
         model = choices.get("train.model") or ""
         return {"train.model": files.absolute(model, folder)} if is_model_file(model) else {}
 

@@ -16,7 +16,7 @@ from garner_ray.stages.fetch import FetchSettings
 from garner_ray.stages.fetch.thinning import Streets, tile_box
 from garner_ray.stages.fetch.work import fetch_svi
 from garner_ray.store.city import CityStore
-from garner_ray.web import LocalRateLimiter
+from garner_ray.web import RateLimiter
 from tests.fake_services import TOKEN, answer, cut_off, graph_error, jpeg, overloaded, status, trickle
 
 both_services = pytest.mark.parametrize("source", ["panoramax", "mapillary"])
@@ -44,7 +44,7 @@ def fetch(tmp_path):
 
 def opened(source):
     kind = FetchSettings(source=source).service()
-    return kind(kind.credentials(), LocalRateLimiter(100))
+    return kind(kind.credentials(), RateLimiter(100))
 
 
 def scatter(services, count):

@@ -96,3 +96,9 @@ def test_a_lost_file_of_the_last_result_is_made_again_with_the_addition(embed, t
     embed(geotagged(tmp_path, range(8)))
     Path(embed.city.uri(embed.result.tables["places"][0].path)).unlink()
     assert (len(embed(geotagged(tmp_path, [8])).images), embed.encoded) == (9, ["8.jpg"])
+
+
+def test_a_longer_table_of_another_name_counts_as_an_addition(embed, tmp_path):
+    embed(table_of_paths(tmp_path, range(12)))
+    embed(table_of_paths(tmp_path, range(13)).rename(tmp_path / "longer.csv"))
+    assert (planned_parts(embed), len(embed.images)) == (1, 13)
