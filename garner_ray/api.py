@@ -17,6 +17,7 @@ import shapely
 
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import GOAL, config
+from garner_ray.probes import label_files
 from garner_ray.probes import labels as reading
 from garner_ray.results.embedded import EmbeddedCity
 from garner_ray.results.in_memory import as_file, run_up_to
@@ -185,10 +186,10 @@ class City:
         wanted = column and plain_name(column)
         spellings = (wanted,) if wanted else ("label", *reading.FUNCTION_COLUMNS, *reading.SPEED_COLUMNS)
         if isinstance(labels, pd.DataFrame):
-            given = reading.labels_of_frame(labels, self._city.table, spellings)
+            given = label_files.labels_of_frame(labels, self._city.table, spellings)
         elif isinstance(labels, str | os.PathLike):
             source = files.absolute(os.fspath(labels))
-            given = reading.read_labels(source, self._city.table, spellings, encoding)
+            given = label_files.read_labels(source, self._city.table, spellings, encoding)
         else:
             values = pd.Series(labels)
             if wanted and wanted != plain_name(values.name or ""):

@@ -61,7 +61,8 @@ def _detect_kind(uri: str, encoding: str | None) -> str:
 
 
 def _preview_labels(uri: str, arguments: Namespace, encoding: str | None) -> Summary:
-    from garner_ray.probes.labels import FUNCTION_COLUMNS, SPEED_COLUMNS, describe_labels, read_labels
+    from garner_ray.probes.label_files import describe_labels, read_labels
+    from garner_ray.probes.labels import FUNCTION_COLUMNS, SPEED_COLUMNS
 
     spellings = [columns.plain_name(arguments.column)] if arguments.column else [*SPEED_COLUMNS, *FUNCTION_COLUMNS]
     by, column = describe_labels(uri, spellings, encoding)

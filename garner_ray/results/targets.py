@@ -7,6 +7,7 @@ import pandas as pd
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
+from garner_ray.probes import label_values
 from garner_ray.probes import labels as reading
 from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.scoring import LabelTask
@@ -28,10 +29,10 @@ def kind_of(labels: reading.Labels) -> Kind:
 
 def _values(labels: reading.Labels, source: str, kind: Kind) -> pd.Series:
     if kind == "classes":
-        return reading.as_classes(labels, source)
+        return label_values.as_classes(labels, source)
     try:
-        return reading.as_numbers(labels, source, above=0 if labels.column in reading.SPEED_COLUMNS else -np.inf)
-    except reading.NotANumberError as error:
+        return label_values.as_numbers(labels, source, above=0 if labels.column in reading.SPEED_COLUMNS else -np.inf)
+    except label_values.NotANumberError as error:
         raise GarnerError(f"{error} If the values are names, or bands such as 0-10, add --kind classes.") from None
 
 

@@ -5,7 +5,7 @@ import pytest
 import shapely
 
 from garner_ray.errors import GarnerError
-from garner_ray.probes import labels
+from garner_ray.probes import label_files, label_values, labels
 from garner_ray.stages.roads import RoadSettings
 from garner_ray.stages.roads.attributes import parse_attributes
 from garner_ray.stages.roads.read import read_roads
@@ -31,8 +31,8 @@ def by_id(roads, values):
 
 def speeds(tmp_path, roads, text):
     (tmp_path / "speeds.csv").write_text(text)
-    found = labels.read_labels(str(tmp_path / "speeds.csv"), roads, labels.SPEED_COLUMNS)
-    return by_id(roads, labels.as_numbers(found, "speeds.csv", above=0)), found.unmatched
+    found = label_files.read_labels(str(tmp_path / "speeds.csv"), roads, labels.SPEED_COLUMNS)
+    return by_id(roads, label_values.as_numbers(found, "speeds.csv", above=0)), found.unmatched
 
 
 @pytest.mark.parametrize(
@@ -82,19 +82,24 @@ def test_ids_that_were_formatted_as_numbers_are_plain_digits():
 
 def test_spellings_of_a_class_are_one_and_gaps_are_none():
     typed = pd.Series(["Shop", "shop.", "\uff53hop", "#N/A", "none"])
-    assert labels.as_classes(labels.Labels(typed, "class", 0)).to_dict() == {0: "Shop", 1: "Shop", 2: "Shop", 4: "none"}
+    assert label_values.as_classes(labels.Labels(typed, "class", 0)).to_dict() == {
+        0: "Shop",
+        1: "Shop",
+        2: "Shop",
+        4: "none",
+    }
 
 
 def test_land_use_labels_the_roads_beside_it(tmp_path, roads):
-    found = labels.osm_labels(str(tmp_path / "map.osm"), roads)
-    assert by_id(roads, labels.as_classes(found)) == {"1_2_0": "retail", "2_1_0": "retail"}
+    found = label_files.osm_labels(str(tmp_path / "map.osm"), roads)
+    assert by_id(roads, label_values.as_classes(found)) == {"1_2_0": "retail", "2_1_0": "retail"}
 
 
 def test_the_smallest_of_a_users_polygons_wins(tmp_path, roads):
     zones = [shapely.box(9.9, 49.9, 10.1, 50.1), shapely.box(9.99, 50.009, 10.01, 50.011)]
     gpd.GeoDataFrame({"Zone": ["town", "port"]}, geometry=zones, crs=4326).to_crs(25832).to_file(tmp_path / "z.gpkg")
-    found = labels.read_labels(str(tmp_path / "z.gpkg"), roads, labels.FUNCTION_COLUMNS)
-    assert by_id(roads, labels.as_classes(found)) == {"1_2_0": "town", "2_1_0": "town", "3_4_0": "port"}
+    found = label_files.read_labels(str(tmp_path / "z.gpkg"), roads, labels.FUNCTION_COLUMNS)
+    assert by_id(roads, label_values.as_classes(found)) == {"1_2_0": "town", "2_1_0": "town", "3_4_0": "port"}
 
 
 @pytest.fixture
@@ -129,5 +134,5 @@ def test_the_way_tells_parallel_roads_apart(tmp_path, comb):
 def test_a_line_labels_the_roads_along_it_and_none_that_cross_it(tmp_path, comb):
     line = shapely.LineString([(10.001, 50.00003), (10.005, 50.00003)])
     gpd.GeoDataFrame({"speed": [20]}, geometry=[line], crs=4326).to_crs(25832).to_file(tmp_path / "lines.shp")
-    found = labels.read_labels(str(tmp_path / "lines.shp"), comb, labels.SPEED_COLUMNS)
+    found = label_files.read_labels(str(tmp_path / "lines.shp"), comb, labels.SPEED_COLUMNS)
     assert set(by_id(comb, found.values)) == {"1_3_0", "3_1_0", "3_5_0", "5_3_0"}

@@ -13,8 +13,8 @@ from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import HALO_RESOLUTION, cell_numbers, cells_at
 from garner_ray.geo.lines import road_lines
 from garner_ray.geo.matching import RoadMatcher
+from garner_ray.probes import label_files, label_values, scoring
 from garner_ray.probes import labels as reading
-from garner_ray.probes import scoring
 from garner_ray.probes.scoring import SPATIAL_FOLDS, Photos, road_districts
 from garner_ray.stages.images import Images
 from garner_ray.store.city import CityStore, StageStore
@@ -51,12 +51,12 @@ def function_truth(
     """Store the road function labels. `source` is the user's labels or, if `is_map`, the roads' own map file."""
     table = stage.city.read_tables(roads)
     if is_map:
-        labels = reading.osm_labels(source, table)
+        labels = label_files.osm_labels(source, table)
     else:
-        labels = reading.read_labels(source, table, reading.FUNCTION_COLUMNS, encoding)
+        labels = label_files.read_labels(source, table, reading.FUNCTION_COLUMNS, encoding)
     if labels is None or not len(labels.values):
         return skipped("the roads' file has no OSM land use; give --function")
-    classes, districts = reading.as_classes(labels, source), road_districts(table)
+    classes, districts = label_values.as_classes(labels, source), road_districts(table)
     spread = pd.Series(districts[classes.index], classes.index).groupby(classes).agg(["size", "nunique"])
     is_common = (spread["size"] >= MIN_CLASS_ROADS) & (spread["nunique"] >= MIN_CLASS_DISTRICTS)
     if is_common.sum() < 2:
@@ -69,8 +69,8 @@ def function_truth(
 @task("speed_truth")
 def speed_truth(stage: StageStore, source: str, *, source_id: str, encoding: str | None, roads: Shards) -> Receipt:
     table = stage.city.read_tables(roads)
-    labels = reading.read_labels(source, table, reading.SPEED_COLUMNS, encoding)
-    speeds = reading.as_numbers(labels, source, above=0)
+    labels = label_files.read_labels(source, table, reading.SPEED_COLUMNS, encoding)
+    speeds = label_values.as_numbers(labels, source, above=0)
     return _store_labels(stage, speeds, road_districts(table), {"unmatched_rows": labels.unmatched})
 
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, field_validator
 
 from garner_ray.errors import GarnerError
 from garner_ray.network.columns import Columns
-from garner_ray.settings import Choices, Names, Option, Section
+from garner_ray.settings import Choices, Names, Option, Section, TextEncoding
 from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, require_file
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.roads import ROAD_COLUMNS, ROADS
@@ -23,6 +23,12 @@ class Layer(BaseModel, extra="forbid", frozen=True):
     layer: str | None = None
     columns: Names | None = None
     """The columns to read. By default, every numeric column that is not an id."""
+    unknown: Names | dict[str, Names] = ()
+    """Codes that stand for an unknown value, such as -999: in every column or band, or by its name."""
+    classes: bool | None = None
+    """Whether a raster's values are class codes. By default, the raster itself shows that."""
+    encoding: TextEncoding = None
+    """The text encoding of a Shapefile or a CSV file, such as `cp1250`."""
 
 
 class InputSettings(Section):
@@ -83,6 +89,7 @@ class ComputeInputs(Stage[InputSettings, Inputs]):
     remarks = {"shapes_without_nodes": "OSM shapes left out for absent nodes"}
     also_reads = (ROADS.key("columns"),)
     is_optional = True
+    version = 2
     keeps_earlier_tables = True
     unused_because = "the city's recipe does not read it"
 

@@ -1,7 +1,6 @@
 """The user's layers of points, lines, polygons or pixels. Each is a kind of input, under its own name."""
 
 import logging
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,34 +11,23 @@ import shapely
 from scipy import sparse
 
 from garner_ray.arrays import Array
-from garner_ray.errors import GarnerError, did_you_mean
+from garner_ray.errors import GarnerError
 from garner_ray.execution.tasks import task
 from garner_ray.geo.lines import road_lines
 from garner_ray.geo.nearby import points_along, points_within, to_ecef
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs import Layer, rasters
 from garner_ray.stages.inputs.kind import Computed, write_columns
+from garner_ray.stages.inputs.layer_files import read_features
 from garner_ray.stages.inputs.points import RADII_M, Batch, WeightedPoints, bounds_around, write_points
-from garner_ray.stages.inputs.road_columns import as_numbers
 from garner_ray.stages.roads import ROADS
-from garner_ray.store import files
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, Shards, combine
-from garner_ray.tables.layers import read_layer
 
 log = logging.getLogger(__name__)
 
-_ID_COLUMN = re.compile(r"(.*[_ ])?(f|g|geo|object|osm)?id\d*|index|shape_(area|len\w*)", re.IGNORECASE)
 _SIZES = ("count", "length_m", "area_m2")
 _SPACING_M = 25
-
-
-def _chosen_columns(frame: pd.DataFrame, layer: Layer) -> pd.DataFrame:
-    if layer.columns is None:
-        return frame[[name for name in frame.select_dtypes(["number", "bool"]) if not _ID_COLUMN.fullmatch(str(name))]]
-    for name in set(layer.columns) - set(frame):
-        raise GarnerError(f"{layer.file} has no column {name!r}. {did_you_mean(name, map(str, frame))}")
-    return frame[list(layer.columns)]
 
 
 def _as_weighted_points(shapes: Array, values: Array) -> Iterator[Batch]:
@@ -59,15 +47,8 @@ def _as_weighted_points(shapes: Array, values: Array) -> Iterator[Batch]:
 
 @task("read_shapes")
 def read_shapes(stage: StageStore, layer: Layer, *, source_id: str, roads: Shards) -> Receipt:
-    bounds = bounds_around(stage.city, roads)
-    setting = f'`{layer.name} = {{ file = "…", layer = "NAME" }}` under [inputs.layers] in a --config file'
-    with files.local_copy(layer.file) as path:
-        frame = read_layer(path, label=layer.file, shape=None, layer=layer.layer, setting=setting, bounds=bounds)
-    frame = frame[frame.intersects(shapely.box(*bounds))] if bounds else frame[frame.geometry.notna()]
-    if frame.empty:
-        raise GarnerError(f"Nothing of {layer.file} lies near the roads. Check its CRS, and that it is of this place.")
-    values = as_numbers(_chosen_columns(pd.DataFrame(frame).drop(columns=frame.geometry.name), layer), layer.file)
-    shapes, matrix = shapely.force_2d(frame.geometry.to_numpy()), np.array([*values.values()]).reshape(-1, len(frame)).T
+    shapes, values = read_features(layer, bounds_around(stage.city, roads))
+    matrix = np.array([*values.values()]).reshape(-1, len(shapes)).T
     dimensions, polygons = shapely.get_dimensions(shapes), []
     made = write_points(stage, _as_weighted_points(shapes, matrix))
     if (is_polygon := dimensions == 2).any():
