@@ -49,7 +49,7 @@ class FakeServices:
     """The APIs on one port, and the pictures on another, as on a CDN."""
 
     def __init__(self):
-        self.places, self.extracts, self.photos = {}, {}, {}
+        self.places, self.extracts, self.parents, self.photos = {}, {}, {}, {}
         self.requests = []
         self.faults = defaultdict(list)
         """For each kind of request, functions that get the next right answers and give what is sent instead."""
@@ -113,7 +113,8 @@ class FakeServices:
             features = [
                 {
                     "type": "Feature",
-                    "properties": {"id": name, "urls": {"pbf": f"{folder}{name}-latest.osm.pbf"}},
+                    "properties": {"id": name, "urls": {"pbf": f"{folder}{name}-latest.osm.pbf"}}
+                    | ({"parent": self.parents[name]} if name in self.parents else {}),
                     "geometry": outline.__geo_interface__,
                 }
                 for name, (outline, _) in self.extracts.items()

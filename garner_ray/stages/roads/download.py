@@ -5,11 +5,13 @@ import json
 import logging
 import re
 import tempfile
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
+import numpy as np
 import osmium
 import platformdirs
 import requests
@@ -31,16 +33,25 @@ log = logging.getLogger(__name__)
 _UNCOVERED_SHARE = 0.001
 # An extract this large is a continent. Germany's outline covers about 50 square degrees, and Europe's thousands.
 _CONTINENT_SQUARE_DEGREES = 400
+# Smaller extracts cover more of a grouping's outline than this. The rest is sea.
+_GROUPING_SHARE = 0.6
 
 
 class Extract(NamedTuple):
     name: str
     url: str
     outline: shapely.Geometry
+    ancestors: tuple[str, ...]
+    """The names of its parent in the index, of that one's parent, and so on."""
 
     @property
     def path(self) -> str:
         return f"{CACHE}/{re.sub(r'[^a-z0-9]+', '-', self.name.lower())[:100]}.osm.pbf"
+
+    def may_lack(self, other: "Extract") -> bool:
+        """Whether the outline encloses an extract that is no descendant, as that of Provence encloses Monaco."""
+        is_related = self.name in (other.name, *other.ancestors)
+        return not is_related and self.outline.intersection(other.outline).area > 0.9 * other.outline.area
 
 
 def _index(client: web.Client, store: str) -> Any:
@@ -57,23 +68,42 @@ def _index(client: web.Client, store: str) -> Any:
     return index
 
 
-def _intersecting(index: Any, area: shapely.Geometry) -> list[Extract]:
-    """Return the extracts that intersect the area, smallest first."""
+def _extracts(index: Any) -> list[Extract]:
+    """Return the index's extracts, smallest first."""
+    parents = {one["properties"]["id"]: one["properties"].get("parent") for one in index["features"]}
     found = []
     for feature in index["features"]:
         outline, facts = shapely.make_valid(shapely.geometry.shape(feature["geometry"])), feature["properties"]
-        if outline.intersects(area):
-            found.append(Extract(str(facts["id"]), facts["urls"]["pbf"], outline))
+        lineage = [facts["id"]]
+        while (parent := parents.get(lineage[-1])) and parent not in lineage:
+            lineage.append(parent)
+        found.append(Extract(str(facts["id"]), facts["urls"]["pbf"], outline, tuple(lineage[1:])))
     return sorted(found, key=lambda extract: (extract.outline.area, extract.name))
 
 
-def _greedy_cover(extracts: list[Extract], area: shapely.Geometry) -> tuple[list[Extract], float]:
+def _is_grouping(extract: Extract, extracts: list[Extract]) -> bool:
+    """Whether smaller extracts make up most of this one, as for France or the Alps. They then hold all its land."""
+    smaller = np.array([one.outline for one in extracts if one.outline.area < extract.outline.area], dtype=object)
+    covered = shapely.union_all(smaller[shapely.intersects(extract.outline, smaller)]).intersection(extract.outline)
+    return bool(covered.area > _GROUPING_SHARE * extract.outline.area)
+
+
+def _greedy_cover(
+    extracts: list[Extract], area: shapely.Geometry, is_too_large: Callable[[Extract], bool]
+) -> tuple[list[Extract], float]:
     """Return small extracts that together cover the area's land, and the share of the area that they leave out."""
     chosen, left = list[Extract](), area
+
+    def adds_only_sea(extract: Extract) -> bool:
+        if any(extract.name in part.ancestors for part in chosen) or _is_grouping(extract, extracts):
+            return True
+        # An island may lie in the outline of another continent than its parent's, as Réunion does.
+        return not extract.ancestors and extract.outline.area >= _CONTINENT_SQUARE_DEGREES and is_too_large(extract)
+
     for extract in extracts:
-        # An extract that contains a chosen one is its parent region, and adds only sea to its subregions.
-        is_parent = any(extract.outline.intersection(part.outline).area > 0.9 * part.outline.area for part in chosen)
-        if not is_parent and extract.outline.intersection(left).area > _UNCOVERED_SHARE * area.area:
+        # A small country counts, however large the area around it is.
+        least = _UNCOVERED_SHARE * min(area.area, 100 * extract.outline.area)
+        if extract.outline.intersection(left).area > least and not (chosen and adds_only_sea(extract)):
             chosen.append(extract)
             left = left.difference(extract.outline)
     return chosen, left.area / area.area
@@ -88,25 +118,26 @@ def _send(client: web.Client, url: str, *arguments: Any, **options: Any) -> Any:
         raise
 
 
-def _choose_extracts(client: web.Client, store: str, area: shapely.Geometry, largest_gb: float) -> list[Extract]:
+def _size_gb(client: web.Client, store: str, extract: Extract) -> float:
+    """Return how much must be downloaded for an extract, which is nothing if it is cached."""
+    if files.info(f"{store}/{extract.path}"):
+        return 0
+    headers = client.retrying(extract.url, lambda: _send(client, extract.url, lambda r: r.headers, method="HEAD"))
+    return int(headers.get("Content-Length", 0)) / 1e9
+
+
+def _choose_extracts(
+    extracts: list[Extract], area: shapely.Geometry, size_gb: Callable[[Extract], float], largest_gb: float
+) -> list[Extract]:
     """Choose the extracts to download for the area: one that covers it all, or else several smaller ones."""
-
-    @cache
-    def size_gb(extract: Extract) -> float:
-        if files.info(f"{store}/{extract.path}"):
-            return 0
-        headers = client.retrying(extract.url, lambda: _send(client, extract.url, lambda r: r.headers, method="HEAD"))
-        return int(headers.get("Content-Length", 0)) / 1e9
-
-    with web.parsing_response("Geofabrik"):
-        extracts = _intersecting(_index(client, store), area)
-    chosen, left_out = _greedy_cover(extracts, area)
+    chosen, left_out = _greedy_cover(extracts, area, lambda extract: size_gb(extract) > largest_gb)
     if not chosen:
         raise GarnerError(
             f"No OSM extract covers the area {shapely.bounds(area).round(4).tolist()}. Check that it is given as "
             "west, south, east, north; or give a map file with --roads."
         )
-    whole = next((one for one in extracts if area.difference(one.outline).area <= _UNCOVERED_SHARE * area.area), None)
+    covering = (one for one in extracts if area.difference(one.outline).area <= _UNCOVERED_SHARE * area.area)
+    whole = next((one for one in covering if not any(map(one.may_lack, chosen))), None)
     is_better = whole and (left_out > _UNCOVERED_SHARE or whole.outline.area < sum(one.outline.area for one in chosen))
     if whole and is_better and whole.outline.area < _CONTINENT_SQUARE_DEGREES and size_gb(whole) <= largest_gb:
         return [whole]
@@ -218,7 +249,9 @@ def _merge_extracts(store: str, extracts: list[Extract], area: shapely.Geometry)
 def fetch_extract(store: str, area: shapely.Geometry, largest_gb: float) -> str:
     """Download an OSM extract for the area, unless it is cached, and return its path relative to the store."""
     client = web.Client(web.service_url("geofabrik", "https://download.geofabrik.de"), web.RateLimiter(10))
-    extracts = _choose_extracts(client, store, area, largest_gb)
+    with web.parsing_response("Geofabrik"):
+        listed = _extracts(_index(client, store))
+    extracts = _choose_extracts(listed, area, cache(lambda extract: _size_gb(client, store, extract)), largest_gb)
     for extract in extracts:
         _fetch(client, store, extract)
     return extracts[0].path if len(extracts) == 1 else _merge_extracts(store, extracts, area)
