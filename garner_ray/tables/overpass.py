@@ -1,4 +1,4 @@
-"""Converts OSM files from editors and from Overpass, which libosmium would misread or refuse, to plain PBF."""
+"""Converts any OSM file to plain PBF, also those of editors and Overpass, which libosmium would misread or refuse."""
 
 import json
 import re
@@ -15,11 +15,12 @@ from osmium.osm import mutable
 
 from garner_ray.errors import GarnerError
 from garner_ray.tables.formats import refuse_huge_document
+from garner_ray.tables.osm_versions import latest_versions
 
 Element = dict[str, Any]
 """A node, way or relation, as in Overpass's JSON."""
 
-_NEEDS_CONVERSION = re.compile(rb"""action=["']delete|visible=["']false|<remark|<nd [^>]*lat=""")
+_NEEDS_CONVERSION = re.compile(rb"""action=["']delete|visible=["']false|<remark|<action |<nd [^>]*lat=""")
 _CHUNK_BYTES = 1 << 22
 
 
@@ -50,16 +51,18 @@ def _from_xml(path: Path, file_format: str, label: str) -> Iterator[Element]:
         for _, part in ElementTree.iterparse(file):
             if part.tag == "remark":
                 _refuse_remark(part.text or "", label)
+            if part.tag == "action":
+                raise GarnerError(f"{label} is a diff from Overpass: it lists edits, not a map. Query without `diff`.")
             if part.tag not in ("node", "way", "relation"):
                 continue
-            if part.get("action") != "delete" and part.get("visible") != "false":
-                yield part.attrib | {
-                    "type": part.tag,
-                    "tags": {tag.attrib["k"]: tag.get("v", "") for tag in part.iterfind("tag")},
-                    "nodes": [node.get("ref") for node in part.iterfind("nd")],
-                    "geometry": [node.attrib if "lat" in node.attrib else None for node in part.iterfind("nd")],
-                    "members": [member.attrib for member in part.iterfind("member")],
-                }
+            yield part.attrib | {
+                "type": part.tag,
+                "visible": part.get("action") != "delete" and part.get("visible") != "false",
+                "tags": {tag.attrib["k"]: tag.get("v", "") for tag in part.iterfind("tag")},
+                "nodes": [node.get("ref") for node in part.iterfind("nd")],
+                "geometry": [node.attrib if "lat" in node.attrib else None for node in part.iterfind("nd")],
+                "members": [member.attrib for member in part.iterfind("member")],
+            }
             part.clear()
 
 
@@ -72,12 +75,18 @@ def _from_json(path: Path, label: str) -> list[Element]:
 
 
 def _write(elements: Iterator[Element], target: Path) -> None:
+    """Write the elements as a history PBF, which can mark an object as deleted."""
     places: dict[tuple[float, float], int] = {}
-    with osmium.SimpleWriter(osmium.io.File(target, "pbf")) as writer:
+    header = osmium.io.Header()
+    header.has_multiple_object_versions = True
+    with osmium.SimpleWriter(osmium.io.File(target, "osh.pbf"), header=header) as writer:
         for element in elements:
             tags = {key: str(value) for key, value in element.get("tags", {}).items()}
             common: dict[str, Any] = {"id": int(element["id"]), "version": int(element.get("version", 0)), "tags": tags}
-            if element["type"] == "node" and "lat" in element:
+            common["visible"] = element.get("visible", True)
+            if element["type"] == "node" and not common["visible"]:
+                writer.add_node(mutable.Node(**common))
+            elif element["type"] == "node" and "lat" in element:
                 writer.add_node(mutable.Node(location=(float(element["lon"]), float(element["lat"])), **common))
             elif element["type"] == "way":
                 nodes = list(element.get("nodes") or [None] * len(element.get("geometry", ())))
@@ -93,16 +102,31 @@ def _write(elements: Iterator[Element], target: Path) -> None:
                 writer.add_relation(mutable.Relation(members=members, **common))
 
 
+def _convert(path: Path, file_format: str, label: str, target: Path) -> Path:
+    """Write an XML or JSON file's objects to the PBF file `target`."""
+    if file_format != "osm.json" and not _needs_conversion(path, file_format):
+        kinds = osmium.osm.NODE | osmium.osm.WAY | osmium.osm.RELATION
+        with (
+            osmium.io.Reader(osmium.io.File(path, file_format), kinds) as reader,
+            osmium.SimpleWriter(target) as writer,
+        ):
+            osmium.apply(reader, writer)
+        return target
+    elements = iter(_from_json(path, label)) if file_format == "osm.json" else _from_xml(path, file_format, label)
+    try:
+        _write(elements, target)
+    except (LookupError, TypeError, AttributeError, ElementTree.ParseError) as error:
+        raise ValueError(repr(error)) from None
+    return target
+
+
 @contextmanager
 def as_plain_osm(path: Path, file_format: str, label: str) -> Iterator[tuple[Path, str]]:
-    """Yield a path and format that libosmium reads correctly: the file itself, or a temporary PBF made from it."""
-    if file_format == "pbf" or (file_format != "osm.json" and not _needs_conversion(path, file_format)):
-        yield path, file_format
-        return
+    """Yield the path and format of a PBF that has each object once, in its latest version, unless that is deleted.
+
+    An ordinary PBF file is yielded as it is. Any other file gives a temporary copy.
+    """
     with tempfile.TemporaryDirectory(prefix="garner-osm-") as folder:
-        elements = iter(_from_json(path, label)) if file_format == "osm.json" else _from_xml(path, file_format, label)
-        try:
-            _write(elements, target := Path(folder, "plain.osm.pbf"))
-        except (LookupError, TypeError, AttributeError, ElementTree.ParseError) as error:
-            raise ValueError(repr(error)) from None
-        yield target, "pbf"
+        if file_format != "pbf":
+            path = _convert(path, file_format, label, Path(folder, "converted.osm.pbf"))
+        yield latest_versions(path, Path(folder, "latest.osm.pbf")), "pbf"

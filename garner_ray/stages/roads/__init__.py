@@ -54,7 +54,7 @@ class RoadSettings(Section):
     layer: str | None = None
     """The layer to read, for a GIS file with several line layers."""
     columns: Annotated[Names, Option("--road-column", "NAME")] = ()
-    """A further column of a GIS or GraphML map to use as an input of the model."""
+    """A further column of a GIS or GraphML map, or a tag of an OSM map, to use as an input of the model."""
     fields: Annotated[Pairs, Option("--road-field", "FIELD=COLUMN", of_one_city=True)] = ()
     """The column of a GIS map that holds a road field, such as `oneway=DIR`. An empty column name skips the field."""
     codes: Annotated[Pairs, Option("--road-code", "FIELD.CODE=MEANING", of_one_city=True)] = ()
@@ -109,10 +109,10 @@ class RoadSettings(Section):
                 raise ValueError(f"{key} cannot mean {meaning!r}. {did_you_mean(meaning, _ALLOWED_MEANINGS[name])}")
         return given
 
-    def refuse_gis_settings(self, label: str) -> None:
-        if self.columns:
+    def refuse_gis_settings(self, label: str, *, is_osm: bool = False) -> None:
+        if self.columns and not is_osm:
             raise GarnerError(
-                f"--road-column needs a GIS or GraphML file, and {label} is from OSM or Overture. "
+                f"--road-column needs an OSM, GIS or GraphML file, and {label} is from Overture. "
                 "Give your values as lines with --layer NAME=FILE."
             )
         for name in ("fields", "codes", "speed_unit", "encoding", "snap_m", "cut_crossings"):
@@ -172,7 +172,7 @@ class PrepareRoads(Stage[RoadSettings, Roads]):
         "pieces_joined": "fewer pieces for that",
         "segments_outside_the_network": "segments outside the network",
     }
-    version = 2
+    version = 3
     alternatives = tuple((name,) for name in _AREA_SETTINGS)
 
     def run(self, run: Run) -> Receipt:

@@ -2,6 +2,8 @@
 
 import tempfile
 from array import array
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +11,10 @@ import osmium
 import pyarrow as pa
 
 from garner_ray.arrays import Array
+from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.stages.roads import Network
 from garner_ray.stages.roads.lines import TAGS
+from garner_ray.stages.roads.tag_columns import source_keys
 from garner_ray.stages.roads.ways import Ways, is_in_network, travel_direction
 from garner_ray.tables.formats import Bounds
 from garner_ray.tables.osm import crop_osm, node_locations, reading_osm
@@ -30,21 +34,22 @@ def _locate_new_nodes(file: osmium.io.File, nodes: Array) -> None:
         nodes[row, 1:] = places.get(nodes[row, 0], nodes[row, 1:])
 
 
-def _read_ways(file: osmium.io.File, network: Network, latest: dict[int, int] | None = None) -> Ways:
-    """Read a network's ways. If a file holds several versions of a way, a second pass takes only the `latest`."""
-    locations = node_locations(file)
-    ways = osmium.FileProcessor(file, osmium.osm.WAY).with_filter(osmium.filter.KeyFilter("highway"))
-    ids: dict[int, None] = {}
-    versions, has_older = latest or {}, False
-    tags, directions, sizes, nodes = [], [], [], array("q")
-    for way in ways.with_filter(locations):
+def _highways(file: osmium.io.File) -> osmium.FileProcessor:
+    return osmium.FileProcessor(file, osmium.osm.WAY).with_filter(osmium.filter.KeyFilter("highway"))
+
+
+def _read_ways(file: osmium.io.File, network: Network, keys: Sequence[str]) -> Ways:
+    wanted = {source for key in keys for source in source_keys(key)}
+    ids, tags, further_tags, directions, sizes, nodes = [], [], [], [], [], array("q")
+    for way in _highways(file).with_filter(node_locations(file)):
         assert isinstance(way, osmium.osm.Way)
-        get, version = way.tags.get, way.version
-        if version > versions.setdefault(way.id, version):
-            versions[way.id], has_older = version, True
-        if way.id in ids or version < versions[way.id] or not is_in_network(get, network):
+        if not is_in_network(get := way.tags.get, network):
             continue
-        ids[way.id] = None
+        ids.append(way.id)
+        if wanted:
+            further_tags.append(
+                {key: value for key in wanted if (value := (get(key) or "").strip()) not in ("", "nan")}
+            )
         values = tuple(map(get, TAGS))
         # OSMnx writes `nan` for a tag that a way lacks.
         tags.append(tuple(None if value == "nan" else value for value in values) if "nan" in values else values)
@@ -53,20 +58,44 @@ def _read_ways(file: osmium.io.File, network: Network, latest: dict[int, int] | 
         for node in way.nodes:
             place = node.location
             nodes.extend((node.ref, place.x, place.y))
-    if has_older:
-        return _read_ways(file, network, versions)
     located = np.frombuffer(nodes, dtype=np.int64).reshape(-1, 3)
     _locate_new_nodes(file, located)
     node_ids, x, y = located.T
     own_ids = pa.ListArray.from_arrays(np.arange(len(ids) + 1, dtype=np.int32), pa.array(ids, pa.int64()))
     node_way = np.repeat(np.arange(len(ids)), sizes)
-    return Ways(own_ids, tags, np.array(directions), node_way, node_ids, x / _UNITS_PER_DEGREE, y / _UNITS_PER_DEGREE)
+    lon, lat = x / _UNITS_PER_DEGREE, y / _UNITS_PER_DEGREE
+    return Ways(own_ids, tags, np.array(directions), node_way, node_ids, lon, lat, keys, further_tags)
 
 
-def read_osm(path: Path, file_format: str, *, label: str, network: Network, bounds: Bounds | None = None) -> Ways:
-    """Read the network's ways from an OSM file: with `bounds`, only the ways that have a node within them."""
-    with reading_osm(label), as_plain_osm(path, file_format, label) as (path, file_format):
-        if bounds is None:
-            return _read_ways(osmium.io.File(path, file_format), network)
-        with tempfile.TemporaryDirectory(prefix="garner-crop-") as folder:
-            return _read_ways(osmium.io.File(crop_osm(path, file_format, bounds, Path(folder))), network)
+def _refuse_absent_keys(file: osmium.io.File, ways: Ways, label: str, network: Network) -> None:
+    present = set[str]().union(*ways.further_tags)
+    for key in ways.further_keys if ways.tags else ():
+        if present.isdisjoint(source_keys(key)):
+            known = Counter(
+                tag.k for way in _highways(file) if is_in_network(way.tags.get, network) for tag in way.tags
+            )
+            raise GarnerError(
+                f"--road-column {key}: no way of the {network} network in {label} has that tag. "
+                + did_you_mean(key.lower(), (name for name, _ in known.most_common()))
+            )
+
+
+def read_osm(
+    path: Path,
+    file_format: str,
+    *,
+    label: str,
+    network: Network,
+    bounds: Bounds | None = None,
+    keys: Sequence[str] = (),
+) -> Ways:
+    """Read the network's ways, with the further tags in `keys`. With `bounds`, only ways with a node within them."""
+    with (
+        reading_osm(label),
+        as_plain_osm(path, file_format, label) as (path, file_format),
+        tempfile.TemporaryDirectory(prefix="garner-crop-") as folder,
+    ):
+        file = osmium.io.File(crop_osm(path, file_format, bounds, Path(folder)) if bounds else path, "pbf")
+        ways = _read_ways(file, network, keys)
+        _refuse_absent_keys(file, ways, label, network)
+        return ways

@@ -20,10 +20,10 @@ from garner_ray.tables.formats import is_osm, sniff
 def _read_lines(path: Path, label: str, settings: RoadSettings, area: shapely.Geometry | None) -> DirectedLines:
     file_format, network = sniff(path, label) if path.is_file() else "folder", settings.network
     if is_osm(file_format):
-        settings.refuse_gis_settings(label)
+        settings.refuse_gis_settings(label, is_osm=True)
         settings.refuse_unless_default(("layer", "repair"), f"{label} is an OSM file")
         bounds = None if area is None else bounds_to_read(area)
-        ways = read_osm(path, file_format, label=label, network=network, bounds=bounds)
+        ways = read_osm(path, file_format, label=label, network=network, bounds=bounds, keys=settings.columns)
         return join_ways(ways, label=label, network=network, area=area)
     if file_format in ("graphml", "parquet"):
         settings.refuse_unless_default(("layer", "encoding"), f"{label} holds one layer, and names its own encoding")

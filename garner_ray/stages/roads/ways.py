@@ -1,7 +1,7 @@
 """Joins and cuts ways, which are tagged sequences of nodes, into roads that run from junction to junction."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -12,9 +12,11 @@ import shapely
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
+from garner_ray.geo.lines import EARTH
 from garner_ray.network.matrices import connected_components
 from garner_ray.stages.roads import Network
 from garner_ray.stages.roads.lines import MARGIN_DEGREES, TAGS, DirectedLines, outside_error
+from garner_ray.stages.roads.tag_columns import tag_columns
 
 _NOT_A_ROAD = "abandoned|bus_guideway|construction|no|planned|platform|proposed|raceway|razed|rest_area|services"
 _ALWAYS_EXCLUDED = {"area": "yes", "access": "private"}
@@ -120,6 +122,10 @@ class Ways:
     node_ids: Array
     lon: Array
     lat: Array
+    further_keys: Sequence[str] = ()
+    """The OSM keys that the user wants as columns of the roads."""
+    further_tags: Sequence[Mapping[str, str]] = ()
+    """Each way's tags that those columns are made from."""
 
 
 def _merge_ways(ways: Ways, road_numbers: Array, way_numbers: Array) -> pa.Table:
@@ -176,4 +182,12 @@ def join_ways(ways: Ways, *, label: str, network: Network, area: shapely.Geometr
     lines = shapely.linestrings(ways.lon[points], ways.lat[points], indices=np.insert(roads, heads, roads[heads]))
     counts = {"ways_cut_at_absent_nodes": len(np.unique(ways.node_way[wanted & ~located]))}
     u, v = ways.node_ids[starts[heads]], ways.node_ids[ends[np.append(heads[1:], len(ends)) - 1]]
-    return DirectedLines(lines, u, v, _merge_ways(ways, roads, ways.node_way[starts]), counts)
+    columns, notes = _merge_ways(ways, roads, ways.node_way[starts]), list[str]()
+    if ways.further_keys:
+        # Measure along the way, and in whole millimetres, so that both directions of a street break ties alike.
+        first = np.minimum(starts, ends)
+        mm = np.round(1000 * EARTH.inv(ways.lon[first], ways.lat[first], ways.lon[first + 1], ways.lat[first + 1])[2])
+        segments = {"road": roads, "way": ways.node_way[starts], "against": ends < starts, "mm": mm}
+        further, notes = tag_columns(ways.further_keys, ways.further_tags, **segments)
+        columns = pa.table(dict(zip(columns.column_names, columns.columns, strict=True)) | further)
+    return DirectedLines(lines, u, v, columns, counts, notes=notes)

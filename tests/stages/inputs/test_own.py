@@ -37,7 +37,7 @@ def test_columns_on_the_roads_reach_both_directions(inputs_of, streets, roads, t
         assert table.loc[road, "columns.surface=gravel"] == (street.surface == "gravel")
     assert "Did you mean 'width'" in inputs_of("--road-column", "widht", fails=True)
     osm = write_osm(tmp_path / "map.osm", {1: (0, 0), 2: (0, 0.001)}, [([1, 2], {})])
-    assert "--layer" in inputs_of("--roads", osm, "--road-column", "width", fails=True)
+    assert "has that tag" in inputs_of("--roads", osm, "--road-column", "width", fails=True)
 
 
 def test_points_lines_polygons_and_pixels_from_a_config(inputs_of, streets, roads, garner, tmp_path):
