@@ -11,7 +11,6 @@ import shapely
 from scipy import sparse
 
 from garner_ray.arrays import Array
-from garner_ray.errors import GarnerError
 from garner_ray.execution.tasks import task
 from garner_ray.geo.lines import road_lines
 from garner_ray.geo.nearby import points_along, points_within, to_ecef
@@ -80,12 +79,9 @@ def write_layer(stage: StageStore, shard: int, *, kind: str, roads: Shards, read
 
 
 def compute(layer: Layer, run: Run) -> Computed:
+    if rasters.is_raster(layer.file, layer.layer):
+        return rasters.compute(layer, run)
     executor, roads, source_id = run.executor, run.result(ROADS).roads, run.source_ids[f"layer {layer.name}"]
-    if rasters.is_raster(layer.file):
-        shards = executor.map(f"measuring {layer.name}", rasters.write_raster, roads, layer=layer, source_id=source_id)
-        if not combine(shards).counts["shards_on_pixels"]:
-            raise GarnerError(f"No pixel of {layer.file} lies on a road. Check its CRS, and that it is of this place.")
-        return Computed.of(layer.name, shards)
     read = executor.one(f"reading {layer.name}", read_shapes, layer, source_id=source_id, roads=roads)
     log.info(f"{layer.name}: taking {', '.join([*read.facts['sizes'], *read.facts['values']])}")
     shared: dict[str, Any] = {"kind": layer.name, "roads": roads, "read": read}
