@@ -86,7 +86,7 @@ def _rasters(path: Path, stack: ExitStack) -> dict[str, str]:
         # The bounds of a NetCDF file's axes are grids too, but have no place on Earth.
         placed = {name: source for name, (source, is_placed) in found.items() if is_placed}
         return placed or {name: source for name, (source, _) in found.items()}
-    rasters = {}
+    rasters = dict[str, str]()
     for member in (name for name in members if not (_NO_DATASET.search(name) or _VECTOR_OR_TABLE.search(name))):
         with suppress(OSError):
             placed = {name: source for name, (source, is_placed) in _grids(members[member]).items() if is_placed}
@@ -143,8 +143,10 @@ def open_raster(layer: Layer) -> Iterator[Any]:
 
     from garner_ray.stages.inputs.raster_s3 import open_tiff_on_s3
 
+    # GDAL would turn a global GRIB grid to start at 180° west, and can shift it by half a pixel in doing so.
+    gdal = rasterio.Env(GRIB_ADJUST_LONGITUDE_RANGE="NO")
     try:
-        with warnings.catch_warnings(action="ignore"), rasterio.Env(), ExitStack() as stack:
+        with warnings.catch_warnings(action="ignore"), gdal, ExitStack() as stack:
             if files.is_s3(layer.file) and not layer.layer and layer.file.lower().endswith((".tif", ".tiff")):
                 yield stack.enter_context(open_tiff_on_s3(layer.file))
             else:

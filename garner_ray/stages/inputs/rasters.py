@@ -44,7 +44,8 @@ def _reader(raster: Any, layer: Layer) -> PixelReader:
 def _sample_points(lines: Array) -> Iterator[tuple[int, Array, Array, Array]]:
     """Yield each radius with its points' roads, longitudes and latitudes. Radius 0 has the points along the roads."""
     (points, roads, _), (_, lon, lat) = points_along(lines, 15, most=64), measure(lines)
-    yield 0, roads, *to_lon_lat(points).T
+    along = to_lon_lat(points)
+    yield 0, roads, along[:, 0], along[:, 1]
     # Points on a golden-angle spiral cover a disc evenly.
     roads, turns = np.divmod(np.arange(len(lines) * _POINTS_AROUND), _POINTS_AROUND)
     for radius in RADII_M:

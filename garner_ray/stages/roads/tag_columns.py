@@ -97,6 +97,6 @@ def tag_columns(
         if unreadable:
             notes.append(f"{key}: {len(unreadable):,} values are no numbers and are unknown, such as {unreadable[0]!r}")
     exported = passthrough_columns(table, (), is_export=False)
-    texts = (np.where(table[key].isna(), None, table[key].astype(str)) for key in keys)  # type: ignore[call-overload]
+    texts = (np.where(table[key].isna(), None, table[key].astype(str)) for key in keys)
     inputs = {MODEL_COLUMN_PREFIX + key: pa.array(text, pa.string()) for key, text in zip(keys, texts, strict=True)}
     return inputs | exported, notes

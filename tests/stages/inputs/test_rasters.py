@@ -137,13 +137,17 @@ def test_percentages_with_a_colour_table_are_not_taken_for_classes(tmp_path):
         band_of(write(tmp_path / "a.tif", stripes(range(100), "uint8"), colours=colours))
 
 
-@pytest.mark.parametrize("west", [0, -180, -360, -0.5, 20])
-def test_a_longitude_means_the_same_a_turn_further(tmp_path, west):
+@pytest.mark.parametrize(
+    ("west", "driver"),
+    [*((west, "GTiff") for west in (0, -180, -360, -0.5, 20)), (0, "GRIB"), (-0.5, "GRIB"), (0, "netCDF")],
+)
+def test_a_longitude_means_the_same_a_turn_further(tmp_path, west, driver):
     lon = np.array([-179.9, -93.28, -0.7, -0.1, 0.1, 24.9, 179.9])
     lines = np.array([shapely.LineString([(x, 45), (x, 45.001)]) for x in lon])
     edges = np.tile((west + np.arange(360.0)) % 360, (180, 1))
     path = write(tmp_path / "a.tif", edges, transform=rasterio.Affine(1, 0, west, 0, -1, 90))
-    np.testing.assert_equal(measured(path, lines)["band1"], (np.floor(lon - west) + west) % 360)
+    rasterio.shutil.copy(path, tmp_path / "world", driver=driver)
+    np.testing.assert_equal(measured(tmp_path / "world", lines)["band1"], (np.floor(lon - west) + west) % 360)
 
 
 def test_a_world_of_tiny_pixels_is_read_only_near_the_roads(tmp_path):
