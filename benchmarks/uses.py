@@ -10,7 +10,7 @@ from pathlib import Path
 import geopandas as gpd
 import h3
 import pandas as pd
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import mean_poisson_deviance, roc_auc_score
 
 import garner_ray
 from benchmarks.encoder import RESNET, SMALL_CLIP
@@ -119,6 +119,33 @@ def predict(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
     return rows
 
 
+def events(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
+    """Baltimore's crashes, and then their counts in half of the districts, checked on the other half."""
+    city = _built(pipeline, store, "baltimore", data / "osm/baltimore.osm.pbf")
+    result = city.predict(data / "baltimore/crashes.csv")
+    rows = [["Baltimore's crashes", "Poisson D², new districts", "Printed", "Interval coverage"]]
+    for method in result.comparison.query("gap == 'districts'").itertuples():
+        rows.append([method.method, f"{method.deviance_explained - method.margin:.3f}"])
+        rows[-1] += [f"{method.deviance_explained:.3f}", ""]
+    roads = result.roads.set_index("road_id").dropna(subset="label")
+    for seed in range(3):
+        is_given = _drawn(_units(roads)["districts"], 0.5, seed)
+        half = city.predict(roads["label"][is_given], kind="counts")
+        found = half.roads.set_index("road_id").assign(truth=roads["label"][~is_given]).query("gap == 'districts'")
+        found = found.dropna(subset=["truth", "uncertainty"])
+        truth, length_m = found["truth"], found["length_m"].clip(10)
+        null = mean_poisson_deviance(truth, length_m * truth.sum() / length_m.sum())
+        real = 1 - mean_poisson_deviance(truth, found["prediction"]) / null
+        held = truth.between(found["lower"], found["upper"])
+        busiest = held[found["prediction"].rank(pct=True) > 0.9]
+        rows.append([f"Half of the districts, draw {seed + 1}", f"{real:.3f}"])
+        rows[-1] += [
+            f"{half.scores['deviance_explained']:.3f}",
+            f"{held.mean():.0%} ({busiest.mean():.0%} of the busiest)",
+        ]
+    return rows
+
+
 def leaks(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
     """Labels that were made from an input, and an input that was made from the labels."""
     folder = Path(store).with_name(f"{Path(store).name}-inputs")
@@ -188,7 +215,7 @@ def across(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
 
 
 def main() -> None:
-    measures = {measure.__name__: measure for measure in (search, predict, leaks, for_city, across)}
+    measures = {measure.__name__: measure for measure in (search, predict, events, leaks, for_city, across)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of real data")
     parser.add_argument("--only", choices=measures, nargs="+", default=measures)

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import wraps
 from inspect import signature
 from numbers import Integral, Real
@@ -15,10 +16,11 @@ import numpy.typing as npt
 import pandas as pd
 import shapely
 
-from garner_ray.errors import GarnerError
+from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.pipeline import GOAL, config
 from garner_ray.probes import label_files
 from garner_ray.probes import labels as reading
+from garner_ray.probes.label_columns import EVENTS
 from garner_ray.results.embedded import EmbeddedCity
 from garner_ray.results.in_memory import as_file, run_up_to
 from garner_ray.results.predict import CityFeatures, Prediction, predict
@@ -31,6 +33,7 @@ from garner_ray.stages.roads import ROADS
 from garner_ray.store import files
 from garner_ray.store.city import CityStore, default_store, existing_city
 from garner_ray.tables.columns import plain_name
+from garner_ray.tables.read import cell_text
 
 log = logging.getLogger(__name__)
 
@@ -45,13 +48,13 @@ _ARGUMENT_TYPES: dict[str, tuple[type | UnionType, str]] = {
     "name": (str, "text"),
     **dict.fromkeys(("store", "photo"), (str | os.PathLike | None, "a path")),
     "settings": (Mapping | None, "a dict"),
-    "labels": (_LABEL_TYPES, "a path, a frame, or values by road_id"),
-    "for_city_labels": (_LABEL_TYPES | None, "a path, a frame, or values by road_id"),
+    **dict.fromkeys(("labels", "for_city_labels"), (_LABEL_TYPES | None, "a path, a frame, or values by road_id")),
     **dict.fromkeys(("text", "column", "encoding"), (str | None, "text")),
     "top": (Integral, "a whole number"),
-    "kind": (str, "auto, classes or numbers"),
+    "kind": (str, "auto, classes, numbers or counts"),
     **dict.fromkeys(("min_distance_m", "coverage"), (Real, "a number")),
-    "distinct": (bool | np.bool_, "True or False"),
+    **dict.fromkeys(("distinct", "per_km"), (bool | np.bool_, "True or False")),
+    "unknown": (Collection | Real, "a code or a list of codes"),
     "without": (Collection, "a name or a list of names"),
 }
 
@@ -146,10 +149,12 @@ class City:
     @_checked
     def predict(
         self,
-        labels: Labels,
+        labels: "Labels | None" = None,
         *,
         column: str | None = None,
-        kind: Literal["auto", "classes", "numbers"] = "auto",
+        kind: Literal["auto", "classes", "numbers", "counts"] = "auto",
+        per_km: bool = False,
+        unknown: str | float | Collection[str | float] = (),
         coverage: float = 0.9,
         encoding: str | None = None,
         without: str | Sequence[str] = (),
@@ -158,33 +163,59 @@ class City:
     ) -> Prediction:
         """Predict every road from `labels`: a label file or a frame with its `column`, or values by `road_id`.
 
-        For numbers, the interval from a road's `lower` to its `upper` holds the truth with probability `coverage`.
+        Without `labels`, it fills in the roads' own `column`. Points that have no values are events, such as crashes,
+        as is any table with `kind="counts"`. They are counted for each road, or for each kilometre if `per_km` is set.
+        `unknown` lists the codes, such as -999, that stand for no value.
+        For numbers and counts, the interval from a road's `lower` to its `upper` holds the truth with
+        probability `coverage`.
         `encoding` names a label file's text encoding, such as `cp1250`. `without` names inputs to leave out.
         With `for_city`, which must have this city's model, it predicts that city's roads instead. There are scores
         and intervals only if `for_city_labels` labels some of those roads.
         """
-        if kind not in ("auto", "classes", "numbers") or not 0 < coverage < 1:
-            raise GarnerError("The kind must be auto, classes or numbers, and the coverage between 0 and 1, as 0.9 is.")
+        if kind not in ("auto", "classes", "numbers", "counts") or not 0 < coverage < 1:
+            raise GarnerError(
+                "The kind must be auto, classes, numbers or counts, and the coverage between 0 and 1, as 0.9 is."
+            )
         if not isinstance(for_city, City | None):
             raise GarnerError(f"for_city is {for_city!r:.60}. It must be a City, from open_city.")
         if for_city is None and for_city_labels is not None:
             raise GarnerError("--for-city-labels labels the roads of another city. Name that city with --for-city.")
         if encoding and not any(isinstance(one, str | os.PathLike) for one in (labels, for_city_labels)):
             raise GarnerError("encoding applies to a file of labels, and these labels are in memory. Leave it out.")
-        given, source = self._read_labels(labels, "the labels", column, encoding)
+        given, source = self._read_labels(labels, "the labels", column, kind, encoding)
         names = without if isinstance(without, str) else ",".join(map(str, without))
         withheld = [name.strip() for name in names.split(",") if name.strip()]
         other, local = for_city._features if for_city else None, None
         if for_city and for_city_labels is not None:
-            local = for_city._read_labels(for_city_labels, "for_city_labels", column, encoding)
-        return predict(self._features, given, source, kind, coverage, without=withheld, other=other, other_labels=local)
+            local = for_city._read_labels(for_city_labels, "for_city_labels", column, kind, encoding)
+        listed = [unknown] if isinstance(unknown, str) or not isinstance(unknown, Collection) else unknown
+        codes = [text for text in map(cell_text, listed) if text]
+        return predict(
+            self._features, given, source, kind, coverage,
+            without=withheld, unknown=codes, per_km=per_km, other=other, other_labels=local,
+        )  # fmt: skip
+
+    def _road_column(self, column: str | None) -> tuple[reading.Labels, str]:
+        """Return a column of this city's roads as labels, and its name in messages."""
+        if not column:
+            raise GarnerError("Give the labels with --labels, or name a column of the roads to fill in with --column.")
+        roads = self._city.roads.set_index("road_id").drop(columns=["geometry", "osm_way_ids"])
+        names = {plain_name(name): name for name in roads}
+        if (name := column if column in roads else names.get(plain_name(column))) is None:
+            raise GarnerError(
+                f"The roads have no column {column!r}. {did_you_mean(column, roads.columns)} "
+                f"Give a file with --labels, or take it from the map with `garner run --road-column {column}`."
+            )
+        return replace(reading.labels_by_id(roads[name], self._city.table), is_road_column=True), "the roads"
 
     def _read_labels(
-        self, labels: Labels, source: str, column: str | None, encoding: str | None
+        self, labels: "Labels | None", source: str, column: str | None, kind: str, encoding: str | None
     ) -> tuple[reading.Labels, str]:
         """Return the labels on this city's roads, and their name in messages: their path, or else `source`."""
-        wanted = column and plain_name(column)
-        spellings = (wanted,) if wanted else ("label", *reading.FUNCTION_COLUMNS, *reading.SPEED_COLUMNS)
+        if labels is None:
+            return self._road_column(column)
+        wanted, usual = column and plain_name(column), ["label", *reading.FUNCTION_COLUMNS, *reading.SPEED_COLUMNS]
+        spellings = [wanted] if wanted else {"auto": [*usual, EVENTS], "counts": [EVENTS]}.get(kind, usual)
         if isinstance(labels, pd.DataFrame):
             given = label_files.labels_of_frame(labels, self._city.table, spellings)
         elif isinstance(labels, str | os.PathLike):

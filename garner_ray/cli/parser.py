@@ -24,6 +24,7 @@ from garner_ray.version import __version__
 
 _STORE_HELP = "where results are kept: a folder or an s3:// URI (default: $GARNER_STORE, or ./garner-store)"
 _COLUMN_HELP = "the column that holds the labels, if the file has several"
+_KIND_HELP = "the labels' type; with counts, each row is an event such as a crash"
 _DOCTOR_HELP = {
     IMAGES.key("encoder"): "the encoder to check and time",
     IMAGES.key("enabled"): "skip the check of the encoder",
@@ -76,12 +77,14 @@ def _add_result_commands(add: Callable[[str, str], argparse.ArgumentParser]) -> 
     search.add_argument("--no-distinct", dest="distinct", action="store_false", help="allow several hits per place")
     search.add_argument("--out", metavar="FILE", help="also write the results to a .parquet, .gpkg or .csv file")
 
-    predict = add("predict", "predict a class or a number for every road, from labels on a few")
-    predict.add_argument("--labels", metavar="FILE", required=True, help="known labels: a table, polygons or lines")
+    predict = add("predict", "predict a class, a number or a count for every road, from labels on a few")
+    predict.add_argument("--labels", metavar="FILE", help="known labels: a table, polygons, lines or events")
     predict.add_argument("--out", metavar="FILE", required=True, help="the file to write: .parquet, .gpkg or .csv")
-    predict.add_argument("--column", metavar="NAME", help=_COLUMN_HELP)
+    predict.add_argument("--column", metavar="NAME", help=f"{_COLUMN_HELP}; without --labels, a column of the roads")
     predict.add_argument("--encoding", metavar="NAME", help="text encoding of the labels' file, such as cp1250")
-    predict.add_argument("--kind", default="auto", choices=["auto", "classes", "numbers"], help="the labels' type")
+    predict.add_argument("--kind", default="auto", choices=["auto", "classes", "numbers", "counts"], help=_KIND_HELP)
+    predict.add_argument("--per-km", action="store_true", help="give counts of events as rates for each kilometre")
+    predict.add_argument("--unknown", metavar="CODE", action="append", default=[], help="a label that means no value")
     predict.add_argument("--coverage", type=float, default=0.9, metavar="P", help="interval coverage (default: 0.9)")
     predict.add_argument("--without", metavar="NAME", action="append", default=[], help="an input to leave out")
     predict.add_argument("--for-city", metavar="NAME", help="predict for another city that has the same model")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from garner_ray.cli.results import checked_out, embedded_city
 from garner_ray.printing import Summary, markdown_table
-from garner_ray.probes import METRIC_NAMES, decimals
+from garner_ray.probes import HEADLINE_METRICS, METRIC_NAMES, decimals
 
 if TYPE_CHECKING:
     from garner_ray.results.predict import Prediction
@@ -21,13 +21,14 @@ def _score_line(prediction: "Prediction") -> str:
     if not (scores := prediction.scores):
         return f"There is no score on held-out districts: {prediction.no_score_because}."
     found = ", ".join(f"{words} {_number(scores[name])}" for name, words in METRIC_NAMES.items() if name in scores)
-    guess, metric = ("commonest class", "micro_f1") if prediction.kind == "classes" else ("mean", "mae")
+    guess = {"classes": "commonest class", "numbers": "mean", "counts": "mean rate"}[prediction.kind]
+    metric = HEADLINE_METRICS[prediction.kind]
     baseline = f"{METRIC_NAMES[metric]} {_number(scores[f'baseline_{metric}'])}"
     return f"On held-out districts: {found}. The {guess} alone has {baseline}."
 
 
 def _report(prediction: "Prediction") -> Iterator[str]:
-    metric, table = "mae" if prediction.kind == "numbers" else "micro_f1", prediction.comparison
+    metric, table = HEADLINE_METRICS[prediction.kind], prediction.comparison
     yield _score_line(prediction)
     if len(table):
         if outside := int(prediction.roads["outside"].sum()):
@@ -53,7 +54,7 @@ def predict(arguments: Namespace) -> Summary:
     prediction = City(city).predict(
         arguments.labels, column=arguments.column, kind=arguments.kind, coverage=arguments.coverage,
         encoding=arguments.encoding, without=arguments.without, for_city=other,
-        for_city_labels=arguments.for_city_labels,
+        for_city_labels=arguments.for_city_labels, unknown=arguments.unknown, per_km=arguments.per_km,
     )  # fmt: skip
     rows, labelled = write_frame(prediction.roads, out, "predictions"), int(prediction.roads["label"].count())
     data: dict[str, object] = {"kind": prediction.kind, "labelled": labelled, "rows": rows, "out": out}
@@ -61,5 +62,6 @@ def predict(arguments: Namespace) -> Summary:
     data |= {"comparison": json.loads(prediction.comparison.to_json(orient="records", double_precision=15))}
     data |= {"importance": prediction.importance, "warnings": prediction.warnings}
     origin = f"of {arguments.for_city}" if other else f"from {labelled:,}"
-    text = f"Predicted {prediction.kind} for {rows:,} roads {origin}, and wrote them to {out}"
+    what = f"{prediction.kind} per km" if arguments.per_km else prediction.kind
+    text = f"Predicted {what} for {rows:,} roads {origin}, and wrote them to {out}"
     return Summary({"city": city.store.name} | data, "\n".join([text, *_report(prediction)]))

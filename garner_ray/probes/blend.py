@@ -2,8 +2,10 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from scipy.optimize import nnls
@@ -44,7 +46,8 @@ def _scaled(train: Array, query: Array) -> tuple[Array, Array]:
     return train, query.clip(train.min(axis=0), train.max(axis=0))
 
 
-def _for_ridges(train: RoadFeatures, query: RoadFeatures) -> dict[str, tuple[Array, Array]]:
+def for_ridges(train: RoadFeatures, query: RoadFeatures) -> dict[str, tuple[Array, Array]]:
+    """Return each ridge's features for the training roads and for the query roads."""
     both = {
         TRANSFERRED: (train.transferred, query.transferred),
         INPUTS: _scaled(train.columns, query.columns),
@@ -76,7 +79,7 @@ def predict_members(
     """Fit every ensemble member on the `train` roads, and return their predictions for the `query` roads."""
     members = {MEAN: np.tile(targets.mean(axis=0), (len(query), 1))}
     residuals, ridge = {MEAN: targets - targets.mean(axis=0)}, members[MEAN]
-    for name, (train_x, query_x) in _for_ridges(train, query).items():
+    for name, (train_x, query_x) in for_ridges(train, query).items():
         probe = fit_probe(train_x, targets, groups, penalties[name])
         residuals[name], members[name] = targets - probe(train_x), (ridge := probe(query_x))
 
@@ -135,12 +138,14 @@ def blended(members: dict[str, Array], weights: ByMember) -> Array:
     return np.asarray(sum(weight * members[name] for name, weight in weights.items()))
 
 
-def cross_blended(members: dict[str, Array], targets: Array, folds: Array) -> Array:
+def cross_blended(
+    members: dict[str, Array], targets: Array, folds: Array, fit_weights: Callable[[dict[str, Array], Array], ByMember]
+) -> Array:
     """Blend each fold with weights fitted on the other folds, so that its score is not optimistic."""
     found = np.empty(targets.shape)
     for test in (folds == fold for fold in np.unique(folds)):
         rest = test if test.all() else ~test
-        weights = blend_weights({name: values[rest] for name, values in members.items()}, targets[rest])
+        weights = fit_weights({name: values[rest] for name, values in members.items()}, targets[rest])
         found[test] = blended(members, weights)[test]
     return found
 
@@ -159,19 +164,32 @@ class CrossValidation:
 def cross_validate(
     query: RoadFeatures, train: RoadFeatures, targets: Array, groups: Array, *, use_nearby: bool
 ) -> CrossValidation:
+    # Each ridge penalty is chosen once for all folds. A single number leaks almost nothing of the held-out labels.
+    ridges = for_ridges(train, train)
+    penalties = {name: fit_probe(ridges[name][0], targets, groups).penalty for name in ridges}
+    members = partial(predict_members, use_nearby=use_nearby, penalties=penalties)
+    return run_folds(query, train, targets, groups, members, _plain_trees)
+
+
+def run_folds(
+    query: RoadFeatures,
+    train: RoadFeatures,
+    targets: Array,
+    groups: Array,
+    ensemble: Callable[[RoadFeatures, RoadFeatures, Array, Array], Predictions],
+    baseline: Callable[[RoadFeatures, RoadFeatures, Array, Array], Array],
+) -> CrossValidation:
+    """Predict each held-out fold with the `ensemble` and the `baseline` trees, and the query roads from all folds."""
     folds = group_folds(groups, FOLDS, np.random.default_rng(0))
 
     def held_out(fold: int) -> Predictions:
         rest = folds != fold
         arguments = train.take(~rest), train.take(rest), targets[rest], groups[rest]
-        found = predict_members(*arguments, use_nearby=use_nearby, penalties=penalties)
-        return Predictions(found.members | {PLAIN_TREES: _plain_trees(*arguments)}, found.error_features)
+        found = ensemble(*arguments)
+        return Predictions(found.members | {PLAIN_TREES: baseline(*arguments)}, found.error_features)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        # Each ridge penalty is chosen once for all folds. A single number leaks almost nothing of the held-out labels.
-        ridges = _for_ridges(train, train)
-        penalties = {name: fit_probe(ridges[name][0], targets, groups).penalty for name in ridges}
-        final = pool.submit(predict_members, query, train, targets, groups, use_nearby=use_nearby, penalties=penalties)
+        final = pool.submit(ensemble, query, train, targets, groups)
         parts = list(pool.map(held_out, np.unique(folds)))
     order = np.argsort(np.argsort(folds, kind="stable"))
     members = {name: np.concatenate([part.members[name] for part in parts])[order] for name in parts[0].members}

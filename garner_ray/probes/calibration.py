@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from garner_ray.arrays import Array
-from garner_ray.probes import blend, uncertainty
+from garner_ray.probes import HEADLINE_METRICS, blend, poisson, uncertainty
 from garner_ray.probes.margins import margin_of_mean, margins
 from garner_ray.probes.scoring import LabelTask, Scores
 
@@ -17,7 +17,7 @@ _BASELINES = (blend.EMBEDDING, blend.PLAIN_TREES, blend.NEARBY, blend.MEAN)
 _END_SHARE, _END_STREETS = 0.02, 5
 # MAPE is left out if a label is nearer to zero than this share of the mean, since that label would dominate it.
 _MIN_FOR_MAPE = 0.01
-# Importances are reported only if the prediction removes this share of the mean baseline's squared error.
+# Importances are reported only if the prediction removes this share of the mean baseline's loss.
 _MIN_GAIN = 0.01
 
 
@@ -29,7 +29,7 @@ class GapResult:
     scores: dict[str, Scores]
     """The scores of each method. All include the same margins, so their differences are as measured."""
     margin: float
-    """The safety margin that is included in the MAE, or in the Micro-F1 for classes."""
+    """The safety margin that is included in the MAE, in the Micro-F1 for classes, or in the D² for counts."""
     shares: Counter[str]
     """Each kind of input's share in the prediction. Empty unless the prediction clearly beats the mean."""
 
@@ -59,8 +59,8 @@ def _shares(weights: dict[str, float], gains: Counter[str]) -> Counter[str]:
     return shares
 
 
-def _beats_the_mean(predicted: Array, mean: Array, targets: Array, groups: Array) -> bool:
-    errors, baseline = (((values - targets) ** 2).sum(axis=1) for values in (predicted, mean))
+def _beats_the_mean(task: LabelTask, predicted: Array, mean: Array, rows: Array, groups: Array) -> bool:
+    errors, baseline = (task.losses(values, rows) for values in (predicted, mean))
     return bool((gains := baseline - errors).mean() > max(_MIN_GAIN * baseline.mean(), margin_of_mean(gains, groups)))
 
 
@@ -101,11 +101,14 @@ def calibrate(task: LabelTask, cv: blend.CrossValidation, calibration: Calibrati
     rows, weights = calibration.rows, calibration.weights
     members = {name: values[rows] for name, values in cv.held_out.members.items()}
     targets, folds, mixed = task.targets[rows], cv.folds[rows], {name: members[name] for name in cv.final.members}
-    mixture = blend.blend_weights(mixed, targets)
-    query, methods = blend.blended(cv.final.members, mixture), {BLEND: blend.cross_blended(mixed, targets, folds)}
+    are_counts = isinstance(task, poisson.CountTask)
+    fit_weights = poisson.blend_weights if are_counts else blend.blend_weights
+    mixture = fit_weights(mixed, targets)
+    query = blend.blended(cv.final.members, mixture)
+    methods = {BLEND: blend.cross_blended(mixed, targets, folds, fit_weights)}
     if blend.EMBEDDING in members:
         rest = {name: values for name, values in mixed.items() if not name.startswith(blend.EMBEDDING)}
-        methods[NO_EMBEDDING] = blend.cross_blended(rest, targets, folds)
+        methods[NO_EMBEDDING] = blend.cross_blended(rest, targets, folds, fit_weights)
     if task.classes:
         probabilities, growth = uncertainty.probabilities(methods[BLEND], targets, weights, query), 1.0
         found = {"prediction": probabilities.argmax(axis=1), "uncertainty": 1 - probabilities.max(axis=1)}
@@ -116,14 +119,16 @@ def calibrate(task: LabelTask, cv: blend.CrossValidation, calibration: Calibrati
     methods |= {name: members[name] for name in _BASELINES if name in members}
 
     added = margins(lambda some: task.measure(methods[BLEND][some], rows[some]), calibration.groups, weights, growth)
-    if not task.classes and np.abs(task.labels).min() < _MIN_FOR_MAPE * np.abs(task.labels).mean():
+    if "mape" in added and np.abs(task.labels).min() < _MIN_FOR_MAPE * np.abs(task.labels).mean():
         del added["mape"]
     measured = {method: task.measure(values, rows) for method, values in methods.items()}
     if task.classes:
         # The rule of three: a street's roads err together, and no error on n streets still allows a rate of 3 / n.
         best = 100 * (1 - 3 / max(len(np.unique(cv.train.streets[rows])), len(np.unique(calibration.groups)), 10))
         added["micro_f1"] = min(added["micro_f1"], best - measured[BLEND]["micro_f1"])
-    scores = {method: {name: max(of[name] + added[name], 0.0) for name in added} for method, of in measured.items()}
-    has_skill = _beats_the_mean(methods[BLEND], members[blend.MEAN], targets, calibration.groups)
+    least = -np.inf if are_counts else 0.0
+    scores = {method: {name: max(of[name] + added[name], least) for name in added} for method, of in measured.items()}
+    has_skill = _beats_the_mean(task, methods[BLEND], members[blend.MEAN], rows, calibration.groups)
     shares = _shares(mixture, cv.final.gains) if has_skill else Counter[str]()
-    return GapResult(pd.DataFrame(found), scores, added["micro_f1" if task.classes else "mae"], shares)
+    kind = "counts" if are_counts else "classes" if task.classes else "numbers"
+    return GapResult(pd.DataFrame(found), scores, added[HEADLINE_METRICS[kind]], shares)

@@ -29,6 +29,7 @@ class RoadFeatures:
     """Each road's midpoint, in metres from the Earth's centre."""
     headings: Array
     """Each road's direction, as a unit vector of east and north."""
+    lengths_m: Array
     segments: Array
     """An id that the two directions of a street between two junctions share."""
     ways: Array

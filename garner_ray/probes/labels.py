@@ -1,5 +1,6 @@
 """Assigns a user's labels to roads: from polygons, from lines, or from a table with road ids or positions."""
 
+import logging
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
@@ -12,10 +13,15 @@ import shapely
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.geo.along import roads_along
-from garner_ray.geo.lines import local_plane, road_lines
-from garner_ray.probes.road_keys import KEYS, has_ids, join_to_roads
+from garner_ray.geo.lines import local_plane, measure, road_lines, street_numbers
+from garner_ray.probes.label_columns import EVENTS
+from garner_ray.probes.label_columns import value_column as value_column
+from garner_ray.probes.points import in_named_direction
+from garner_ray.probes.road_keys import KEYS, has_ids, ids_name_roads, join_to_roads, position_key
 from garner_ray.tables import columns
 from garner_ray.tables.read import cell_text
+
+log = logging.getLogger(__name__)
 
 CLASSES = (
     "commercial", "construction", "education", "fairground", "industrial", "institutional", "residential", "retail"
@@ -54,16 +60,12 @@ class Labels:
     column: str
     unmatched: int
     """The number of rows of the user's table that match no road of the city."""
-
-
-def value_column(names: list[str], spellings: Collection[str], label: str) -> str:
-    others = [name for name in names if name not in KEYS]
-    if found := columns.find(names, spellings) or (len(others) == 1 and others[0]):
-        return found
-    raise GarnerError(
-        f"{label} needs a column of values named {next(iter(spellings))!r}, and has {', '.join(others) or 'none'}. "
-        "Rename the right one, or name it to `predict` with --column."
-    )
+    shares: Array | None = None
+    """For each of the `values`, its road's share of the row. The shares of one row add up to 1."""
+    lon_lat: tuple[Array, Array] | None = None
+    """Where each row of a table of points or of events lies."""
+    is_road_column: bool = False
+    """Whether the labels are a column of the city's own roads."""
 
 
 def attributes(frame: gpd.GeoDataFrame) -> dict[str, Hashable]:
@@ -77,24 +79,63 @@ def labelling_shape(frame: gpd.GeoDataFrame) -> str | None:
     return next((shape for shape in shapes if frame.geom_type.str.endswith(shape, na=False).any()), None)
 
 
+def _text_table(frame: gpd.GeoDataFrame, names: dict[str, Hashable]) -> pa.Table:
+    cells = {plain: frame[name].astype(object).where(frame[name].notna(), None) for plain, name in names.items()}
+    return pa.table({plain: pa.array(map(cell_text, column), pa.string()) for plain, column in cells.items()})
+
+
 def from_shapes(frame: gpd.GeoDataFrame, label: str, roads: pa.Table, spellings: Collection[str]) -> Labels | None:
-    if (shape := labelling_shape(frame)) is None:
+    """Return the labels of polygons or lines. Return None for points, and for lines with ids of this city's roads."""
+    names, shape = attributes(frame), labelling_shape(frame)
+    if shape is None and frame.geom_type.str.endswith("LineString", na=False).any():
+        if ids_name_roads(_text_table(frame, {name: names[name] for name in KEYS & set(names)}), roads, label):
+            return None
+        log.info(f"No id in {label} names a road of this city, so its lines are matched by position")
+        shape = "LineString"
+    if shape is None:
         return None
-    column = value_column(list(names := attributes(frame)), spellings, label)
+    if not (spellings := [name for name in spellings if name != EVENTS]):
+        raise GarnerError(f"{label} holds {shape}s, and events are points. Name its column of counts with --column.")
+    column = value_column(list(names), spellings, label)
     values = frame[names[column]][frame.geom_type.str.endswith(shape, na=False)].dropna().astype(object).map(cell_text)
     shapes, lines = np.array(frame.geometry[(values := values.dropna()).index].values), road_lines(roads)
     if shape == "Polygon":
         return Labels(label_by_polygons(lines, shapes, values.to_numpy()), column, 0)
     pairs = roads_along(lines, shapes)
-    return Labels(values.take(pairs["entry"]).set_axis(pairs["row"]), column, len(values) - pairs["entry"].nunique())
+    if others := {plain: name for plain, name in names.items() if plain != column}:
+        pairs = in_named_direction(pairs, _text_table(frame.loc[values.index], others), roads, label)
+    # A road has a pair for each of its sampled points, so a line's count is shared among roads by those.
+    shares = 1 / pairs.groupby("entry")["row"].transform("size").to_numpy()
+    unmatched = len(values) - pairs["entry"].nunique()
+    return Labels(values.take(pairs["entry"]).set_axis(pairs["row"]), column, unmatched, shares)
+
+
+def _shares(pairs: pd.DataFrame, roads: pa.Table) -> Array:
+    """Share each table row equally among its streets, and a street's part equally between its directions."""
+    pairs = pairs.assign(street=street_numbers(road_lines(roads))[pairs["row"]])
+    streets = pairs.groupby("entry")["street"].transform("nunique")
+    return np.asarray(1 / (streets * pairs.groupby(["entry", "street"])["row"].transform("size")), dtype=float)
 
 
 def from_table(table: pa.Table, label: str, roads: pa.Table, spellings: Collection[str]) -> Labels:
-    column, pairs = value_column(table.column_names, spellings, label), join_to_roads(table, roads, label)
-    if table[column].null_count == len(table):
+    """Return the labels of a table of text. Each row of a table of events has the value 1."""
+    column = value_column(table.column_names, spellings, label)
+    if are_events := column == EVENTS:
+        cells = pa.repeat("1", len(table))
+    elif (cells := table[column]).null_count == len(table):
         raise GarnerError(f"{label}: the column {column} is empty. Export it again with its values.")
-    values = table[column].take(pairs["entry"].to_numpy(np.int64)).to_pandas().set_axis(pairs["row"]).dropna()
-    return Labels(values, column, len(table) - pairs["entry"].nunique())
+    # A column of values does not also choose the road, though it may hold headings or street names.
+    keys = table if are_events or column in KEYS else table.drop_columns(column)
+    pairs, is_position = join_to_roads(keys, roads, label, are_events=are_events)
+    values, lon_lat = cells.take(pairs["entry"].to_numpy(np.int64)).to_pandas().set_axis(pairs["row"]), None
+    if is_position:
+        lon, lat = (columns.degrees(table[name]) for name in position_key(table.column_names))
+        lon_lat = lon, lat
+    elif are_events:
+        _, lon, lat = measure(road_lines(roads))
+        lon_lat = lon[pairs["row"]], lat[pairs["row"]]
+    shares = _shares(pairs, roads)[values.notna().to_numpy()]
+    return Labels(values.dropna(), column, len(table) - pairs["entry"].nunique(), shares, lon_lat)
 
 
 def not_empty(labels: Labels, label: str) -> Labels:

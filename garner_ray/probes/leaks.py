@@ -11,10 +11,12 @@ from scipy.spatial import KDTree
 from garner_ray.arrays import Array
 from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.gaps import Gap
+from garner_ray.probes.poisson import CountTask
 from garner_ray.probes.ridge import group_folds
 from garner_ray.probes.scoring import LabelTask
 from garner_ray.probes.trees import boost, predict_with
 from garner_ray.probes.uncertainty import measure_shift
+from garner_ray.tables.columns import plain_name
 
 # garner-ray computes these kinds of input for every road alike, so no label can leak into them.
 _COMPUTED_KINDS = ("structure", "surroundings", "position")
@@ -25,6 +27,8 @@ _MISSING_RATIO = 5
 # An input matters if the RMSE grows by this factor when its values are swapped for those of unlabelled roads.
 _RMSE_GROWTH = 1.1
 _MAX_ROWS, _MAX_OUTPUTS = 5000, 4
+# A layer holds the events if it is empty this many times less often on roads with an event than on other roads.
+_EMPTY_RATIO = 20
 _NEAREST_COUNTS = (1, 2, 4, 8, 16, 32)
 
 
@@ -78,6 +82,15 @@ def _is_the_label(labelled: RoadFeatures, task: LabelTask) -> bool:
     if task.classes and (flags := labelled.columns[:, ["=" in name for name in labelled.names]]).shape[1]:
         candidates.append(np.where(flags.max(axis=1) > 0, flags.argmax(axis=1), -1).astype(float))
     return any(_is_same(values, task.labels, are_classes=bool(task.classes)) for values in candidates)
+
+
+def _holds_the_events(labelled: RoadFeatures, task: LabelTask) -> bool:
+    """Whether a layer has a point beside nearly every road with an event, as one of the same events would."""
+    is_empty = labelled.columns[:, [".count_" in name for name in labelled.names]] == 0
+    if not isinstance(task, CountTask) or (has_event := task.labels > 0).all():
+        return False
+    by_chance = is_empty[~has_event].mean(axis=0) * has_event.sum()
+    return bool((_EMPTY_RATIO * (is_empty[has_event].sum(axis=0) + 1) < by_chance).any())
 
 
 def _sample(rows: Array) -> Array:
@@ -161,10 +174,10 @@ def _is_interpolated(own: RoadFeatures, task: LabelTask, gap: Gap, query: Array)
     return elsewhere < 0.5 * _residual_variance(on_labelled, around)
 
 
-def find_leaks(features: RoadFeatures, task: LabelTask, gaps: dict[str, Gap]) -> Iterator[Leak]:
+def find_leaks(features: RoadFeatures, task: LabelTask, gaps: dict[str, Gap], road_column: str = "") -> Iterator[Leak]:
     """Yield the inputs that leak the labels. An input leaks if:
 
-    1. It is the label itself.
+    1. It is the label itself: the `road_column` that the labels were taken from, a copy, or a layer of their events.
     2. It is known on the labelled roads, and unknown on some of the others, which must do without it.
     3. It is the user's own, and looks made from the labels. Then it misleads on every road.
 
@@ -174,7 +187,9 @@ def find_leaks(features: RoadFeatures, task: LabelTask, gaps: dict[str, Gap]) ->
     query = np.setdiff1d(np.arange(len(features)), task.rows)
     for stem, columns in _inputs(features.names).items():
         name, kind, own = stem.removeprefix("attributes."), stem.partition(".")[0], features.keeping(columns)
-        if kind != "photos" and _is_the_label(own.take(task.rows), task):
+        is_named = bool(road_column) and plain_name(stem.partition(".")[2]) == road_column
+        labelled = own.take(task.rows)
+        if is_named or (kind != "photos" and _is_the_label(labelled, task)) or _holds_the_events(labelled, task):
             yield Leak(name, columns, "is the label itself", every)
             continue
         having, partial = query, None

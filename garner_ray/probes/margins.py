@@ -40,6 +40,8 @@ def margins(measure: Callable[[Array], Scores], groups: Array, weights: Array, g
         sampling = stats.t.ppf(_CONFIDENCE, freedom) * np.sqrt(freedom * np.var(replicates)) if freedom > 0 else 0
         if name in ERRORS:
             found[name] = float(max(score, weighted[name], growth * score) + sampling - score)
+        elif name == "deviance_explained":  # It is negative where a prediction is worse than the mean.
+            found[name] = float(np.fmin(score, weighted[name]) - sampling - score)
         else:
             found[name] = float(np.maximum(np.fmin(score, weighted[name]) - sampling, 0) - score)
     return found

@@ -1,5 +1,6 @@
 """Joins the rows of a label table to roads: by road id, junction ids, OSM way id or position, in that order."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
@@ -10,11 +11,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import shapely
 
-from garner_ray.geo.lines import local_plane, road_lines
+from garner_ray.probes.points import in_named_direction, match_points
 from garner_ray.tables import columns
 from garner_ray.tables.read import refuse_rounded_ids
+
+log = logging.getLogger(__name__)
 
 _WAY = ("osmwayid", "wayid", "osmid", "osmwayids")
 _ENDS = (
@@ -23,21 +25,26 @@ _ENDS = (
 )  # fmt: skip
 KEYS = {"roadid", "key", *_WAY, *(name for pair in _ENDS[:-1] for name in pair), *columns.LON, *columns.LAT}
 NEEDS = "road_id; or u and v; or osm_way_id; or lon and lat"
-_POINT_REACH_M = 30
 
 
 def has_ids(names: Collection[str]) -> bool:
     return "roadid" in names or any(set(pair) <= set(names) for pair in _ENDS[:2]) or bool(columns.find(names, _WAY))
 
 
+def position_key(names: Collection[str]) -> tuple[str, ...]:
+    """Return the columns of longitude and latitude, or nothing if one of them is missing."""
+    lon, lat = columns.find(names, columns.LON), columns.find(names, columns.LAT)
+    return (lon, lat) if lon and lat else ()
+
+
 def keys_of(names: Collection[str]) -> list[tuple[str, ...]]:
     """Return the join keys that these column names provide, the most specific first."""
-    way, lon, lat = (columns.find(names, spellings) or "" for spellings in (_WAY, columns.LON, columns.LAT))
-    return [key for key in (("roadid",), *_ENDS, (way,), (lon, lat)) if set(key) <= set(names)]
+    keys = ("roadid",), *_ENDS, (columns.find(names, _WAY) or "",), position_key(names)
+    return [key for key in keys if key and set(key) <= set(names)]
 
 
 def _table_keys(table: pa.Table, label: str, **names: str) -> pd.DataFrame:
-    for name in names.values():
+    for name in set(names.values()) - {"roadid"}:  # Ours are not numbers, so a rounded one is the publisher's own.
         refuse_rounded_ids(table[name], label)
     ids = pa.table({keys: columns.whole_numbers(table[name]) for keys, name in names.items()})
     frame = ids.to_pandas().dropna().rename_axis("entry").reset_index()
@@ -103,30 +110,36 @@ def _by_junctions(table: pa.Table, roads: pa.Table, u: str, v: str, label: str) 
     return pairs
 
 
-def _by_position(table: pa.Table, roads: pa.Table, key: tuple[str, ...]) -> pd.DataFrame:
-    lon, lat = (columns.degrees(table[name]) for name in key)
-    entries = np.flatnonzero((np.abs(lon) <= 180) & (np.abs(lat) <= 90))
-    lines = road_lines(roads)
-    plane = local_plane(lines)
-    # In one orientation, so that both directions of a street are equally near and both get the label.
-    tree = shapely.STRtree(shapely.transform(shapely.normalize(lines), plane, interleaved=False))
-    points = shapely.points(np.column_stack(plane(lon[entries], lat[entries])))
-    entry, row = tree.query_nearest(points, max_distance=_POINT_REACH_M)
-    return pd.DataFrame({"entry": entries[entry], "row": row})
+def _by_ids(table: pa.Table, roads: pa.Table, key: tuple[str, ...], label: str) -> pd.DataFrame:
+    if key == ("roadid",):
+        return _table_keys(table, label, road_id="roadid").merge(_road_keys(roads, "road_id"))
+    if key in _ENDS:
+        return _by_junctions(table, roads, key[0], key[1], label)
+    pairs = _table_keys(table, label, way=key[0]).merge(_road_ways(roads))
+    return in_named_direction(pairs, table, roads, label) if len(pairs) else pairs
 
 
-def join_to_roads(table: pa.Table, roads: pa.Table, label: str) -> pd.DataFrame:
-    """Return the matching pairs of a table row (`entry`) and a road (`row`), by the most specific key that works."""
-    for key in keys_of(table.column_names):
-        if key == ("roadid",):
-            pairs = _table_keys(table, label, road_id="roadid").merge(_road_keys(roads, "road_id"))
-        elif key[0] in _WAY:
-            pairs = _table_keys(table, label, way=key[0]).merge(_road_ways(roads))
-        elif key in _ENDS:
-            pairs = _by_junctions(table, roads, key[0], key[1], label)
+def ids_name_roads(table: pa.Table, roads: pa.Table, label: str) -> bool:
+    """Whether any id in the table is one of this city's, rather than the publisher's own."""
+    keys = (key for key in keys_of(table.column_names) if key != position_key(table.column_names))
+    return any(len(_by_ids(table, roads, key, label)) for key in keys)
+
+
+def join_to_roads(
+    table: pa.Table, roads: pa.Table, label: str, *, are_events: bool = False
+) -> tuple[pd.DataFrame, bool]:
+    """Return the pairs of a table row (`entry`) and a road (`row`), and whether they were matched by position.
+
+    The most specific key that names any road is used. Ids that name none are the publisher's own.
+    """
+    keys = keys_of(table.column_names)
+    for key in keys:
+        if is_position := key == position_key(table.column_names):
+            lon, lat = (columns.degrees(table[name]) for name in key)
+            pairs = match_points(table, lon, lat, roads, label, are_events=are_events)
         else:
-            pairs = _by_position(table, roads, key)
-        # Under these generic column names, the junction ids may be the table's own, so try the next key.
-        if len(pairs) or key not in _ENDS[2:]:
+            pairs = _by_ids(table, roads, key, label)
+        if len(pairs) or key == keys[-1]:
             break
-    return pairs[["entry", "row"]].astype(np.int64).drop_duplicates().sort_values("entry", kind="stable")
+        log.info(f"No {' and '.join(key)} in {label} names a road of this city, so its rows are matched without that")
+    return pairs[["entry", "row"]].astype(np.int64).drop_duplicates().sort_values(["entry", "row"]), is_position

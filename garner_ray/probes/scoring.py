@@ -83,6 +83,10 @@ class LabelTask:
     def targets(self) -> Array:
         return np.eye(len(self.classes))[self.labels] if self.classes else self.labels[:, None]
 
+    def losses(self, predicted: Array, test: Array | slice = slice(None)) -> Array:
+        """Return each row's loss, of the kind that the models minimise."""
+        return np.asarray(((predicted - self.targets[test]) ** 2).sum(axis=1))
+
     def measure(self, predicted: Array, test: Array | slice = slice(None)) -> Scores:
         if self.classes:
             return classification(self.labels[test], predicted)

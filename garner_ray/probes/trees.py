@@ -14,11 +14,18 @@ MAX_ROWS = 50_000
 # Each tree sees about this many columns, which makes it fast and decorrelates the trees.
 _COLUMNS_PER_TREE = 32
 # A baseline has no ridge beside it, so its trees must see a column often enough to learn from that one alone.
-_MIN_BASELINE_SHARE = 0.5
+MIN_BASELINE_SHARE = 0.5
 
 
 def boost(
-    features: Array, target: Array, *, objective: str = "l2", rounds: int = 130, leaves: int = 24, min_share: float = 0
+    features: Array,
+    target: Array,
+    *,
+    objective: str = "l2",
+    weights: Array | None = None,
+    rounds: int = 130,
+    leaves: int = 24,
+    min_share: float = 0,
 ) -> "Booster":
     """Fit LightGBM without tuning. Missing values are NaN. Each tree sees at least `min_share` of the columns."""
     import lightgbm
@@ -37,7 +44,8 @@ def boost(
         "force_col_wise": True,
         "verbosity": -1,
     }
-    return lightgbm.train(options, lightgbm.Dataset(features[rows], target[rows]), rounds)
+    data = lightgbm.Dataset(features[rows], target[rows], weight=None if weights is None else weights[rows])
+    return lightgbm.train(options, data, rounds)
 
 
 def predict_with(trees: "Booster", features: Array) -> Array:
@@ -46,5 +54,5 @@ def predict_with(trees: "Booster", features: Array) -> Array:
 
 def fit_trees(features: Array, targets: Array, groups: Array) -> Callable[[Array], Array]:
     """Fit trees to each column of `targets`, and return their predictor. `groups` only mirrors `fit_probe`."""
-    models = [boost(features, target, min_share=_MIN_BASELINE_SHARE) for target in targets.T]
+    models = [boost(features, target, min_share=MIN_BASELINE_SHARE) for target in targets.T]
     return lambda rows: np.column_stack([predict_with(model, rows) for model in models])

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from garner_ray.arrays import Array
-from garner_ray.probes import blend
+from garner_ray.probes import blend, poisson
 from garner_ray.probes.calibration import Calibration, GapResult, calibrate, label_range
 from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.gaps import Gap, find_gaps, labelled_districts
@@ -92,15 +92,22 @@ def _in_unit(frame: pd.DataFrame, unit: float) -> pd.DataFrame:
     return frame.assign(**{name: frame[name] * unit for name in _IN_LABEL_UNITS if name in frame})
 
 
-def estimate(features: RoadFeatures, task: LabelTask, coverage: float, *, use_nearby: bool) -> Estimate:
-    """Predict every road, with one cross-validation for each gap and each set of leak-free inputs."""
+def estimate(
+    features: RoadFeatures, task: LabelTask, coverage: float, *, use_nearby: bool, road_column: str = ""
+) -> Estimate:
+    """Predict every road, with one cross-validation for each gap and each set of leak-free inputs.
+
+    `road_column` is the plain name of the roads' own column that the labels were taken from, if they were.
+    """
+    are_counts = isinstance(task, poisson.CountTask)
+    cross_validate = poisson.cross_validate if are_counts else blend.cross_validate
     gaps = find_gaps(features, task.rows, use_nearby=use_nearby)
     is_labelled = np.isin(np.arange(len(features)), task.rows)
-    low, high = label_range(task.labels, features.segments[task.rows])
+    low, high = (0, np.inf) if are_counts else label_range(task.labels, features.segments[task.rows])
     # The models' tolerances assume values near 1. Dividing by a power of two loses no precision.
-    unit = 1 if task.classes else 2.0 ** np.round(np.log2(task.labels.std()))
+    unit = 1 if task.classes or are_counts else 2.0 ** np.round(np.log2(task.labels.std()))
     scaled = task if task.classes else replace(task, labels=task.labels / unit)
-    leaks, by_gap, parts, shifts = list(find_leaks(features, scaled, gaps)), [], [], []
+    leaks, by_gap, parts, shifts = list(find_leaks(features, scaled, gaps, road_column)), [], [], []
     districts = features.districts.copy()
     districts[task.rows] = labelled_districts(features, task.rows)
     input_sets = list(_input_sets(features, leaks, is_labelled))
@@ -115,7 +122,7 @@ def estimate(features: RoadFeatures, task: LabelTask, coverage: float, *, use_ne
                 continue
             is_outside = (is_unlike | gap.is_remote)[query]
             is_scored = ~is_outside & ~is_labelled[query]
-            cv = blend.cross_validate(inputs.take(query), labelled, scaled.targets, gap.groups, use_nearby=use_nearby)
+            cv = cross_validate(inputs.take(query), labelled, scaled.targets, gap.groups, use_nearby=use_nearby)
             rows = _test_rows(name, cv.folds, labelled.ways)
             basis = Calibration(rows, gap.groups[rows], weights[rows], is_scored, coverage, (low / unit, high / unit))
             found = calibrate(scaled, cv, basis)

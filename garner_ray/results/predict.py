@@ -12,9 +12,10 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from garner_ray.errors import GarnerError
-from garner_ray.probes import blend, uncertainty
+from garner_ray.probes import HEADLINE_METRICS, blend, poisson, uncertainty
 from garner_ray.probes.calibration import BLEND
 from garner_ray.probes.features import RoadFeatures
+from garner_ray.probes.label_columns import EVENTS
 from garner_ray.probes.labels import Labels
 from garner_ray.results import targets
 from garner_ray.results.embedded import EmbeddedCity, with_columns
@@ -25,6 +26,8 @@ from garner_ray.results.targets import Kind
 log = logging.getLogger(__name__)
 
 DEFAULT_COVERAGE = 0.9
+# A rate is taken over at least this length, since a road may have none.
+_MIN_LENGTH_M = 0.1
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,13 @@ class Prediction:
     """Why `scores` is empty."""
 
 
-def _from_other_city(source: RoadFeatures, given: pd.Series, target: RoadFeatures, kind: Kind) -> Estimate:
+def _from_other_city(
+    source: RoadFeatures, given: pd.Series, target: RoadFeatures, kind: Kind, road_column: str
+) -> Estimate:
     """Predict the `target` city from the `source` city's labels, without scores or intervals: none can be measured."""
     both = stack_cities(source.take(given.index.to_numpy(np.int64)), target)
     task = targets.task_of(both, given.reset_index(drop=True), kind)
-    found = estimate(both, task, DEFAULT_COVERAGE, use_nearby=False)
+    found = estimate(both, task, DEFAULT_COVERAGE, use_nearby=False, road_column=road_column)
     roads = found.roads[len(given) :].reset_index(drop=True).assign(gap="cities", outside=True)
     roads[roads.columns.intersection(INTERVAL_COLUMNS)] = np.nan
     leaks = [replace(leak, roads=leak.roads[len(given) :]) for leak in found.leaks]
@@ -55,7 +60,7 @@ def _from_other_city(source: RoadFeatures, given: pd.Series, target: RoadFeature
 
 
 def _with_transferred(
-    source: RoadFeatures, given: pd.Series, target: RoadFeatures, local: pd.Series, kind: Kind
+    source: RoadFeatures, given: pd.Series, target: RoadFeatures, local: pd.Series, kind: Kind, road_column: str
 ) -> RoadFeatures:
     """Return the `target` city's features, with the prediction from the `source` city's labels added to them."""
     # Where two cities overlap, the source's labels would give away the target's held-out ones.
@@ -65,7 +70,9 @@ def _with_transferred(
             "The two cities' labels lie in the same districts, so the first city's add nothing. "
             "Predict the second city from its own labels, without --for-city."
         )
-    predicted = _from_other_city(source, given, target, kind).roads["prediction"]
+    predicted = _from_other_city(source, given, target, kind, road_column).roads["prediction"]
+    if kind == "counts":  # A Poisson regression is linear in the log of the rate.
+        return replace(target, transferred=np.log(predicted / poisson.exposure(target)).to_numpy(np.float32)[:, None])
     columns = pd.get_dummies(predicted) if kind == "classes" else (predicted.to_frame() - given.mean()) / given.std()
     return replace(target, transferred=columns.to_numpy(np.float32))
 
@@ -95,7 +102,7 @@ def _scores(comparison: pd.DataFrame, kind: Kind) -> dict[str, float]:
     far = comparison[comparison["gap"] == "districts"].set_index("method").drop(columns=["gap", "roads", "margin"])
     if far.empty:
         return {}
-    metric = "mae" if kind == "numbers" else "micro_f1"
+    metric = HEADLINE_METRICS[kind]
     return {**far.loc[BLEND].to_dict(), f"baseline_{metric}": far[metric].to_dict()[blend.MEAN]}
 
 
@@ -126,11 +133,24 @@ def predict(
     coverage: float,
     *,
     without: Sequence[str] = (),
+    unknown: Sequence[str] = (),
+    per_km: bool = False,
     other: CityFeatures | None = None,
     other_labels: tuple[Labels, str] | None = None,
 ) -> Prediction:
     """Predict every road of `own`, or of `other`, which may have labels too. `source` names `labels` in messages."""
-    warnings, kind = list[str](), targets.kind_of(labels) if kind == "auto" else kind
+    warnings, kind = list[str](), targets.kind_of(labels, unknown) if kind == "auto" else kind
+    road_column = labels.column if labels.is_road_column else ""
+    if per_km and kind != "counts":
+        raise GarnerError(
+            f"--per-km is for counts of events, and {source} gives {kind}. Add --kind counts, or omit it."
+        )
+    if unknown and labels.column == EVENTS:
+        raise GarnerError(f"--unknown is for a column of values, and {source} is read as events. Leave it out.")
+    if other_labels and kind != "counts" and other_labels[0].column == EVENTS:
+        raise GarnerError(f"{other_labels[1]} holds events, and {source} holds {kind}. Give labels of one kind.")
+    if other_labels and labels.column == EVENTS != other_labels[0].column:
+        raise GarnerError(f"{source} holds events, and {other_labels[1]} holds values. Give labels of one kind.")
     if coverage != DEFAULT_COVERAGE and (kind == "classes" or (other and not other_labels)):
         raise GarnerError("--coverage is for intervals, which take numbers as labels in the predicted city.")
 
@@ -138,7 +158,7 @@ def predict(
         if labels.unmatched:
             name = of.city.store.name
             warnings.append(f"{labels.unmatched:,} rows of {source} name no road of {name}, and are left out.")
-        return targets.checked_values(of.features, labels, source, kind)
+        return targets.checked_values(of.features, of.city.lines, labels, source, kind, unknown)
 
     if other:
         _check_same_model(own.city, other.city)
@@ -148,18 +168,22 @@ def predict(
     with threadpool_limits(1):  # NumPy's threads spin while they wait. The folds run in parallel instead.
         if other and not other_labels:
             why = f"no road of {city.store.name} has a label to measure on. Give some with --for-city-labels"
-            found, shown = replace(_from_other_city(first, given, features, kind), no_score_because=why), given[:0]
+            found = replace(_from_other_city(first, given, features, kind, road_column), no_score_because=why)
+            shown = given[:0]
             warnings += [*_leak_warnings(own.city, found), f"There is no score and no uncertainty: {why}."]
         else:
             if other and other_labels:
                 local = values(other, *other_labels)
-                features, given = _with_transferred(first, given, features, local, kind), local
+                features, given = _with_transferred(first, given, features, local, kind, road_column), local
             task, shown = targets.task_of(features, given, kind), given
-            found = estimate(features, task, coverage, use_nearby=NEARBY not in without)
+            found = estimate(features, task, coverage, use_nearby=NEARBY not in without, road_column=road_column)
             warnings += [*_leak_warnings(city, found), *_reach_warnings(found)]
 
     roads = found.roads.copy()
     roads.insert(roads.shape[1] - 2, "label", shown)
+    if per_km:
+        counted = ["prediction", *INTERVAL_COLUMNS, "label"]
+        roads[counted] = roads[counted].div(features.lengths_m.clip(_MIN_LENGTH_M) / 1000, axis=0)
     for warning in warnings:
         log.warning(warning)
     roads, scores = with_columns(city.roads, roads), _scores(found.comparison, kind)

@@ -52,7 +52,7 @@ def _ways(roads: pa.Table, segments: Array, streets: Array, districts: Array) ->
 
 
 def gather_features(city: EmbeddedCity) -> RoadFeatures:
-    _, lon, lat = measure(city.lines)
+    lengths_m, lon, lat = measure(city.lines)
     inputs = city.inputs
     parts = [_attributes(city) if inputs is None else inputs]
     if city.has_photos and (inputs is None or "photos.count" in inputs):
@@ -74,6 +74,7 @@ def gather_features(city: EmbeddedCity) -> RoadFeatures:
         names=list(columns),
         places=to_ecef(np.column_stack([lon, lat])),
         headings=np.column_stack([np.sin(bearings), np.cos(bearings)]),
+        lengths_m=lengths_m,
         segments=segments,
         ways=ways,
         streets=np.where(names < 0, -1 - ways, names),

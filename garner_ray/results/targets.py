@@ -1,5 +1,8 @@
-"""Decides whether `predict`'s labels are classes or numbers, and refuses those that nothing can be learnt from."""
+"""Decides whether `predict`'s labels are classes, numbers or counts, and refuses those that teach nothing."""
 
+import logging
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -9,29 +12,71 @@ from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.probes import label_values
 from garner_ray.probes import labels as reading
+from garner_ray.probes.events import covered_roads
 from garner_ray.probes.features import RoadFeatures
+from garner_ray.probes.label_columns import EVENTS
+from garner_ray.probes.poisson import CountTask, exposure
 from garner_ray.probes.scoring import LabelTask
 from garner_ray.tables import columns
 
-Kind = Literal["classes", "numbers"]
+log = logging.getLogger(__name__)
+
+Kind = Literal["classes", "numbers", "counts"]
 MIN_LABELLED_STREETS = 10
 MAX_CLASSES = 200
 
 
-def kind_of(labels: reading.Labels) -> Kind:
-    """Infer the kind: numbers if most values are numeric, except for integer codes in a column such as `class`."""
+def kind_of(labels: reading.Labels, unknown: Collection[str] = ()) -> Kind:
+    """Infer the kind: counts for events, numbers if most values are numeric and no `class`'s codes, else classes."""
+    if labels.column == EVENTS:
+        return "counts"
+    values = labels.values[~labels.values.isin(list(unknown))]
     is_code = labels.column in set(reading.FUNCTION_COLUMNS) - {"label"}
-    if is_code and labels.values.str.fullmatch(r"[0-9]+").all():
+    if is_code and values.str.fullmatch(r"[0-9]+").all():
         return "classes"
-    is_empty = labels.values.str.fullmatch(columns.NO_VALUE, case=False)
-    return "numbers" if (labels.values.str.match(r"[-+(\u2212]?[.,]?\d") | is_empty).mean() > 0.5 else "classes"
+    is_empty = values.str.fullmatch(columns.NO_VALUE, case=False)
+    return "numbers" if (values.str.match(r"[-+(\u2212]?[.,]?\d") | is_empty).mean() > 0.5 else "classes"
 
 
-def _values(labels: reading.Labels, source: str, kind: Kind) -> pd.Series:
+def _counts(labels: reading.Labels, source: str, lines: Array, unknown: Collection[str]) -> pd.Series:
+    """Return each road's sum of events. For points, it is zero on the other roads of the area that they cover."""
+    by_row = replace(labels, values=labels.values.reset_index(drop=True))
+    numbers = label_values.as_numbers(by_row, source, unknown=unknown)
+    if numbers.min() < 0:
+        raise GarnerError(
+            f"{source}, column {labels.column}, has the count {numbers.min():g}. If that stands for no data, add "
+            f"--unknown={numbers.min():g}. If the values are not counts of events, use --kind numbers."
+        )
+    shares = 1 if labels.shares is None else labels.shares[numbers.index]
+    counts = (numbers * shares).groupby(labels.values.index[numbers.index]).sum()
+    if labels.lon_lat is None:
+        return counts
+    # A road whose only rows have an unknown count is not known to have had none.
+    rows = np.setdiff1d(
+        np.flatnonzero(covered_roads(lines, *labels.lon_lat)), labels.values.index.difference(counts.index)
+    )
+    covered = counts.reindex(rows, fill_value=0.0)
+    each = "one event" if labels.column == EVENTS else f"as many events as its {labels.column}"
+    log.info(
+        f"Each row of {source} is taken as {each}. {covered.sum():,.0f} events cover an area with {len(rows):,} of the "
+        f"{len(lines):,} roads, and {(covered == 0).sum():,} of those have a count of zero. "
+        "If the rows are measurements instead, give their --column and --kind numbers or classes."
+    )
+    if strays := round(counts.sum() - covered.sum()):
+        log.warning(f"{strays:,} events of {source} lie apart from the area that the others cover, and are left out.")
+    return covered
+
+
+def _values(labels: reading.Labels, source: str, kind: Kind, unknown: Collection[str]) -> pd.Series:
+    if labels.lon_lat is not None:
+        log.info(
+            f"The points of {source} have their values in {labels.column}. If each is an event, add --kind counts."
+        )
     if kind == "classes":
-        return label_values.as_classes(labels, source)
+        return label_values.as_classes(labels, source, unknown=unknown)
     try:
-        return label_values.as_numbers(labels, source, above=0 if labels.column in reading.SPEED_COLUMNS else -np.inf)
+        above = 0 if labels.column in reading.SPEED_COLUMNS else -np.inf
+        return label_values.as_numbers(labels, source, above=above, unknown=unknown)
     except label_values.NotANumberError as error:
         raise GarnerError(f"{error} If the values are names, or bands such as 0-10, add --kind classes.") from None
 
@@ -40,9 +85,16 @@ def count_streets(features: RoadFeatures, rows: Array) -> int:
     return len(np.unique(features.segments[rows]))
 
 
-def checked_values(features: RoadFeatures, labels: reading.Labels, source: str, kind: Kind) -> pd.Series:
+def checked_values(
+    features: RoadFeatures, lines: Array, labels: reading.Labels, source: str, kind: Kind, unknown: Collection[str]
+) -> pd.Series:
     """Return one label for each labelled road, indexed by its row. Raise an error if they are too few or uniform."""
-    given = _values(labels, source, kind)
+    given = _counts(labels, source, lines, unknown) if kind == "counts" else _values(labels, source, kind, unknown)
+    if (
+        kind == "counts"
+        and (count := count_streets(features, given.index[given > 0].to_numpy())) < MIN_LABELLED_STREETS
+    ):
+        raise GarnerError(f"{source} has events on {count} streets, and it takes {MIN_LABELLED_STREETS}. Give more.")
     if kind == "classes" and not 2 <= given.nunique() <= MAX_CLASSES:
         raise GarnerError(
             f"{source}, column {labels.column}, has {given.nunique():,} classes, and it takes 2 to {MAX_CLASSES}. "
@@ -50,7 +102,7 @@ def checked_values(features: RoadFeatures, labels: reading.Labels, source: str, 
         )
     if (count := count_streets(features, given.index.to_numpy(np.int64))) < MIN_LABELLED_STREETS:
         raise GarnerError(f"{source} labels {count} streets, and it takes {MIN_LABELLED_STREETS}. Label more.")
-    if kind == "numbers" and np.allclose(given, given.iloc[0], rtol=1e-12, atol=0):
+    if kind != "classes" and np.allclose(given, given.iloc[0], rtol=1e-12, atol=0):
         raise GarnerError(
             f"{source}, column {labels.column}, is {given.iloc[0]:g} on every road, so there is nothing to learn. "
             "Add roads with other values, or choose another --column."
@@ -60,6 +112,8 @@ def checked_values(features: RoadFeatures, labels: reading.Labels, source: str, 
 
 def task_of(features: RoadFeatures, given: pd.Series, kind: Kind) -> LabelTask:
     rows = given.index.to_numpy(np.int64)
+    if kind == "counts":
+        return CountTask(rows, given.to_numpy(), features.districts[rows], km=exposure(features)[rows])
     if kind == "numbers":
         return LabelTask(rows, given.to_numpy(), features.districts[rows])
     numbers, names = pd.factorize(given, sort=True)
