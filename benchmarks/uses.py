@@ -141,7 +141,7 @@ def events(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
         rows.append([f"Half of the districts, draw {seed + 1}", f"{real:.3f}"])
         rows[-1] += [
             f"{half.scores['deviance_explained']:.3f}",
-            f"{held.mean():.0%} ({busiest.mean():.0%} of the busiest)",
+            f"{held.mean():.0%} ({busiest.mean():.0%} on the busiest tenth)",
         ]
     return rows
 

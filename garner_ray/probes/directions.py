@@ -22,7 +22,7 @@ _BEARING_COLUMN = re.compile(r"heading|bearing|azimuth|deg")
 _MIN_DEGREES = 45
 _BOUND = r"\b(?:[nsew]/?b|(?:north|south|east|west)[ -]?bound)\b"
 _WORDS = {
-    "w": "west|ouest|oeste|ovest", "e": "east|leste|este?|oo?st", "n": "north|noo?rd|norte",
+    "w": "west|ouest|oeste|ovest", "e": "east|leste|este?|oo?st", "n": "north|noo?rd|norte|nor",
     "s": "south|sue?d|su[rl]|zuid",
 }  # fmt: skip
 _COMPASS = dict(
@@ -45,20 +45,25 @@ class Directions:
 
 def _letters(text: str) -> str:
     """Return a direction in compass letters: `North-East bound` gives `ne`, and `south to north` gives `s>n`."""
-    text = re.sub(r"bound|bnd|wards?|^(to|towards?|nach|vers|richtung|from) (?!\w+$)|^(to|towards?|nach) ", "", text)
+    text = re.sub(r"bound|bnd|wards?$|^(to|towards?|nach|vers( le)?|richtung) |^from (?=.* to )", "", text)
     for letter, words in _WORDS.items():
         text = re.sub(rf"(?:{words})(?:en\b)?", letter, text)
     return re.sub(r"(?<=[nsew])\W?b|[\s._-]", "", re.sub(r" to |→", ">", text))
 
 
+def _letter_o(words: list[str], column: str) -> str:
+    """Return what O stands for: `e` in German and Dutch, `w` in Romance languages, or `o` if nothing tells which."""
+    if any(re.fullmatch(r"w|west(en)?|oo?st(en)?", word) for word in words):
+        return "e"
+    if any(re.fullmatch(r"e|l?este?|ouest|oeste|ovest", word) for word in words):
+        return "w"
+    return "e" if "richt" in column else "w" if column.startswith(("sen", "direz")) else "o"
+
+
 def _bearings_of_words(words: list[str], column: str) -> dict[str, float]:
     """Return the bearing of each word that can be read, or NaN if it stands for both directions."""
-    letters = {word: _letters(word) for word in words}
-    # O is east in German and Dutch, and west in French, Spanish and Italian.
-    used, is_germanic = set(letters.values()), "richt" in column
-    if "w" in used or "e" in used or is_germanic or column.startswith(("sen", "direz")):
-        meaning = "e" if "w" in used or (is_germanic and "e" not in used) else "w"
-        letters = {word: re.sub(r"^([ns]?)o$", rf"\1{meaning}", text) for word, text in letters.items()}
+    meaning = _letter_o(words, column)
+    letters = {word: re.sub(r"^([ns]?)o$", rf"\1{meaning}", _letters(word)) for word in words}
     found = {}
     for word, text in letters.items():
         if _NO_DIRECTION.fullmatch(word):
@@ -67,7 +72,7 @@ def _bearings_of_words(words: list[str], column: str) -> dict[str, float]:
             found[word] = _COMPASS[last]
         elif re.sub(r"and|\W", "", text) in ("ns", "sn", "ew", "we"):
             # `N-S` is both directions, unless `S-N` is there too: then each is from one side to the other.
-            found[word] = _COMPASS[text[-1]] if len(text) == 2 and text[::-1] in used else np.nan
+            found[word] = _COMPASS[text[-1]] if len(text) == 2 and text[::-1] in letters.values() else np.nan
     return found
 
 

@@ -11,15 +11,17 @@ from garner_ray.probes.points import REACH_M
 # Events this close together count as one place, such as the point to which a geocoder sends unknown addresses.
 _PLACE_M = 10
 # A place is a stray if its nth nearest neighbour is this many times as far as it is for nine places in ten.
-_NEIGHBOURS, _STRAY_FACTOR, _MIN_STRAY_M = 4, 3, 300
+_NEIGHBOURS, _STRAY_FACTOR, _MIN_STRAY_M = 4, 3, 500
 # A stretch without events is a quiet part of the area if it is narrower than this, or than twice a stray's distance.
 _MIN_GAP_M = 1000
 # Events this far beyond the city's bounds still show that the data covers the city's edge.
 _SURROUNDINGS_M = 5000
 
 
-def covered_roads(lines: Array, lon: Array, lat: Array) -> Array:
+def covered_roads(lines: Array, lon: Array, lat: Array, with_events: Array) -> Array:
     """Return a mask of the roads whose midpoint lies in the area that events at these positions cover.
+
+    Of the rows `with_events`, it is enough that any part of the road does.
 
     The area is an alpha shape: the small triangles of the Delaunay triangulation of the events, without strays. So it
     may be concave, or have holes or several parts. It is widened by the usual distance between events.
@@ -38,7 +40,6 @@ def covered_roads(lines: Array, lon: Array, lat: Array) -> Array:
     area, margin_m = shapely.STRtree([*triangles[is_small], *points]), max(REACH_M + _PLACE_M, np.median(nearest_m))
     is_covered = np.zeros(len(lines), dtype=bool)
     is_covered[area.query_nearest(shapely.points(middles), margin_m, all_matches=False)[0]] = True
-    # A long road at the edge has its events, though its midpoint may lie outside.
-    projected = shapely.STRtree(shapely.transform(lines, plane, interleaved=False))
-    is_covered[projected.query_nearest(points, REACH_M + _PLACE_M)[1]] = True
+    projected = shapely.transform(lines[with_events], plane, interleaved=False)
+    is_covered[with_events[area.query_nearest(projected, margin_m, all_matches=False)[0]]] = True
     return is_covered

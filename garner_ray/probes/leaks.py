@@ -200,7 +200,8 @@ def find_leaks(features: RoadFeatures, task: LabelTask, gaps: dict[str, Gap], ro
             if _MISSING_RATIO * shares[0] < shares[1] and _matters(features, task, columns, lacking):
                 reason = f"is unknown on {shares[1]:.0%} of the unlabelled roads and {shares[0]:.0%} of the labelled"
                 partial = Leak(name, columns, reason, lacks)
-        if kind not in ("attributes", "photos") and len(having):
+        # Events label a whole area, and the few roads at its edge are too odd to compare with.
+        if kind not in ("attributes", "photos") and len(having) >= (_MIN_QUERIES if isinstance(task, CountTask) else 1):
             is_suspect = (
                 _is_blank_elsewhere(own.columns, task.rows, having)
                 or _identifies_labelled(features, columns, task.rows, having)

@@ -62,10 +62,10 @@ def parse_name(text: str) -> StreetName:
     core = [word for word in words if word not in _TYPES and word not in _SIDES and word not in _FILLERS]
     if len(core) > 1 and re.fullmatch(r"\d+x*", core[0]):  # A house number.
         core = core[1:]
-    if not core and words:  # As in North Avenue or Avenue C, whose longest word is the name, or else the type.
-        longest = max([word for word in words if word in _SIDES] or [min(words, key=len)], key=len)
-        words.remove(longest)
-        core = [_SIDES.get(longest, longest)]
+    if not core and words:  # As in East North Avenue, which is named for a side, or Avenue C, for a letter.
+        sides = sorted((word for word in words if word in _SIDES), key=lambda word: len(word) > 2)
+        words.remove(name := sides[-1] if sides else min(words, key=len))
+        core = [_SIDES.get(name, name)]
     # French and Spanish articles come before the name, and the abbreviation of Lane after it.
     types = frozenset(_TYPES[word] for word in words if word in _TYPES and (word != "la" or word == words[-1]))
     return StreetName("".join(core), types, frozenset(_SIDES[word] for word in words if word in _SIDES))

@@ -51,10 +51,9 @@ def _counts(labels: reading.Labels, source: str, lines: Array, unknown: Collecti
     counts = (numbers * shares).groupby(labels.values.index[numbers.index]).sum()
     if labels.lon_lat is None:
         return counts
+    rows = np.flatnonzero(covered_roads(lines, *labels.lon_lat, counts.index.to_numpy(np.int64)))
     # A road whose only rows have an unknown count is not known to have had none.
-    rows = np.setdiff1d(
-        np.flatnonzero(covered_roads(lines, *labels.lon_lat)), labels.values.index.difference(counts.index)
-    )
+    rows = np.setdiff1d(rows, labels.values.index.difference(counts.index))
     covered = counts.reindex(rows, fill_value=0.0)
     each = "one event" if labels.column == EVENTS else f"as many events as its {labels.column}"
     log.info(
