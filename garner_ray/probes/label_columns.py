@@ -16,18 +16,22 @@ asks for one. No real column has this name, since plain names have no brackets."
 _EVENT = "crash|accident|collision|incident|crime|offen[cs]e|complaint|casualty|occurrence|event|report|case|unfall"
 _ONLY_OF_EVENTS = re.compile(
     rf".*severity.*|offen[cs]e|({_EVENT})(id|no|num|number|index|ref|reference|key|date|time|datetime|year|type|code"
-    r"|category|desc|description)"
+    r"|category|desc|description)|.*(injured|killed)"
 )
-_ID_OR_TIME = re.compile(
+_TIME = re.compile(
+    r"date.*|.*date(time)?|.*timestamp|time|year|month|day|weekday|dayofweek|hour|(created|occurred|reported)(at|on)"
+    r"|datum|fecha"
+)
+_ID_OR_NOTE = re.compile(
     r"(?!.*(hum|gr|ac|cov|pa|val|sol|liqu)id$).*id|index|unnamed0|(unique|record)(key|no|number)"
-    r"|date.*|.*date(time)?|.*timestamp|time|year|month|day|weekday|dayofweek|hour|(created|occurred|reported)(at|on)"
-    r"|datum|fecha|description|notes?|comments?|geometry|geom|thegeom|wkt"
+    r"|description|notes?|comments?|geometry|geom|thegeom|wkt"
 )
 _AMOUNT = re.compile(rf"n|count|counts|total|value|label|(n|num|numberof|total)?({_EVENT})(e?s|count)")
 
 
 def _describes_a_row(name: str) -> bool:
-    return any(kind.fullmatch(name) for kind in (_ONLY_OF_EVENTS, _ID_OR_TIME, DIRECTION_COLUMN, STREET_COLUMN))
+    kinds = _ONLY_OF_EVENTS, _TIME, _ID_OR_NOTE, DIRECTION_COLUMN, STREET_COLUMN
+    return any(kind.fullmatch(name) for kind in kinds)
 
 
 def value_column(names: list[str], spellings: Collection[str], label: str) -> str:
@@ -37,6 +41,7 @@ def value_column(names: list[str], spellings: Collection[str], label: str) -> st
        that only events have, such as `severity` or `crash_date`, and no amount, such as `count`.
     2. The values are in the column with one of the `spellings`.
     3. They are in the only column that is no key, or else the only one that is no id, time, street or direction.
+       Points with a time could as well be events with one attribute, so there it must be named as an amount.
     """
     others = [name for name in names if name not in KEYS]
     candidates = [name for name in others if not _describes_a_row(name)]
@@ -52,13 +57,13 @@ def value_column(names: list[str], spellings: Collection[str], label: str) -> st
         return EVENTS
     if may_be_events and (not candidates or (any(map(_ONLY_OF_EVENTS.fullmatch, others)) and not amount)):
         return EVENTS
-    if found := columns.find(names, spellings) or next(
-        (some[0] for some in (others, candidates) if len(some) == 1), ""
-    ):
+    if may_be_events and not amount and any(map(_TIME.fullmatch, others)):
+        candidates = []
+    only = next((some[0] for some in (others, candidates) if len(some) == 1), None)
+    if found := columns.find(names, spellings) or only:
         return found
+    hint = " If each row is an event, such as a crash, add --kind counts." if may_be_events else ""
     raise GarnerError(
         f"{label} needs a column of values named {next(iter(spellings))!r}, and has {', '.join(others) or 'none'}. "
-        "Rename the right one, or name it to `predict` with --column."
-        + " If each row is an event, such as a crash, add --kind counts."
-        * bool(may_be_events)
+        f"Rename the right one, or name it to `predict` with --column.{hint}"
     )

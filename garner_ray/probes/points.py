@@ -38,6 +38,11 @@ def _bearings_at(lines: Array, points: Array) -> Array:
     return np.asarray(np.degrees(np.arctan2(*(ahead - behind).T)))
 
 
+def _only(points: Array, is_kept: Array) -> Array:
+    """Return the points with None for those that are not kept, which the spatial index skips."""
+    return np.where(is_kept, points, np.array(None))
+
+
 def _near_least(pairs: pd.DataFrame, column: str, tolerance: float) -> pd.DataFrame:
     """Keep the pairs whose `column` is within `tolerance` of the least among those of the same point."""
     return pairs[pairs[column] <= pairs.groupby("entry")[column].transform("min") + tolerance]
@@ -63,7 +68,7 @@ class _Streets:
 
     def named(self, points: Array, texts: Array) -> pd.DataFrame:
         """Pair each point with the roads in reach whose name best fits its text."""
-        pairs, parsed = self._within(np.where(texts != "", points, None), NAMED_REACH_M), cache(parse_name)
+        pairs, parsed = self._within(_only(points, texts != ""), NAMED_REACH_M), cache(parse_name)
         asked = pd.MultiIndex.from_arrays([texts[pairs["entry"]], self.name_codes[pairs["row"]]])
         codes, distinct = asked.factorize() if len(pairs) else (np.empty(0, int), [])
         fits = [max((similarity(parsed(text), one) for one in self.names[code]), default=0) for text, code in distinct]
@@ -104,7 +109,7 @@ def _match(
 ) -> pd.DataFrame:
     """Return each point's roads, and whether they were found `by_street` and `by_direction`."""
     named, is_directed = streets.named(points, texts), ~np.isnan(bearings)
-    near = streets.near(np.where(np.isin(np.arange(len(points)), named["entry"]), None, points), is_directed)
+    near = streets.near(_only(points, ~np.isin(np.arange(len(points)), named["entry"])), is_directed)
     if not are_events:  # A value of one of the city's streets is not that of another. An event happened all the same.
         near = near[~is_known[near["entry"]] | (streets.name_codes[near["row"]] < 0)]
     pairs = pd.concat([named.assign(by_street=True), near.assign(by_street=False)], ignore_index=True)
@@ -125,7 +130,7 @@ def _without_unreadable(points: Array, directions: Directions, label: str) -> Ar
             "Or remove that column, so that each row labels both directions of its street."
         )
     log.warning(f"{problem}. {len(unreadable):,} such rows are left out.")
-    return np.where(np.isin(np.arange(len(points)), unreadable.index), None, points)
+    return _only(points, ~np.isin(np.arange(len(points)), unreadable.index))
 
 
 def _log_matches(pairs: pd.DataFrame, texts: Array, street_column: str, directions: Directions, label: str) -> None:
@@ -161,7 +166,7 @@ def match_points(
     streets, directions = _Streets(roads), read_directions(table)
     street_column, texts, is_known = _street_texts(table, streets.cores)
     xy = np.column_stack(streets.plane(lon, lat))
-    points = np.where(np.isfinite(xy).all(axis=1) & (np.abs(lon) <= 360), shapely.points(np.nan_to_num(xy)), None)
+    points = _only(shapely.points(np.nan_to_num(xy)), np.isfinite(xy).all(axis=1) & (np.abs(lon) <= 360))
     if not are_events:
         points = _without_unreadable(points, directions, label)
     parts = []

@@ -28,7 +28,7 @@ _MIN_RATE = 1e-9
 
 def exposure(roads: RoadFeatures) -> Array:
     """Return each road's length in km, by which its rate is multiplied to give its expected count."""
-    return roads.lengths_m.clip(_MIN_EXPOSURE_M) / 1000
+    return np.asarray(roads.lengths_m.clip(_MIN_EXPOSURE_M) / 1000)
 
 
 def deviances(counts: Array, predicted: Array) -> Array:

@@ -171,7 +171,9 @@ def test_each_event_adds_up_to_one():
         ("value", "value"),
         ("humid", "humid"),
         ("yearbuilt", "yearbuilt"),
-        ("siteid date traveltime", "traveltime"),
+        ("siteid traveltime", "traveltime"),
+        ("date count", "count"),
+        ("date injured", EVENTS),
         ("street cntdir count", "count"),
         ("severity crashes", "crashes"),
         ("id speed note", "speed"),
@@ -185,6 +187,7 @@ def test_events_are_told_from_values(names, expected):
     ("names", "spellings", "message"),
     [
         ("lon lat a b", ["speed", EVENTS], "add --kind counts"),
+        ("lon lat date type", ["speed", EVENTS], "add --kind counts"),
         ("lon lat count", [EVENTS], "add --column count"),
         ("lon lat", ["speed"], "needs a column of values"),
         ("roadid", ["speed", EVENTS], "needs a column of values"),
