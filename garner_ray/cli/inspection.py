@@ -1,63 +1,36 @@
-"""`garner inspect`: shows how a map, photos or labels would be read, without starting Ray or storing a city."""
+"""`garner inspect`: shows how a map, photos, labels or a layer would be read, without Ray and without storing it."""
 
+import re
 from argparse import Namespace
-from collections.abc import Collection
-from itertools import islice
 from pathlib import Path
 
-from garner_ray.cli.parser import choices_of, store_of, stored_city
+from garner_ray.cli.file_kinds import detect_kind
+from garner_ray.cli.parser import choices_of, setup_of, store_of, stored_city
 from garner_ray.cli.unread import refuse_unread_by_inspect
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import config
 from garner_ray.printing import Summary
 from garner_ray.stages.evaluate import EVALUATE
-from garner_ray.stages.images import IMAGES, embedding_column, list_photos
+from garner_ray.stages.images import IMAGES
+from garner_ray.stages.inputs import INPUTS, InputSettings, Layer
 from garner_ray.stages.roads import ROADS
 from garner_ray.store import files
 from garner_ray.tables import columns
-from garner_ray.tables.formats import is_osm, sniff
-from garner_ray.tables.read import is_layer, local_chunks
-from garner_ray.tables.rows import Reading
-
-_GEOMETRY_COLUMNS = {"wkt", "geometry", "geom", "thegeom", "wkbgeometry", "shape"}
 
 
-def _geometry_types(path: Path, uri: str) -> str:
-    from garner_ray.tables.layers import scan_layer
-
-    try:
-        first = next(scan_layer(path, label=uri, shape="LineString", layer=None, is_wanted=lambda _: False))
-    except (GarnerError, StopIteration):
-        return "LineString"  # Let the map reader report the error.
-    return " ".join(first.geom_type.dropna().unique())
+def _configured_layer(uri: str, settings: InputSettings) -> Layer | None:
+    return next((layer for layer in settings.layers if files.is_same(layer.file, uri)), None)
 
 
-def _kind_of_table(names: Collection[str], uri: str) -> str:
-    has_position = columns.find(names, columns.LON) and columns.find(names, columns.LAT)
-    if has_position and (columns.find(names, columns.PHOTO_ID + columns.PHOTO_PATH) or embedding_column(uri)):
-        return "photos"
-    return "map" if _GEOMETRY_COLUMNS & set(names) and not has_position else "labels"
-
-
-def _detect_kind(uri: str, encoding: str | None) -> str:
-    if files.is_folder(uri):
-        return "photos" if any(islice(list_photos(uri), 1)) else "map"
-    if uri.lower().endswith(".tar"):
-        return "photos"
-    with files.local_copy(uri) as path:
-        if is_osm(file_format := sniff(path, uri)) or file_format == "graphml":
-            return "map"
-        if is_layer(path, uri):
-            if "Point" not in (shapes := _geometry_types(path, uri)) or "LineString" in shapes:
-                return "map" if "LineString" in shapes else "labels"
-        elif file_format == "zip" and not uri.lower().endswith((".xlsx", ".xlsm")):
-            return "map"
-        # Decimal commas make the separator ambiguous, so choose the one that gives known column names.
-        reading = Reading(uri, lambda names: _kind_of_table(names, uri) != "labels", "names", encoding=encoding)
-        try:
-            return _kind_of_table(next(local_chunks(path, reading)).column_names, uri)
-        except GarnerError:
-            return "labels"  # Let the label reader report the error.
+def _preview_layer(uri: str, arguments: Namespace, chosen: InputSettings) -> Summary:
+    """Show a file with the settings of the layer that has it, or else as a new layer that is named after the file."""
+    city = stored_city(arguments) if arguments.city else None
+    settings = setup_of(city, arguments).settings.of(INPUTS) if city else chosen
+    name = re.sub(r"^(?=\d|$)|\W", "_", Path(uri).name.partition(".")[0])[:40]
+    layer = _configured_layer(uri, settings) or Layer(name=name, file=uri)
+    if chosen.unknown and not arguments.config:  # A config file also serves the other layers.
+        chosen.refuse_codes_of_others([layer.name])
+    return INPUTS.preview(settings.with_codes(layer), city)
 
 
 def _preview_labels(uri: str, arguments: Namespace, encoding: str | None) -> Summary:
@@ -83,13 +56,16 @@ def inspect(arguments: Namespace) -> Summary:
     choices = choices_of(arguments)
     settings = config.resolve(choices | {ROADS.key("source"): uri})
     encoding = settings.of(IMAGES).encoding or settings.of(EVALUATE).encoding or settings.of(ROADS).encoding
-    kind = arguments.kind or ("labels" if arguments.column else _detect_kind(uri, encoding))
+    kind = arguments.kind or ("labels" if arguments.column else None)
+    kind = kind or ("layer" if _configured_layer(uri, settings.of(INPUTS)) else detect_kind(uri, encoding))
     refuse_unread_by_inspect(arguments, kind)
     if kind == "map":
         found = ROADS.preview(store_of(arguments), settings.of(ROADS))
     elif kind == "photos":
         found = IMAGES.preview(uri, settings.of(IMAGES))
+    elif kind == "layer":
+        found = _preview_layer(uri, arguments, settings.of(INPUTS))
     else:
         found = _preview_labels(uri, arguments, encoding)
-    hint = "" if arguments.kind else " (if that is wrong, add --as map, photos or labels)"
+    hint = "" if arguments.kind else " (if that is wrong, add --as map, photos, labels or layer)"
     return Summary({"kind": kind} | found.data, f"Read as {kind}{hint}\n{found.text}")

@@ -16,6 +16,7 @@ from garner_ray.stages.declaration import AnyStage, Setup
 from garner_ray.stages.evaluate import EVALUATE
 from garner_ray.stages.fetch import FETCH
 from garner_ray.stages.images import IMAGES
+from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
 from garner_ray.store import files
@@ -125,11 +126,12 @@ def build_parser() -> argparse.ArgumentParser:
     doctor = add("doctor", "check that every node has what a long run needs, and time the encoder")
     for stage in STAGES:
         _add_settings(doctor, stage, _DOCTOR_HELP)
-    inspect = add("inspect", "show how a map, photos or labels would be read")
+    inspect = add("inspect", "show how a map, photos, labels or a layer would be read")
     inspect.add_argument("file", metavar="FILE", help="the file or folder to inspect")
-    inspect.add_argument("--as", dest="kind", choices=["map", "photos", "labels"], help="override the detected kind")
+    inspect.add_argument("--as", dest="kind", choices=["map", "photos", "labels", "layer"], help="the file's kind")
     inspect.add_argument("--column", metavar="NAME", help=_COLUMN_HELP)
     _add_settings(inspect, ROADS, _INSPECT_HELP)
+    _add_settings(inspect, INPUTS, {INPUTS.key("unknown"): "as for compute-inputs"})
     add("status", "show what is done, partial and out of date")
     clean = add("clean", "remove the working files and earlier results that garner-ray no longer needs")
     clean.add_argument("--dry-run", action="store_true", help="list the files to remove, but keep them")

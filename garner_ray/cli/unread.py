@@ -9,6 +9,7 @@ from garner_ray.pipeline.unused import refuse_unused
 from garner_ray.settings import RUNTIME, Choices
 from garner_ray.stages.evaluate import EVALUATE
 from garner_ray.stages.images import IMAGES
+from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
 
@@ -20,6 +21,7 @@ _READ_BY_INSPECT = {
     "map": tuple(ROADS.key(name) for name in ROADS.settings.model_fields if name != "source"),
     "photos": (IMAGES.key("encoding"),),
     "labels": tuple(stage.key("encoding") for stage in (ROADS, IMAGES, EVALUATE)),
+    "layer": (INPUTS.key("layers"), INPUTS.key("unknown")),
 }
 
 

@@ -1,4 +1,4 @@
-"""The accepted spellings of column names, and parsers for the numbers in text columns."""
+"""The accepted spellings of column names, and parsers for the ids and coordinates in text columns."""
 
 import re
 import unicodedata
@@ -9,10 +9,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from garner_ray.arrays import Array
-from garner_ray.errors import GarnerError
 
-LON = ("lon", "longitude", "lng", "long", "gpslongitude", "pointx", "x")
-LAT = ("lat", "latitude", "gpslatitude", "pointy", "y")
+LON = (
+    "lon", "longitude", "lng", "long", "gpslongitude", "longitud", "longitudine", "längengrad", "laengengrad",
+    "lengtegraad", "долгота", "经度", "経度", "경도", "decimallongitude", "longitudedd", "londd", "longdd", "lonwgs84",
+    "longitudewgs84", "stoplon", "intptlon", "pointx", "x", "xcoord", "xcoordinate",
+)  # fmt: skip
+LAT = (
+    "lat", "latitude", "gpslatitude", "latitud", "latitudine", "breitengrad", "breedtegraad", "широта", "纬度", "緯度",
+    "위도", "decimallatitude", "latitudedd", "latdd", "latwgs84", "latitudewgs84", "stoplat", "intptlat", "pointy", "y",
+    "ycoord", "ycoordinate",
+)  # fmt: skip
+GEOMETRY = ("wkt", "geometry", "geom", "thegeom", "wkbgeometry", "wkb", "wktgeom", "geojson", "geoshape", "shape")
 PHOTO_ID = ("imageid", "uuid", "id", "panoid", "photoid", "imgid", "key", "objectid")
 PHOTO_PATH = (
     "path", "imagepath", "filepath", "photopath", "imgpath", "sourcefile", "file", "filename", "image", "photo", "uri"
@@ -24,6 +32,19 @@ _SEXAGESIMAL = (
     r"^\s*(?P<whole>[-+\x{2212}]?[0-9]{1,3})(?:\s*(?:deg|[°ºd:])\s*|\s+)(?P<minutes>[0-9]{1,2}(?:[.,][0-9]+)?)"
     r"(?:\s*['\x{2032}\x{2019}m:\s]\s*(?P<seconds>[0-9]{1,2}(?:[.,][0-9]+)?)?)?[\s\"'\x{2033}\x{201d}s]*$"
 )
+_GEOMETRY_TEXT = re.compile(
+    r"(srid=\d+;)?(multi|compound|geometry)?(point|linestring|polygon|collection|curve\w*|circularstring|surface)"
+    r"\s*z?m?\s*\(.*(\)|.{50000})|(\\x|0x)?(010[1-7]|01[eb-f][0-9a-f]0[37b]|00[02468ace]0000[1-7])[0-9a-f]{34,}"
+    r'|\{(?=.*"coordinates")(?=.*"type").*(\}|.{50000})',
+    re.IGNORECASE | re.DOTALL,
+)
+_IDENTIFIER = re.compile(
+    r"(id|cod|code|codigo|cd|cve|zip|date|year|yr) .*|(.* )?(?<!per )("
+    r"[fgou]?ids?|(geo|object|osm|uu|gu|way)ids?|index|key|ref|no|nr|num|number|(zip|post|boro)?code?|codigo|cd|zip|"
+    r"postal|plz|cp|cep|zcta(ce)?|fips|(state|county)(fp)?|(tract|block|blkgrp)(ce)?|ward|district|precinct|insee|ags|"
+    r"bbl|bin|apn|pin|(tele)?phone|tel|fax|year(built)?|yr|jahr|année|annee|año|ano|anno|month|date|datum|fecha|"
+    r"timestamp|name|address|house(number|no)|street|route)( [0-9]+)?"
+)
 
 
 def plain_name(header: object) -> str:
@@ -34,6 +55,17 @@ def plain_name(header: object) -> str:
 
 def find(names: Collection[str], spellings: Iterable[str]) -> str | None:
     return next((name for name in spellings if name in names), None)
+
+
+def is_identifier(header: str) -> bool:
+    """Whether a column's name says that it holds ids, codes, postcodes, years or dates, which measure nothing."""
+    words = re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header).lower())
+    return bool(_IDENTIFIER.fullmatch(" ".join(words)))
+
+
+def is_geometry(cell: object) -> bool:
+    """Whether a cell looks like a shape, in WKT, GeoJSON or hexadecimal WKB. A long one may have been cut off."""
+    return isinstance(cell, str) and bool(_GEOMETRY_TEXT.fullmatch(cell.strip()))
 
 
 def numbers(column: pa.ChunkedArray) -> Array:
@@ -63,20 +95,4 @@ def degrees(column: pa.ChunkedArray) -> Array:
         whole, minutes, seconds = (numbers(pc.struct_field(parts, name)) for name in ("whole", "minutes", "seconds"))
         size = np.where(minutes < 60, abs(whole) + minutes / 60 + np.nan_to_num(seconds) / 3600, np.nan)
         found = np.where(parts.is_valid().to_numpy(), np.copysign(size, whole), found)
-    return found
-
-
-def quantities(column: pa.ChunkedArray, label: str) -> Array:
-    """Parse text as floats, and raise an error for a cell that is not a number or is ambiguous, as `1,234` is."""
-    commas = column.filter(pc.match_substring(column, ","))
-    grouped = pc.match_substring_regex(commas, r"^[+-]?[1-9][0-9]{0,2},[0-9]{3}$")
-    if len(commas) and pc.all(grouped).as_py():
-        raise GarnerError(
-            f"{label}: in {commas[0].as_py()!r} the comma could mark decimals or thousands. "
-            "Save the numbers with a decimal point and no thousands separator."
-        )
-    found = numbers(column)
-    if not np.isfinite(found).all():
-        wrong = column[int(np.isfinite(found).argmin())].as_py()
-        raise GarnerError(f"{label}: {wrong!r} is not a number. Write plain numbers, without units or separators.")
     return found

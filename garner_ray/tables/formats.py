@@ -5,10 +5,29 @@ import zipfile
 from pathlib import Path
 
 from garner_ray.errors import GarnerError, first_line
+from garner_ray.store import sidecars
 
 Bounds = tuple[float, float, float, float]  # West, south, east and north.
 MAX_UNPACKED_BYTES = 4 << 30
 MAX_DOCUMENT_BYTES = 2 << 30
+RASTER_ADVICE = "A raster can be an input, with --layer NAME=FILE. For any other use, turn it into polygons or points."
+
+_SAVE_AS = "Save its data as CSV, xlsx, Parquet or a GeoPackage."
+# The first bytes of formats that hold no table or shapes that can be read, what each is, and what to do.
+_OTHER_FORMATS = {
+    rb"%PDF-": ("a PDF document", _SAVE_AS),
+    rb"\xd0\xcf\x11\xe0": ("an old Excel or Word file (.xls, .doc), or one with a password", _SAVE_AS),
+    rb"(?s)PK\x03\x04.*(word|ppt)/_?(document|rels|presentation)": ("a Word or PowerPoint document", _SAVE_AS),
+    rb"(?s).{4}Standard (Jet|ACE) DB": ("an Access database", _SAVE_AS),
+    rb"AC10[0-9]{2}\0": ("an AutoCAD drawing", _SAVE_AS),
+    rb"ARROW1|FEA1": ("an Arrow or Feather file", _SAVE_AS),
+    rb"\x80[\x02-\x05]|\x93NUMPY": ("a Python pickle or a NumPy array", _SAVE_AS),
+    rb"<stata_dta>|\$FL[23]@|RD[XA][23]\n": ("a Stata, SPSS or R data file", _SAVE_AS),
+    rb"7z\xbc\xaf|Rar!\x1a|\x28\xb5\x2f\xfd": ("a 7z, RAR or Zstandard archive", "Unpack it, or make it a zip."),
+    rb"version https://git-lfs": ("a Git LFS pointer, without the data", "Fetch that with `git lfs pull`."),
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": ("a picture or a raster", RASTER_ADVICE),
+    rb"CDF[\x01\x02\x05]|\x89HDF|(?s:GRIB...[\x01\x02])": ("a NetCDF, HDF or GRIB raster", RASTER_ADVICE),
+}
 
 
 def refuse_zip_bomb(path: Path, label: str) -> None:
@@ -25,6 +44,19 @@ def refuse_huge_document(path: Path, label: str, instead: str) -> None:
     """Raise an error if the file is too large to parse whole, which takes many times its size in memory."""
     if path.stat().st_size > MAX_DOCUMENT_BYTES:
         raise GarnerError(f"{label} is larger than {MAX_DOCUMENT_BYTES >> 30} GiB. Save it as {instead}.")
+
+
+def refuse_other_format(path: Path, label: str) -> None:
+    """Raise an error that says what a file is, if it is of a known format that holds no readable table or shapes."""
+    if path.is_dir():
+        return
+    with path.open("rb") as file:
+        head = file.read(2048)
+    if sidecars.is_raster(path.name, head):
+        raise GarnerError(f"{label} is a raster, not a table or a layer of shapes. {RASTER_ADVICE}")
+    for signature, (what, advice) in _OTHER_FORMATS.items():
+        if re.match(signature, head):
+            raise GarnerError(f"{label} is {what}, which is not read as a table or as shapes. {advice}")
 
 
 def is_osm(file_format: str) -> bool:

@@ -1,4 +1,4 @@
-"""Reads GeoParquet: whole, within some bounds, or in batches."""
+"""Reads GeoParquet, or plain Parquet with shapes or coordinates: whole, within some bounds, or in batches."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -12,27 +12,32 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
+from garner_ray.tables.columns import GEOMETRY, LAT, LON, plain_name
 from garner_ray.tables.formats import Bounds, sniff
+from garner_ray.tables.geometry import with_geometry, without_shapes
 
 # Nullable types keep a long integer id exact when its column has gaps.
 EXACT_INTEGERS: dict[str, Any] = {"types_mapper": {pa.int64(): pd.Int64Dtype(), pa.int32(): pd.Int32Dtype()}.get}
 BATCH_ROWS = 32_768
 
 
-def read_whole(source: Path | pa.BufferReader) -> gpd.GeoDataFrame:
-    schema = pq.read_schema(source)
-    if b"geo" in (schema.metadata or {}) or "geometry" not in schema.names:
+def _is_geoparquet(schema: pa.Schema) -> bool:
+    return b"geo" in (schema.metadata or {})
+
+
+def read_whole(source: Path | pa.BufferReader, label: str) -> Any:
+    """Return a GeoDataFrame, or a DataFrame if the file is plain Parquet without shapes or coordinates."""
+    if _is_geoparquet(pq.read_schema(source)):
         return gpd.read_parquet(source, to_pandas_kwargs=EXACT_INTEGERS)
-    # Spark and DuckDB can write the geometry as plain WKB.
-    frame = pq.read_table(source).to_pandas(**EXACT_INTEGERS)
-    return gpd.GeoDataFrame(frame, geometry=gpd.GeoSeries.from_wkb(frame.pop("geometry")))
+    return with_geometry(pq.read_table(source).to_pandas(**EXACT_INTEGERS), label)
 
 
-def _as_frame(table: pa.Table) -> gpd.GeoDataFrame:
+def _as_frame(table: pa.Table, label: str) -> gpd.GeoDataFrame:
     """Convert a table through an in-memory file, since GeoPandas decodes GeoParquet's metadata only from files."""
     file = pa.BufferOutputStream()
     pq.write_table(table, file, compression="none", use_dictionary=False)
-    return read_whole(pa.BufferReader(file.getvalue()))
+    frame = read_whole(pa.BufferReader(file.getvalue()), label)
+    return frame if isinstance(frame, gpd.GeoDataFrame) else without_shapes(frame)
 
 
 def _geometry_column(schema: pa.Schema) -> tuple[str, dict[str, list[str]] | None]:
@@ -42,23 +47,30 @@ def _geometry_column(schema: pa.Schema) -> tuple[str, dict[str, list[str]] | Non
     return name, geo.get("columns", {}).get(name, {}).get("covering", {}).get("bbox")
 
 
-def read_batches(path: Path, is_wanted: Callable[[str], bool]) -> Iterator[gpd.GeoDataFrame]:
+def _locating_columns(schema: pa.Schema) -> list[str]:
+    """Return the columns that may give the rows' shapes."""
+    if _is_geoparquet(schema):
+        return [_geometry_column(schema)[0]]
+    return [name for name in schema.names if plain_name(name) in (*GEOMETRY, *LON, *LAT)] or list(schema.names)
+
+
+def read_batches(path: Path, label: str, is_wanted: Callable[[str], bool]) -> Iterator[gpd.GeoDataFrame]:
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        geometry, _ = _geometry_column(file.schema_arrow)
-        columns = [name for name in file.schema_arrow.names if name == geometry or is_wanted(name)]
+        locating = _locating_columns(file.schema_arrow)
+        columns = [name for name in file.schema_arrow.names if name in locating or is_wanted(name)]
         for batch in file.iter_batches(BATCH_ROWS, columns=columns):
-            yield _as_frame(pa.table(batch))
+            yield _as_frame(pa.table(batch), label)
 
 
-def read_crs(path: Path) -> Any:
-    return _as_frame(pq.read_schema(path).empty_table()).crs
+def read_crs(path: Path, label: str) -> Any:
+    return _as_frame(pq.read_schema(path).empty_table(), label).crs
 
 
-def read_within(path: Path, bounds: Bounds) -> gpd.GeoDataFrame:
+def read_within(path: Path, label: str, bounds: Bounds) -> gpd.GeoDataFrame:
     """Read the rows whose bounding boxes intersect `bounds`, which are in the file's CRS."""
     west, south, east, north = bounds
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        geometry, covering = _geometry_column(file.schema_arrow)
+        locating, (_, covering) = _locating_columns(file.schema_arrow), _geometry_column(file.schema_arrow)
         groups, kept = list(range(file.num_row_groups)), []
         if covering:
             side = {name: pc.field(*field) for name, field in covering.items()}
@@ -67,9 +79,9 @@ def read_within(path: Path, bounds: Bounds) -> gpd.GeoDataFrame:
             groups = [group.id for group in fragment.subset(meets).row_groups]
         for batch in file.iter_batches(BATCH_ROWS, row_groups=groups):
             rows = pa.table(batch).filter(meets) if covering else pa.table(batch)
-            left, bottom, right, top = _as_frame(rows.select([geometry])).bounds.to_numpy().T
+            left, bottom, right, top = _as_frame(rows.select(locating), label).bounds.to_numpy().T
             kept.append(rows.filter((right >= west) & (left <= east) & (top >= south) & (bottom <= north)))
-        return _as_frame(pa.concat_tables(kept) if kept else file.schema_arrow.empty_table())
+        return _as_frame(pa.concat_tables(kept) if kept else file.schema_arrow.empty_table(), label)
 
 
 def find_parts(path: Path, label: str) -> list[Path]:

@@ -1,11 +1,10 @@
-"""Reads a GIS layer or a GeoParquet file into WGS 84: whole, within some bounds, or in batches."""
+"""Reads a GIS layer, or a table with shapes or coordinates, into WGS 84: whole, within some bounds, or in batches."""
 
 import re
 import tarfile
 import warnings
-import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -17,21 +16,24 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyogrio
+import shapely
 from pyproj import CRS, Transformer
 from pyproj.exceptions import ProjError
 from shapely.errors import ShapelyError
 
 from garner_ray.errors import GarnerError, did_you_mean, first_line
-from garner_ray.store import files
-from garner_ray.tables import geoparquet
-from garner_ray.tables.columns import plain_name
-from garner_ray.tables.formats import Bounds, refuse_zip_bomb, sniff
+from garner_ray.tables import columns, geoparquet
+from garner_ray.tables.archives import datasets, is_workbook, unpacked
+from garner_ray.tables.formats import RASTER_ADVICE, Bounds
+from garner_ray.tables.geometry import with_geometry, without_shapes
 from garner_ray.tables.geoparquet import BATCH_ROWS, EXACT_INTEGERS
+from garner_ray.tables.read import as_frame, is_layer, sidecar, table_chunks
+from garner_ray.tables.rows import ENCODING_ADVICE, Reading
 
 Shape = Literal["Point", "LineString", "Polygon"] | None
 """The geometry type to look for among a file's layers. None accepts any type."""
 
-_DATASET = re.compile(r"(.*?\.(gdb(?=/)|(shp|gpkg|geojson|fgb|gml|kml|tab|mif|sqlite)$))", re.IGNORECASE)
+_UNDECLARED_ENCODING = (".csv", ".tsv", ".mif", ".tab")
 _GEOMETRY_IN_TEXT = {"GEOM_POSSIBLE_NAMES": "wkt,geometry,geom,the_geom,shape,wkb_geometry", "KEEP_GEOM_COLUMNS": "NO"}
 # A local projection can fold a wider box onto itself.
 _WIDEST_PROJECTED_DEGREES = 20
@@ -45,25 +47,25 @@ class _Layer(NamedTuple):
     options: dict[str, Any]
 
 
-def _datasets(path: Path, label: str) -> list[str]:
-    """Return the GDAL paths of the datasets at `path`. GDAL itself searches only an archive's or folder's top."""
-    if path.is_dir():
-        root, names = str(path), [] if path.suffix.lower() == ".gdb" else list(files.walk(str(path)))
-    elif sniff(path, label) == "zip":
-        refuse_zip_bomb(path, label)
-        with zipfile.ZipFile(path) as archive:
-            root, names = f"/vsizip/{{{path}}}", archive.namelist()
-    elif path.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
-        with tarfile.open(path) as tar:
-            root, names = f"/vsitar/{path}", [name.removeprefix("./") for name in tar.getnames()]
-    else:
-        return [f"/vsigzip/{path}" if path.suffix.lower() == ".gz" else str(path)]
-    found = [_DATASET.match(name) for name in names if not re.search(r"(^|/)(\.|__MACOSX)", name)]
-    return [f"{root}/{name}" for name in sorted({one[1] for one in found if one})] or [str(path)]
+def gdal_opens(path: Path, label: str) -> bool:
+    """Whether GDAL knows a file as vector data. Raise an error if it knows it only as a raster."""
+    with warnings.catch_warnings(action="ignore"):
+        with suppress(*_BUILT_IN_ERRORS):
+            if len(pyogrio.list_layers(path)):
+                return True
+        import rasterio
+
+        # GDAL's XYZ driver takes any table of coordinates for a raster.
+        with suppress(*_BUILT_IN_ERRORS), rasterio.open(path) as raster:
+            if raster.driver != "XYZ":
+                raise GarnerError(f"{label} is a raster, not a table or a layer of shapes. {RASTER_ADVICE}")
+    return False
 
 
 def _choose_layer(path: Path, label: str, shape: Shape, layer: str | None, setting: str) -> _Layer:
-    sources = _datasets(path, label)
+    sources = datasets(path, label)
+    if path.suffix.lower() == ".gpkg":  # It may hold a raster alone.
+        gdal_opens(path, label)
     found = [(source, str(name), kind or "") for source in sources for name, kind in pyogrio.list_layers(source)]
     # Folders of an archive may hold layers of one name.
     is_repeated = len({name for _, name, _ in found}) < len(found)
@@ -75,19 +77,19 @@ def _choose_layer(path: Path, label: str, shape: Shape, layer: str | None, setti
         fix = f"Choose one with {setting}." if setting else "Save the right one as a file of its own."
         raise GarnerError(f"{label} has {len(fitting)} layers that could be meant: {', '.join(fitting)}. {fix}")
     source, name, _ = layers[layer or fitting[0]]
-    is_text = source.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
+    is_text = source.lower().endswith((".csv", ".tsv"))
     return _Layer(source, {"layer": name} | (_GEOMETRY_IN_TEXT if is_text else {}))
 
 
 def _guess_encoding(opened: _Layer, **options: Any) -> str:
     """Return the encoding that ftfy guesses for a layer that does not declare one, and UTF-8 for any other layer."""
-    ending = Path(opened.source.lower().removesuffix(".gz")).suffix
+    ending = Path(opened.source.lower()).suffix
     is_bare_shapefile = ending == ".shp" and pyogrio.read_info(opened.source)["encoding"] != "UTF-8"
-    if not (is_bare_shapefile or ending in (".csv", ".tsv", ".mif", ".tab")):
+    if not (is_bare_shapefile or ending in _UNDECLARED_ENCODING):
         return "utf-8"
     # Latin-1 maps each byte to one character, so encoding the text again gives the stored bytes.
-    meta, _, _, columns = pyogrio.raw.read(opened.source, **opened.options, encoding="ISO-8859-1", **options)
-    cells = chain(meta["fields"], *(column for column in columns if column.dtype == object))
+    meta, _, _, stored = pyogrio.raw.read(opened.source, **opened.options, encoding="ISO-8859-1", **options)
+    cells = chain(meta["fields"], *(column for column in stored if column.dtype == object))
     return ftfy.guess_bytes("\n".join(map(str, cells)).encode("latin-1") + b"\n")[1].removeprefix("sloppy-")
 
 
@@ -96,7 +98,7 @@ def _gdal_frame(opened: _Layer, label: str, encoding: str | None, **options: Any
     read = partial(pyogrio.read_dataframe, opened.source, **opened.options, **options)
     used = encoding or _guess_encoding(opened, **options)
     if encoding or not used.startswith("utf-8"):
-        frame, note = read(encoding=used), f"{label} is read as {used}. If that is wrong, set roads.encoding."
+        frame, note = read(encoding=used), f"{label} is read as {used}. If that is wrong, {ENCODING_ADVICE}."
         frame.attrs["notes"] = [] if encoding else [note]
         return frame
     try:
@@ -115,7 +117,7 @@ def _explaining_errors(label: str) -> Iterator[None]:
             yield
     except (*_BUILT_IN_ERRORS, ShapelyError, pa.ArrowException, tarfile.TarError) as error:
         is_encoding = re.search("utf-?8|codec", str(error), re.IGNORECASE)
-        fix = "Set roads.encoding if it is a map" if is_encoding else "Check that the file is whole"
+        fix = f"If it is not UTF-8, {ENCODING_ADVICE}" if is_encoding else "Check that the file is whole"
         raise GarnerError(
             f"Cannot read {label} as a GIS layer: {first_line(error)} {fix}, or save it again as a GeoPackage."
         ) from None
@@ -134,13 +136,14 @@ def _projected(bounds: Bounds, crs: Any) -> Bounds | None:
     return box if np.isfinite(box).all() and west < east and south < north else None
 
 
-def _read_parquet_file(path: Path, bounds: Bounds | None) -> gpd.GeoDataFrame:
-    box = bounds and _projected(bounds, geoparquet.read_crs(path))
-    return geoparquet.read_within(path, box) if box else geoparquet.read_whole(path)
+def _read_parquet_file(path: Path, label: str, bounds: Bounds | None) -> Any:
+    box = bounds and _projected(bounds, geoparquet.read_crs(path, label))
+    return geoparquet.read_within(path, label, box) if box else geoparquet.read_whole(path, label)
 
 
 def _read_with_gdal(opened: _Layer, label: str, encoding: str | None, bounds: Bounds | None) -> Any:
-    info = pyogrio.read_info(opened.source, **opened.options) if bounds else {}
+    # No name of a column is needed here, and Latin-1 decodes any.
+    info = pyogrio.read_info(opened.source, **opened.options, encoding="ISO-8859-1") if bounds else {}
     if not (box := bounds and info["geometry_type"] and _projected(bounds, info["crs"])):
         return _gdal_frame(opened, label, encoding)
     # Through Arrow, GDAL 3.12 returns blank rows when no feature of a FlatGeobuf lies in the box.
@@ -151,6 +154,51 @@ def _read_with_gdal(opened: _Layer, label: str, encoding: str | None, bounds: Bo
         return _gdal_frame(opened, label, encoding, bbox=box)
     # A GeoPackage returns features in the order of its spatial index, so restore the file's order.
     return _gdal_frame(opened, label, encoding, bbox=box, fid_as_index=True).sort_index().reset_index(drop=True)
+
+
+def _is_plain_table(path: Path, label: str) -> bool:
+    """Whether the table reader is to read a file. GDAL reads a CSV file whose `.csvt` gives its columns' types."""
+    return not (is_layer(path, label) or sidecar(path, ".csvt"))
+
+
+def _has_position(names: Collection[str]) -> bool:
+    return bool(columns.find(names, columns.LON) and columns.find(names, columns.LAT))
+
+
+def _table_batches(
+    path: Path, label: str, layer: str | None, encoding: str | None, notes: list[str]
+) -> Iterator[gpd.GeoDataFrame]:
+    """Yield a text table or a workbook in batches, with its cells as text and its shapes in degrees if it has a CRS."""
+    if layer not in (None, path.stem) and not is_workbook(path, label):
+        raise GarnerError(f"{label} has no layer {layer!r}: it is one table. Leave the layer's name out.")
+    needs = "lon and lat, or a column of WKT, WKB or GeoJSON. Without them it holds no coordinates"
+    reading = Reading(label, _has_position, needs, None, encoding, layer, keeps_names=True, warn=notes.append)
+    for chunk in table_chunks(path, reading):
+        frame = with_geometry(as_frame(chunk), label, sidecar(path, ".prj"))
+        yield frame if isinstance(frame, gpd.GeoDataFrame) else without_shapes(frame)
+
+
+def _read_table(path: Path, label: str, layer: str | None, encoding: str | None, bounds: Bounds | None) -> Any:
+    kept, notes, unplaced = [], list[str](), 0
+    for batch in _table_batches(path, label, layer, encoding, notes):
+        unplaced += batch.geometry.isna().sum()
+        kept.append(batch[batch.envelope.intersects(shapely.box(*bounds))] if bounds else batch)
+    frame = pd.concat(kept, ignore_index=True)
+    frame.attrs = kept[0].attrs | {"notes": notes, "rows_without_a_shape": int(unplaced)}
+    return frame
+
+
+def _read(
+    path: Path, label: str, shape: Shape, layer: str | None, setting: str, bounds: Bounds | None, encoding: str | None
+) -> Any:
+    """Return a GeoDataFrame in the file's own CRS, or a DataFrame if the file has no shapes or coordinates."""
+    with _explaining_errors(label), unpacked(path, label, layer) as path:
+        if parts := geoparquet.find_parts(path, label):
+            return pd.concat([_read_parquet_file(part, label, bounds) for part in parts])
+        if _is_plain_table(path, label):
+            return _read_table(path, label, layer, encoding, bounds)
+        frame = _read_with_gdal(_choose_layer(path, label, shape, layer, setting), label, encoding, bounds)
+        return frame if isinstance(frame, gpd.GeoDataFrame) else with_geometry(frame, label, sidecar(path, ".prj"))
 
 
 def _checked(frame: Any, label: str, shape: Shape) -> gpd.GeoDataFrame:
@@ -174,22 +222,36 @@ def read_layer(
     With `bounds`, in degrees, the result has every feature that intersects them, in the file's order. It may have
     others too, or be empty.
     """
-    with _explaining_errors(label):
-        if parts := geoparquet.find_parts(path, label):
-            frame = pd.concat([_read_parquet_file(part, bounds) for part in parts])
-        else:
-            frame = _read_with_gdal(_choose_layer(path, label, shape, layer, setting), label, encoding, bounds)
+    frame = _read(path, label, shape, layer, setting, bounds, encoding)
     if bounds and not len(frame):
         # A wrong CRS also gives an empty result, so check the coordinates of the first batch.
-        batches = scan_layer(path, label=label, shape=shape, layer=layer, is_wanted=lambda _: False)
+        batches = scan_layer(path, label=label, shape=shape, layer=layer, encoding=encoding, is_wanted=lambda _: False)
         _checked(next(batches, None), label, shape)
         return frame
     return _checked(frame, label, shape)
 
 
-def _gdal_batches(opened: _Layer, label: str, is_wanted: Callable[[str], bool]) -> Iterator[gpd.GeoDataFrame]:
-    columns, done = list(filter(is_wanted, pyogrio.read_info(opened.source, **opened.options)["fields"])), 0
-    options = opened.options | {"columns": columns, "batch_size": BATCH_ROWS}
+def read_rows(path: Path, *, label: str, shape: Shape, encoding: str | None) -> pd.DataFrame:
+    """Read a layer as `read_layer` does, but return one without any shapes, such as a `.dbf`, as a plain frame."""
+    frame = _read(path, label, shape, None, "", None, encoding)
+    if not isinstance(frame, gpd.GeoDataFrame):
+        return frame.reset_index(drop=not any(frame.index.names))
+    if len(frame) and frame.geometry.isna().all():  # GeoJSON's form of a plain table.
+        return pd.DataFrame(frame.drop(columns=frame.geometry.name))
+    return _checked(frame, label, shape)
+
+
+def _gdal_batches(
+    opened: _Layer, label: str, encoding: str | None, is_wanted: Callable[[str], bool]
+) -> Iterator[gpd.GeoDataFrame]:
+    info = pyogrio.read_info(opened.source, **opened.options, encoding=encoding or "ISO-8859-1")
+    if encoding or not info["geometry_type"] or info["driver"] == "CSV":  # Arrow's batches need UTF-8 and shapes.
+        frame = _gdal_frame(opened, label, encoding)
+        frame = frame if isinstance(frame, gpd.GeoDataFrame) else with_geometry(frame, label)
+        yield frame if isinstance(frame, gpd.GeoDataFrame) else without_shapes(frame)
+        return
+    wanted, done = list(filter(is_wanted, pyogrio.read_info(opened.source, **opened.options)["fields"])), 0
+    options = opened.options | {"columns": wanted, "batch_size": BATCH_ROWS}
     try:
         with pyogrio.open_arrow(opened.source, **options, use_pyarrow=True) as (meta, reader):
             for batch in reader:
@@ -198,25 +260,39 @@ def _gdal_batches(opened: _Layer, label: str, is_wanted: Callable[[str], bool]) 
                 shapes = gpd.GeoSeries.from_wkb(frame.pop(meta["geometry_name"] or "wkb_geometry"), crs=meta["crs"])
                 yield gpd.GeoDataFrame(frame, geometry=shapes)
                 done += len(batch)
-    except (NotImplementedError, pa.ArrowInvalid):  # The layer has curves, or text that is not UTF-8.
-        yield _gdal_frame(opened, label, None, columns=columns, skip_features=done)
+    except (NotImplementedError, ValueError):  # The layer has curves, or text that is not UTF-8.
+        yield _gdal_frame(opened, label, None, columns=wanted, skip_features=done)
+
+
+def _batches(
+    path: Path, label: str, shape: Shape, layer: str | None, encoding: str | None, is_wanted: Callable[[str], bool]
+) -> Iterator[gpd.GeoDataFrame]:
+    with unpacked(path, label, layer) as path:
+        if parts := geoparquet.find_parts(path, label):
+            yield from (batch for part in parts for batch in geoparquet.read_batches(part, label, is_wanted))
+        elif _is_plain_table(path, label):
+            yield from _table_batches(path, label, layer, encoding, [])
+        else:
+            yield from _gdal_batches(_choose_layer(path, label, shape, layer, ""), label, encoding, is_wanted)
 
 
 def scan_layer(
-    path: Path, *, label: str, shape: Shape, layer: str | None, is_wanted: Callable[[str], bool]
+    path: Path,
+    *,
+    label: str,
+    shape: Shape,
+    layer: str | None,
+    is_wanted: Callable[[str], bool],
+    encoding: str | None = None,
 ) -> Iterator[gpd.GeoDataFrame]:
     """Yield every feature of a layer in batches, with only the wanted columns and in the file's own CRS."""
-    with _explaining_errors(label):
-        parts: Iterator[gpd.GeoDataFrame]
-        if found := geoparquet.find_parts(path, label):
-            parts = (batch for file in found for batch in geoparquet.read_batches(file, is_wanted))
-        else:
-            parts = _gdal_batches(_choose_layer(path, label, shape, layer, ""), label, is_wanted)
+    parts = _batches(path, label, shape, layer, encoding, is_wanted)
     while True:
         with _explaining_errors(label):
             if (part := next(parts, None)) is None:
                 return
-        yield part.reset_index(drop=not any(part.index.names))
+        part = part.reset_index(drop=not any(part.index.names))
+        yield part[[name for name in part if name == part.geometry.name or is_wanted(name)]]
 
 
 def in_degrees(frame: gpd.GeoDataFrame, label: str) -> gpd.GeoDataFrame:
@@ -237,12 +313,7 @@ def in_degrees(frame: gpd.GeoDataFrame, label: str) -> gpd.GeoDataFrame:
         cause = "has no CRS" if frame.crs is None else "has the wrong CRS"
         raise GarnerError(
             f"{label} {cause}: its coordinates reach ({east:.1f}, {north:.1f}), which are not degrees. "
-            "Assign its true CRS, as in `ogr2ogr -a_srs EPSG:27700 fixed.gpkg FILE`."
+            "Assign its true CRS, as in `ogr2ogr -a_srs EPSG:27700 fixed.gpkg FILE`, or a table's in a .prj file of "
+            "the same name. If they are degrees, longitude and latitude are swapped."
         )
     return frame
-
-
-def with_lon_lat(frame: gpd.GeoDataFrame) -> pd.DataFrame:
-    """Return the frame with `lon` and `lat` columns in place of its geometry, which must be in degrees."""
-    points, replaced = frame.representative_point(), [name for name in frame if plain_name(name) in ("lon", "lat")]
-    return frame.drop(columns=[frame.geometry.name, *replaced]).assign(lon=points.x, lat=points.y)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,20 @@ import pyarrow.parquet as pq
 
 from garner_ray.errors import GarnerError, first_line
 from garner_ray.store import files
-from garner_ray.tables import rows
-from garner_ray.tables.columns import plain_name
+from garner_ray.tables import columns, rows
+from garner_ray.tables.archives import is_workbook, unpacked
+from garner_ray.tables.columns import is_geometry, plain_name
+from garner_ray.tables.extra_rows import data_rows
 from garner_ray.tables.formats import refuse_huge_document, sniff
 from garner_ray.tables.rows import Reading
 
-_LAYER_ENDINGS = (".geojson", ".gpkg", ".shp", ".fgb", ".kml", ".gpx", ".geojsonl")
+_LAYER_ENDINGS = (".geojson", ".gpkg", ".shp", ".fgb", ".kml", ".gpx", ".geojsonl", ".gml", ".vrt", ".tar", ".tgz")
+_TEXT_ENDINGS = (".csv", ".tsv", ".psv", ".txt", ".json", ".jsonl", ".ndjson")
+# GeoJSON, TopoJSON or Esri's JSON, or a bare GeoJSON geometry.
+_JSON_LAYER = re.compile(
+    rb'"type"\s*:\s*"(Feature(Collection)?|Topology)"|"features"\s*:\s*\[|"esriGeometry'
+    rb'|^\W*("type"\s*:\s*"\w+"\s*,\s*)?"(coordinates|geometries)"\s*:'
+)
 _CHUNK_ROWS = 16_384
 
 
@@ -28,6 +37,8 @@ def cell_text(cell: object) -> str | None:
         if abs(cell) >= 1e15:  # A float this large has lost digits, which `refuse_rounded_ids` sees by this form.
             return f"{cell:.15e}"
         return None if math.isnan(cell) else str(int(cell)) if cell.is_integer() else str(cell)
+    if isinstance(cell, bytes):  # Such as a shape in WKB.
+        return cell.hex() or None
     if cell is None or isinstance(cell, list | dict):
         return None
     text = str(cell).strip().strip("\u200b")
@@ -49,50 +60,63 @@ def _wanted_positions(header: Sequence[object], reading: Reading) -> dict[str, i
     for position, name in enumerate(map(plain_name, header)):
         if header[position] is None or not name or not reading.wants(name):
             continue
+        name = str(header[position]).strip() if reading.keeps_names else name
         if name in positions:
             raise GarnerError(f"{reading.label} has two columns named {header[position]!r}. Rename or remove one.")
         positions[name] = position
     return positions
 
 
-def _from_rows(cells: rows.Rows, reading: Reading) -> Iterator[pa.Table]:
+def _padded_texts(cells: rows.Rows, width: int, label: str) -> Iterator[list[str | None]]:
+    for row in cells:
+        texts = [cell_text(cell) for cell in row]
+        if any(texts[width:]):
+            raise GarnerError(
+                f"{label} has a row with more cells than its header: {','.join(map(str, row))[:200]}. "
+                "Quote the cells that hold the delimiter, such as numbers with a decimal comma."
+            )
+        yield texts[:width] + [None] * (width - len(texts))
+
+
+def _from_rows(cells: rows.Rows, reading: Reading, delimiter: str) -> Iterator[pa.Table]:
     header = next(cells)
-    positions, width = _wanted_positions(header, reading), len(header)
-    header_text = [cell_text(cell) for cell in header]
-    schema = pa.schema(dict.fromkeys(positions, pa.string()))
-    yield schema.empty_table()
-    while chunk := list(islice(cells, _CHUNK_ROWS)):
-        kept = []
-        for row in chunk:
-            texts = [cell_text(cell) for cell in row]
-            if any(texts[width:]):
-                raise GarnerError(
-                    f"{reading.label} has a row with more cells than its header: {','.join(map(str, row))[:200]}. "
-                    "Quote the cells that hold the delimiter, such as numbers with a decimal comma."
-                )
-            # Concatenated files repeat the header.
-            if any(texts) and texts != header_text:
-                kept.append(texts + [None] * (width - len(texts)))
+    data = data_rows([cell_text(cell) for cell in header], _padded_texts(cells, len(header), reading.label), reading)
+    kept = list(islice(data, _CHUNK_ROWS))
+    shapes = [plain_name(name) for row in kept[:1] for name, cell in zip(header, row, strict=True) if is_geometry(cell)]
+    positions = _wanted_positions(header, replace(reading, wanted=reading.wanted and {*reading.wanted, *shapes}))
+    schema = pa.schema(dict.fromkeys(positions, pa.string()), {"delimiter": delimiter})
+    while kept:
         yield pa.table({name: [row[position] for row in kept] for name, position in positions.items()}, schema)
+        kept = list(islice(data, _CHUNK_ROWS))
 
 
 def _from_arrow(table: pa.Table, reading: Reading) -> pa.Table:
-    columns = {}
+    texts = {}
     for name, position in _wanted_positions(table.column_names, reading).items():
         column = table.column(position)
         if pa.types.is_integer(column.type):
-            columns[name] = column.cast(pa.string())
+            texts[name] = column.cast(pa.string())
         else:
             chunks = [pa.array(map(cell_text, chunk.to_pylist()), pa.string()) for chunk in column.chunks]
-            columns[name] = pa.chunked_array(chunks, pa.string())
-    return pa.table(columns)
+            texts[name] = pa.chunked_array(chunks, pa.string())
+    return pa.table(texts)
+
+
+def as_frame(table: pa.Table) -> Any:
+    """Return a table of text as a pandas frame, with the delimiter of its file among the `attrs`."""
+    frame = table.to_pandas()
+    frame.attrs["delimiter"] = (table.schema.metadata or {}).get(b"delimiter", b"").decode()
+    return frame
 
 
 def frame_as_text(frame: Any, reading: Reading) -> pa.Table:
     """Return the wanted columns of a pandas frame as text, under their plain names."""
     cells = frame.astype(object).where(frame.notna(), None)
-    columns = [pa.array(map(cell_text, column), pa.string()) for _, column in cells.items()]
-    (table,) = _checked(iter([_from_arrow(pa.table(columns, list(map(str, frame))), reading)]), reading)
+    texts = [pa.array(map(cell_text, column), pa.string()) for _, column in cells.items()]
+    table = _from_arrow(pa.table(texts, list(map(str, frame))), reading)
+    if not reading.is_header(table.column_names):
+        raise _no_header(reading)
+    (table,) = _not_empty(iter([table]), reading)
     return table
 
 
@@ -110,48 +134,56 @@ def _from_parquet(uri: str, reading: Reading, row_groups: Sequence[int] | None =
     with open_parquet(uri, reading.label) as file:
         flat = [field for field in file.schema_arrow if not pa.types.is_nested(field.type)]
         schema = pa.schema(field for field in flat if reading.wants(plain_name(field.name)))
-        yield _from_arrow(schema.empty_table(), reading)
+        names = set(map(plain_name, schema.names))
+        if not reading.is_header(names | ({"lon", "lat"} if columns.find(names, columns.GEOMETRY) else set())):
+            raise _no_header(reading)
         for batch in file.iter_batches(_CHUNK_ROWS, row_groups, schema.names, use_threads=False):
             yield _from_arrow(pa.table(batch), reading)
 
 
 def is_layer(path: Path, label: str) -> bool:
-    """Whether the file is a GIS layer, with geometry, rather than a plain table."""
-    file_format = sniff(path, label)
-    if file_format == "parquet":
-        with suppress(pa.ArrowException, OSError):
-            return b"geo" in (pq.read_schema(path).metadata or {})
-        return False
-    if path.suffix.lower() in _LAYER_ENDINGS:
-        return True
-    start = files.read(str(path), limit=4096)
-    return file_format == "other" and bool(re.search(rb'"type"\s*:\s*"Feature(Collection)?"', start))
+    """Whether a file or a folder is of a GIS format, which GDAL or GeoPandas reads, rather than a plain table."""
+    with unpacked(path, label) as path:
+        if path.is_dir() or path.name.lower().endswith((*_LAYER_ENDINGS, ".tar.gz")):
+            return True
+        if (file_format := sniff(path, label)) == "parquet":
+            with suppress(pa.ArrowException, OSError):
+                return b"geo" in (pq.read_schema(path).metadata or {})
+            return False
+        if file_format == "zip":
+            return not is_workbook(path, label)
+        start = files.read(str(path), limit=4096)
+        if re.match(rb"\W*\{", start) or path.suffix.lower() in _TEXT_ENDINGS:
+            return bool(_JSON_LAYER.search(start))
+        from garner_ray.tables.layers import gdal_opens
+
+        return gdal_opens(path, label)
 
 
-def _checked(chunks: Iterator[pa.Table], reading: Reading, text: str = "") -> Iterator[pa.Table]:
+def sidecar(path: Path, ending: str) -> Path | None:
+    """Return the file beside a table that has its name and this ending, such as `.prj`, if there is one."""
+    return next((found for one in (ending, ending.upper()) if (found := path.with_suffix(one)).is_file()), None)
+
+
+def _no_header(reading: Reading, text: str = "") -> GarnerError:
+    start = f" It starts with {head.splitlines()[0][:150]!r}." if (head := text[:4096].strip()) else ""
+    return GarnerError(f"{reading.label} needs a header row with {reading.needs}.{start} Rename its columns to these.")
+
+
+def _not_empty(chunks: Iterator[pa.Table], reading: Reading) -> Iterator[pa.Table]:
     has_rows = False
-    for chunk in chunks:
-        if not reading.is_header(chunk.column_names):
-            start = f" It starts with {head.splitlines()[0][:150]!r}." if (head := text[:4096].strip()) else ""
-            raise GarnerError(
-                f"{reading.label} needs a header row with {reading.needs}.{start} Rename its columns to these."
-            )
-        if len(chunk):
-            has_rows = True
-            yield chunk
+    for chunk in filter(len, chunks):
+        has_rows = True
+        yield chunk
     if not has_rows:
         raise GarnerError(f"{reading.label} has a header but no rows. Export it again.")
 
 
-def local_chunks(path: Path, reading: Reading) -> Iterator[pa.Table]:
-    """Yield the wanted columns in batches, under their plain names. A point layer gets `lon` and `lat`."""
-    file_format, text = sniff(path, reading.label), ""
-    if is_layer(path, reading.label):
-        from garner_ray.tables.layers import read_layer, with_lon_lat
-
-        return iter([frame_as_text(with_lon_lat(read_layer(path, label=reading.label, shape="Point")), reading)])
+def table_chunks(path: Path, reading: Reading) -> Iterator[pa.Table]:
+    """Yield the wanted columns of a plain table that is not in an archive, in batches. Shapes stay text."""
+    file_format, text, delimiter = sniff(path, reading.label), "", ""
     if file_format == "parquet":
-        return _checked(_from_parquet(str(path), reading), reading)
+        return _not_empty(_from_parquet(str(path), reading), reading)
     if file_format == "zip":
         cells = rows.sheet_rows(path, reading)
     elif re.match(r"\s*\[?\s*\{", text := rows.read_text(path, reading)):
@@ -159,14 +191,42 @@ def local_chunks(path: Path, reading: Reading) -> Iterator[pa.Table]:
             refuse_huge_document(path, reading.label, "JSON Lines")
         cells = rows.json_rows(text, reading)
     else:
-        cells = rows.delimited_rows(text, reading)
-    return _checked(_from_rows(cells, reading) if cells else iter([pa.table({})]), reading, text)
+        cells, delimiter = rows.delimited_rows(text, reading)
+    if cells is None:
+        raise _no_header(reading, text)
+    return _not_empty(_from_rows(cells, reading, delimiter), reading)
+
+
+def _with_positions(chunk: pa.Table, reading: Reading, prj: Path | None = None) -> pa.Table:
+    """Return a chunk with `lon` and `lat` from its shapes, if it needs them, or in degrees if `prj` names a CRS."""
+    if reading.is_header(chunk.column_names) and not prj:
+        return chunk
+    from garner_ray.tables.geometry import with_geometry, with_lon_lat
+
+    frame = with_geometry(chunk.to_pandas(), reading.label, prj)
+    return frame_as_text(with_lon_lat(frame) if hasattr(frame, "crs") else frame, reading)
+
+
+def local_chunks(path: Path, reading: Reading) -> Iterator[pa.Table]:
+    """Yield the wanted columns of a table or a GIS layer in batches, under plain names. Shapes give `lon` and `lat`."""
+    with unpacked(path, reading.label) as path:
+        if not is_layer(path, reading.label):
+            yield from (_with_positions(chunk, reading, sidecar(path, ".prj")) for chunk in table_chunks(path, reading))
+            return
+        from garner_ray.tables.geometry import with_lon_lat
+        from garner_ray.tables.layers import read_rows
+
+        frame = read_rows(path, label=reading.label, shape="Point", encoding=reading.encoding)
+        for note in frame.attrs.get("notes", ()):
+            reading.warn(note)
+        yield frame_as_text(with_lon_lat(frame) if hasattr(frame, "crs") else frame, reading)
 
 
 def read_chunks(uri: str, reading: Reading, row_groups: Sequence[int] | None = None) -> Iterator[pa.Table]:
     """Yield batches of a local or S3 table, as `local_chunks` does. `row_groups` selects parts of a Parquet file."""
     if row_groups is not None:
-        yield from _checked(_from_parquet(uri, reading, row_groups), reading)
+        chunks = _not_empty(_from_parquet(uri, reading, row_groups), reading)
+        yield from (_with_positions(chunk, reading) for chunk in chunks)
         return
     with files.local_copy(uri) as path:
         yield from local_chunks(path, reading)

@@ -7,22 +7,26 @@ import re
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 
 import ftfy
 
-from garner_ray.errors import GarnerError, first_line
-from garner_ray.tables.columns import plain_name
+from garner_ray.errors import GarnerError, did_you_mean, first_line
+from garner_ray.tables.columns import GEOMETRY, is_geometry, plain_name
 from garner_ray.tables.formats import refuse_zip_bomb
+from garner_ray.tables.unknown import NO_NUMBER
 
 Rows = Iterator[Sequence[object]]
 
 log = logging.getLogger(__name__)
 
 MAX_TITLE_ROWS = 50
-MAX_LINE_CHARACTERS = 1_000_000
-_ADVICE = "name its encoding: --set images.encoding=NAME, --set evaluate.encoding=NAME, or `predict --encoding NAME`"
+MAX_LINE_CHARACTERS = 50_000_000  # A coastline in WKT takes millions.
+ENCODING_ADVICE = (
+    "name its encoding: --set roads.encoding=NAME, images.encoding or evaluate.encoding; a layer's `encoding`; or "
+    "`predict --encoding NAME`"
+)
 
 
 @dataclass(frozen=True)
@@ -37,29 +41,45 @@ class Reading:
     """The columns that `is_header` requires, in words, for error messages."""
     wanted: Collection[str] | None = None
     encoding: str | None = None
+    sheet: str | None = None
+    """The sheet to read, if the table is a workbook."""
+    keeps_names: bool = False
+    """Whether columns keep the names that the file gives them, in place of their plain spellings."""
+    warn: Callable[[str], None] = log.warning
+    """Takes a sentence about anything that was guessed or left out."""
 
     def wants(self, name: str) -> bool:
-        return self.wanted is None or name in self.wanted
+        return self.wanted is None or name in self.wanted or name in GEOMETRY
+
+
+def _names_shapes(row: Sequence[object], below: Sequence[object]) -> bool:
+    """Whether a row names a column of shapes: by a usual name, or by any name that stands directly above a shape."""
+    above = [str(name or "").lower() for name, cell in zip(row, below, strict=False) if is_geometry(cell)]
+    is_named = any(name and not is_geometry(name) and not re.fullmatch(NO_NUMBER, name) for name in above)
+    return (is_named and not any(below[len(row) :])) or any(plain_name(cell) in GEOMETRY for cell in row)
 
 
 def _from_header(rows: Rows, reading: Reading) -> Rows | None:
-    for row in islice(rows, MAX_TITLE_ROWS + 1):
-        if reading.is_header({plain_name(cell) for cell in row}):
-            return chain([row], rows)
+    head = list(islice(rows, MAX_TITLE_ROWS + 1))
+    for number, (row, below) in enumerate(zip_longest(head, head[1:], fillvalue=())):
+        position = {"lon", "lat"} if _names_shapes(row, below) else set()
+        if reading.is_header({plain_name(cell) for cell in row} | position):
+            return chain(head[number:], rows)
     return None
 
 
 def read_text(path: Path, reading: Reading) -> str:
     """Return the file's text, decoded with the encoding that the user named, or else the one that ftfy guesses."""
     data, label, named = path.read_bytes(), reading.label, reading.encoding
+    advice = f"Save it as UTF-8, or {ENCODING_ADVICE}."
     try:
         text, encoding = (data.decode(named), named) if named else ftfy.guess_bytes(data)
     except (UnicodeError, LookupError):  # Without a name, only a broken file with UTF-16's BOM fails.
-        raise GarnerError(f"{label} is not text in {named or 'UTF-16'}. Save it as UTF-8, or {_ADVICE}.") from None
+        raise GarnerError(f"{label} is not text in {named or 'UTF-16'}. {advice}") from None
     if "\0" in text:
-        raise GarnerError(f"{label} has NUL characters, as UTF-16 without a BOM does. Save it as UTF-8, or {_ADVICE}.")
+        raise GarnerError(f"{label} has NUL characters, as UTF-16 without a BOM does. {advice}")
     if not (named or encoding.startswith("utf")):
-        log.warning(f"{label} is read as {encoding.removeprefix('sloppy-')}. If that is wrong, {_ADVICE}.")
+        reading.warn(f"{label} is read as {encoding.removeprefix('sloppy-')}. If that is wrong, {ENCODING_ADVICE}.")
     return text.replace("\x1a", "").replace("\ufeff", "")  # DOS's end-of-file mark, and the BOM of each joined file.
 
 
@@ -74,6 +94,7 @@ def _lines(text: str, label: str) -> Iterator[str]:
 
 
 def _cells(lines: Iterator[str], label: str, delimiter: str) -> Rows:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     last_line = 0
     try:
@@ -91,13 +112,16 @@ def _holds_rows(cell: str, delimiter: str, width: int) -> bool:
     return any(line.count(delimiter) >= max(width - 1, 2) for line in cell.splitlines()[1:])
 
 
-def delimited_rows(text: str, reading: Reading) -> Rows | None:
-    """Return the rows from the header on, split by the first delimiter that reveals a header, or None."""
-    head = list(islice(_lines(text, reading.label), MAX_TITLE_ROWS + 1))
+def delimited_rows(text: str, reading: Reading) -> tuple[Rows | None, str]:
+    """Return the rows from the header on, and their delimiter: the first that reveals a header, if any does."""
+    head = [line[:100_000] for line in islice(_lines(text, reading.label), MAX_TITLE_ROWS + 1)]
     for delimiter in ",;\t| ":
-        if _from_header(csv.reader((line[:100_000] for line in head), delimiter=delimiter), reading):
-            return _from_header(_cells(_lines(text, reading.label), reading.label, delimiter), reading)
-    return None
+        cells = (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in head)
+        # A quoted name may run over several lines, and a shortened line may leave a quote open.
+        whole = csv.reader((line for line in head if len(line) < 100_000), delimiter=delimiter)
+        if _from_header(cells, reading) or _from_header(whole, reading):
+            return _from_header(_cells(_lines(text, reading.label), reading.label, delimiter), reading), delimiter
+    return None, ""
 
 
 def sheet_rows(path: Path, reading: Reading) -> Rows | None:
@@ -108,9 +132,13 @@ def sheet_rows(path: Path, reading: Reading) -> Rows | None:
     try:
         with path.open("rb") as file:
             found = []
-            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            if reading.sheet not in (None, *book.sheetnames):
+                raise GarnerError(f"{label} has no such sheet. {did_you_mean(str(reading.sheet), book.sheetnames)}")
+            for sheet in book.worksheets:
                 sheet.reset_dimensions()
-                if sheet.sheet_state == "visible" and (rows := _from_header(sheet.values, reading)):
+                is_chosen = sheet.title == reading.sheet if reading.sheet else sheet.sheet_state == "visible"
+                if is_chosen and (rows := _from_header(sheet.values, reading)):
                     found.append((sheet.title, list(rows)))
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:
         raise GarnerError(f"{label} is not a whole xlsx workbook ({first_line(error)}). Save it again.") from None
@@ -120,12 +148,20 @@ def sheet_rows(path: Path, reading: Reading) -> Rows | None:
     return iter(found[0][1]) if found else None
 
 
+def _shape_as_text(record: dict[str, object]) -> object:
+    """Return a GeoJSON geometry as the text that a CSV cell would hold, and any other JSON object unchanged."""
+    if set(record) != {"type", "coordinates"}:
+        return record
+    coordinates = json.dumps(record["coordinates"]).replace('"', "")  # Its integers were kept as text.
+    return f'{{"type": {json.dumps(record["type"])}, "coordinates": {coordinates}}}'
+
+
 def _json_objects(document: str, label: str) -> Iterator[dict[str, object]]:
     is_array = re.match(r"\s*\[", document)
     for number, text in enumerate([document] if is_array else _lines(document, label), start=1):
         try:
             # Integers stay text, as ids must.
-            parsed = json.loads(text, parse_int=str) if text.strip() else []
+            parsed = json.loads(text, parse_int=str, object_hook=_shape_as_text) if text.strip() else []
             objects = parsed if isinstance(parsed, list) else [parsed]
             if not all(isinstance(value, dict) for value in objects):
                 raise ValueError("not an object")

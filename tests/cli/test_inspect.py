@@ -1,6 +1,10 @@
 import subprocess
 import sys
 
+import geopandas as gpd
+import pytest
+
+from garner_ray.cli.file_kinds import detect_kind
 from garner_ray.cli.main import main
 from tests.made_up import street_grid, table_of
 
@@ -46,3 +50,38 @@ def test_photos_with_semicolons_and_decimal_commas_are_known_as_photos(garner, t
     (tmp_path / "photos.csv").write_text("image_id;path;lon;lat\n007;a.jpg;-0,16549;51,50597\n")
     found = garner("inspect", tmp_path / "photos.csv")
     assert (found["kind"], found["photos"][0]["lon"], found["photos"][0]["lat"]) == ("photos", -0.16549, 51.50597)
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("id,lon,lat,aadt\n7,10,50,900\n", "layer"),
+        ("id,lon,lat,aadt,file\n7,10,50,900,report.pdf\n", "layer"),
+        ("id,lon,lat,speed\n7,10,50,30\n", "labels"),
+        ("id,lon,lat,heading\nshot,10,50,90\n", "photos"),
+        ("id,lon,lat\n7,10,50\n", "photos"),
+        ('wkt,income\n"POLYGON ((0 0, 1 0, 1 1, 0 0))",5\n', "layer"),
+        ('wkt,name\n"LINESTRING (0 0, 1 0)",High\n', "map"),
+    ],
+)
+def test_a_table_is_photos_only_if_something_shows_it(tmp_path, text, kind):
+    (tmp_path / "shot.jpg").touch()
+    (tmp_path / "table.csv").write_text(text)
+    assert detect_kind(str(tmp_path / "table.csv"), None) == kind
+
+
+def test_a_layer_is_shown_with_its_unknown_values_and_the_roads_that_it_covers(garner, tmp_path):
+    streets, where = street_grid(9), ["--store", tmp_path / "store", "--city", "town"]
+    streets.to_file(tmp_path / "roads.gpkg")
+    garner("prepare-roads", *where, "--roads", tmp_path / "roads.gpkg")
+    zone = streets.geometry[0].centroid.buffer(0.0013)
+    columns = {"GEOID": "027", "income": ["52000", "-666666666", "5", "NA"], "kind": "park"}
+    zones = gpd.GeoDataFrame(columns, geometry=[zone] * 4, crs=4326)
+    zones.to_file(tmp_path / "zones.gpkg")
+    found = garner("inspect", tmp_path / "zones.gpkg", *where, "--unknown", "zones.income=5")
+    assert (found["kind"], found["shapes"]) == ("layer", {"polygons": 4})
+    assert [column["kind"] for column in found["columns"].values()] == ["left out", "numbers", "left out"]
+    assert found["columns"]["income"]["unknown"] == {"-666666666": 1, "5": 1, "NA": 1}
+    distances_m = streets.to_crs(32635).distance(zones.to_crs(32635).geometry[0])
+    roads = 2 - streets["oneway"].astype(int)
+    assert found["roads_within_m"] == {str(radius): roads[distances_m <= radius].sum() for radius in (0, 50, 200, 600)}

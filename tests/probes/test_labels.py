@@ -136,3 +136,13 @@ def test_a_line_labels_the_roads_along_it_and_none_that_cross_it(tmp_path, comb)
     gpd.GeoDataFrame({"speed": [20]}, geometry=[line], crs=4326).to_crs(25832).to_file(tmp_path / "lines.shp")
     found = label_files.read_labels(str(tmp_path / "lines.shp"), comb, labels.SPEED_COLUMNS)
     assert set(by_id(comb, found.values)) == {"1_3_0", "3_1_0", "3_5_0", "5_3_0"}
+
+
+def test_codes_for_unknown_enter_no_mean_and_the_file_settles_a_point(tmp_path, roads):
+    text = "road_id;speed;share\n1_2_0;1.200;0,5\n1_2_0;9999999;1\n2_1_0;850;1\n3_4_0;n.a.;1\nTotal;2.050;\n"
+    assert speeds(tmp_path, roads, text) == ({"1_2_0": 1200, "2_1_0": 850}, 0)
+
+
+def test_labels_are_numbers_if_most_known_ones_are():
+    kinds = {("$27", "€3", "N/A", "N/A"): True, ("0-10", "10-20"): True, ("N", "N", "Y"): False, ("x", "1", "y"): False}
+    assert {cells: label_values.are_numbers(labels.Labels(pd.Series(cells), "a", 0)) for cells in kinds} == kinds

@@ -6,14 +6,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from garner_ray.errors import GarnerError
 from garner_ray.printing import Summary, markdown_table
 from garner_ray.probes import METRIC_NAMES, decimals
 from garner_ray.recipes import RECIPES
-from garner_ray.settings import Option, Section, TextEncoding
+from garner_ray.settings import Choices, Option, Section, TextEncoding
 from garner_ray.stages.declaration import AnyStage, Result, Run, Setup, Stage
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.images import Images
-from garner_ray.stages.inputs import INPUTS
+from garner_ray.stages.inputs import INPUTS, Codes
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
 from garner_ray.store.city import CityStore
@@ -32,6 +33,8 @@ class EvaluateSettings(Section):
     """Query photos for the retrieval task. They must not be among the photos used for training."""
     encoding: TextEncoding = None
     """The text encoding of the `function`, `speeds` and `queries` tables, such as `cp1250`."""
+    unknown: Codes = ()
+    """Codes for an unknown value in the `function` and `speeds` tables, such as -999."""
     studies: Annotated[tuple[Study, ...], Option("--study", "NAME", is_remembered=False)] = ()
     """A study to run: a set of further models to train and score. It applies to this run only."""
     seeds: Annotated[int, Option("--seeds", is_remembered=False)] = Field(default=1, ge=1)
@@ -89,7 +92,7 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
     summary = "score the embeddings on road function, traffic speed and photo retrieval"
     headline = ("{methods} methods on {tasks} of 3 tasks",)
     is_optional = True
-    version = 2
+    version = 3
 
     def run(self, run: Run) -> Receipt:
         """Score the embeddings and the simple baselines. `garner_ray.studies` adds methods that need a stage run."""
@@ -105,6 +108,11 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
         from garner_ray.stages.evaluate.work import score_methods
 
         return score_methods(run, truths, more)
+
+    def check(self, setup: Setup, choices: Choices) -> None:
+        settings = setup.settings.of(self)
+        if choices.get(self.key("unknown")) and not (settings.function or settings.speeds):
+            raise GarnerError("evaluate.unknown has no effect without --function or --speeds. Leave it out.")
 
     def code_version(self, setup: Setup) -> int:
         """Return a version that also rises with those of the stages and recipes whose variants are scored."""

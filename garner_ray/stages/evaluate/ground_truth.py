@@ -17,6 +17,7 @@ from garner_ray.probes import label_files, label_values, scoring
 from garner_ray.probes import labels as reading
 from garner_ray.probes.scoring import SPATIAL_FOLDS, Photos, road_districts
 from garner_ray.stages.images import Images
+from garner_ray.stages.inputs import Codes
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, Shards
 
@@ -24,6 +25,7 @@ from garner_ray.store.manifest import Receipt, Shards
 MIN_CLASS_ROADS, MIN_CLASS_DISTRICTS = 30, 3
 _MIN_LABELLED_ROADS = 30
 _MAX_PHOTOS = 50_000
+_UNKNOWN_OPTION = "--set evaluate.unknown="
 
 
 def skipped(reason: str) -> Receipt:
@@ -44,9 +46,17 @@ def _store_labels(stage: StageStore, values: pd.Series, districts: Array, facts:
     return _store(stage, arrays, {"roads": len(rows), "districts": count} | facts)
 
 
+def _left_out(labels: reading.Labels, values: pd.Series) -> dict[str, int]:
+    """Count the rows that fit no road, and the roads whose labels are all unknown."""
+    return {
+        "unmatched_rows": labels.unmatched,
+        "roads_with_unknown_values": labels.values.index.nunique() - len(values),
+    }
+
+
 @task("function_truth")
 def function_truth(
-    stage: StageStore, source: str, *, source_id: str, encoding: str | None, is_map: bool, roads: Shards
+    stage: StageStore, source: str, *, source_id: str, encoding: str | None, unknown: Codes, is_map: bool, roads: Shards
 ) -> Receipt:
     """Store the road function labels. `source` is the user's labels or, if `is_map`, the roads' own map file."""
     table = stage.city.read_tables(roads)
@@ -56,22 +66,25 @@ def function_truth(
         labels = label_files.read_labels(source, table, reading.FUNCTION_COLUMNS, encoding)
     if labels is None or not len(labels.values):
         return skipped("the roads' file has no OSM land use; give --function")
-    classes, districts = label_values.as_classes(labels, source), road_districts(table)
+    classes = label_values.as_classes(labels, source, unknown=unknown, option=_UNKNOWN_OPTION)
+    districts = road_districts(table)
     spread = pd.Series(districts[classes.index], classes.index).groupby(classes).agg(["size", "nunique"])
     is_common = (spread["size"] >= MIN_CLASS_ROADS) & (spread["nunique"] >= MIN_CLASS_DISTRICTS)
     if is_common.sum() < 2:
         return skipped(f"fewer than two classes have {MIN_CLASS_ROADS} roads in {MIN_CLASS_DISTRICTS} districts")
     numbers = classes.map({name: number for number, name in enumerate(spread.index[is_common])}).dropna()
     facts = {"classes": spread["size"][is_common].to_dict(), "rare_classes": spread["size"][~is_common].to_dict()}
-    return _store_labels(stage, numbers.astype(np.int64), districts, facts | {"unmatched_rows": labels.unmatched})
+    return _store_labels(stage, numbers.astype(np.int64), districts, facts | _left_out(labels, classes))
 
 
 @task("speed_truth")
-def speed_truth(stage: StageStore, source: str, *, source_id: str, encoding: str | None, roads: Shards) -> Receipt:
+def speed_truth(
+    stage: StageStore, source: str, *, source_id: str, encoding: str | None, unknown: Codes, roads: Shards
+) -> Receipt:
     table = stage.city.read_tables(roads)
     labels = label_files.read_labels(source, table, reading.SPEED_COLUMNS, encoding)
-    speeds = label_values.as_numbers(labels, source, above=0)
-    return _store_labels(stage, speeds, road_districts(table), {"unmatched_rows": labels.unmatched})
+    speeds = label_values.as_numbers(labels, source, above=0, unknown=unknown, option=_UNKNOWN_OPTION)
+    return _store_labels(stage, speeds, road_districts(table), _left_out(labels, speeds))
 
 
 def _photo_arrays(city: CityStore, images: Images, matcher: RoadMatcher) -> dict[str, Array]:

@@ -48,7 +48,7 @@ def ground_truths(run: Run, queries: Images | None) -> dict[str, Receipt]:
 
     def labelled(label: str, truth: Task, name: str, **more: Any) -> Receipt:
         given = {"source_id": run.source_ids[name], "encoding": chosen.encoding, "roads": run.result(ROADS).roads}
-        return run.executor.one(label, truth, sources[name], **given, **more)
+        return run.executor.one(label, truth, sources[name], unknown=chosen.unknown, **given, **more)
 
     name = "function" if chosen.function else "map"
     function = labelled("labelling road function", ground_truth.function_truth, name, is_map=not chosen.function)

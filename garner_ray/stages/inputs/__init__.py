@@ -1,13 +1,15 @@
 """compute-inputs: describes each road by its network, its surroundings, its photos and the user's own data."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 import pyarrow as pa
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_serializer
 
-from garner_ray.errors import GarnerError
+from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.network.columns import Columns
+from garner_ray.printing import Summary
 from garner_ray.settings import Choices, Names, Option, Section, TextEncoding
 from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, require_file
 from garner_ray.stages.graphs import GRAPHS
@@ -16,6 +18,23 @@ from garner_ray.store import files
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Receipt, Shards
 
+ROAD_COLUMNS_KIND = "columns"
+"""The kind of input that `--road-column` gives."""
+ALL_COLUMNS = "*"
+"""Stands for every column of a file, where codes are given by column."""
+
+
+def _parse_codes(given: Any) -> Any:
+    """Return a list of codes as text, from a config file's numbers or from one comma-separated string."""
+    listed = [given] if isinstance(given, str | int | float) else given
+    if not isinstance(listed, list | tuple) or not all(isinstance(one, str | int | float) for one in listed):
+        return given
+    return [code.strip() for one in listed for code in str(one).split(",") if code.strip()]
+
+
+Codes = Annotated[tuple[str, ...], BeforeValidator(_parse_codes)]
+"""Words or numbers that stand for an unknown value. `not:999` says that 999 is a real value."""
+
 
 class Layer(BaseModel, extra="forbid", frozen=True):
     name: str = Field(pattern=r"^[^\W\d]\w{0,39}$")
@@ -23,12 +42,23 @@ class Layer(BaseModel, extra="forbid", frozen=True):
     layer: str | None = None
     columns: Names | None = None
     """The columns to read. By default, every numeric column that is not an id."""
-    unknown: Names | dict[str, Names] = ()
+    unknown: Codes | dict[str, Codes] = ()
     """Codes that stand for an unknown value, such as -999: in every column or band, or by its name."""
     classes: bool | None = None
     """Whether a raster's values are class codes. By default, the raster itself shows that."""
     encoding: TextEncoding = None
     """The text encoding of a Shapefile or a CSV file, such as `cp1250`."""
+
+    @model_serializer(mode="wrap")
+    def _without_unset_options(self, serialize: Any) -> dict[str, Any]:
+        """Leave out the options that are not set, which the manifests and settings of earlier releases lack too."""
+        unset = {name for name in ("unknown", "classes", "encoding") if getattr(self, name) in (None, ())}
+        return {name: value for name, value in serialize(self).items() if name not in unset}
+
+    @property
+    def codes(self) -> dict[str, tuple[str, ...]]:
+        """The codes for unknown by column, and under `ALL_COLUMNS` those of every column."""
+        return self.unknown if isinstance(self.unknown, dict) else {ALL_COLUMNS: self.unknown} if self.unknown else {}
 
 
 class InputSettings(Section):
@@ -38,6 +68,23 @@ class InputSettings(Section):
     """An OSM file to take the surroundings from. By default, the roads' own map, if it is an OSM file."""
     layers: Annotated[tuple[Layer, ...], Option("--layer", "NAME=FILE", of_one_city=True)] = ()
     """A named file of your own points, lines, polygons or raster data, to summarise around each road."""
+    unknown: Annotated[tuple[str, ...], Option("--unknown", "NAME=CODE", of_one_city=True)] = ()
+    """A code for an unknown value in a layer or a column: `census=-999`, `census.rank=-999` or `columns.width=0`."""
+
+    @field_validator("unknown", mode="before")
+    @classmethod
+    def _parse_unknown(cls, given: Any) -> Any:
+        """Return one `NAME=CODE` for each code, from such strings or from a config file's table."""
+        if isinstance(given, dict):
+            nested = {
+                f"{name}.{key}": one for name, of in given.items() if isinstance(of, dict) for key, one in of.items()
+            }
+            pairs = [*((name, of) for name, of in given.items() if not isinstance(of, dict)), *nested.items()]
+        else:
+            pairs = [str(one).partition("=")[::2] for one in (given if isinstance(given, list | tuple) else [given])]
+        if not all(name.strip() and _parse_codes(codes) for name, codes in pairs):
+            raise ValueError("Name a layer or a column and its code, as in --unknown census.rank=-999")
+        return [f"{name.strip()}={code}" for name, codes in pairs for code in _parse_codes(codes)]
 
     @field_validator("layers", mode="before")
     @classmethod
@@ -57,6 +104,28 @@ class InputSettings(Section):
         if len({layer.name for layer in layers}) < len(layers):
             raise ValueError("Give each layer a name of its own")
         return layers
+
+    def codes(self, kind: str) -> dict[str, tuple[str, ...]]:
+        """Return the codes that `unknown` declares for a layer or for the road columns, as `Layer.codes` does."""
+        found: dict[str, tuple[str, ...]] = {}
+        for name, code in (one.split("=", 1) for one in self.unknown):
+            owner, _, column = name.partition(".")
+            if owner == kind:
+                found[column or ALL_COLUMNS] = (*found.get(column or ALL_COLUMNS, ()), code)
+        return found
+
+    def with_codes(self, layer: Layer) -> Layer:
+        """Return a layer with the codes that `unknown` declares for it, as well as its own."""
+        own, added = layer.codes, self.codes(layer.name)
+        codes = {name: own.get(name, ()) + added.get(name, ()) for name in own | added}
+        return layer.model_copy(update={"unknown": codes if set(codes) - {ALL_COLUMNS} else codes.get(ALL_COLUMNS, ())})
+
+    def refuse_codes_of_others(self, kinds: Sequence[str]) -> None:
+        """Raise an error if `unknown` names anything but these layers or kinds of input."""
+        for one in self.unknown:
+            if (name := one.partition("=")[0].partition(".")[0]) not in kinds:
+                advice = did_you_mean(name, kinds) if kinds else "Leave it out, or add --layer or --road-column."
+                raise GarnerError(f"--unknown {one} names no layer or road column. {advice}")
 
     def inputs(self) -> dict[str, Any]:
         """Return the settings that the result depends on, without the layers' paths: their content is compared."""
@@ -96,7 +165,19 @@ class ComputeInputs(Stage[InputSettings, Inputs]):
     def run(self, run: Run) -> Receipt:
         from garner_ray.stages.inputs.work import compute_inputs
 
-        return compute_inputs(run)
+        settings = run.settings.of(self)
+        layers = tuple(map(settings.with_codes, settings.layers))
+        return compute_inputs(replace(run, settings=run.settings.changed(self, layers=layers)))
+
+    def is_raster(self, uri: str) -> bool:
+        from garner_ray.stages.inputs.rasters import is_raster
+
+        return is_raster(uri)
+
+    def preview(self, layer: Layer, city: CityStore | None) -> Summary:
+        from garner_ray.stages.inputs.preview import preview_layer
+
+        return preview_layer(layer, city)
 
     def needs(self, setup: Setup) -> Sequence[AnyStage]:
         return [ROADS, GRAPHS]
@@ -118,6 +199,10 @@ class ComputeInputs(Stage[InputSettings, Inputs]):
             if layer.name in KINDS:
                 raise GarnerError(f"Give each layer a name of its own, and none of {', '.join(KINDS)}.")
             require_file(self, "layers", layer.file)
+        if choices.get(self.key("unknown")):
+            kinds = [layer.name for layer in setup.settings.of(self).layers]
+            kinds += [ROAD_COLUMNS_KIND] if setup.settings.of(ROADS).columns else []
+            setup.settings.of(self).refuse_codes_of_others(kinds)
         if choices.get(self.key("osm")) and "surroundings" in setup.settings.of(self).without:
             raise GarnerError("--surroundings and --without surroundings contradict each other. Give one of them.")
 

@@ -3,58 +3,40 @@
 import logging
 from itertools import pairwise
 
-import numpy as np
 import pandas as pd
 
-from garner_ray.arrays import Array
-from garner_ray.errors import GarnerError
 from garner_ray.execution.tasks import task
 from garner_ray.network.sharded import shard_starts
 from garner_ray.stages.declaration import Run
+from garner_ray.stages.inputs import INPUTS, ROAD_COLUMNS_KIND
 from garner_ray.stages.inputs.kind import Computed, write_columns
+from garner_ray.stages.inputs.own_values import ColumnReader, column_notes, model_columns
 from garner_ray.stages.roads import ROADS
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, Shards, combine
+from garner_ray.tables.numbers import decimal_mark
 
 log = logging.getLogger(__name__)
 
-MAX_COLUMNS, MAX_CLASSES = 64, 16
-
-
-def as_numbers(frame: pd.DataFrame, label: str) -> dict[str, Array]:
-    """Return the columns as floats, with NaN for unknown values. Text is one-hot encoded by its commonest values."""
-    found = {}
-    for name, column in frame.items():
-        text = column.astype("string").str.strip().replace("", None)
-        numbers = pd.to_numeric(text, errors="coerce").astype(float).replace([np.inf, -np.inf], np.nan)
-        words = text[numbers.isna()].dropna()
-        if words.empty:
-            found[str(name)] = numbers.to_numpy()
-        elif numbers.nunique() > MAX_CLASSES or words.str.fullmatch(r"-?[\d. ]*\d,\d+").any():
-            raise GarnerError(
-                f"The column {name!r} of {label} holds numbers, and also {words.iloc[0]!r}. Leave unknown values "
-                "empty, and write numbers with a decimal point and no unit."
-            )
-        else:
-            counts = text.value_counts().sort_index().sort_values(ascending=False, kind="stable")
-            if len(counts) > MAX_CLASSES:
-                log.warning(f"{name!r} of {label} has {len(counts):,} values: the {MAX_CLASSES} commonest are used")
-            for value in counts.index[:MAX_CLASSES]:
-                found[f"{name}={value}"] = (text == value).astype(float).to_numpy()
-    if len(found) > MAX_COLUMNS:
-        raise GarnerError(f"{label} would give {len(found):,} columns, and the limit is {MAX_COLUMNS}. Name fewer.")
-    return found
-
 
 @task("write_road_columns")
-def write_road_columns(stage: StageStore, shards: Shards) -> Receipt:
+def write_road_columns(stage: StageStore, shards: Shards, *, codes: dict[str, tuple[str, ...]]) -> Receipt:
     """Encode and store the columns of all shards in one task, so that every shard has the same classes."""
-    values = pd.DataFrame(as_numbers(stage.city.read_tables(shards).to_pandas(), "the roads"))
+    frame = stage.city.read_tables(shards).to_pandas()
+    reader = ColumnReader(frame, "the roads", ROAD_COLUMNS_KIND, codes, decimal_mark(frame))
+    columns = [reader.read(name) for name in frame]
+    values = pd.DataFrame(model_columns(columns, "the roads"), frame.index)
     parts = (values.iloc[start:end] for start, end in pairwise(shard_starts(shards)))
-    return combine(write_columns(stage, "columns", road=dict(part.items())) for part in parts)
+    written = [write_columns(stage, ROAD_COLUMNS_KIND, road=dict(part.items())) for part in parts]
+    return combine([*written, Receipt(facts={"notes": column_notes(columns, ROAD_COLUMNS_KIND)})])
 
 
 def compute(run: Run) -> Computed:
     if not (shards := run.result(ROADS).columns):
         return Computed()
-    return Computed.of("columns", [run.executor.one("your columns", write_road_columns, shards)])
+    codes = run.settings.of(INPUTS).codes(ROAD_COLUMNS_KIND)
+    made = run.executor.one("your columns", write_road_columns, shards, codes=codes)
+    for note in made.facts["notes"]:
+        log.info(note)
+    forms = {form: names for form, names in made.facts.items() if form != "notes"}
+    return Computed.of(ROAD_COLUMNS_KIND, [made.model_copy(update={"facts": forms})])

@@ -84,7 +84,8 @@ def read_graphml(path: Path, label: str, settings: RoadSettings) -> DirectedLine
 def read_road_layer(path: Path, label: str, settings: RoadSettings, area: shapely.Geometry | None) -> DirectedLines:
     """Read the roads in and around `area` from a GIS layer, which may hold Overture segments."""
     layer_options: dict[str, Any] = {"label": label, "shape": "LineString", "layer": settings.layer}
-    read = partial(read_layer, path, setting="--set roads.layer=NAME", encoding=settings.encoding, **layer_options)
+    layer_options["encoding"] = settings.encoding
+    read = partial(read_layer, path, setting="--set roads.layer=NAME", **layer_options)
     frame = read(bounds=None if area is None else bounds_to_read(area))
     if area is not None and frame.empty:
         raise outside_error(label, area)

@@ -2,13 +2,10 @@
 
 import geopandas as gpd
 import numpy as np
-import pandas as pd
 import pytest
 import rasterio
 import shapely
 
-from garner_ray.errors import GarnerError
-from garner_ray.stages.inputs.road_columns import as_numbers
 from tests.made_up import street_grid, write_osm
 
 UTM = 32635
@@ -90,15 +87,3 @@ def test_a_wrong_layer_names_its_cause(inputs_of, roads, tmp_path):
     assert "Give each layer a name" in inputs_of("--layer", tmp_path / "far.gpkg", fails=True)
     assert "at least 1 character" in inputs_of("--layer", "mine=", fails=True)
     assert "a name of its own" in inputs_of("--layer", f"photos={tmp_path}/far.gpkg", fails=True)
-
-
-@pytest.mark.parametrize("values", [["1,5", "2"], [*map(str, range(20)), "12 m"]])
-def test_numbers_that_are_spoilt_by_text_are_not_taken_for_classes(values):
-    with pytest.raises(GarnerError, match="holds numbers, and also"):
-        as_numbers(pd.DataFrame({"width": values}), "roads")
-
-
-def test_text_numbers_and_flags_become_numbers():
-    found = as_numbers(pd.DataFrame({"a": [" 1.5", "", None], "b": [True, False, None], "c": ["x", "y", None]}), "")
-    np.testing.assert_array_equal(found["a"], [1.5, np.nan, np.nan])
-    np.testing.assert_array_equal([found["b=True"], found["c=x"]], [[1, 0, np.nan]] * 2)
