@@ -92,8 +92,8 @@ def _unpack(path: Path, label: str, layer: str | None, stack: ExitStack) -> Path
     folder = stack.enter_context(tempfile.TemporaryDirectory())
     if decompress and is_compressed:
         return _unpack(_copy(decompress(path), temporary(path.stem), label), label, layer, stack)
-    archive = stack.enter_context(tarfile.open(path) if is_tar else zipfile.ZipFile(path))  # noqa: SIM115
-    open_member = archive.extractfile if isinstance(archive, tarfile.TarFile) else archive.open
+    archive: Any = stack.enter_context((tarfile.open if is_tar else zipfile.ZipFile)(path))
+    open_member = archive.extractfile if is_tar else archive.open
     table, *_ = (_copy(open_member(name), temporary(name), label) for name in found)
     return table
 

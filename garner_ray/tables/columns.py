@@ -34,7 +34,9 @@ _SEXAGESIMAL = (
 )
 _GEOMETRY_TEXT = re.compile(
     r"(srid=\d+;)?(multi|compound|geometry)?(point|linestring|polygon|collection|curve\w*|circularstring|surface)"
-    r"\s*z?m?\s*\(.*(\)|.{50000})|(\\x|0x)?(010[1-7]|01[eb-f][0-9a-f]0[37b]|00[02468ace]0000[1-7])[0-9a-f]{34,}"
+    r"\s*z?m?\s*\(.*(\)|.{50000})"
+    # WKB's byte order, and then its geometry type in that order.
+    r"|(\\x|0x)?(01(0[1-7]00|[b-f].0[37b])00[02468ace]0|00[02468ace]0000(00[1-7]|[37b][b-f].))[0-9a-f]{8,}"
     r'|\{(?=.*"coordinates")(?=.*"type").*(\}|.{50000})',
     re.IGNORECASE | re.DOTALL,
 )

@@ -1,4 +1,4 @@
-"""Leaves out the rows of a table that are not data: units, totals, repeated headers and Markdown's lines."""
+"""Leaves out the rows of a table that are not data: units, totals, repeated headers and ruled lines."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from garner_ray.tables.unknown import NO_NUMBER
 
 Row = list[str | None]
 
-_MARKDOWN = re.compile(r"(```|~~~).*|:?-{3,}:?")
+_RULE = re.compile(r":?-{3,}:?")
 _TOTAL = re.compile(
     r"((grand|sub) ?-?)?(totals?|totale|totaal|totalt|sum|summe|summa|suma|gesamt\w*|insgesamt|razem|celkem|yhteensä|"
     r"toplam|итого|всего|合计|合計|总计|합계|average|mean)( (général|general|geral))?:?",
@@ -53,7 +53,7 @@ def data_rows(header: Row, rows: Iterator[Row], reading: Reading) -> Iterator[Ro
             # Concatenated files repeat the header.
             if first is None or row == header:
                 continue
-            if _MARKDOWN.fullmatch(first) and all(map(_MARKDOWN.fullmatch, filter(None, row))):
+            if _RULE.fullmatch(first) and all(map(_RULE.fullmatch, filter(None, row))):
                 continue
             if _TOTAL.fullmatch(first) and _is_total(row, header, reading):
                 leave_out(row, "totals")

@@ -43,8 +43,8 @@ def _straightened(curves: pd.Series) -> Array:
         return np.asarray(shapely.from_wkb(pyogrio.raw.read(path)[2]))
 
 
-def _parsed(column: pd.Series, label: str) -> tuple[Array, int]:
-    """Return the shapes that a column holds, and the EPSG code that PostGIS's extended forms name, or 0."""
+def _from_text(column: pd.Series) -> tuple[Array, Array, list[int]]:
+    """Return a column's shapes, whether each cell is blank, and the SRIDs that precede any WKT."""
     text = _as_text(column).str.strip().fillna("")
     named = text[text.str.match("(?i)SRID=")].str.extract("([0-9]+)")[0].astype(int)
     text = text.str.replace(r"^(?:(?i:SRID)=[0-9]+;|\\x|0x)", "", regex=True)
@@ -57,10 +57,20 @@ def _parsed(column: pd.Series, label: str) -> tuple[Array, int]:
         shapes[which] = parse(text[which].to_numpy(object), on_invalid="ignore")
     if is_curved.any():
         shapes[is_curved] = _straightened(text[is_curved])
-    for cell in text[shapely.is_missing(shapes) & ~is_blank]:
+    return shapes, is_blank, named.tolist()
+
+
+def _parsed(column: pd.Series, label: str) -> tuple[Array, int]:
+    """Return the shapes that a column holds, and the EPSG code that PostGIS's extended forms name, or 0."""
+    if pd.api.types.infer_dtype(column) == "bytes":
+        cells = column.to_numpy(object, na_value=None)
+        shapes, is_blank, named = shapely.from_wkb(cells, on_invalid="ignore"), ~cells.astype(bool), list[int]()
+    else:
+        shapes, is_blank, named = _from_text(column)
+    for cell in _as_text(column[shapely.is_missing(shapes) & ~is_blank]):
         cause = "A spreadsheet cuts off long cells: use the original file" if len(cell) > 250 else "Correct or empty it"
         raise GarnerError(f"{label}, column {column.name}: {cell[:60]!r} is not a whole shape. {cause}.")
-    codes = {*named.tolist(), *shapely.get_srid(shapes).tolist()} - {0, -1}
+    codes = {*named, *shapely.get_srid(shapes).tolist()} - {0, -1}
     if len(codes) > 1:
         raise GarnerError(f"{label} mixes the SRIDs {sorted(codes)}. Transform its shapes to one.")
     return shapes, max(codes, default=0)
@@ -83,7 +93,9 @@ def _points(frame: pd.DataFrame) -> Array | None:
     if len(found) < 2:
         return None
     x, y = (columns.degrees(pa.chunked_array([pa.array(_as_text(frame[name]))]).cast(pa.string())) for name in found)
-    return np.where(np.isfinite(x) & np.isfinite(y) & ((x != 0) | (y != 0)), shapely.points(x, y), None)
+    points: Array = shapely.points(x, y)
+    points[~(np.isfinite(x) & np.isfinite(y)) | ((x == 0) & (y == 0))] = None
+    return points
 
 
 def with_geometry(frame: pd.DataFrame, label: str, prj: Path | None = None) -> pd.DataFrame:
@@ -110,7 +122,8 @@ def with_geometry(frame: pd.DataFrame, label: str, prj: Path | None = None) -> p
     if crs and (code or crs.is_geographic or _are_projected(shapes)):
         shapes = gpd.GeoSeries(shapes, crs=crs).to_crs(4326).to_numpy()
     if not _are_projected(shapes):  # A few stray points are codes such as -999, and no sign of a wrong CRS.
-        shapes = np.where(_fit_degrees(shapes) | (shapely.get_dimensions(shapes) > 0), shapes, None)
+        shapes = shapes.copy()
+        shapes[~_fit_degrees(shapes) & (shapely.get_dimensions(shapes) == 0)] = None
     kept = frame.drop(columns=[name, "geometry"], errors="ignore")
     located = gpd.GeoDataFrame(kept, geometry=gpd.GeoSeries(shapes, kept.index))
     located.attrs = frame.attrs | {"is_table": True}

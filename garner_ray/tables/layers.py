@@ -260,7 +260,7 @@ def _gdal_batches(
                 shapes = gpd.GeoSeries.from_wkb(frame.pop(meta["geometry_name"] or "wkb_geometry"), crs=meta["crs"])
                 yield gpd.GeoDataFrame(frame, geometry=shapes)
                 done += len(batch)
-    except (NotImplementedError, ValueError):  # The layer has curves, or text that is not UTF-8.
+    except (RuntimeError, ValueError):  # The layer has curves, or text that is not UTF-8.
         yield _gdal_frame(opened, label, None, columns=wanted, skip_features=done)
 
 

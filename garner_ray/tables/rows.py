@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 MAX_TITLE_ROWS = 50
 MAX_LINE_CHARACTERS = 50_000_000  # A coastline in WKT takes millions.
+_FENCE = re.compile(r"^(```|~~~)\w*(?=\r|$)", re.MULTILINE)  # Markdown's, around a table copied from a page.
 ENCODING_ADVICE = (
     "name its encoding: --set roads.encoding=NAME, images.encoding or evaluate.encoding; a layer's `encoding`; or "
     "`predict --encoding NAME`"
@@ -63,7 +64,7 @@ def _from_header(rows: Rows, reading: Reading) -> Rows | None:
     head = list(islice(rows, MAX_TITLE_ROWS + 1))
     for number, (row, below) in enumerate(zip_longest(head, head[1:], fillvalue=())):
         position = {"lon", "lat"} if _names_shapes(row, below) else set()
-        if reading.is_header({plain_name(cell) for cell in row} | position):
+        if reading.is_header({plain_name(cell) for cell in row if cell} - {""} | position):
             return chain(head[number:], rows)
     return None
 
@@ -80,7 +81,8 @@ def read_text(path: Path, reading: Reading) -> str:
         raise GarnerError(f"{label} has NUL characters, as UTF-16 without a BOM does. {advice}")
     if not (named or encoding.startswith("utf")):
         reading.warn(f"{label} is read as {encoding.removeprefix('sloppy-')}. If that is wrong, {ENCODING_ADVICE}.")
-    return text.replace("\x1a", "").replace("\ufeff", "")  # DOS's end-of-file mark, and the BOM of each joined file.
+    text = text.replace("\x1a", "").replace("\ufeff", "")  # DOS's end-of-file mark, and the BOM of each joined file.
+    return _FENCE.sub("", text) if _FENCE.search(text[:4096]) else text
 
 
 def _lines(text: str, label: str) -> Iterator[str]:

@@ -40,6 +40,7 @@ def speeds(tmp_path, roads, text):
     [
         ("road_id,speed\n2_1_0,20\n2_1_0,30\n3_4_0,0\n1_2_0,NA\nx,1\n", {"2_1_0": 25}),
         ("U;V;Speed (km/h);note\n1;2;20,5;a\n4;3;9;b\n", {"1_2_0": 20.5}),
+        ("sep=,\nSpeeds,,\nu,v,speed\n1,2,20\n4,3,9\n", {"1_2_0": 20}),
         ("osm_way_id,measured\n1.0,20\n77,1\n", {"1_2_0": 20, "2_1_0": 20}),
         ("lon,lat,speed_kph\n10.001,50.0001,20\n10.001,50.005,1\n", {"1_2_0": 20, "2_1_0": 20}),
     ],

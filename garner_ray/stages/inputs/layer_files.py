@@ -65,7 +65,8 @@ def _by_default(name: str, column: pd.Series, reader: ColumnReader, *, is_table:
         return left_out(remark="text" if parsed.words else "no known value")
     if columns.is_identifier(name) or _looks_like_ids(column, parsed):
         return left_out(remark="looks like ids, codes or dates")
-    if len(parsed.words) > _MOST_WORDS_AS_CODES:
+    has_lists = any(re.search("[][;|]", word) for word in parsed.words)  # As OSM and OSMnx write several values.
+    if has_lists or len(parsed.words) > _MOST_WORDS_AS_CODES:
         return left_out(remark=f"numbers, and also text such as {next(iter(parsed.words))!r}")
     return reader.numbers(name, parsed)
 

@@ -54,6 +54,11 @@ def test_a_word_among_numbers_stops_until_it_is_declared(layer_of, columns):
     assert found.notes == ["x.income: taken for unknown: see note (1)"]
 
 
+def test_a_column_with_lists_is_left_out_and_named(layer_of):
+    found = features_of(layer_of({"lanes": ["2", "1", "['2', '3']"]}), None)
+    assert (found.columns[0].values, "leaving out lanes" in found.notes[0]) == ({}, True)
+
+
 def test_choices_that_cannot_apply_are_refused(layer_of):
     for options, cause in (({"classes": True}, "for rasters"), ({"unknown": {"rnak": 0}}, "Did you mean 'rank'")):
         with pytest.raises(GarnerError, match=cause):
