@@ -261,7 +261,7 @@ def _gdal_batches(
                 yield gpd.GeoDataFrame(frame, geometry=shapes)
                 done += len(batch)
     except (RuntimeError, ValueError):  # The layer has curves, or text that is not UTF-8.
-        yield _gdal_frame(opened, label, None, columns=wanted, skip_features=done)
+        yield _gdal_frame(opened, label, None, skip_features=done)
 
 
 def _batches(

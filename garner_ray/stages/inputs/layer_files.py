@@ -56,7 +56,7 @@ def _by_default(name: str, column: pd.Series, reader: ColumnReader, *, is_table:
         return reader.classes(name)
     if is_number:
         return reader.numbers(name, reader.parse(name))
-    if pd.api.types.infer_dtype(column) not in ("string", "decimal", "integer", "floating", "categorical", "boolean"):
+    if pd.api.types.infer_dtype(column).startswith(("bytes", "date", "time", "unknown")):
         return left_out(remark="neither numbers nor text")
     parsed = reader.parse(name)
     if not parsed.count and parsed.words and {word.lower() for word in parsed.words} <= {"true", "false"}:

@@ -1,5 +1,7 @@
 """Which columns a layer gives, and how its codes for unknown are declared."""
 
+import json
+
 import geopandas as gpd
 import numpy as np
 import pandas as pd
@@ -55,8 +57,17 @@ def test_a_word_among_numbers_stops_until_it_is_declared(layer_of, columns):
 
 
 def test_a_column_with_lists_is_left_out_and_named(layer_of):
-    found = features_of(layer_of({"lanes": ["2", "1", "['2', '3']"]}), None)
+    found = features_of(layer_of({"lanes": ["2", "1", "2;3"]}), None)
     assert (found.columns[0].values, "leaving out lanes" in found.notes[0]) == ({}, True)
+
+
+@pytest.mark.parametrize("gap", ["NA", "", "-9999"])
+def test_json_may_mix_numbers_and_text_in_a_column(tmp_path, gap):
+    point = {"type": "Feature", "geometry": {"type": "Point", "coordinates": [10, 50]}}
+    rows = [point | {"properties": {"rent": rent, "tags": [1, 2]}} for rent in (520, 61.5, gap, "74")]
+    (tmp_path / "a.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": rows}))
+    _, values = read_features(Layer(name="x", file=str(tmp_path / "a.geojson")), None)
+    np.testing.assert_array_equal([*values.values()], [[520, 61.5, NAN, 74]])
 
 
 def test_choices_that_cannot_apply_are_refused(layer_of):
