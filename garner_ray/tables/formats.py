@@ -74,6 +74,10 @@ def sniff(path: Path, label: str) -> str:
         raise GarnerError(f"{label} is a web page, probably a server's error message. Download the file again.")
     if text.startswith(b"<") and b"<!entity" in text:
         raise GarnerError(f"{label} declares XML entities, which can expand without end. Remove its DOCTYPE.")
+    if (text.startswith(b"<") and b"<osmchange" in text) or path.name.endswith((".osc.gz", ".osc.bz2", ".o5c")):
+        raise GarnerError(
+            f"{label} is an OSM change file: it lists edits, not a map. Apply it with `osmium apply-changes`."
+        )
     if b"OSMHeader" in head[:32] or path.suffix == ".pbf":
         return "pbf"
     if text.startswith(b"<") and (root := re.search(rb"<(osm|graphml)[\s>]", text)):
@@ -81,6 +85,6 @@ def sniff(path: Path, label: str) -> str:
     if text.startswith(b"{") and re.search(rb'"elements"\s*:\s*\[', text):
         return "osm.json"
     for ending in ("osm.gz", "osm.bz2"):
-        if path.name.endswith(ending):
+        if path.name.endswith((ending, ending.replace("osm", "osh"))):
             return ending
     return {b"PAR1": "parquet", b"PK\x03\x04": "zip"}.get(head[:4], "other")
