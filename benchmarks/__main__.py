@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.timing import HEADER
 
-_ON_REAL_DATA = ("commands", "decoding", "stages")
-NAMES = ("commands", "step", "sampling", "decoding", "encoder", "stages", "knn", "eight_gpus")
+_ON_REAL_DATA = ("commands", "decoding", "stages", "areas")
+NAMES = ("commands", "step", "sampling", "decoding", "encoder", "stages", "areas", "knn", "eight_gpus")
 
 
 def run(name: str, data: Path | None) -> None:

@@ -50,24 +50,6 @@ def areas_m2(shapes: Array) -> Array:
     return np.asarray(shapely.area(shapes) * _M_PER_DEGREE**2 * np.cos(np.radians((south + north) / 2)))
 
 
-def points_within(polygons: Array, spacing_m: float, max_across: int = 32) -> tuple[Array, Array, Array]:
-    """Fill each polygon with a grid, and return the ECEF points, their polygons' indices and their areas in m²."""
-    west, south, east, north = shapely.bounds(polygons).T
-    sides_m = np.stack([(east - west) * np.cos(np.radians(south)), north - south]) * _M_PER_DEGREE
-    across, up = np.round(sides_m / spacing_m).clip(1, max_across).astype(int)
-    owners = np.repeat(np.arange(len(polygons)), across * up)
-    row, column = np.divmod(rank_within(owners), across[owners])
-    lon = west[owners] + (column + 0.5) * ((east - west) / across)[owners]
-    lat = south[owners] + (row + 0.5) * ((north - south) / up)[owners]
-    shapely.prepare(polygons[across * up > 4])
-    inside = shapely.contains_xy(polygons[owners], lon, lat)
-    missed = np.setdiff1d(np.arange(len(polygons)), owners[inside])
-    centroids = shapely.get_coordinates(shapely.centroid(polygons[missed]))
-    lon_lat = np.vstack([np.column_stack([lon, lat])[inside], centroids])
-    owners = np.concatenate([owners[inside], missed])
-    return to_ecef(lon_lat), owners, areas_m2(polygons)[owners] / np.bincount(owners)[owners]
-
-
 def distinct_cubes(points: Array, side_m: float) -> tuple[Array, Array]:
     """Bin points in a grid of cubes, and return the centres of the occupied cubes and each point's cube index."""
     corners = np.floor(points / side_m).astype(np.int64)

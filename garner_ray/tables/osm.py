@@ -8,11 +8,16 @@ from gzip import BadGzipFile
 from pathlib import Path
 
 import osmium
+import shapely
 
 from garner_ray.errors import GarnerError, first_line
 from garner_ray.tables.formats import Bounds
+from garner_ray.tables.osm_enclosing import enclosing_nodes
 
 log = logging.getLogger(__name__)
+
+# OSM stores positions in these steps.
+_PRECISION_DEG = 1e-7
 
 
 def _crop_pbf(source: Path, bounds: Bounds, target: Path, relations: bool) -> None:
@@ -20,14 +25,22 @@ def _crop_pbf(source: Path, bounds: Bounds, target: Path, relations: bool) -> No
     from pyrosm.pbf_export import crop_pbf
 
     options = {"keep_relations": relations, "complete_relations": relations, "progress": False}
+    area: dict[str, object] = {"bounding_box": list(bounds)}
+    if relations and len(far := enclosing_nodes(source, bounds)):
+        # The crop keeps a way or relation whole if it keeps one of its nodes.
+        specks = shapely.box(*(far - _PRECISION_DEG).T, *(far + _PRECISION_DEG).T)
+        area = {"polygon": shapely.union_all([shapely.box(*bounds), *specks])}
     with warnings.catch_warnings():
         # The caller has a better message for an area that holds nothing.
         warnings.filterwarnings("ignore", "No node of")
-        crop_pbf(str(source), str(target), list(bounds), **options)
+        crop_pbf(str(source), str(target), **area, **options)
 
 
 def crop_osm(path: Path, file_format: str, bounds: Bounds, folder: Path, *, relations: bool = False) -> Path:
-    """Write a PBF in `folder` with every way that has a node within `bounds`, whole and in the source's order."""
+    """Write a PBF in `folder` with every way that has a node within `bounds`, whole and in the source's order.
+
+    With `relations`, it also has those ways' relations, and any park, lake or railway that encloses or crosses the box.
+    """
     from pyrosm.exceptions import PBFException
 
     target, plain = folder / "city.osm.pbf", folder / "plain.osm.pbf"

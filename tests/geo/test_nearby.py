@@ -4,7 +4,7 @@ import shapely
 from pyproj import Geod
 from scipy import sparse
 
-from garner_ray.geo.nearby import points_along, points_within, sums_near, to_ecef, to_lon_lat
+from garner_ray.geo.nearby import points_along, sums_near, to_ecef, to_lon_lat
 
 EARTH = Geod(ellps="WGS84")
 
@@ -28,12 +28,3 @@ def test_pieces_of_a_line_are_even_and_the_same_in_both_directions():
     np.testing.assert_allclose(length_m[:10], EARTH.geometry_length(line) / 10, rtol=1e-4)
     assert shapely.distance(line, shapely.points(to_lon_lat(points[:10]))).max() < 1e-7
     np.testing.assert_allclose(to_lon_lat(points[20:]), [[1, 1]])
-
-
-def test_a_polygons_area_is_spread_within_it_and_not_over_its_hole():
-    ring = shapely.box(10, 50, 10.01, 50.01).difference(shapely.box(10.002, 50.002, 10.008, 50.008))
-    polygons = np.array([ring, shapely.box(10, 50, 10.00005, 50.00005)])
-    points, owners, area_m2 = points_within(polygons, 25)
-    assert shapely.contains_xy(polygons[owners], to_lon_lat(points)).all()
-    true_m2 = [abs(EARTH.geometry_area_perimeter(polygon)[0]) for polygon in polygons]
-    np.testing.assert_allclose(np.bincount(owners, area_m2), true_m2, rtol=0.01)

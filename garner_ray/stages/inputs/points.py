@@ -1,7 +1,7 @@
 """Stores points weighted by amounts, such as shops or metres of railway, and sums the amounts near each road."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import h3.api.basic_int as h3
@@ -11,6 +11,7 @@ from scipy import sparse
 
 from garner_ray.arrays import Array
 from garner_ray.geo.cells import cells_at
+from garner_ray.geo.clipping import Window, nearest_longitudes
 from garner_ray.geo.lines import road_lines
 from garner_ray.geo.nearby import CUBES_IN_A_RADIUS, distinct_cubes, points_along, sums_near, to_lon_lat
 from garner_ray.network.matrices import row_means
@@ -38,15 +39,42 @@ def _cells_of(points: Array) -> Array:
     return np.asarray(cells_at(lon=lon, lat=lat, resolution=_RESOLUTION)[cubes])
 
 
-def bounds_around(city: CityStore, roads: Shards) -> tuple[float, float, float, float] | None:
-    """Return a lon/lat box that covers the roads and their `RADII_M`, or None if it would cross the antimeridian."""
-    boxes = np.array([shapely.total_bounds(road_lines(shard)) for shard in city.each_table(roads)])
-    (west, south), (east, north) = boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)
+def window_around(city: CityStore, roads: Shards) -> Window:
+    """Return a lon/lat box that covers the roads and their `RADII_M`."""
+    corners, first_lon = [], None
+    for shard in city.each_table(roads):
+        lon_lat = shapely.get_coordinates(road_lines(shard))
+        first_lon = lon_lat[0, 0] if first_lon is None else first_lon
+        lon_lat = nearest_longitudes(lon_lat, first_lon)
+        corners += [lon_lat.min(axis=0), lon_lat.max(axis=0)]
+    (west, south), (east, north) = np.min(corners, axis=0), np.max(corners, axis=0)
     margin = 2 * max(RADII_M) / 111_000
     wide = margin / np.cos(np.radians(max(-south, north)))
-    if west - wide < -180 or east + wide > 180 or east - west > 180:
-        return None
     return float(west - wide), max(float(south - margin), -90), float(east + wide), min(float(north + margin), 90)
+
+
+def bounds_around(city: CityStore, roads: Shards) -> tuple[float, float, float, float] | None:
+    """Return a lon/lat box that covers the roads and their `RADII_M`, or None if it would cross the antimeridian."""
+    west, _, east, _ = window = window_around(city, roads)
+    return window if west >= -180 and east <= 180 else None
+
+
+class RoadPlaces:
+    """The Earth-centred (ECEF) places at which roads are measured: their midpoints, and steps along them."""
+
+    def __init__(self, lines: Array) -> None:
+        self._middles = points_along(lines, math.inf)[0]
+        self._steps, road, _ = points_along(lines, _STEP_M, _MAX_STEPS)
+        self._means = row_means(sparse.csr_array((np.ones(len(road)), (road, np.arange(len(road))))))
+
+    def all(self) -> Array:
+        return np.vstack([self._middles, self._steps])
+
+    def measure(self, sums: Callable[[Array, float], Array], radii_m: Sequence[int]) -> Array:
+        """Return `[radii, roads, columns]` values, from a function of places and a radius to `[places, columns]`."""
+        return np.stack(
+            [self._means @ sums(self._steps, r) if r <= _NARROW_M else sums(self._middles, r) for r in radii_m]
+        )
 
 
 def one_hot(columns: Array, amounts: Array, count: int) -> sparse.csr_array:
@@ -93,13 +121,7 @@ class WeightedPoints:
                 amounts.append(sparse.csr_array(parts, (len(rows), len(self.names)))[rows])
         return np.vstack(points), sparse.vstack(amounts, format="csr")
 
-    def near(self, city: CityStore, lines: Array, radii_m: Sequence[int]) -> dict[int, dict[str, Array]]:
-        """Return each road's distance-weighted sum of the amounts around it, by radius and then by amount name."""
-        middles, (steps, road, _) = points_along(lines, math.inf)[0], points_along(lines, _STEP_M, _MAX_STEPS)
-        means = row_means(sparse.csr_array((np.ones(len(road)), (road, np.arange(len(road))))))
-        nearby, found = self._read(city, np.vstack([middles, steps]), max(radii_m)), {}
-        for radius in radii_m:
-            is_narrow = radius <= _NARROW_M
-            sums = means @ sums_near(steps, *nearby, radius) if is_narrow else sums_near(middles, *nearby, radius)
-            found[radius] = dict(zip(self.names, sums.T, strict=True))
-        return found
+    def sums(self, city: CityStore, roads: RoadPlaces, radii_m: Sequence[int]) -> Array:
+        """Return `[radii, roads, names]` distance-weighted sums of the amounts around each road."""
+        nearby = self._read(city, roads.all(), max(radii_m))
+        return roads.measure(lambda places, radius_m: sums_near(places, *nearby, radius_m), radii_m)

@@ -19,7 +19,7 @@ from garner_ray.network.sharded import shard_starts, write_graph
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs.kind import Computed, write_columns
 from garner_ray.stages.inputs.paths import SUMS_SCHEMA, centralities, link_costs, sum_paths
-from garner_ray.stages.inputs.points import WeightedPoints, write_points
+from garner_ray.stages.inputs.points import RoadPlaces, WeightedPoints, write_points
 from garner_ray.stages.roads import ROADS
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, Shards, StoredFile
@@ -123,7 +123,8 @@ def write_structure(
     road["curvature"] = (1 - np.linalg.norm(last - first, axis=1) / table["length_m"].to_numpy().clip(0.1)).round(3)
     road |= centralities(receive(city, sums, SUMS_SCHEMA), starts[shard], len(table), starts[-1])
     area: dict[str, Array] = {}
-    for radius, near in things.near(city, lines, _RADII_M).items():
+    for radius, amounts in zip(_RADII_M, things.sums(city, RoadPlaces(lines), _RADII_M), strict=True):
+        near = dict(zip(_AMOUNTS, amounts.T, strict=True))
         total_m = near["streets_m"].clip(1)
         near["oneway_share"] = near.pop("oneway") / total_m
         near["grid_order"] = np.hypot(near.pop("east"), near.pop("north")) / total_m

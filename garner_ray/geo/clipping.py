@@ -1,0 +1,120 @@
+"""Repairs lines and polygons, clips them to a city, and cuts them into small pieces. Coordinates are in degrees."""
+
+import numpy as np
+import shapely
+
+from garner_ray.arrays import Array, rank_within
+
+Window = tuple[float, float, float, float]
+"""West, south, east and north. Across the antimeridian, its longitudes go on beyond 180 or -180."""
+
+_MAX_VERTICES = 40
+# About 0.1 mm. Halving cannot separate vertices that coincide.
+_MIN_SIDE_DEG = 1e-9
+
+
+def nearest_longitudes(lon_lat: Array, lon: float) -> Array:
+    """Return the `[points, 2]` coordinates, with each longitude moved by whole turns to within 180° of `lon`."""
+    return np.column_stack([lon_lat[:, 0] + 360 * np.round((lon - lon_lat[:, 0]) / 360), lon_lat[:, 1]])
+
+
+def simple_parts(shapes: Array, dimension: int) -> tuple[Array, Array]:
+    """Return the single points (0), lines (1) or polygons (2) in the shapes, and the index of each one's shape."""
+    parts, owners = shapes, np.arange(len(shapes))
+    while (is_multiple := shapely.get_type_id(parts) >= shapely.GeometryType.MULTIPOINT).any():
+        members, whose = shapely.get_parts(parts[is_multiple], return_index=True)
+        parts = np.concatenate([parts[~is_multiple], members])
+        owners = np.concatenate([owners[~is_multiple], owners[is_multiple][whose]])
+    wanted = np.flatnonzero((shapely.get_dimensions(parts) == dimension) & ~shapely.is_empty(parts))
+    wanted = wanted[np.argsort(owners[wanted], kind="stable")]
+    return parts[wanted], owners[wanted]
+
+
+def _jumps_antimeridian(part: shapely.Geometry) -> bool:
+    """Whether a line or polygon steps from about 180° to about -180°. A box around most of the world does not."""
+    lon, lat = shapely.get_coordinates(part).T
+    steps = np.abs(np.diff(lon))
+    return bool(((steps > 300) & (steps < 360)).any() and np.ptp(lat) < 90)
+
+
+def _moved_into(parts: Array, window: Window) -> tuple[Array, Array]:
+    """Return the parts whose bounds meet the window, in the window's longitudes, and their indices."""
+    parts, (west, _, east, _) = parts.copy(), shapely.bounds(parts).T
+    for wide in np.flatnonzero(east - west > 300):
+        if _jumps_antimeridian(parts[wide]):
+            parts[wide] = shapely.transform(parts[wide], lambda lon_lat: nearest_longitudes(lon_lat, 180))
+    (west, south, east, north), moved, indices = shapely.bounds(parts).T, [], []
+    for turn in (0, -360, 360):
+        meets = (west + turn <= window[2]) & (east + turn >= window[0]) & (south <= window[3]) & (north >= window[1])
+        moved.append(shapely.transform(parts[meets], np.array([turn, 0]).__add__) if turn else parts[meets])
+        indices.append(np.flatnonzero(meets))
+    return np.concatenate(moved), np.concatenate(indices)
+
+
+def repaired(polygons: Array) -> Array:
+    """Make polygons valid. A ring that crosses itself covers all that it encloses, and overlapping parts merge."""
+    polygons, is_invalid = polygons.copy(), ~shapely.is_valid(polygons)
+    polygons[is_invalid] = shapely.make_valid(polygons[is_invalid], method="structure", keep_collapsed=False)
+    return polygons
+
+
+def clipped_parts(shapes: Array, dimension: int, window: Window) -> tuple[Array, Array]:
+    """Return the shapes' lines (1) or valid polygons (2) within the window, and the index of each one's shape."""
+    parts, owners = simple_parts(shapes, dimension)
+    parts, kept = _moved_into(parts, window)
+    owners = owners[kept]
+    if dimension == 2 and len(parts):
+        # A shape's polygons are repaired together, so that ground under two of them counts once.
+        order = np.argsort(owners, kind="stable")
+        owners, groups = np.unique(owners[order], return_inverse=True)
+        parts = repaired(shapely.multipolygons(parts[order], indices=groups))
+    bounds = shapely.bounds(parts)
+    sticks_out = (bounds[:, :2] < window[:2]).any(axis=1) | (bounds[:, 2:] > window[2:]).any(axis=1)
+    if dimension == 2:
+        parts[sticks_out] = shapely.intersection(parts[sticks_out], shapely.box(*window))
+    else:
+        # An intersection would merge the stretches that a line runs along twice.
+        parts[sticks_out] = shapely.clip_by_rect(parts[sticks_out], *window)
+    parts, whose = simple_parts(parts, dimension)
+    return parts, owners[whose]
+
+
+def cut_polygons(polygons: Array) -> tuple[Array, Array]:
+    """Halve valid polygons until each piece has few vertices. Return the pieces, and the index of each one's source."""
+    (pieces, owners), done = simple_parts(polygons, 2), []
+    while True:
+        bounds = shapely.bounds(pieces)
+        sides = bounds[:, 2:] - bounds[:, :2]
+        is_large = (shapely.get_num_coordinates(pieces) > _MAX_VERTICES) & (sides.max(axis=1) > _MIN_SIDE_DEG)
+        done.append((pieces[~is_large], owners[~is_large]))
+        if not is_large.any():
+            return np.concatenate([some for some, _ in done]), np.concatenate([whose for _, whose in done])
+        bounds, axis, rows = bounds[is_large], sides[is_large].argmax(axis=1), np.arange(is_large.sum())
+        halves = np.tile(bounds + np.array([-1, -1, 1, 1]), (2, 1, 1))
+        halves[0, rows, axis + 2] = halves[1, rows, axis] = (bounds[rows, axis] + bounds[rows, axis + 2]) / 2
+        pieces, whose = simple_parts(shapely.intersection(pieces[is_large], shapely.box(*halves.T).T).ravel(), 2)
+        owners = np.tile(owners[is_large], 2)[whose]
+
+
+def cut_lines(lines: Array) -> tuple[Array, Array]:
+    """Cut lines into pieces of few vertices. Return the pieces, and the index of each one's source."""
+    lon_lat, owners = shapely.get_coordinates(lines, return_index=True)
+    # A vertex at a cut comes twice: it ends one piece and starts the next.
+    rank = rank_within(owners)
+    is_start = (rank % _MAX_VERTICES == 0) & (np.diff(owners, append=-1) == 0)
+    rows = np.repeat(np.arange(len(owners)), 1 + (is_start & (rank > 0)))
+    piece = np.cumsum(is_start[rows] & (np.diff(rows, append=-1) != 0)) - 1
+    return np.asarray(shapely.linestrings(lon_lat[rows], indices=piece)) if len(rows) else lines, owners[is_start]
+
+
+def without_overlaps(polygons: Array) -> Array:
+    """Return each valid polygon less the ground that earlier ones cover. It suits polygons that seldom overlap."""
+    later, earlier = shapely.STRtree(polygons).query(polygons)
+    later, earlier = later[earlier < later], earlier[earlier < later]
+    interiors_meet = shapely.relate_pattern(polygons[later], polygons[earlier], "T********")
+    later, earlier, left = later[interiors_meet], earlier[interiors_meet], polygons.copy()
+    rank = rank_within(later)
+    for turn in range(rank.max(initial=-1) + 1):
+        rows = later[rank == turn]
+        left[rows] = shapely.difference(left[rows], polygons[earlier[rank == turn]])
+    return left
