@@ -16,7 +16,7 @@ CIRCLES, RADIUS_M, COLUMNS = 4000, 500, 20
 
 
 def _write_circles(roads: Path, count: int, target: Path) -> None:
-    streets, rng = gpd.read_file(roads), np.random.default_rng(0)
+    streets, rng = gpd.read_file(roads, layer="edges"), np.random.default_rng(0)
     streets = streets.to_crs(streets.estimate_utm_crs()).sample(count, replace=True, random_state=rng)
     centres = streets.interpolate(rng.random(count), normalized=True).to_numpy()
     values = {f"value{number}": rng.random(count) for number in range(COLUMNS)}

@@ -18,6 +18,11 @@ def nearest_longitudes(lon_lat: Array, lon: float) -> Array:
     return np.column_stack([lon_lat[:, 0] + 360 * np.round((lon - lon_lat[:, 0]) / 360), lon_lat[:, 1]])
 
 
+def window_longitudes(lon_lat: Array, window: Window) -> Array:
+    """Return the `[points, 2]` coordinates with longitudes as the window has them, which may be beyond 180°."""
+    return nearest_longitudes(lon_lat, (window[0] + window[2]) / 2)
+
+
 def simple_parts(shapes: Array, dimension: int) -> tuple[Array, Array]:
     """Return the single points (0), lines (1) or polygons (2) in the shapes, and the index of each one's shape."""
     parts, owners = shapes, np.arange(len(shapes))
@@ -51,15 +56,15 @@ def _moved_into(parts: Array, window: Window) -> tuple[Array, Array]:
     return np.concatenate(moved), np.concatenate(indices)
 
 
-def repaired(polygons: Array) -> Array:
-    """Make polygons valid. A ring that crosses itself covers all that it encloses, and overlapping parts merge."""
-    polygons, is_invalid = polygons.copy(), ~shapely.is_valid(polygons)
-    polygons[is_invalid] = shapely.make_valid(polygons[is_invalid], method="structure", keep_collapsed=False)
-    return polygons
+def repaired(shapes: Array) -> Array:
+    """Make shapes valid. A ring that crosses itself covers all that it encloses, and overlapping polygons merge."""
+    shapes, is_invalid = shapes.copy(), ~shapely.is_valid(shapes)
+    shapes[is_invalid] = shapely.make_valid(shapes[is_invalid], method="structure", keep_collapsed=False)
+    return shapes
 
 
 def clipped_parts(shapes: Array, dimension: int, window: Window) -> tuple[Array, Array]:
-    """Return the shapes' lines (1) or valid polygons (2) within the window, and the index of each one's shape."""
+    """Return the valid points (0), lines (1) or polygons (2) within the window, and the index of each one's shape."""
     parts, owners = simple_parts(shapes, dimension)
     parts, kept = _moved_into(parts, window)
     owners = owners[kept]
@@ -67,7 +72,8 @@ def clipped_parts(shapes: Array, dimension: int, window: Window) -> tuple[Array,
         # A shape's polygons are repaired together, so that ground under two of them counts once.
         order = np.argsort(owners, kind="stable")
         owners, groups = np.unique(owners[order], return_inverse=True)
-        parts = repaired(shapely.multipolygons(parts[order], indices=groups))
+        parts = shapely.multipolygons(parts[order], indices=groups)
+    parts = repaired(parts)
     bounds = shapely.bounds(parts)
     sticks_out = (bounds[:, :2] < window[:2]).any(axis=1) | (bounds[:, 2:] > window[2:]).any(axis=1)
     if dimension == 2:

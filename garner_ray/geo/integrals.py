@@ -38,6 +38,15 @@ def place_batches(places: Array, radius_m: float) -> tuple[list[Array], Array]:
     return batches, shapely.box(*np.array([[*low[rows].min(axis=0), *high[rows].max(axis=0)] for rows in batches]).T)
 
 
+def holds_box(shapes: Array, box: shapely.Polygon) -> Array:
+    """Return whether each shape holds the whole box. It prepares only those whose bounds do."""
+    (west, south, east, north), bounds = box.bounds, shapely.bounds(shapes).T
+    holds = (bounds[0] < west) & (bounds[1] < south) & (bounds[2] > east) & (bounds[3] > north)
+    shapely.prepare(shapes[holds])
+    holds[holds] = shapely.contains_properly(shapes[holds], box)
+    return np.asarray(holds)
+
+
 def _edge_integrals(start: Array, end: Array, dimension: int) -> Array:
     """Integrate the unit disc's weight along `[2, edges]` edges (1), or over their triangles with the origin (2)."""
     step = end - start
@@ -113,6 +122,10 @@ class Shapes:
         places, repeats = np.unique(places, axis=0, return_inverse=True)
         sums = np.zeros((len(places), amounts.shape[1]))
         for rows, box in zip(*place_batches(places, radius_m), strict=True):
-            if len(shapes := self._tree.query(box)):
-                sums[rows] = self._weights(places[rows].T, shapes, radius_m) @ amounts[shapes]
+            shapes = self._tree.query(box)
+            # A polygon that holds every disc of the batch gives half of each one's area.
+            holds_all = holds_box(self._tree.geometries[shapes], box)
+            sums[rows] = math.pi * radius_m**2 / 2 * amounts[shapes[holds_all]].sum(axis=0)
+            if len(shapes := shapes[~holds_all]):
+                sums[rows] += self._weights(places[rows].T, shapes, radius_m) @ amounts[shapes]
         return sums[repeats]

@@ -51,9 +51,8 @@ def test_a_place_deep_inside_has_half_the_disc_and_one_outside_has_exactly_nothi
     places = np.random.default_rng(0).uniform(-2000, 2000, (300, 2))
     for world in (shapely.box(-180, -90, 180, 90), shapely.box(-179, -60, 179, 80), shapely.box(360, 40, 380, 60)):
         np.testing.assert_allclose(measured([world], (10, 50), places, 50), np.pi * 50**2 / 2)
-    assert not measured(
-        [shapely.box(9, 49, 11, 51) - shapely.box(9.95, 49.95, 10.05, 50.05)], (10, 50), places, 600
-    ).any()
+    frame = shapely.box(9, 49, 11, 51) - shapely.box(9.95, 49.95, 10.05, 50.05)
+    assert not measured([frame], (10, 50), places, 600).any()
 
 
 LEFT, RIGHT = "((0 0, 0 8, 4 4, 0 0))", "((8 0, 8 8, 4 4, 8 0))"

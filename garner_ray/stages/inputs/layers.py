@@ -4,14 +4,20 @@ import logging
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import shapely
 from scipy import sparse
 
 from garner_ray.arrays import Array
 from garner_ray.execution.tasks import task
-from garner_ray.geo.clipping import Window, clipped_parts, cut_lines, cut_polygons, nearest_longitudes, simple_parts
+from garner_ray.geo.clipping import (
+    clipped_parts,
+    cut_lines,
+    cut_polygons,
+    simple_parts,
+    window_longitudes,
+)
+from garner_ray.geo.integrals import holds_box, place_batches
 from garner_ray.geo.lines import road_lines
 from garner_ray.geo.nearby import to_ecef
 from garner_ray.stages.declaration import Run
@@ -42,15 +48,27 @@ def _amounts(values: Array, dimension: int) -> Array:
     return np.hstack([np.tile(np.eye(3)[dimension], (len(values), 1)), np.where(is_known, values, 0), is_known])
 
 
-def _touched(lines: Array, window: Window, tree: shapely.STRtree, features: Array, values: pd.DataFrame) -> pa.Table:
-    """Return each road's mean of the features that it touches. `features` has the one of each polygon in the tree."""
-    lines = shapely.transform(lines, lambda lon_lat: nearest_longitudes(lon_lat, (window[0] + window[2]) / 2))
-    near = tree.query(shapely.box(*shapely.total_bounds(lines)))
-    # Shapely prepares the shapes that it is queried with, which pays for polygons of many vertices.
-    polygon, road = shapely.STRtree(lines).query(tree.geometries[near], "intersects")
-    road, feature = np.unique([road, features[near][polygon]], axis=1)
-    means = values.iloc[feature].groupby(road).mean().reindex(range(len(lines)))
-    return pa.table(dict(means.assign(touches=np.isin(np.arange(len(lines)), road)).items()))
+def _means(sums: Array, columns: list[str]) -> dict[str, Array]:
+    """Return each column's mean for each road, from its sums of `_amounts`. It is NaN where no value is known."""
+    totals, known = np.split(sums[:, len(_SIZES) :].T, 2)
+    return dict(zip(columns, totals / np.where(known > 0, known, np.nan), strict=True))
+
+
+def _touched(lines: Array, tree: shapely.STRtree, features: Array, columns: dict[str, Array]) -> pa.Table:
+    """Return each road's means over the features that it touches. `features` has that of each polygon, in order."""
+    sums = np.zeros((len(lines), len(_SIZES) + 2 * len(columns)))
+    for rows in place_batches(shapely.bounds(lines)[:, :2], 0)[0]:
+        box = shapely.box(*shapely.total_bounds(lines[rows]) + np.array([-1e-6, -1e-6, 1e-6, 1e-6]))
+        near = np.sort(tree.query(box))
+        touches = np.tile(holds_box(polygons := tree.geometries[near], box), (len(rows), 1))
+        others = np.flatnonzero(~touches[0])
+        shapely.prepare(polygons[others])
+        polygon, road = shapely.STRtree(lines[rows]).query(polygons[others], "intersects")
+        touches[road, others[polygon]] = True
+        distinct, firsts = np.unique(features[near], return_index=True)
+        values = np.array([column[distinct] for column in columns.values()]).reshape(len(columns), len(distinct)).T
+        sums[rows] = np.logical_or.reduceat(touches, firsts, axis=1) @ _amounts(values, 2)
+    return pa.table(_means(sums, list(columns)) | {"touches": sums[:, _SIZES.index("area_m2")] > 0})
 
 
 @task("read_shapes")
@@ -58,7 +76,7 @@ def read_shapes(stage: StageStore, layer: Layer, *, source_id: str, roads: Shard
     """Store a layer's points, and for each shard of roads the pieces of its lines and polygons that are near."""
     shapes, columns = read_features(layer, bounds_around(stage.city, roads))
     values, window = np.array([*columns.values()], float).reshape(-1, len(shapes)).T, window_around(stage.city, roads)
-    points, feature = simple_parts(shapes, 0)
+    points, feature = clipped_parts(shapes, 0, window)
     amounts = sparse.csr_array(_amounts(values[feature].astype(np.float32), 0))
     made = write_points(stage, [(to_ecef(shapely.get_coordinates(points)), amounts)])
     sizes, tables = [size for dimension, size in enumerate(_SIZES) if len(simple_parts(shapes, dimension)[0])], {}
@@ -71,9 +89,10 @@ def read_shapes(stage: StageStore, layer: Layer, *, source_id: str, roads: Shard
         pieces, polygon = cut_polygons(polygons)
         tables["polygons"] = write_pieces(stage, roads, window, pieces, values[feature[polygon]])
         # A census tract may be far wider than any radius, so each road also takes the polygons that it touches.
-        tree, frame = shapely.STRtree(polygons), pd.DataFrame(values, columns=list(columns))
-        touched = (_touched(road_lines(shard), window, tree, feature, frame) for shard in stage.city.each_table(roads))
-        tables["touched"] = [stage.write_table("touched", table) for table in touched]
+        tree, tables["touched"] = shapely.STRtree(polygons), []
+        for shard in stage.city.each_table(roads):
+            lines = shapely.transform(road_lines(shard), lambda lon_lat: window_longitudes(lon_lat, window))
+            tables["touched"].append(stage.write_table("touched", _touched(lines, tree, feature, columns)))
     return combine([made, Receipt(tables=tables, facts={"values": list(columns), "sizes": sizes, "window": window})])
 
 
@@ -96,11 +115,8 @@ def write_layer(stage: StageStore, shard: int, *, kind: str, roads: Shards, read
         touched = city.read_table(read.tables["touched"][shard])
         road = {name: touched[name].to_numpy() for name in touched.column_names}
     for radius, amounts in zip(RADII_M, sums, strict=True):
-        near = dict(zip(names, amounts.T, strict=True))
-        area |= {f"{size}_{radius}m": near[size] for size in read.facts["sizes"]}
-        for name in columns:
-            known = near[f"known {name}"]
-            area[f"{name}_mean_{radius}m"] = near[f"total {name}"] / np.where(known > 0, known, np.nan)
+        area |= {f"{size}_{radius}m": amounts[:, names.index(size)] for size in read.facts["sizes"]}
+        area |= {f"{name}_mean_{radius}m": mean for name, mean in _means(amounts, columns).items()}
     return write_columns(stage, kind, road=road, area=area)
 
 

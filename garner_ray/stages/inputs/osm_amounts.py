@@ -6,7 +6,7 @@ import numpy as np
 import shapely
 
 from garner_ray.arrays import Array
-from garner_ray.geo.clipping import Window, clipped_parts, cut_polygons, nearest_longitudes, repaired
+from garner_ray.geo.clipping import Window, clipped_parts, cut_polygons, repaired, window_longitudes
 from garner_ray.geo.nearby import areas_m2, points_along, to_ecef
 from garner_ray.stages.inputs.osm_features import (
     AREAS,
@@ -50,7 +50,7 @@ def _drawn_twice(shapes: Array) -> tuple[Array, Array]:
 
 def _counted(shapes: Array, type_ids: Array, window: Window) -> Batch:
     """Return a point of amount 1 at each shape's centroid, if that lies within the window."""
-    centres = nearest_longitudes(shapely.get_coordinates(shapely.centroid(shapes)), (window[0] + window[2]) / 2)
+    centres = window_longitudes(shapely.get_coordinates(shapely.centroid(shapes)), window)
     is_near = ((centres >= window[:2]) & (centres <= window[2:])).all(axis=1)
     return to_ecef(centres[is_near]), one_hot(type_ids[is_near], np.ones(is_near.sum()), len(FEATURE_TYPES))
 

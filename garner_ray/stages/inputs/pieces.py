@@ -5,7 +5,7 @@ import pyarrow as pa
 import shapely
 
 from garner_ray.arrays import Array
-from garner_ray.geo.clipping import Window, nearest_longitudes
+from garner_ray.geo.clipping import Window, window_longitudes
 from garner_ray.geo.integrals import Shapes, place_batches
 from garner_ray.geo.lines import road_lines
 from garner_ray.geo.nearby import to_lon_lat
@@ -14,17 +14,13 @@ from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Shards, StoredFile
 
 
-def _in_degrees(places: Array, window: Window) -> Array:
-    return nearest_longitudes(to_lon_lat(places), (window[0] + window[2]) / 2)
-
-
 def write_pieces(stage: StageStore, roads: Shards, window: Window, pieces: Array, values: Array) -> Shards:
     """Store a file for each shard of roads, with the pieces near it and their rows of `values`, in the same order."""
     tree, files = shapely.STRtree(pieces), []
     for shard in stage.city.each_table(roads):
-        _, boxes = place_batches(_in_degrees(RoadPlaces(road_lines(shard)).all(), window), max(RADII_M))
+        places = window_longitudes(to_lon_lat(RoadPlaces(road_lines(shard)).all()), window)
         is_near = np.zeros(len(pieces), dtype=bool)
-        for box in boxes:
+        for box in place_batches(places, max(RADII_M))[1]:
             is_near[tree.query(box)] = True
         columns = {str(number): column for number, column in enumerate(values[is_near].T)}
         geometry = pa.array(shapely.to_wkb(pieces[is_near]), pa.large_binary())
@@ -42,4 +38,8 @@ def read_pieces(city: CityStore, file: StoredFile) -> tuple[Array, Array]:
 def sizes_near(roads: RoadPlaces, window: Window, pieces: Array, dimension: int, amounts: Array) -> Array:
     """Return `[radii, roads, columns]` sums of the pieces' amounts, each times its distance-weighted length or area."""
     shapes = Shapes(pieces, dimension)
-    return roads.measure(lambda places, radius: shapes.sums_near(_in_degrees(places, window), amounts, radius), RADII_M)
+
+    def sums(places: Array, radius_m: float) -> Array:
+        return shapes.sums_near(window_longitudes(to_lon_lat(places), window), amounts, radius_m)
+
+    return roads.measure(sums, RADII_M)

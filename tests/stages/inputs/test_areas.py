@@ -64,6 +64,12 @@ def test_overlapping_polygons_cover_ground_once_and_all_enter_the_means(layer_of
     np.testing.assert_allclose(table["depth"], (a + 3 * b) / (1 * a + b))
 
 
+def test_a_feature_of_many_parts_counts_once_on_the_road(layer_of):
+    strips = shapely.MultiPolygon([shapely.box(x, -400, x + 2, 400) for x in range(-400, 400, 4)])
+    table, _ = layer_of([strips, shapely.box(-1e4, -1e4, 1e4, 1e4)], depth=[1, 3])
+    assert table["depth"].tolist() == [2] * len(ROADS)
+
+
 def test_a_collection_gives_each_kind_of_size(layer_of):
     line, square = shapely.LineString([(-2e5, 10), (2e5, 10)]), shapely.box(0, 0, 100, 100)
     table, stored = layer_of([shapely.GeometryCollection([shapely.MultiPoint([(0, 0)]), line, square])], depth=[2])
@@ -134,7 +140,9 @@ def test_a_park_that_holds_the_town_counts_once(surroundings_of, objects):
 
 def test_a_shore_that_passes_with_no_node_near_counts(surroundings_of):
     lake = ring(-3000, 0, 3000, 3000)
-    np.testing.assert_allclose(surroundings_of([(lake, {"natural": "water"})])["waterside_m"], expected(lake), rtol=0.1)
+    bare, dense = (surroundings_of([(shore, {"natural": "water"})]) for shore in (lake, lake.segmentize(100)))
+    assert dense["waterside_m"].min() > 400
+    np.testing.assert_allclose(bare["waterside_m"], dense["waterside_m"], rtol=0.02)
 
 
 def test_holes_that_touch_stay_holes_and_an_island_in_one_counts(surroundings_of):
