@@ -65,7 +65,8 @@ def _read_outcodes(path: Path, bounds: Bounds, *, is_sorted: bool = True) -> tup
 def enclosing_nodes(path: Path, bounds: Bounds) -> Array:
     """Return the positions of nodes of the wanted features whose bounds meet the box but that have none in it."""
     node_ids, node_codes, relations = _read_outcodes(path, bounds)
-    member_ids, members, found = np.unique(np.concatenate([[0], *relations])), {}, []
+    member_ids, found = np.unique(np.concatenate([[0], *relations])), []
+    members: dict[int, tuple[int, int]] = {}  # Each member way's outcode and first node.
     for ways in (ways for _, ways, _ in _blocks(path) if ways):
         has_nodes = np.diff(ways["refs_off"]) > 0
         starts, ids = ways["refs_off"][:-1][has_nodes], ways["id"][has_nodes]

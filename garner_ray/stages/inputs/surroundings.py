@@ -51,7 +51,7 @@ def read_surroundings(stage: StageStore, source: str, *, source_id: str, roads: 
     window = window_around(stage.city, roads)
     points = write_points(stage, weighted_points(features, window))
     tables = {"polygons": write_pieces(stage, roads, window, *ground_pieces(features, window))}
-    counts = {"shapes_without_nodes": left_out}
+    counts: dict[str, float] = {"shapes_without_nodes": left_out}
     return combine([points, Receipt(tables=tables, counts=counts, facts={"window": window})])
 
 
