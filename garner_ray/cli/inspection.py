@@ -34,10 +34,13 @@ def _preview_layer(uri: str, arguments: Namespace, chosen: InputSettings) -> Sum
 
 
 def _preview_labels(uri: str, arguments: Namespace, encoding: str | None) -> Summary:
+    from garner_ray.probes.label_columns import EVENTS
     from garner_ray.probes.label_files import describe_labels, read_labels
     from garner_ray.probes.labels import FUNCTION_COLUMNS, SPEED_COLUMNS
 
-    spellings = [columns.plain_name(arguments.column)] if arguments.column else [*SPEED_COLUMNS, *FUNCTION_COLUMNS]
+    spellings = (
+        [columns.plain_name(arguments.column)] if arguments.column else [*SPEED_COLUMNS, *FUNCTION_COLUMNS, EVENTS]
+    )
     by, column = describe_labels(uri, spellings, encoding)
     data: dict[str, object] = {"by": by, "column": column}
     lines = [f"Took roads from {by}; values from {column}"]

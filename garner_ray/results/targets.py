@@ -17,7 +17,6 @@ from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.label_columns import EVENTS
 from garner_ray.probes.poisson import CountTask, exposure
 from garner_ray.probes.scoring import LabelTask
-from garner_ray.tables import columns
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +33,7 @@ def kind_of(labels: reading.Labels, unknown: Collection[str] = ()) -> Kind:
     is_code = labels.column in set(reading.FUNCTION_COLUMNS) - {"label"}
     if is_code and values.str.fullmatch(r"[0-9]+").all():
         return "classes"
-    is_empty = values.str.fullmatch(columns.NO_VALUE, case=False)
-    return "numbers" if (values.str.match(r"[-+(\u2212]?[.,]?\d") | is_empty).mean() > 0.5 else "classes"
+    return "numbers" if label_values.are_numbers(labels, unknown) else "classes"
 
 
 def _counts(labels: reading.Labels, source: str, lines: Array, unknown: Collection[str]) -> pd.Series:

@@ -20,11 +20,12 @@ from garner_ray.probes import label_files, label_values
 from garner_ray.stages.images.catalog import read_photo_table
 from garner_ray.stages.images.precomputed import describe_parquet
 from garner_ray.stages.inputs import Layer
-from garner_ray.stages.inputs.layer_files import features_of, read_features
+from garner_ray.stages.inputs.layer_files import features_of
 from garner_ray.stages.roads import RoadSettings
 from garner_ray.stages.roads.attributes import parse_attributes
 from garner_ray.stages.roads.read import read_roads
 from garner_ray.store import files
+from tests.layers import read_features
 
 pytestmark = pytest.mark.filterwarnings("ignore:'crs' was not provided")
 

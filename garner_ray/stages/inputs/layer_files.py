@@ -1,6 +1,5 @@
 """Reads the shapes and values of a user's vector layer."""
 
-import logging
 import re
 from dataclasses import dataclass
 from functools import partial
@@ -13,14 +12,12 @@ import shapely
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.stages.inputs import Layer
-from garner_ray.stages.inputs.own_values import ColumnReader, OwnColumn, column_notes, find_column, model_columns
+from garner_ray.stages.inputs.own_values import ColumnReader, OwnColumn, column_notes, find_column
 from garner_ray.store import files
 from garner_ray.tables import columns
 from garner_ray.tables.formats import Bounds, sniff
 from garner_ray.tables.layers import read_layer
 from garner_ray.tables.numbers import ParsedColumn, decimal_mark
-
-log = logging.getLogger(__name__)
 
 _ID_COLUMN = re.compile(r"(.*[_ ])?(f|g|geo|object|osm)?id\d*|index|shape_+(area|len\w*)", re.IGNORECASE)
 _DATE = r"(19|20)[0-9]{2}((0[1-9]|1[0-2])([0-3][0-9])?)?"
@@ -120,11 +117,3 @@ def features_of(layer: Layer, bounds: Bounds | None) -> Features:
     if unsure := [f"{one.name} ({one.remark})" for one in read if one.remark.startswith(("looks", "numbers"))]:
         notes.append(f"{layer.name}: leaving out {', '.join(unsure)}. Name a column in `columns` to use it")
     return Features(shapely.force_2d(frame.geometry.to_numpy()), read, notes)
-
-
-def read_features(layer: Layer, bounds: Bounds | None) -> tuple[Array, dict[str, Array]]:
-    """Return the shapes within `bounds`, in degrees, and each chosen column as numbers. An unknown value is NaN."""
-    features = features_of(layer, bounds)
-    for note in features.notes:
-        log.info(note)
-    return features.shapes, model_columns(features.columns, layer.file)

@@ -23,7 +23,8 @@ from garner_ray.geo.nearby import to_ecef
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs import Layer, rasters
 from garner_ray.stages.inputs.kind import Computed, write_columns
-from garner_ray.stages.inputs.layer_files import read_features
+from garner_ray.stages.inputs.layer_files import features_of
+from garner_ray.stages.inputs.own_values import model_columns
 from garner_ray.stages.inputs.pieces import read_pieces, sizes_near, write_pieces
 from garner_ray.stages.inputs.points import (
     RADII_M,
@@ -74,7 +75,8 @@ def _touched(lines: Array, tree: shapely.STRtree, features: Array, columns: dict
 @task("read_shapes")
 def read_shapes(stage: StageStore, layer: Layer, *, source_id: str, roads: Shards) -> Receipt:
     """Store a layer's points, and for each shard of roads the pieces of its lines and polygons that are near."""
-    shapes, columns = read_features(layer, bounds_around(stage.city, roads))
+    features = features_of(layer, bounds_around(stage.city, roads))
+    shapes, columns = features.shapes, model_columns(features.columns, layer.file)
     values, window = np.array([*columns.values()], float).reshape(-1, len(shapes)).T, window_around(stage.city, roads)
     points, feature = clipped_parts(shapes, 0, window)
     amounts = sparse.csr_array(_amounts(values[feature].astype(np.float32), 0))
@@ -93,7 +95,8 @@ def read_shapes(stage: StageStore, layer: Layer, *, source_id: str, roads: Shard
         for shard in stage.city.each_table(roads):
             lines = shapely.transform(road_lines(shard), lambda lon_lat: window_longitudes(lon_lat, window))
             tables["touched"].append(stage.write_table("touched", _touched(lines, tree, feature, columns)))
-    return combine([made, Receipt(tables=tables, facts={"values": list(columns), "sizes": sizes, "window": window})])
+    facts = {"values": list(columns), "sizes": sizes, "window": window, "notes": features.notes}
+    return combine([made, Receipt(tables=tables, facts=facts)])
 
 
 @task("write_layer")
@@ -125,6 +128,8 @@ def compute(layer: Layer, run: Run) -> Computed:
         return rasters.compute(layer, run)
     executor, roads, source_id = run.executor, run.result(ROADS).roads, run.source_ids[f"layer {layer.name}"]
     read = executor.one(f"reading {layer.name}", read_shapes, layer, source_id=source_id, roads=roads)
+    for note in read.facts["notes"]:  # A worker's own log does not reach the user.
+        log.info(note)
     log.info(f"{layer.name}: taking {', '.join([*read.facts['sizes'], *read.facts['values']])}")
     shared: dict[str, Any] = {"kind": layer.name, "roads": roads, "read": read}
     return Computed.of(layer.name, executor.map(f"measuring {layer.name}", write_layer, range(len(roads)), **shared))

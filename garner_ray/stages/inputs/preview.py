@@ -56,7 +56,7 @@ def preview_layer(layer: Layer, city: CityStore | None) -> Summary:
     if city:
         shards = ROADS.required(city).roads
         lines, bounds = road_lines(city.read_tables(shards, ["geometry"])), bounds_around(city, shards)
-    if rasters.is_raster(layer.file):
+    if rasters.is_raster(layer.file, layer.layer):
         return rasters.describe_raster(layer, lines)
     features = features_of(layer, bounds)
     model_columns(features.columns, layer.file)  # It raises an error if they are too many.

@@ -11,9 +11,10 @@ from pydantic import BaseModel
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, did_you_mean
-from garner_ray.stages.inputs import Layer
+from garner_ray.stages.inputs import ALL_COLUMNS, Layer
 from garner_ray.stages.inputs.raster_files import layer_setting
 from garner_ray.store import files
+from garner_ray.tables.unknown import REAL_PREFIX
 
 MAX_BANDS, MAX_CLASS_COLUMNS = 16, 64
 
@@ -73,7 +74,7 @@ def choose_bands(raster: Any, layer: Layer) -> dict[str, int]:
             f"{layer.file} gives {len(bands):,} bands or time steps, and a layer needs 1 to {MAX_BANDS}. Name some "
             + "with " + layer_setting(layer, 'columns = ["band1"]') + "."
         )  # fmt: skip
-    for name in layer.unknown if isinstance(layer.unknown, dict) else ():
+    for name in layer.codes.keys() - {ALL_COLUMNS}:
         if name not in bands:
             raise GarnerError(
                 f"`unknown` names {name!r}, which is not read of {layer.file}. {did_you_mean(name, bands)}"
@@ -101,10 +102,12 @@ def _also_in_32_bits(codes: Any) -> Array:
         return np.concatenate([np.array(codes, dtype=kind) for kind in (np.float64, np.float32)])
 
 
-def _declared_codes(layer: Layer, name: str) -> list[float]:
-    codes = layer.unknown.get(name, ()) if isinstance(layer.unknown, dict) else layer.unknown
+def _declared_codes(layer: Layer, name: str) -> tuple[list[float], list[float]]:
+    """Return the values that the user declared as unknown in a band, and those declared as real."""
+    codes = layer.codes.get(ALL_COLUMNS, ()) + layer.codes.get(name, ())
     try:
-        return [float(code) for code in codes]
+        real = [float(code.removeprefix(REAL_PREFIX)) for code in codes if code.startswith(REAL_PREFIX)]
+        return [float(code) for code in codes if not code.startswith(REAL_PREFIX)], real
     except ValueError:
         raise GarnerError(f"{layer.file} is a raster, so `unknown` must be numbers, not {list(codes)}.") from None
 
@@ -196,13 +199,13 @@ def interpret_band(raster: Any, number: int, sampled: Histogram, layer: Layer) -
     """Decide how to read a band, from the raster's metadata, the layer's settings and the values that were sampled."""
     name, scale, offset = f"band{number}", raster.scales[number - 1], raster.offsets[number - 1]
     values, counts = np.array(sampled).reshape(-1, 2).T
-    declared = np.array(_declared_codes(layer, name))
+    declared, real = map(np.array, _declared_codes(layer, name))
     # A code may be given as it is stored, or as it is after the scale and offset.
     codes = _also_in_32_bits([*declared, *np.round((declared - offset) / (scale or 1), 6)])
     is_unknown = (np.abs(values) >= _LEAST_HUGE_FILL) | np.isin(values, codes)
     # A mask of 0 and 255 has no fill, and a picture's 255 is white.
     if set(values[~is_unknown]) != {0, 255} and not _is_colour(raster, number):
-        is_unknown[~is_unknown] = _is_fill(values[~is_unknown])
+        is_unknown[~is_unknown] = _is_fill(values[~is_unknown]) & ~np.isin(values[~is_unknown], real)
     found = zip(values[is_unknown], counts[is_unknown], strict=True)
     notes = [f"{value:.7g} is taken for unknown, at {count:,.0f} sampled points" for value, count in found if count]
     notes += [f"you declared as unknown: {', '.join(f'{code:g}' for code in declared)}"] * bool(len(declared))

@@ -12,8 +12,9 @@ from garner_ray.errors import GarnerError
 from garner_ray.pipeline import config
 from garner_ray.pipeline.lists import Appended, merge_appended
 from garner_ray.stages.inputs import InputSettings, Layer
-from garner_ray.stages.inputs.layer_files import features_of, read_features
+from garner_ray.stages.inputs.layer_files import features_of
 from garner_ray.stages.inputs.own_values import ColumnReader, model_columns
+from tests.layers import read_features
 from tests.made_up import street_grid
 
 NAN = np.nan

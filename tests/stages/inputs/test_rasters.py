@@ -257,3 +257,9 @@ def test_every_shard_has_the_classes_of_the_whole_city(inputs_of, tmp_path):
     assert whole.filter(like="x.band1").equals(sharded.filter(like="x.band1"))
     np.testing.assert_allclose(sharded["x.band1=50"] + sharded["x.band1=80"], 1, atol=1e-6)
     assert 0 < sharded["x.band1=80"].mean() < 0.1
+
+
+def test_a_usual_fill_can_be_declared_real_for_every_band(tmp_path):
+    path = write(tmp_path / "a.tif", stripes([0.5, -9999]))
+    assert np.isnan(measured(path)["band1"][1])
+    assert measured(path, unknown={"*": "not:-9999"})["band1"][1] == -9999

@@ -132,3 +132,9 @@ def test_real_tags_change_no_road_and_come_from_its_own_ways(area):
         assert surface in (set(map(surfaces.get, ways)) - {None} or {None})
         seen[surface] += 1
     assert len(seen) > 2
+
+
+def test_a_change_file_is_refused_as_one(tmp_path):
+    (path := tmp_path / "a.osc").write_text("<osmChange version='0.6'><create><node id='1'/></create></osmChange>")
+    with pytest.raises(GarnerError, match="is an OSM change file"):
+        read_roads(RoadSettings(source=str(path)))

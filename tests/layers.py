@@ -1,0 +1,8 @@
+from garner_ray.stages.inputs.layer_files import features_of
+from garner_ray.stages.inputs.own_values import model_columns
+
+
+def read_features(layer, bounds):
+    """A layer's shapes, and its columns as the model gets them."""
+    features = features_of(layer, bounds)
+    return features.shapes, model_columns(features.columns, layer.file)
