@@ -113,7 +113,7 @@ def write_layer(stage: StageStore, shard: int, *, kind: str, roads: Shards, read
         if columns:
             sums += sizes_near(places, window, pieces, 2, _amounts(values, 2))
         # Overlapping polygons all enter the means, but the area counts their ground once.
-        ground, _ = cut_polygons(np.array([shapely.disjoint_subset_union_all(pieces)]))
+        ground, _ = cut_polygons(np.array([shapely.union_all(pieces)]))
         sums[..., [names.index("area_m2")]] = sizes_near(places, window, ground, 2, np.ones((len(ground), 1)))
         touched = city.read_table(read.tables["touched"][shard])
         road = {name: touched[name].to_numpy() for name in touched.column_names}
