@@ -19,6 +19,8 @@ from garner_ray.tables import columns
 from garner_ray.tables.unknown import NO_NUMBER
 
 _CURVES = "CURVE|CIRCULAR|SURFACE"
+# Reprojection moves the middle of such an edge by centimetres. No real outline is long enough to need more of them.
+_LONGEST_EDGE_M, _MOST_EDGES = 1000, 1_000_000
 
 
 def _as_text(column: pd.Series) -> pd.Series:
@@ -81,6 +83,16 @@ def _fit_degrees(shapes: Array) -> Array:
     return np.asarray((west >= -360) & (east <= 360) & (south >= -90) & (north <= 90))
 
 
+def to_degrees(shapes: gpd.GeoSeries) -> gpd.GeoSeries:
+    """Reproject shapes to WGS 84. A polygon's long edges get more vertices first, since they bend in degrees."""
+    found, step = shapes.to_numpy().copy(), _LONGEST_EDGE_M / shapes.crs.axis_info[0].unit_conversion_factor
+    perimeters = shapely.length(found)
+    is_long = (shapely.get_dimensions(found) == 2) & (step < perimeters) & (perimeters < _MOST_EDGES * step)
+    if shapes.crs.is_projected:
+        found[is_long] = shapely.segmentize(found[is_long], step)
+    return gpd.GeoSeries(found, shapes.index, shapes.crs, name=shapes.name).to_crs(4326)
+
+
 def _are_projected(shapes: Array) -> bool:
     """Whether most of the shapes lie beyond the range of degrees."""
     return bool(_fit_degrees(shapes).sum() < (shapely.get_num_coordinates(shapes) > 0).sum() / 2)
@@ -120,7 +132,7 @@ def with_geometry(frame: pd.DataFrame, label: str, prj: Path | None = None) -> p
         raise GarnerError(f"{label} names a CRS that is not known. Correct its SRID or its .prj file.") from None
     # A projected `.prj` beside a table in degrees belongs to a Shapefile of the same name.
     if crs and (code or crs.is_geographic or _are_projected(shapes)):
-        shapes = gpd.GeoSeries(shapes, crs=crs).to_crs(4326).to_numpy()
+        shapes = to_degrees(gpd.GeoSeries(shapes, crs=crs)).to_numpy()
     if not _are_projected(shapes):  # A few stray points are codes such as -999, and no sign of a wrong CRS.
         shapes = shapes.copy()
         shapes[~_fit_degrees(shapes) & (shapely.get_dimensions(shapes) == 0)] = None

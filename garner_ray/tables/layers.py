@@ -25,7 +25,7 @@ from garner_ray.errors import GarnerError, did_you_mean, first_line
 from garner_ray.tables import columns, geoparquet
 from garner_ray.tables.archives import datasets, is_workbook, unpacked
 from garner_ray.tables.formats import RASTER_ADVICE, Bounds
-from garner_ray.tables.geometry import with_geometry, without_shapes
+from garner_ray.tables.geometry import to_degrees, with_geometry, without_shapes
 from garner_ray.tables.geoparquet import BATCH_ROWS, EXACT_INTEGERS
 from garner_ray.tables.read import as_frame, is_layer, sidecar, table_chunks
 from garner_ray.tables.rows import ENCODING_ADVICE, Reading
@@ -303,7 +303,7 @@ def in_degrees(frame: gpd.GeoDataFrame, label: str) -> gpd.GeoDataFrame:
         raise GarnerError(f"{label} holds no coordinates: none of its rows has a geometry. Give each its shape.")
     if frame.crs is not None:
         try:
-            frame = frame.to_crs(4326)
+            frame = frame.set_geometry(to_degrees(frame.geometry), crs=4326)
         except RuntimeError:
             raise GarnerError(
                 f"{label} has the CRS {frame.crs.name!r}, which is not tied to the Earth. Assign its true CRS."

@@ -268,3 +268,12 @@ def test_a_long_or_curved_shape_fits_in_a_cell(tmp_path):
     pd.DataFrame({"outline": [circle.wkt, arc], "count": [1, 2]}).to_csv(tmp_path / "a.csv", index=False)
     shapes, _ = read_features(Layer(name="x", file=str(tmp_path / "a.csv")), BOUNDS)
     assert (shapes[0].area, shapes[1].length) == pytest.approx((circle.area, np.pi * 0.01), rel=1e-3)
+
+
+@pytest.mark.parametrize("crs", [32633, 2263], ids=["metres", "feet"])
+def test_a_long_edge_stays_where_its_own_crs_puts_it(tmp_path, crs):
+    x, y = {32633: (450_000, 6_600_000), 2263: (950_000, 200_000)}[crs]
+    gpd.GeoSeries([shapely.box(x, y, x + 100_000, y + 100_000)], crs=crs).to_file(tmp_path / "a.gpkg")
+    beside = gpd.GeoSeries(shapely.points([[x + 50_000, y + 1], [x + 50_000, y - 1]]), crs=crs).to_crs(4326)
+    (polygon,), _ = read_features(Layer(name="x", file=str(tmp_path / "a.gpkg")), None)
+    assert beside.within(polygon).tolist() == [True, False]
