@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
+
+import pyarrow as pa
 
 from garner_ray.tables import columns
 from garner_ray.tables.rows import Reading
@@ -33,12 +35,20 @@ def _is_units(row: Row, below: list[Row]) -> bool:
     return len(above) > 1 and has_word and not has_file and not any(map(_has_number, above))
 
 
-def _is_total(row: Row, header: Row, reading: Reading) -> bool:
+def _is_on_earth(row: Row, header: Row) -> bool:
+    cells = {columns.plain_name(name): cell for name, cell in zip(header, row, strict=True)}
+    position = [cells.get(columns.find(cells, spellings) or "") for spellings in (columns.LON, columns.LAT)]
+    lon, lat = columns.degrees(pa.chunked_array([position], pa.string()))
+    return bool(-180 <= lon <= 360 and abs(lat) <= 90)
+
+
+def _is_total(row: Row, above: Row, header: Row, reading: Reading) -> bool:
     """Whether a row that starts with a word such as "Total" lacks a place. A petrol station of that name has one."""
     _, *rest = ((columns.plain_name(name), cell) for name, cell in zip(header, row, strict=True) if cell)
     names = {name for name, _ in rest}
-    is_placed = columns.find(names, columns.LON) and columns.find(names, columns.LAT)
-    return bool(rest) and not (is_placed or reading.is_header(names) or any(map(columns.is_geometry, row)))
+    if columns.find(names, columns.LON) and columns.find(names, columns.LAT):  # They may have been summed too.
+        return _is_on_earth(above, header) and not _is_on_earth(row, header)
+    return bool(rest) and not (reading.is_header(names) or any(map(columns.is_geometry, row)))
 
 
 def data_rows(header: Row, rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
@@ -48,14 +58,14 @@ def data_rows(header: Row, rows: Iterator[Row], reading: Reading) -> Iterator[Ro
         reading.warn(f"{reading.label}: a row of {what} is left out: {', '.join(filter(None, row))[:100]}")
 
     def without_extras() -> Iterator[Row]:
-        for row in rows:
+        for above, row in pairwise(chain([header], rows)):
             first = next(filter(None, row), None)
             # Concatenated files repeat the header.
             if first is None or row == header:
                 continue
             if _RULE.fullmatch(first) and all(map(_RULE.fullmatch, filter(None, row))):
                 continue
-            if _TOTAL.fullmatch(first) and _is_total(row, header, reading):
+            if _TOTAL.fullmatch(first) and _is_total(row, above, header, reading):
                 leave_out(row, "totals")
             else:
                 yield row

@@ -252,6 +252,7 @@ def test_a_named_encoding_is_obeyed_by_every_option(tmp_path, roads, name):
         ("```csv\nname,lon,lat,count\n{}```\n", None),
         ("name,lon,lat,count\n,deg,deg,veh/24h\n{}", "a row of units"),
         ("name,lon,lat,count\n{}Grand total,,,30\n", "a row of totals"),
+        ("name,lon,lat,count\n{}Sum,20.01,100,30\n", "a row of totals"),
         ("name,lon,lat,count\n{}a,0,0,1\nb,,,1\n", "2 rows are left out"),
     ],
 )
