@@ -48,11 +48,12 @@ def _table(uri: str, spellings: Collection[str], needs: str) -> pd.DataFrame:
 def rows_of_route(city: EmbeddedCity, route: object) -> Array:
     """Return the rows of the roads along a route, given as lines or as a file of lines or of `road_id`s."""
     if isinstance(route, str | os.PathLike):
-        if not files.info(uri := files.absolute(os.fspath(route))):
+        if not files.exists(uri := files.absolute(os.fspath(route))):
             raise GarnerError(f"{uri} does not exist. Check the path.")
         with files.local_copy(uri) as path:
-            if not is_layer(path, uri):
-                return rows_of_roads(city, _table(uri, ["roadid"], "road_id")["roadid"].dropna())
+            table = None if is_layer(path, uri) else _table(uri, ["roadid", *columns.GEOMETRY], "road_id or geometry")
+            if table is not None and "roadid" in table:
+                return rows_of_roads(city, table["roadid"].dropna())
             route = read_layer(path, label=uri, shape="LineString")
     if isinstance(route, gpd.GeoDataFrame | gpd.GeoSeries):
         route = shapely.GeometryCollection(list(in_degrees(route, "The route").geometry.explode().dropna()))

@@ -59,9 +59,10 @@ def test_a_route_is_the_roads_along_it(city, tmp_path):
     route = asked[["geometry"]].to_crs(3879).translate(3, 3)
     route.to_file(tmp_path / "route.geojson")
     asked[["road_id"]].assign(route="a").to_csv(tmp_path / "route.csv", index=False)
+    route.to_crs(4326).to_csv(tmp_path / "lines.csv", index=False)
     expected = list(city.search(road=asked)["road_id"])
-    for query in ({"route": route}, {"route": tmp_path / "route.geojson"}, {"route": tmp_path / "route.csv"}):
-        assert list(city.search(**query)["road_id"]) == expected
+    for given in (route, *(tmp_path / name for name in ("route.geojson", "route.csv", "lines.csv"))):
+        assert list(city.search(route=given)["road_id"]) == expected
     assert list(city.search(queries=tmp_path / "route.csv")["road_id"]) == expected
 
 
