@@ -28,18 +28,13 @@ def to_device_together(arrays: Sequence[Array], device: torch.device) -> tuple[T
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `rows @ weight.T + bias`."""
-    # On a CPU, a 1 × 1 convolution goes to oneDNN. MKL, which is behind `@`, leaves AVX-512 unused on AMD.
-    if rows.device.type != "cpu":
+    # MKL, which is behind `@`, leaves AVX-512 unused on AMD. A 1 × 1 convolution goes to oneDNN, which uses it.
+    if rows.device.type != "cpu" or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return functional.linear(rows, weight, bias)
     picture = rows.contiguous()[None, :, None, :].permute(0, 3, 1, 2)
     # Dilation changes nothing in a 1 × 1 kernel, but without it a single thread is sent to MKL after all.
     convolved = functional.conv2d(picture, weight[:, :, None, None], bias, dilation=2)
     return convolved.permute(0, 2, 3, 1).reshape(len(rows), -1)
-
-
-def small_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return `linear` for a few hundred rows, where its convolution is over twice as slow unless there is AVX-512."""
-    return (linear if torch.backends.cpu.get_cpu_capability() == "AVX512" else functional.linear)(rows, weight, bias)
 
 
 def low_rank_product(left: Tensor, right: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from garner_ray.arrays import Array
 from garner_ray.recipes.loop import OptimiserSettings, RecipeModel
 from garner_ray.recipes.parts import DIFFUSION, OWN, SIMILARITY, TOPOLOGY, VIEWS, step_rng
-from garner_ray.recipes.products import SparseRows, small_linear, to_device
+from garner_ray.recipes.products import SparseRows, linear, to_device
 
 HIDDEN_SHARE = 0.5
 TEMPERATURE = 0.2
@@ -66,13 +66,13 @@ class MaskedGarner(RecipeModel):
         return functional.gelu(sums + self.bias)
 
     def embed(self, rows: Mapping[str, Tensor]) -> Tensor:
-        return self._activate(torch.stack([small_linear(rows[name], self.encoders[name]) for name in rows]).sum(dim=0))
+        return self._activate(torch.stack([linear(rows[name], self.encoders[name]) for name in rows]).sum(dim=0))
 
     def _reconstruction_loss(self, batch: Batch, sums: dict[str, Tensor]) -> Tensor:
         """Return the mean squared error on the hidden inputs, and on the same in the topology and diffusion views."""
         targets = [batch.rows[name] for name in (OWN, TOPOLOGY, DIFFUSION)]
         hidden = torch.cat([batch.hidden[:, : target.shape[1]] for target in targets], dim=1)
-        predicted = small_linear(self._activate(sum(sums.values())), self.decoder.weight, self.decoder.bias)  # type: ignore[arg-type]
+        predicted = linear(self._activate(sum(sums.values())), self.decoder.weight, self.decoder.bias)  # type: ignore[arg-type]
         return ((predicted.float() - torch.cat(targets, dim=1)).square() * hidden).sum() / hidden.sum().clamp(min=1)
 
     def _contrastive_loss(self, batch: Batch, sums: dict[str, Tensor]) -> Tensor:
@@ -85,7 +85,7 @@ class MaskedGarner(RecipeModel):
         for view in (view for view in (DIFFUSION, SIMILARITY) if view in sums):
             logits = (anchors @ project(sums[view]).T).float()
             if view == SIMILARITY and batch.spectral_negatives is not None:
-                negatives = project(small_linear(batch.spectral_negatives, self.encoders[view]))
+                negatives = project(linear(batch.spectral_negatives, self.encoders[view]))
                 logits = torch.cat([logits, (anchors * negatives).sum(dim=1, keepdim=True)], dim=1)
             own_row = torch.arange(len(logits), device=logits.device)
             losses.append(functional.cross_entropy(logits / TEMPERATURE, own_row))
@@ -94,7 +94,7 @@ class MaskedGarner(RecipeModel):
     def forward(self, batch: Batch) -> Tensor:
         shown = (1 - batch.hidden) / (1 - HIDDEN_SHARE)
         masked = {name: rows * shown[:, : rows.shape[1]] for name, rows in batch.rows.items()}
-        sums = {name: small_linear(rows, self.encoders[name]) for name, rows in masked.items()}
+        sums = {name: linear(rows, self.encoders[name]) for name, rows in masked.items()}
         return self._reconstruction_loss(batch, sums) + CONTRAST_WEIGHT * self._contrastive_loss(batch, sums)
 
 
