@@ -51,6 +51,8 @@ def _time_steps(recipe: str, device: torch.device) -> Passed:
     """The whole loop at the recipe's own sizes, with its sampler and with one ready batch."""
     if recipe == "paper":
         model, sampler = computing.paper(device, step.SHAPE, ROADS, step.SAMPLE)
+    elif recipe == "pretrained":
+        model, sampler = computing.pretrained(device, 80, 155, 1024, 256)
     elif recipe == "masked":
         model, sampler = computing.masked(device, MaskedShape(110, 160, 64), ROADS, 256)
     else:
@@ -83,7 +85,7 @@ def checks(weights: Weights, device: torch.device, *, timed: bool) -> Iterator[F
         yield attempt(
             "training", where, partial(computing.check_training, device, expected, dtype), computing.TRAINING_FIX
         )
-    for recipe in ("masked", "multiscale", "paper") if timed else ():
+    for recipe in ("pretrained", "masked", "multiscale", "paper") if timed else ():
         yield attempt("speed", where, partial(_time_steps, recipe, device), computing.TRAINING_FIX)
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import astuple
 from typing import Any
 
-from garner_ray.cli import predicting, results
+from garner_ray.cli import predicting, pretraining, results
 from garner_ray.cli.parser import choices_of, setup_of, store_of, stored_cities
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import GOAL, STAGES, config
@@ -127,7 +127,7 @@ def _demo(arguments: Namespace) -> Summary:
     if config.remembered(city) and not config.remembered(city).get(map_file, "").endswith("Helsinki.osm.pbf"):
         raise GarnerError(f"The store already has a city {city.name!r}. Give the demo another --city.")
     log.info(demo.NOTICE)
-    choices = {map_file: demo.helsinki_extract(), IMAGES.key("encoder"): demo.ENCODER, TRAIN.key("steps"): demo.STEPS}
+    choices = {map_file: demo.helsinki_extract(), IMAGES.key("encoder"): demo.ENCODER}
     choices |= choices_of(arguments)
     with StudyPipeline() as pipeline:
         roads = pipeline.run(city, ROADS, choices)
@@ -225,6 +225,7 @@ def _inspect(arguments: Namespace) -> Summary:
 _COMMANDS = {
     EVALUATE.command: _evaluate,
     "paper-tables": _paper_tables,
+    "pretrain": pretraining.pretrain,
     "demo": _demo,
     "doctor": _doctor,
     "inspect": _inspect,

@@ -16,7 +16,6 @@ from garner_ray.store.city import CityStore
 
 CITY = "helsinki-demo"
 ENCODER = "timm/resnet18.a1_in1k"
-STEPS = 300
 PICTURES_NOTICE = "The pictures are drawn by the demo: they are not photos."
 NOTICE = f"The roads are real (© OpenStreetMap contributors). {PICTURES_NOTICE}"
 

@@ -10,6 +10,7 @@ from garner_ray.errors import GarnerError
 from garner_ray.pipeline import GOAL, STAGES, config
 from garner_ray.pipeline.lists import Appended, merge_appended
 from garner_ray.pipeline.unused import unused_settings
+from garner_ray.recipes.pretrained import PRETRAINING_STEPS
 from garner_ray.results import exported_tables
 from garner_ray.settings import Choices
 from garner_ray.stages.declaration import AnyStage, Setup
@@ -30,6 +31,10 @@ _DOCTOR_HELP = {
     IMAGES.key("encoder"): "the encoder to check and time",
     IMAGES.key("enabled"): "skip the check of the encoder",
     TRAIN.key("workers"): "wait for this many workers (default: those that are running, or else one node)",
+}
+_PRETRAIN_HELP = {
+    TRAIN.key("steps"): f"the number of training steps (default: {PRETRAINING_STEPS})",
+    **{TRAIN.key(name): "as for train" for name in ("workers", "seed")},
 }
 _INSPECT_HELP = {ROADS.key(name): "as for prepare-roads" for name in ("bbox", "boundary", "network", "fields", "codes")}
 
@@ -122,6 +127,10 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--plot", metavar="FILE", help="plot the parameter sweeps to a .png, .svg or .pdf file")
     tables = add("paper-tables", "import the authors' data release, and score every method of the paper on it")
     tables.add_argument("--release", metavar="DIR", required=True, help="the folder that holds singapore/ and nyc/")
+    pretrain = add("pretrain", "train a network on many cities, for other cities to start from")
+    pretrain.add_argument("maps", nargs="+", metavar="MAP", help="an OSM extract, or the name of a city in the store")
+    pretrain.add_argument("--out", metavar="FILE", required=True, help="the .safetensors file to write")
+    _add_settings(pretrain, TRAIN, _PRETRAIN_HELP)
     add("demo", "run every stage on central Helsinki, with drawn pictures, and write a report")
     doctor = add("doctor", "check that every node has what a long run needs, and time the encoder")
     for stage in STAGES:

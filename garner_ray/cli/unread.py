@@ -17,6 +17,10 @@ _FINISHED_CITY_COMMANDS = ("export", "search", "predict", "report", "clean")
 _READ_BY_DOCTOR = (
     RUNTIME.key(""), TRAIN.key("workers"), *map(IMAGES.key, ("source", "enabled", "encoder", "batch_size")),
 )  # fmt: skip
+_READ_BY_PRETRAIN = (
+    RUNTIME.key(""),
+    *map(TRAIN.key, ("steps", "workers", "seed", "sample_size", "learning_rate", "patience", "checkpoint_s")),
+)
 _READ_BY_INSPECT = {
     "map": tuple(ROADS.key(name) for name in ROADS.settings.model_fields if name != "source"),
     "photos": (IMAGES.key("encoding"),),
@@ -68,6 +72,8 @@ def refuse_unread(arguments: Namespace) -> None:
     elif arguments.command == "doctor":
         _refuse(arguments, typed := _from_command_line(arguments), _READ_BY_DOCTOR)
         refuse_unused(config.resolve(typed), None, typed)
+    elif arguments.command == "pretrain":
+        _refuse(arguments, _from_command_line(arguments), _READ_BY_PRETRAIN)
     elif "last" in arguments and arguments.last is not EVALUATE:
         # A later stage's setting is accepted if the city remembers it for that stage's next run.
         kept = tuple(name for name, how in config.options().items() if how.is_remembered)

@@ -19,6 +19,7 @@ from garner_ray.recipes.multiscale.model import MultiscaleGarner, MultiscaleShap
 from garner_ray.recipes.paper.model import Garner, Shape
 from garner_ray.recipes.paper.sampling import SubgraphSampler
 from garner_ray.recipes.parts import OWN, VIEWS
+from garner_ray.recipes.pretrained.network import GROUPS, ChunkSampler, NetworkShape, RoadNetwork
 from garner_ray.recipes.products import SparseRows
 from garner_ray.vision.encoders import Encoder
 
@@ -123,6 +124,18 @@ def masked(device: torch.device, shape: MaskedShape, roads: int, sample_size: in
     return MaskedGarner(shape), RowSampler(shape, rows, rows, negative_graph, sample_size, 0, device)
 
 
+def pretrained(device: torch.device, road_dim: int, area_dim: int, roads: int, sample_size: int) -> ModelAndSampler:
+    rng, groups = np.random.default_rng(0), [number % len(GROUPS) for number in range(road_dim + area_dim)]
+    shape = NetworkShape(groups[:road_dim], groups[road_dim:], groups, [1 / len(groups)] * len(groups))
+    targets = (rng.standard_normal((roads, 8)) @ rng.standard_normal((8, len(groups))) / 3).astype(np.float16)
+    chunks = [{"inputs": targets[:, shape.input_columns], "targets": targets, "is_held_out": np.zeros(roads, bool)}]
+    sampler = ChunkSampler(
+        shape, chunks.__getitem__, np.array([roads]), np.ones(len(GROUPS), bool), sample_size, 0, device
+    )
+    torch.manual_seed(0)
+    return RoadNetwork(shape), sampler
+
+
 def _losses_with_resume(model: RecipeModel, sampler: Sampler, device: torch.device, dtype: torch.dtype) -> list[float]:
     def trainer() -> Trainer:
         options: dict[str, Any] = {"device": device, "dtype": dtype, "held_out": sampler.held_out}
@@ -142,6 +155,7 @@ def _losses_with_resume(model: RecipeModel, sampler: Sampler, device: torch.devi
 def synthetic_losses(device: torch.device, dtype: torch.dtype = torch.float32) -> Losses:
     """Train each recipe briefly on synthetic data, resuming once from a checkpoint, and return its losses."""
     return {
+        "pretrained": _losses_with_resume(*pretrained(device, 16, 16, 1000, 128), device, dtype),
         "paper": _losses_with_resume(*paper(device, Shape(16, 32, 32, 32, 64), 1000, 256), device, dtype),
         "masked": _losses_with_resume(*masked(device, MaskedShape(16, 16, embedding_dim=64), 1000, 128), device, dtype),
         "multiscale": _losses_with_resume(*multiscale(device, MultiscaleShape(16, 32), 1000, 128), device, dtype),

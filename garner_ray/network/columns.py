@@ -10,8 +10,9 @@ from garner_ray.arrays import Array, vector_matrix
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Shards
 
-Form = Literal["road", "area", "vector", "place"]
-"""What columns hold: numbers about the road itself, numbers about its area, a learnt vector, or lon and lat."""
+Form = Literal["road", "area", "vector", "place", "label"]
+"""What columns hold: numbers about the road itself, numbers about its area, a learnt vector, lon and lat, or numbers
+that describe the road but that no model is given as inputs."""
 
 
 class Columns(BaseModel, frozen=True):

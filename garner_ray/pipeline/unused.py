@@ -7,12 +7,14 @@ import pyarrow.parquet as pq
 
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import config
+from garner_ray.recipes.pretrained import PRETRAINED
 from garner_ray.settings import Choices, Settings
 from garner_ray.stages.declaration import AnyStage
 from garner_ray.stages.evaluate import EVALUATE
 from garner_ray.stages.fetch import FETCH
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.images import ENCODER_KEY, IMAGES, embedding_column, encoder_id
+from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
 from garner_ray.store import files
@@ -42,7 +44,12 @@ def _holds_other_vectors(table: str, encoder: str) -> bool:
 def _unused_for_photos(settings: Settings, last: "AnyStage | None", choices: Choices) -> Iterator[Unused]:
     images, source, service = settings.of(IMAGES), IMAGES.key("source"), FETCH.key("source")
     if not images.enabled:
-        names = [*_all_but(IMAGES, "enabled"), GRAPHS.key("radius_m"), *([] if last is FETCH else _all_but(FETCH))]
+        names = [
+            *_all_but(IMAGES, "enabled"),
+            GRAPHS.key("radius_m"),
+            INPUTS.key("phrases"),
+            *([] if last is FETCH else _all_but(FETCH)),
+        ]
         reason = "no photos are used (--no-images). Leave it out, or use photos with --images or --source"
         yield Unused(names, IMAGES.key("enabled"), reason)
     # fetch-svi has its own error for a missing photo service, which lists the choices.
@@ -67,6 +74,15 @@ def _unused_for_training(settings: Settings) -> Iterator[Unused]:
     if train.model:
         reason = "nothing is trained with --model. Leave it out, or train again with --set train.model="
         yield Unused(_all_but(TRAIN, "model"), TRAIN.key("model"), reason)
+    if train.recipe != PRETRAINED.name:
+        reason = f"the {train.recipe} recipe has no pretrained network. Leave it out, or add --recipe {PRETRAINED.name}"
+        yield Unused([TRAIN.key("pretrained"), TRAIN.key("from_scratch")], TRAIN.key("recipe"), reason)
+    else:
+        reason = f"the {train.recipe} recipe has no spectral negatives. Leave it out, or add --recipe masked"
+        yield Unused([TRAIN.key("negative_degree")], TRAIN.key("recipe"), reason)
+    if train.steps == 0 or train.from_scratch:
+        cause = TRAIN.key("from_scratch" if train.from_scratch else "steps")
+        yield Unused([TRAIN.key("pretrained")], cause, f"{cause} asks for random weights. Leave out one of them")
     if train.ablation != "none":
         reason = f"the ablation {train.ablation} has no spectral negatives. Leave it out"
         yield Unused([TRAIN.key("negative_degree")], TRAIN.key("ablation"), reason)

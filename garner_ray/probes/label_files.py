@@ -5,11 +5,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 import geopandas as gpd
-import numpy as np
 import osmium
 import pandas as pd
 import pyarrow as pa
-import shapely
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
@@ -34,6 +32,7 @@ from garner_ray.tables.geometry import geometry_column, with_geometry, with_lon_
 from garner_ray.tables.layers import in_degrees, read_rows
 from garner_ray.tables.numbers import decimal_mark
 from garner_ray.tables.osm import reading_osm
+from garner_ray.tables.osm_areas import tagged_areas
 from garner_ray.tables.overpass import as_plain_osm
 from garner_ray.tables.read import as_frame, frame_as_text, is_layer, sidecar, table_chunks
 from garner_ray.tables.rows import Reading
@@ -43,13 +42,7 @@ log = logging.getLogger(__name__)
 
 def osm_land_use(path: Path, file_format: str) -> tuple[Array, Array]:
     """Return an OSM file's polygons of the paper's eight land-use classes, and the class of each."""
-    wanted = osmium.filter.TagFilter(*(("landuse", name) for name in CLASSES))
-    factory, shapes, names = osmium.geom.WKBFactory(), [], []
-    for area in osmium.FileProcessor(osmium.io.File(path, file_format)).with_areas(wanted).with_filter(wanted):
-        if isinstance(area, osmium.osm.Area) and area.num_rings()[0]:
-            shapes.append(factory.create_multipolygon(area))
-            names.append(area.tags["landuse"])
-    return shapely.from_wkb(np.array(shapes, dtype=object)), np.array(names, dtype=object)
+    return tagged_areas(osmium.io.File(path, file_format), "landuse", CLASSES)
 
 
 def label_reading(label: str, encoding: str | None = None) -> Reading:

@@ -5,8 +5,9 @@ from garner_ray.recipes.declaration import Recipe
 from garner_ray.recipes.masked import MASKED
 from garner_ray.recipes.multiscale import MULTISCALE
 from garner_ray.recipes.paper import PAPER
+from garner_ray.recipes.pretrained import PRETRAINED
 
-RECIPES = [MASKED, MULTISCALE, PAPER]
+RECIPES = [PRETRAINED, MASKED, MULTISCALE, PAPER]
 """Every recipe. The first is the default."""
 
 

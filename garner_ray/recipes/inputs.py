@@ -7,6 +7,13 @@ from garner_ray.network.columns import Columns
 from garner_ray.network.sharded import Features
 from garner_ray.store.manifest import StoredFile
 
+TAG_TARGETS = (
+    "sidewalk", "lit", "parking", "paved", "cobbled", "cycleway", "turn_lanes", "lorry_route", "name", "ref",
+    "wikidata", "bus_route", "road_route", "bicycle_route", "bus_lines",
+    "commercial", "industrial", "residential", "institutional",
+)  # fmt: skip
+"""What pretraining reads from an OSM map for the network to predict. None of it is an input."""
+
 
 @dataclass(frozen=True)
 class CityInputs:
@@ -20,6 +27,8 @@ class CityInputs:
     encoder_id: str | None
     columns: list[Columns] = field(default_factory=list)
     """The tables of input columns. Empty unless the recipe `reads_columns`."""
+    tags: Columns | None = None
+    """The roads' `TAG_TARGETS`, in pretraining."""
 
     @property
     def shards(self) -> range:

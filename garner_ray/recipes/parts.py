@@ -12,11 +12,13 @@ from garner_ray.arrays import Array
 from garner_ray.recipes.declaration import BASIS_PREFIX
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     from scipy import sparse
 
 TOPOLOGY, DIFFUSION, SIMILARITY = VIEWS = ("topology", "diffusion", "similarity")
 OWN = "own"
 """The key of a road's own inputs, beside those of its views."""
+HELD_OUT_ONE_CELL_IN = 20
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -60,6 +62,13 @@ class ViewEncoder(nn.Module):
 
     def activate(self, propagated: Tensor) -> Tensor:
         return functional.prelu(propagated + self.bias, self.slope)
+
+
+def is_held_out(cells: "pa.ChunkedArray") -> Array:
+    """Return whether each road, given its H3 cell, is kept from training to validate on."""
+    import pandas as pd  # Imported late, since a machine that only checks its GPU may lack pandas.
+
+    return np.asarray(pd.util.hash_array(cells.to_numpy(zero_copy_only=False)) % HELD_OUT_ONE_CELL_IN == 0)
 
 
 def step_rng(seed: int, step: int, rank: int) -> np.random.Generator:

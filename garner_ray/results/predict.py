@@ -78,7 +78,7 @@ def _with_transferred(
 
 
 def _leak_warnings(city: EmbeddedCity, found: Estimate) -> Iterator[str]:
-    train = f"garner train {city.store.options()}{' --recipe masked' * (city.inputs is None)}"
+    train = f"garner train {city.store.options()}{' --recipe pretrained' * (city.inputs is None)}"
     for leak in found.leaks:
         roads = "Every road is" if leak.roads.all() else "The roads that lack it are"
         yield (
@@ -106,8 +106,15 @@ def _scores(comparison: pd.DataFrame, kind: Kind) -> dict[str, float]:
     return {**far.loc[BLEND].to_dict(), f"baseline_{metric}": far[metric].to_dict()[blend.MEAN]}
 
 
+def _vector_space(city: EmbeddedCity) -> str:
+    """Return an id that cities with comparable vectors share. Photos and layers are fitted to each city alone."""
+    card = city.trained.card
+    reads_map_alone = set(card.get("kinds", ())) <= {"attributes", "structure", "surroundings", "position"}
+    return str(card["network"] if "network" in card and reads_map_alone else city.trained.model[0].path)
+
+
 def _check_same_model(city: EmbeddedCity, other: EmbeddedCity) -> None:
-    if other.trained.model[0].path != city.trained.model[0].path:
+    if _vector_space(other) != _vector_space(city):
         raise GarnerError(
             f"{other.store.name} and {city.store.name} have different models, so their vectors cannot be compared. "
             f"Run: garner train {other.store.options()} --model {city.store.name}"

@@ -111,5 +111,5 @@ def withhold(cities: list[RoadFeatures], names: Sequence[str]) -> list[RoadFeatu
             parts = [column.partition("=")[0].partition(".") for column in every]
             hint = did_you_mean(name, [EMBEDDING, NEARBY, *(part[0] for part in parts), *(part[2] for part in parts)])
             raise GarnerError(f"--without {name} names nothing that the city has. {hint}")
-        dropped += named
+        dropped += named + [column for column in every if name == "photos" and column.startswith("phrases.")]
     return [drop_columns(city, dropped, embedding=EMBEDDING in names) for city in cities]

@@ -14,7 +14,7 @@ from garner_ray.geo.lines import local_plane
 from garner_ray.results.embedded import EmbeddedCity, with_columns
 from garner_ray.results.photo_index import PhotoIndex
 from garner_ray.results.ranking import top_k, top_k_distinct
-from garner_ray.stages.images import IMAGES, UNKNOWN_ENCODER, encoder_id
+from garner_ray.stages.images import IMAGES
 from garner_ray.store import files
 from garner_ray.vision.pictures import MAX_FILE_BYTES, BadPictureError, decode
 
@@ -91,10 +91,8 @@ class Search:
         city, trained = self._city.store, self._city.trained
         if trained.encoder is None:
             raise GarnerError(f"{city.name} was built without photos, so it can be searched by road alone.")
-        # A folder of weights is identified by its checksum, so the city's settings may say where it has moved to.
-        for name in (trained.encoder, self._city.settings.of(IMAGES).encoder):
-            if name != UNKNOWN_ENCODER and not name.startswith("folder-") and encoder_id(name) == trained.encoder_id:
-                return name
+        if name := IMAGES.loadable_encoder(self._city.settings, trained.encoder, trained.encoder_id):
+            return name
         if trained.encoder == trained.encoder_id:
             raise GarnerError(
                 f"{city.name}'s image vectors came from a table, and their encoder is not known here. "

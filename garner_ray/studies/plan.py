@@ -32,7 +32,9 @@ def _study_variants(study: Study, seed: int, settings: Settings, has_photos: boo
 
     match study:
         case "recipes":
-            untrained = [model(f"{name}, untrained", recipe=name, steps=0) for name in ("masked", "multiscale")]
+            untrained = [
+                model(f"{name}, untrained", recipe=name, steps=0) for name in ("pretrained", "masked", "multiscale")
+            ]
             return [*(model(recipe.name, recipe=recipe.name) for recipe in RECIPES), *untrained]
         case "baselines":
             # Garner without its similarity view and its photos is MVGRL.
@@ -58,6 +60,7 @@ def plan_variants(run: Run) -> list[Variant]:
     """Return the variants to score: the city's own model untrained, then each study's variants for each seed."""
     train, chosen = run.settings.of(TRAIN), run.settings.of(EVALUATE)
     untrained = {"recipe": TRAIN.recipe(run).name, "steps": 0, "workers": None, "model": None, "with_cities": ()}
+    untrained |= {"pretrained": None, "from_scratch": False}
     variants = [Variant(Method("untrained model"), train.model_copy(update=untrained))]
     for study in dict.fromkeys(chosen.studies):
         for seed in range(train.seed, train.seed + chosen.seeds):

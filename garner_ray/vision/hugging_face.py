@@ -53,15 +53,29 @@ def load(name: str) -> tuple[torch.nn.Module, Preprocessing]:
     return pooled, preprocessing
 
 
+def reads_text(name: str) -> bool:
+    """Whether the model has a text tower, and a tokenizer for it."""
+    config = import_transformers(name).AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return hasattr(config, "text_config") and _tokeniser(name) is not None
+
+
+def _tokeniser(name: str) -> Any:
+    try:
+        tokeniser = import_transformers(name).AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError, TypeError):
+        return None
+    # Given a folder with no vocabulary, `transformers` makes a tokenizer to which every word is unknown.
+    return None if set(tokeniser.get_vocab()) <= set(tokeniser.all_special_tokens) else tokeniser
+
+
 class TextTower:
     def __init__(self, name: str) -> None:
         self._model, _ = _model(name)
         self.exists = has_text_tower(self._model)
         if not self.exists:
             return
-        self._tokeniser = import_transformers(name).AutoTokenizer.from_pretrained(name)
-        # Given a folder with no vocabulary, `transformers` makes a tokenizer to which every word is unknown.
-        if set(self._tokeniser.get_vocab()) <= set(self._tokeniser.all_special_tokens):
+        self._tokeniser = _tokeniser(name)
+        if self._tokeniser is None:
             raise GarnerError(f"The encoder {name!r} has no tokenizer, so it cannot read text. Save one beside it.")
 
     def __call__(self, text: str) -> Any:

@@ -108,6 +108,13 @@ def _library(name: str) -> str:
     return "open_clip" if is_architecture or not owner else "transformers"
 
 
+def has_text_tower(name: str) -> bool:
+    """Whether `TextEncoder` can load the encoder. No weights are read to find out."""
+    with _loading(name):
+        library = _library(name)
+        return library == "open_clip" or (library == "transformers" and hugging_face.reads_text(name))
+
+
 class TextEncoder:
     """Encodes text into the space of the photo vectors, with the text tower of a CLIP or SigLIP model."""
 

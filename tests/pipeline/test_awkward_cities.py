@@ -6,6 +6,7 @@ import shapely
 
 import garner_ray
 from garner_ray.cli.main import main
+from garner_ray.recipes import RECIPES
 
 
 def awkward_lines(rng):
@@ -27,14 +28,14 @@ def run(folder, lines, rng, *options, **columns):
     return main(["run", "--store", str(folder), "--city", "c", *sources, "--steps", "2", *options])
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(40))
 def test_an_awkward_network_gives_finite_embeddings_or_a_clear_refusal(tmp_path, capsys, seed):
     rng = np.random.default_rng(seed)
     lines = awkward_lines(rng)
     columns = {"oneway": rng.random(len(lines)) < 0.5}
     if seed % 2:  # With junction ids, a line of no length is kept.
         columns |= {"u": np.arange(len(lines)), "v": rng.integers(len(lines) + 1, size=len(lines))}
-    options = ["--recipe", ("masked", "multiscale", "paper")[seed % 3], *["--road-field", "from=u,to=v"] * (seed % 2)]
+    options = ["--recipe", RECIPES[seed // 2 % len(RECIPES)].name, *["--road-field", "from=u,to=v"] * (seed % 2)]
     if run(tmp_path, lines, rng, *options, **columns):
         message = capsys.readouterr().err
         assert any(cause in message for cause in ("directed roads to tell", "has any length", "pieces", "matched")), (

@@ -1,4 +1,4 @@
-"""Checks the default recipe, which works shard by shard, against dense matrices over the whole town."""
+"""Checks the masked recipe, which works shard by shard, against dense matrices over the whole town."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from scipy import sparse
 from scipy.special import log_softmax, ndtr
 
 from garner_ray import open_city
+from garner_ray.cli.main import main
 from garner_ray.execution.in_process import InProcessExecutor
 from garner_ray.network.sharded import ShardedGraph
 from garner_ray.network.streets import along_streets, headings
@@ -24,6 +25,13 @@ from garner_ray.store.city import CityStore
 from tests.made_up import copy_of, street_grid, table_of
 
 CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def trained(trained, tmp_path_factory):
+    city = copy_of(trained, tmp_path_factory.mktemp("masked"))
+    assert main(["train", "--store", city.store, "--recipe", "masked", "--workers", "1"]) == 0
+    return city
 
 
 def inputs_of(city):
@@ -98,7 +106,7 @@ def test_the_loss_is_reconstruction_and_infonce_with_one_spectral_negative():
 @pytest.mark.parametrize("limit", [10**6, 200])
 def test_training_draws_from_every_shard_and_never_from_a_held_out_cell(trained, tmp_path, monkeypatch, limit):
     monkeypatch.setattr(method, "MAX_TRAINING_ROADS", limit)
-    monkeypatch.setattr(method, "_HELD_OUT_ONE_CELL_IN", 8)
+    monkeypatch.setattr("garner_ray.recipes.parts.HELD_OUT_ONE_CELL_IN", 8)
     city = copy_of(trained, tmp_path)
     executor, inputs = InProcessExecutor(city.stage("train"), version=99), inputs_of(city)
     prepared = method.prepare(executor, inputs, method.basis(executor, inputs, {}))
@@ -144,7 +152,7 @@ def test_cities_with_different_kinds_of_input_share_a_model(garner, trained, tmp
     village = ["--store", tmp_path, "--city", "village"]
     sources = ["--roads", tmp_path / "village.gpkg", "--no-images", "--road-column", "width"]
     assert "Add --without columns" in garner("train", *village, *sources, "--model", "town", fails=True)
-    garner("train", *village, *sources, "--with-city", "town", "--steps", 10)
+    garner("train", *village, *sources, "--with-city", "town", "--steps", 10, "--recipe", "masked")
     card, vectors = TRAIN.required(CityStore(str(tmp_path), "village")).card, open_city("village", tmp_path).vectors()
     assert {"columns", "photos"} < set(card["kinds"])
     assert card["encoder_id"] == TRAIN.required(trained).encoder_id

@@ -42,7 +42,7 @@ def test_an_old_store_opens_whole_and_needs_no_work(garner, store):
 
 
 def test_an_old_city_keeps_its_recipe_until_another_is_chosen(garner, ray_session, store):
-    for options, recipe in ((["--seed", 1], "multiscale"), (["--set", "train.recipe="], "masked")):
+    for options, recipe in ((["--seed", 1], "multiscale"), (["--set", "train.recipe="], "pretrained")):
         garner("train", "--store", store, "--city", "town", "--steps", 0, *options)
         assert TRAIN.required(CityStore(str(store), "town")).card["recipe"] == recipe
 

@@ -1,4 +1,4 @@
-"""The default recipe, a masked autoencoder: it reconstructs a road's hidden inputs from the rest and its views."""
+"""The masked recipe, an autoencoder: it reconstructs a road's hidden inputs from the rest and its views."""
 
 import math
 

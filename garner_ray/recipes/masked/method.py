@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import safetensors.numpy
 import torch
@@ -15,9 +14,9 @@ from garner_ray.network.matrices import row_means, with_self_loops
 from garner_ray.network.sharded import Neighbours, ShardedGraph, propagate, shard_starts
 from garner_ray.recipes.inputs import CityInputs, Sampling
 from garner_ray.recipes.masked.model import MaskedGarner, MaskedShape, RowSampler
-from garner_ray.recipes.masked.scaling import Scaling, fit_scaling
-from garner_ray.recipes.parts import SIMILARITY, TOPOLOGY, random_regular_graph, with_weights
+from garner_ray.recipes.parts import SIMILARITY, TOPOLOGY, is_held_out, random_regular_graph, with_weights
 from garner_ray.recipes.products import SparseRows
+from garner_ray.recipes.scaling import Scaling, fit_scaling
 from garner_ray.recipes.smoothing import StoredMatrix, smooth_shard, undirected_topology, write_matrix, write_streets
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine
@@ -26,7 +25,6 @@ STREET_HOPS, AROUND_HOPS = 8, 12
 # A factor for each view. Means vary less than their inputs, but the mean of similar roads adds little that is new.
 VIEW_GAINS = (1.4, 1.7, 0.5)
 MAX_TRAINING_ROADS = 250_000
-_HELD_OUT_ONE_CELL_IN = 20
 
 
 def basis(executor: Executor, inputs: CityInputs, others: dict[str, CityInputs]) -> bytes | None:
@@ -64,12 +62,11 @@ def gather_views(
         (views[-1],) = propagate([graph], starts, similar.reader(city, shard))
     area = Scaling(city.read_arrays(scaling)).rows(city, inputs, shard, "area")
     rows = np.hstack([own, area, *map(np.multiply, views, VIEW_GAINS)]).astype(np.float16)
-    cells = city.read_table(inputs.roads[shard], ["h3"])["h3"].to_numpy(zero_copy_only=False)
-    is_held_out = pd.util.hash_array(cells) % _HELD_OUT_ONE_CELL_IN == 0
-    whole = sample = stage.write_arrays("rows", rows=rows, is_held_out=is_held_out)
+    held_out = is_held_out(city.read_table(inputs.roads[shard], ["h3"])["h3"])
+    whole = sample = stage.write_arrays("rows", rows=rows, is_held_out=held_out)
     if starts[-1] > MAX_TRAINING_ROADS:
         drawn = np.random.default_rng(shard).permutation(len(rows))[: 1 + len(rows) * MAX_TRAINING_ROADS // starts[-1]]
-        sample = stage.write_arrays("sample", rows=rows[drawn], is_held_out=is_held_out[drawn])
+        sample = stage.write_arrays("sample", rows=rows[drawn], is_held_out=held_out[drawn])
     return Receipt(tables={"rows": [whole], "sample": [sample]})
 
 
@@ -99,10 +96,10 @@ def new_sampler(
     city: CityStore, inputs: CityInputs, prepared: Receipt, sampling: Sampling, device: torch.device
 ) -> RowSampler:
     shards = [city.read_arrays(file) for file in prepared.tables["sample"]]
-    is_held_out = np.concatenate([shard["is_held_out"] for shard in shards])
+    held_out = np.concatenate([shard["is_held_out"] for shard in shards])
     rows = np.concatenate([shard.pop("rows") for shard in shards])
     # In a village of a few H3 cells, validate on the training rows, since no cell can be spared.
-    training, validation = (rows[~is_held_out], rows[is_held_out]) if 0 < is_held_out.mean() < 0.25 else (rows, rows)
+    training, validation = (rows[~held_out], rows[held_out]) if 0 < held_out.mean() < 0.25 else (rows, rows)
     size, negative_graph = min(sampling.sample_size, len(training)), None
     if sampling.negative_degree:
         regular = random_regular_graph(size, sampling.negative_degree, sampling.seed)

@@ -28,7 +28,7 @@ _MAX_TREE_SPLITS = 3
 
 
 def _all_inputs(stage: StageStore, inputs: CityInputs, name: str) -> Array:
-    """Return a matrix of every input that the default recipe reads, scaled as that recipe scales it."""
+    """Return a matrix of every input of the city, with the scaling and the views of the masked recipe."""
     city = stage.city
     executor = InProcessExecutor(city.stage(f"{stage.scratch.name}/{fingerprint(inputs, name)}"))
     prepared = masked.prepare(executor, inputs, masked.basis(executor, inputs, {}))

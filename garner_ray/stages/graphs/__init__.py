@@ -13,7 +13,7 @@ from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup,
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.roads import ROADS, Roads
 from garner_ray.store.city import CityStore
-from garner_ray.store.manifest import Receipt, Shards
+from garner_ray.store.manifest import Receipt, Shards, StoredFile
 
 Distance = Literal["euclidean", "cosine"]
 EXACT_UP_TO = 150_000
@@ -77,6 +77,13 @@ class BuildGraphs(Stage[GraphSettings, Graphs]):
         from garner_ray.stages.graphs.work import build_graphs
 
         return build_graphs(run)
+
+    def pool_by_weight(self, run: Run, prompts: StoredFile | None) -> Receipt:
+        """Return each road's `weighted` mean photo, stored by the run's stage. `prompts` tell unusable photos."""
+        from garner_ray.stages.graphs.weighting import pool_by_weight
+
+        radius_m = run.settings.of(self).radius_m
+        return pool_by_weight(run.executor, run.result(ROADS), run.result(IMAGES), radius_m, prompts)
 
     def needs(self, setup: Setup) -> Sequence[AnyStage]:
         return [ROADS] if IMAGES.is_turned_off(setup) or setup.settings.of(self).road_vectors else [ROADS, IMAGES]

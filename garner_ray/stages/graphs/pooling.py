@@ -28,14 +28,14 @@ _MATCHED_SCHEMA = pa.schema({"pack": pa.string(), "bits": pa.binary()})
 _Places = tuple[StoredFile, dict[int, str]]  # A table of photo positions, and its packs' paths by number.
 
 
-def _matcher(roads: pa.Table, radius_m: float) -> RoadMatcher:
+def shard_matcher(roads: pa.Table, radius_m: float) -> RoadMatcher:
     return RoadMatcher(road_lines(roads), cell_numbers(roads["h3"].to_pylist()), radius_m)
 
 
 @task("find_halo")
 def find_halo(stage: StageStore, road_shard: StoredFile, *, radius_m: float) -> Receipt:
     """List a road shard's halo: the H3 cells in which a photo can be within `radius_m` of one of its roads."""
-    return Receipt(facts={"halo": _matcher(stage.city.read_table(road_shard), radius_m).halo.tolist()})
+    return Receipt(facts={"halo": shard_matcher(stage.city.read_table(road_shard), radius_m).halo.tolist()})
 
 
 @task("send_to_halos")
@@ -48,12 +48,15 @@ def send_to_halos(stage: StageStore, places: _Places, *, halos: StoredFile, coun
     return send(stage, photos, pairs["road_shard"].to_numpy(), count)
 
 
-def _add_vectors(city: CityStore, pack: str, rows: Array, roads: Array, sums: Array) -> Array:
-    """Add a pack's `rows` to the sums of their `roads`. The sums are float64, so the order does not show in C."""
-    stored = vector_matrix(city.read_table(StoredFile(path=pack, size=0, rows=0), ["embedding"])["embedding"])
-    sums = sums if sums.shape[1] == stored.shape[1] else np.zeros((len(sums), stored.shape[1]))
+def pack_vectors(city: CityStore, pack: str) -> Array:
+    return vector_matrix(city.read_table(StoredFile(path=pack, size=0, rows=0), ["embedding"])["embedding"])
+
+
+def add_vectors(vectors: Array, rows: Array, roads: Array, weights: Array, sums: Array) -> Array:
+    """Add weighted `rows` of `vectors` to the sums of their `roads`. Those are float64, so the order does not show."""
+    sums = sums if sums.shape[1] == vectors.shape[1] else np.zeros((len(sums), vectors.shape[1]))
     (targets, local), (used, columns) = (np.unique(numbers, return_inverse=True) for numbers in (roads, rows))
-    sums[targets] += sparse.csr_array((np.ones(len(rows)), (local, columns))) @ stored[used]
+    sums[targets] += sparse.csr_array((weights, (local, columns))) @ vectors[used]
     return sums
 
 
@@ -64,7 +67,7 @@ def match_photos(stage: StageStore, shard: tuple[StoredFile, Inbox], *, radius_m
     `pooled` has a row for each road with photos. `matched` has a bitmap for each pack, of the rows that found a road.
     """
     roads = stage.city.read_table(shard[0], ["road_id", "h3", "geometry"])
-    matcher = _matcher(roads, radius_m)
+    matcher = shard_matcher(roads, radius_m)
     sums, photos, matches, matched = np.zeros((len(roads), 1)), np.zeros(len(roads), dtype=np.int32), [], []
     for near in (read_piece(stage.city, piece) for piece in shard[1]):
         lon, lat, cells = (near[name].to_numpy() for name in ("lon", "lat", "cell"))
@@ -72,7 +75,9 @@ def match_photos(stage: StageStore, shard: tuple[StoredFile, Inbox], *, radius_m
         pairs = pa.table([near["image_id"].take(photo), roads["road_id"].take(road), distance_m], schema=_MATCH_SCHEMA)
         matches += [stage.write_table("matches", pairs)] if len(pairs) else []
         for pack, some in near.select(["pack", "row"]).take(photo).to_pandas().groupby("pack")["row"]:
-            sums = _add_vectors(stage.city, pack, some.to_numpy(), road[some.index], sums)
+            sums = add_vectors(
+                pack_vectors(stage.city, pack), some.to_numpy(), road[some.index], np.ones(len(some)), sums
+            )
             matched.append({"pack": pack, "bits": np.packbits(np.bincount(some) > 0, bitorder="little").tobytes()})
         photos += np.bincount(road, minlength=len(roads))
     rows = np.flatnonzero(photos).astype(np.int32)
@@ -119,16 +124,20 @@ def summarise(stage: StageStore, pooled: Shards, *, matched: Shards) -> Receipt:
     return Receipt(tables=stage.write_tables(pooled_mean=pa.table({"embedding": vector_column(mean)})), counts=counts)
 
 
-def pool_photos(executor: Executor, roads: Roads, images: Images, radius_m: float) -> Receipt:
-    """Match photos to roads and pool them. A new photo reruns only the shards whose halos contain it."""
+def photos_by_shard(executor: Executor, roads: Roads, images: Images, radius_m: float) -> list[Inbox]:
+    """Return, for each shard of roads, the photos that may lie within `radius_m` of one."""
     found = executor.map("finding halos", find_halo, roads.roads, radius_m=radius_m)
     cells = [{"cell": cell, "road_shard": shard} for shard, one in enumerate(found) for cell in one.facts["halo"]]
     halos = executor.stage.write_table("halos", pa.Table.from_pylist(cells))
     packs = [{number: images.vectors[number].path for number in numbers} for numbers in images.place_packs]
     places = zip(images.places, packs, strict=True)
     label, count = "sorting photos by road", len(found)
-    inboxes, _ = executor.shuffle(label, send_to_halos, places, count=count, halos=halos, seconds=1)
-    shards = zip(roads.roads, inboxes, strict=True)
+    return executor.shuffle(label, send_to_halos, places, count=count, halos=halos, seconds=1)[0]
+
+
+def pool_photos(executor: Executor, roads: Roads, images: Images, radius_m: float) -> Receipt:
+    """Match photos to roads and pool them. A new photo reruns only the shards whose halos contain it."""
+    shards = zip(roads.roads, photos_by_shard(executor, roads, images, radius_m), strict=True)
     pooled = combine(executor.map("matching photos to roads", match_photos, shards, radius_m=radius_m))
     if not pooled.counts["matches"]:
         raise GarnerError(

@@ -10,7 +10,7 @@ from pydantic import Field
 from garner_ray.arrays import vector_column, vector_matrix
 from garner_ray.errors import GarnerError
 from garner_ray.printing import Summary
-from garner_ray.settings import Choices, Option, Section, TextEncoding
+from garner_ray.settings import Choices, Option, Section, Settings, TextEncoding
 from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, Staleness, error_with_options
 from garner_ray.stages.fetch import FETCH, SERVICE_OPTIONS
 from garner_ray.stages.images.sources import ENCODER_KEY as ENCODER_KEY
@@ -167,6 +167,14 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
         if "images.enabled" not in choices and (choices.get("images.source") or choices.get(FETCH.key("source"))):
             tidied["images.enabled"] = True
         return tidied
+
+    def loadable_encoder(self, settings: Settings, encoder: str, known_id: str | None) -> str | None:
+        """Return a name that loads the encoder which made a result's vectors, or None if it is unknown or gone."""
+        # A folder of weights is identified by its checksum, so the city's settings may say where it has moved to.
+        for name in (encoder, settings.of(self).encoder):
+            if name != UNKNOWN_ENCODER and not name.startswith("folder-") and encoder_id(name) == known_id:
+                return name
+        return None
 
     def is_turned_off(self, setup: Setup) -> bool:
         """Whether the settings say to use no photos."""

@@ -1,5 +1,6 @@
 """compute-inputs: describes each road by its network, its surroundings, its photos and the user's own data."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
@@ -20,6 +21,7 @@ from garner_ray.store.manifest import Receipt, Shards
 
 ROAD_COLUMNS_KIND = "columns"
 """The kind of input that `--road-column` gives."""
+_MAX_PHRASE_LENGTH = 100
 ALL_COLUMNS = "*"
 """Stands for every column of a file, where codes are given by column."""
 
@@ -70,6 +72,16 @@ class InputSettings(Section):
     """A named file of your own points, lines, polygons or raster data, to summarise around each road."""
     unknown: Annotated[tuple[str, ...], Option("--unknown", "NAME=CODE", of_one_city=True)] = ()
     """A code for an unknown value in a layer or a column: `census=-999`, `census.rank=-999` or `columns.width=0`."""
+    phrases: Annotated[tuple[str, ...], Option("--phrase", "TEXT")] = ()
+    """Something to look for in the photos, such as `bicycle racks`. It becomes a column. It needs a CLIP encoder."""
+
+    @field_validator("phrases", mode="before")
+    @classmethod
+    def _parse_phrases(cls, given: Any) -> Any:
+        phrases = [" ".join(str(one).split()) for one in (given if isinstance(given, list | tuple) else [given])]
+        if not all(re.search(r"[^\W_]", phrase) and len(phrase) <= _MAX_PHRASE_LENGTH for phrase in phrases):
+            raise ValueError(f"Give each phrase some words, in up to {_MAX_PHRASE_LENGTH} characters")
+        return phrases
 
     @field_validator("unknown", mode="before")
     @classmethod
@@ -137,6 +149,8 @@ class Inputs(Result, frozen=True):
     withheld: list[str]
     """The names of the columns that were computed and left out, and of the kinds that were not computed."""
     roads: Shards
+    weighted: Shards | None = None
+    """Each road's weighted mean photo vector, without unusable photos. None unless single photos were matched."""
 
 
 def _export_table(city: CityStore, result: Inputs) -> Iterator[pa.Table]:
@@ -151,11 +165,20 @@ def _export_table(city: CityStore, result: Inputs) -> Iterator[pa.Table]:
         yield pa.table({"road_id": roads["road_id"], **values, **own, "geometry": roads["geometry"]})
 
 
+def _export_phrases(city: CityStore, result: Inputs) -> Iterator[pa.Table]:
+    if not (columns := [part for part in result.columns if part.kind == "phrases"]):
+        raise GarnerError(f"{city.name} has no phrases. They need photos from a CLIP encoder: see --phrase.")
+    return _export_table(city, result.model_copy(update={"columns": columns}))
+
+
 class ComputeInputs(Stage[InputSettings, Inputs]):
     name, command, settings, result = "inputs", "compute-inputs", InputSettings, Inputs
     summary = "describe each road by its network, its surroundings and your own layers"
     headline = ("{columns:,} columns of {kinds} kinds",)
-    remarks = {"shapes_without_nodes": "OSM shapes left out for absent nodes"}
+    remarks = {
+        "shapes_without_nodes": "OSM shapes left out for absent nodes",
+        "unusable_matches": "matches of dark, blurred, indoor or windscreen photos left out",
+    }
     also_reads = (ROADS.key("columns"),)
     is_optional = True
     version = 2
@@ -203,6 +226,8 @@ class ComputeInputs(Stage[InputSettings, Inputs]):
             kinds = [layer.name for layer in setup.settings.of(self).layers]
             kinds += [ROAD_COLUMNS_KIND] if setup.settings.of(ROADS).columns else []
             setup.settings.of(self).refuse_codes_of_others(kinds)
+        if choices.get(self.key("phrases")) and {"photos", "phrases"} & set(setup.settings.of(self).without):
+            raise GarnerError("--phrase has no effect, because --without withholds it. Leave out one of them.")
         if choices.get(self.key("osm")) and "surroundings" in setup.settings.of(self).without:
             raise GarnerError("--surroundings and --without surroundings contradict each other. Give one of them.")
 
@@ -211,7 +236,7 @@ class ComputeInputs(Stage[InputSettings, Inputs]):
         return super().files_for_workers(setup) + layers
 
     def exports(self) -> Exports[Inputs]:
-        return {"inputs": _export_table}
+        return {"inputs": _export_table, "phrases": _export_phrases}
 
 
 INPUTS = ComputeInputs()

@@ -1,4 +1,4 @@
-"""The `photos` kind of input: each road's number of photos, and their mean vector."""
+"""The `photos` kind of input: each road's number of photos, and their mean vector, both plain and weighted."""
 
 import numpy as np
 
@@ -9,7 +9,8 @@ from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.inputs.kind import Computed, write_columns
 from garner_ray.stages.roads import ROADS
 from garner_ray.store.city import StageStore
-from garner_ray.store.manifest import Receipt, StoredFile
+from garner_ray.store.manifest import Receipt, StoredFile, combine
+from garner_ray.vision.phrases import quality_prompts
 
 
 @task("write_photo_counts")
@@ -17,6 +18,14 @@ def write_photo_counts(stage: StageStore, shard: tuple[StoredFile, StoredFile]) 
     pooled, counts = stage.city.read_table(shard[1], ["row", "photos"]), np.zeros(shard[0].rows)
     counts[pooled["row"].to_numpy()] = pooled["photos"].to_numpy()
     return write_columns(stage, "photos", road={"count": counts})
+
+
+def weighted_photos(run: Run) -> Receipt:
+    """Return each road's `weighted` mean photo, for a city whose single photos were matched to its roads."""
+    prompts = quality_prompts(run.result(GRAPHS).encoder_id)
+    return GRAPHS.pool_by_weight(
+        run, None if prompts is None else run.executor.stage.write_arrays("prompts", vectors=prompts)
+    )
 
 
 def compute(run: Run) -> Computed:
@@ -27,4 +36,6 @@ def compute(run: Run) -> Computed:
     counts = Computed.of("photos", run.executor.map("counting photos", write_photo_counts, shards))
     names = [f"photos.e{number}" for number in range(graphs.image_dim)]
     vectors = Columns(kind="photos", form="vector", names=names, shards=graphs.pooled)
-    return Computed([*counts.columns, vectors], counts.made)
+    return Computed(
+        [*counts.columns, vectors], combine([counts.made, weighted_photos(run) if graphs.matches else Receipt()])
+    )

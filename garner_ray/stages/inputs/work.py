@@ -9,7 +9,17 @@ import pyarrow as pa
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.network.columns import Columns, leaks_road_class, matches_name
 from garner_ray.stages.declaration import Run
-from garner_ray.stages.inputs import INPUTS, attributes, layers, photos, position, road_columns, structure, surroundings
+from garner_ray.stages.inputs import (
+    INPUTS,
+    attributes,
+    layers,
+    photos,
+    phrases,
+    position,
+    road_columns,
+    structure,
+    surroundings,
+)
 from garner_ray.stages.inputs.kind import Computed
 from garner_ray.store.manifest import Receipt, combine
 
@@ -21,6 +31,7 @@ KINDS: dict[str, Callable[[Run], Computed]] = {
     "surroundings": surroundings.compute,
     "columns": road_columns.compute,
     "photos": photos.compute,
+    "phrases": phrases.compute,
     "position": position.compute,
 }
 

@@ -13,17 +13,20 @@ from garner_ray.execution.capacity import Capacity
 from garner_ray.recipes import RECIPES, recipe_named
 from garner_ray.recipes.declaration import Recipe
 from garner_ray.recipes.inputs import CityInputs
+from garner_ray.recipes.pretrained import PRETRAINED, SHIPPED_MODEL
 from garner_ray.settings import Choices, Names, Option, Section
 from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, require_file
 from garner_ray.stages.graphs import GRAPHS, Graphs
 from garner_ray.stages.inputs import INPUTS, Inputs
 from garner_ray.stages.roads import ROADS, Roads
-from garner_ray.stages.train.model_file import TrainedModel, read_model_file
+from garner_ray.stages.train.model_file import HUB_PREFIX, TrainedModel, located, read_model_file
 from garner_ray.store import files
 from garner_ray.store.city import CityStore, existing_city
 from garner_ray.store.manifest import Manifest, Receipt, Shards, fingerprint
 
 log = logging.getLogger(__name__)
+
+_HOW_TO_TRAIN = ("steps", "workers", "sample_size", "learning_rate", "patience")
 
 
 def is_model_file(model: str) -> bool:
@@ -35,7 +38,7 @@ class TrainSettings(Section):
     recipe: Annotated[str, Option("--recipe", "NAME", choices=lambda: [one.name for one in RECIPES])] = RECIPES[0].name
     """The training method. It also sets the defaults of `steps`, `sample_size` and `learning_rate`."""
     steps: Annotated[int | None, Option("--steps")] = Field(default=None, ge=0)
-    """The maximum number of training steps. The default depends on the recipe and the city. 0 skips training."""
+    """The most training steps. By default the pretrained network takes none. 0 gives an untrained, random model."""
     workers: Annotated[int | None, Option("--workers")] = Field(default=None, ge=1)
     """The number of data-parallel training workers. By default, as many GPUs as are useful, or one CPU worker."""
     seed: Annotated[int, Option("--seed")] = Field(default=0, ge=0, lt=2**63)
@@ -54,6 +57,10 @@ class TrainSettings(Section):
     """Seconds between checkpoints."""
     model: Annotated[str | None, Option("--model", "CITY|FILE", of_one_city=True)] = None
     """Skip training, and embed with an existing model: that of another city in the store, or a model file."""
+    pretrained: Annotated[str | None, Option("--pretrained", "FILE|hf://OWNER/NAME", affects_result=False)] = None
+    """The network to start from, in place of the one that comes with garner-ray: a file, or a Hugging Face model."""
+    from_scratch: bool = False
+    """Whether to train a new network, which also learns the tags and land use of the maps, as `pretrain` does."""
     with_cities: Annotated[Names, Option("--with-city", "CITY", of_one_city=True)] = ()
     """Another city in the store to train on together with this one."""
 
@@ -61,6 +68,18 @@ class TrainSettings(Section):
     @classmethod
     def _recipe_defaults(cls, chosen: dict[str, Any]) -> dict[str, Any]:
         return {**recipe_named(str(chosen.get("recipe", RECIPES[0].name))).defaults, **chosen}
+
+    @property
+    def start(self) -> str | None:
+        """The model that holds the network to start from, or None to start from random weights."""
+        is_pretrained = self.recipe == PRETRAINED.name and not (self.from_scratch or self.model) and self.steps != 0
+        return (self.pretrained or SHIPPED_MODEL) if is_pretrained else None
+
+    @property
+    def trains(self) -> bool:
+        """Whether training runs. A pretrained network is used as it is, unless a setting says how to train it."""
+        defaults = TrainSettings(recipe=self.recipe)
+        return not self.start or any(getattr(self, name) != getattr(defaults, name) for name in _HOW_TO_TRAIN)
 
     def inputs(self) -> dict[str, Any]:
         """Return the settings that the result depends on. With a given model, no other setting matters."""
@@ -96,12 +115,19 @@ class Trained(Result, frozen=True):
             yield city.read_table(roads).add_column(1, "embedding", city.read_table(vectors)["embedding"])
 
 
-def city_inputs(roads: Roads, graphs: Graphs, ablation: str, inputs: Inputs | None = None) -> CityInputs:
+def city_inputs(
+    roads: Roads, graphs: Graphs, ablation: str, inputs: Inputs | None = None, recipe: str = ""
+) -> CityInputs:
     withheld = inputs.withheld if inputs else []
     # The similarity graph is built from the photos, or else the attributes, and would leak any that are withheld.
     would_leak = any(name.partition(".")[0] == ("photos" if graphs.pooled else "attributes") for name in withheld)
     graphs = graphs.without_photos() if "svi" in ablation or "photos" in withheld else graphs
-    columns = [part for part in inputs.columns if part.kind != "photos" or graphs.pooled] if inputs else []
+    columns = [part for part in inputs.columns if part.form != "label"] if inputs else []
+    columns = [part for part in columns if part.kind != "photos" or graphs.pooled]
+    if inputs and inputs.weighted and recipe == PRETRAINED.name:
+        columns = [
+            one.model_copy(update={"shards": inputs.weighted}) if one.form == "vector" else one for one in columns
+        ]
     views = {"topology": roads.topology, "diffusion": graphs.diffusion}
     return CityInputs(
         roads=roads.roads,
@@ -120,7 +146,10 @@ class Train(Stage[TrainSettings, Trained]):
     name, command, settings, result = "train", "train", TrainSettings, Trained
     summary = "train the model and embed every road"
     headline = ("{embeddings:,} × {embedding_dim} embeddings", "{steps:,} steps", "loss {best_loss:.4f}")
-    alternatives = (("train.model",), ("train.with_cities", "train.recipe", "train.steps", "train.seed"))
+    alternatives = (
+        ("train.model",),
+        ("train.with_cities", "train.recipe", "train.steps", "train.seed", "train.pretrained"),
+    )
     keeps_earlier_tables = True
 
     def run(self, run: Run) -> Receipt:
@@ -147,10 +176,13 @@ class Train(Stage[TrainSettings, Trained]):
 
     def sources(self, setup: Setup) -> dict[str, str | None]:
         settings = setup.settings.of(self)
-        return {"source": settings.model or ",".join(settings.with_cities) or None}
+        start = settings.pretrained and settings.start  # The package's own file is no source of the user's.
+        return {"source": settings.model or ",".join(settings.with_cities) or None, "start": start}
 
     def source_ids(self, setup: Setup) -> dict[str, str | None]:
-        return {name: where and self._source_id(setup, where) for name, where in self.sources(setup).items()}
+        source, start = self.sources(setup)["source"], setup.settings.of(self).start
+        start_id = start and files.content_id(located(start))
+        return {"source": source and self._source_id(setup, source), "start": start_id}
 
     def _source_id(self, setup: Setup, location: str) -> str | None:
         store, others = setup.city.store, setup.settings.of(self).with_cities
@@ -158,7 +190,7 @@ class Train(Stage[TrainSettings, Trained]):
             results = [stage.finished(CityStore(store, other)) for other in others for stage in self.needs(setup)]
             return fingerprint([result.content_id for result in results if result is not None])
         if is_model_file(location):
-            return files.content_id(location)
+            return files.content_id(located(location))
         trained = self.finished(city := CityStore(store, location))
         return files.content_id(city.uri(trained.model[0].path)) if trained else None
 
@@ -167,8 +199,10 @@ class Train(Stage[TrainSettings, Trained]):
         return self.version + self.recipe(setup).version - 1
 
     def normalise_choices(self, choices: Choices, folder: str) -> Choices:
-        model = choices.get("train.model") or ""
-        return {"train.model": files.absolute(model, folder)} if is_model_file(model) else {}
+        paths = {name: choices.get(name) or "" for name in ("train.model", "train.pretrained")}
+        paths["train.model"] *= is_model_file(paths["train.model"])
+        is_local = {name: path and not path.startswith(HUB_PREFIX) for name, path in paths.items()}
+        return {name: files.absolute(path, folder) for name, path in paths.items() if is_local[name]}
 
     def implied(self, city: CityStore, remembered: Choices, choices: Choices) -> Choices:
         """Keep the recipe that the city was trained with, even if the default recipe is now another."""
@@ -181,8 +215,10 @@ class Train(Stage[TrainSettings, Trained]):
         if city.name in (settings.model, *settings.with_cities):
             raise GarnerError(f"--model and --with-city name other cities than {city.name}, the one to embed.")
         self.other_cities(setup)
-        if choices.get("train.model"):
-            self.read_model(city.store, choices["train.model"])
+        if choices.get("train.model") and self.read_model(city.store, choices["train.model"]).is_network_alone:
+            raise GarnerError(f"{settings.model} is a network that no city was fitted to. Give it as --pretrained.")
+        if choices.get("train.pretrained"):
+            self.read_start(settings)
         if not (recipe := self.recipe(setup)).reads_columns:
             chosen = [INPUTS.key(name) for name, value in setup.settings.of(INPUTS) if value]
             chosen += [ROADS.key("columns")] * bool(setup.settings.of(ROADS).columns)
@@ -201,12 +237,27 @@ class Train(Stage[TrainSettings, Trained]):
     def read_model(self, store: str, model: str) -> TrainedModel:
         """Read a model, given the path of its file or the name of a city in the store."""
         if is_model_file(model):
-            return read_model_file(require_file(self, "model", model))
+            return read_model_file(require_file(self, "model", located(model)))
         city = existing_city(store, model)
         if (trained := self.finished(city)) is None:
             raise GarnerError(f"{model} has no model yet. Run: garner train {city.options()}")
         city.read_bytes(trained.model[0])  # Reading verifies the checksum.
         return read_model_file(city.uri(trained.model[0].path))
+
+    def read_start(self, settings: TrainSettings) -> TrainedModel | None:
+        """Read the model whose network training starts from, if there is one."""
+        if settings.start is None:
+            return None
+        start = read_model_file(require_file(self, "pretrained", located(settings.start)))
+        if start.card["recipe"] != PRETRAINED.name:
+            raise GarnerError(f"{settings.start} is a model of the {start.card['recipe']} recipe. Give it as --model.")
+        return start
+
+    def network_alone(self, city: CityStore) -> bytes:
+        """Return the city's network as a model file that other cities can start from."""
+        from garner_ray.stages.train.pretrained import network_alone
+
+        return network_alone(self.read_model(city.store, city.name))
 
     def exports(self) -> Exports[Trained]:
         return {"embeddings": lambda city, result: result.with_roads(city)}

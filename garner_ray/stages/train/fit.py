@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import safetensors.torch
 import torch
@@ -16,11 +17,12 @@ from garner_ray.execution.executor import Report
 from garner_ray.recipes.declaration import BASIS_PREFIX, Recipe, Sampler
 from garner_ray.recipes.inputs import CityInputs, Sampling
 from garner_ray.recipes.loop import RecipeModel, Trainer
+from garner_ray.recipes.parts import with_weights
 from garner_ray.stages.train import TrainSettings
-from garner_ray.stages.train.model_file import CARD_KEY
+from garner_ray.stages.train.model_file import CARD_KEY, TrainedModel
 from garner_ray.store import files
 from garner_ray.store.city import CityStore, StageStore
-from garner_ray.store.manifest import FORMAT_VERSION, Receipt, fingerprint
+from garner_ray.store.manifest import FORMAT_VERSION, Receipt, checksum, combine, fingerprint
 
 
 @dataclass(frozen=True)
@@ -67,12 +69,14 @@ def model_bytes(weights: dict[str, torch.Tensor], basis: bytes | None, card: dic
 
 @dataclass(frozen=True)
 class RoundRobinSampler:
-    """Draws each batch from the next city in turn, so that all cities weigh the same whatever their size."""
+    """Draws each batch from the next city in turn."""
 
     samplers: list[Sampler]
+    turns: list[int]
+    """The index of each city's sampler, as often as that city has a turn in one round."""
 
     def __call__(self, step: int, rank: int) -> Any:
-        return self.samplers[(step + rank) % len(self.samplers)](step, rank)
+        return self.samplers[self.turns[(step + rank) % len(self.turns)]](step, rank)
 
     @property
     def held_out(self) -> list[Any]:
@@ -87,6 +91,8 @@ class Job:
     settings: TrainSettings
     others: "dict[str, Job]" = field(default_factory=dict)
     """The other cities to train on, by name."""
+    start: TrainedModel | None = None
+    """The model whose weights training starts from. Without one they are random."""
 
     @property
     def roads(self) -> int:
@@ -107,12 +113,14 @@ class Job:
 
     def run_id(self) -> str:
         """Return a fingerprint of the run. It ignores the number of workers, so any number can resume it."""
-        others = [other.inputs for other in self.others.values()]
-        return fingerprint(self.inputs, others, self.settings.model_dump(exclude={"workers", "checkpoint_s"}))
+        others, start = [other.inputs for other in self.others.values()], self.start and checksum(self.start.data)
+        settings = self.settings.model_dump(exclude={"workers", "checkpoint_s", "pretrained"})
+        return fingerprint(self.inputs, others, settings, start)
 
     def new_model(self) -> RecipeModel:
         torch.manual_seed(self.settings.seed)
-        return self.recipe.load().new_model(self.inputs, self.prepared)
+        model = self.recipe.load().new_model(self.inputs, self.prepared)
+        return with_weights(model, self.start.data).train() if self.start else model
 
     def new_sampler(self, city: CityStore, device: torch.device) -> RoundRobinSampler:
         settings = self.settings
@@ -120,7 +128,25 @@ class Job:
         sampling = Sampling(settings.sample_size, settings.seed, negative_degree)
         samplers = [self.recipe.load().new_sampler(city, self.inputs, self.prepared, sampling, device)]
         samplers += [other.new_sampler(CityStore(city.store, name), device) for name, other in self.others.items()]
-        return RoundRobinSampler(samplers)
+        turns = np.arange(len(samplers))
+        if settings.from_scratch:  # With equal turns, a long run would learn the small cities by heart.
+            roads = np.array([sum(file.rows for file in job.inputs.roads) for job in (self, *self.others.values())])
+            turns = np.random.default_rng(0).permutation(turns.repeat(np.ceil(np.sqrt(roads / 500)).astype(int)))
+        return RoundRobinSampler(samplers, turns.tolist())
+
+
+def store_model(stage: StageStore, job: Job, model: RecipeModel, weights: dict[str, torch.Tensor]) -> Receipt:
+    """Store a model file with `weights`, and return its receipt, whose `model` fact is the model's card."""
+    settings = job.settings
+    card: dict[str, Any] = {"format_version": FORMAT_VERSION, "recipe": settings.recipe, "shape": asdict(model.shape)}
+    card |= job.card() | {"ablation": settings.ablation, "cities": [stage.city.name, *job.others]}
+    if job.start:
+        card["pretrained_on"] = job.start.card.get("pretrained_on", job.start.card["cities"])
+    if not settings.trains and job.start:
+        card["network"] = checksum(job.start.data)  # It shows which cities have the very same network.
+    basis = stage.city.read_bytes(job.prepared.file("basis")) if "basis" in job.prepared.tables else None
+    file = stage.write_bytes("model", model_bytes(weights, basis, card), extension="safetensors")
+    return Receipt(tables={"model": [file]}, facts={"model": card})
 
 
 def fit(job: Job, checkpoints: Checkpoints, rank: int, device: torch.device, report: Report) -> Receipt | None:
@@ -157,13 +183,9 @@ def fit(job: Job, checkpoints: Checkpoints, rank: int, device: torch.device, rep
     seconds = time.monotonic() - started
 
     losses = trainer.losses()
-    card: dict[str, Any] = {"format_version": FORMAT_VERSION, "recipe": settings.recipe, "shape": asdict(model.shape)}
-    card |= job.card() | {"ablation": settings.ablation, "cities": [stage.city.name, *job.others]}
     tables = stage.write_tables(losses=pa.table({"loss": pa.array(losses, pa.float32())}))
-    basis = stage.city.read_bytes(job.prepared.file("basis")) if "basis" in job.prepared.tables else None
-    data = model_bytes(trainer.best_weights(), basis, card)
-    tables["model"] = [stage.write_bytes("model", data, extension="safetensors")]
     counts: dict[str, float] = {"steps": len(losses), "resumed_from_step": first_step}
     if losses:
         counts |= zip(("best_step", "best_loss"), trainer.best(), strict=True)
-    return Receipt(tables=tables, counts=counts, facts={"model": card, "loop_seconds": round(seconds, 3)})
+    trained = Receipt(tables=tables, counts=counts, facts={"loop_seconds": round(seconds, 3)})
+    return combine([store_model(stage, job, model, trainer.best_weights()), trained])

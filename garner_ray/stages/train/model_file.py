@@ -2,12 +2,13 @@
 
 import json
 import logging
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import safetensors.numpy
 
-from garner_ray.errors import GarnerError
+from garner_ray.errors import GarnerError, first_line
 from garner_ray.recipes import recipe_named
 from garner_ray.recipes.declaration import BASIS_PREFIX
 from garner_ray.store import files
@@ -16,6 +17,7 @@ from garner_ray.store.manifest import FORMAT_VERSION
 log = logging.getLogger(__name__)
 
 CARD_KEY = "garner"
+HUB_PREFIX, _HUB_FILE = "hf://", "model.safetensors"
 _CARD_FIELDS = {"recipe", "shape", "vocabulary", "encoder", "encoder_id", "image_dim", "ablation", "cities"}
 
 
@@ -24,6 +26,25 @@ class TrainedModel:
     data: bytes
     card: dict[str, Any]
     basis: bytes | None
+
+    @property
+    def is_network_alone(self) -> bool:
+        """Whether the file holds a pretrained network without a projection, and so cannot embed as it is."""
+        return bool(self.card.get("is_network_alone"))
+
+
+def located(model: str) -> str:
+    """Return the path of a model's file. One named `hf://OWNER/NAME[@REVISION][/FILE]` is downloaded first."""
+    if not model.startswith(HUB_PREFIX):
+        return model
+    from huggingface_hub import hf_hub_download
+
+    if not (name := re.fullmatch(r"([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.+))?", model.removeprefix(HUB_PREFIX))):
+        raise GarnerError(f"{model} names no model. Write {HUB_PREFIX}OWNER/NAME.")
+    try:
+        return str(hf_hub_download(name[1], name[3] or _HUB_FILE, revision=name[2]))
+    except Exception as error:  # The hub and its HTTP client each have their own.
+        raise GarnerError(f"Cannot download {model}: {first_line(error)}\nCheck its name, or give a file.") from None
 
 
 def read_model_file(uri: str) -> TrainedModel:

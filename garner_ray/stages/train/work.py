@@ -11,13 +11,16 @@ from garner_ray.execution.executor import Executor, Report
 from garner_ray.printing import Progress
 from garner_ray.recipes import recipe_named
 from garner_ray.recipes.inputs import CityInputs
+from garner_ray.recipes.pretrained import PRETRAINED
+from garner_ray.recipes.pretrained.method import with_network_of
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.graphs import GRAPHS, Graphs
 from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS, Roads
 from garner_ray.stages.train import TRAIN, city_inputs
-from garner_ray.stages.train.fit import Checkpoints, Job, fit
+from garner_ray.stages.train.fit import Checkpoints, Job, fit, store_model
 from garner_ray.stages.train.model_file import require_known_kinds, require_same_inputs
+from garner_ray.stages.train.pretrained import with_projection, with_tags
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Receipt, combine, fingerprint
 
@@ -77,19 +80,38 @@ def _fit_unless_stored(executor: Executor, job: Job) -> Receipt:
 
 def _new_job(run: Run, inputs: CityInputs) -> Job:
     executor, settings = run.executor, run.settings.of(TRAIN)
-    recipe, others, jobs = recipe_named(settings.recipe), dict[str, CityInputs](), {}
+    recipe, start, others, jobs = recipe_named(settings.recipe), TRAIN.read_start(settings), dict[str, CityInputs](), {}
     for city in TRAIN.other_cities(run):
         columns = INPUTS.required(city) if recipe.reads_columns else None
-        theirs = city_inputs(ROADS.required(city), GRAPHS.required(city), settings.ablation, columns)
+        theirs = city_inputs(ROADS.required(city), GRAPHS.required(city), settings.ablation, columns, recipe.name)
         for name, other in {run.city.name: inputs, **others}.items():
             require_same_inputs(theirs.card(), other.card(), city.name, name)
         others[city.name] = theirs
-    method = recipe.load()
-    basis = method.basis(executor, inputs, others)
+    basis = recipe.load().basis(executor, inputs, others)
+    if basis and start and start.basis:
+        basis = with_network_of(basis, start.basis)
+
+    def prepared(own_executor: Executor, own: CityInputs) -> Job:
+        own = with_tags(own_executor, own) if settings.from_scratch else own
+        return Job(recipe, own, recipe.load().prepare(own_executor, own, basis), settings)
+
     for name, other in others.items():
-        their_executor = replace(executor, stage=CityStore(run.city.store, name).stage(TRAIN.name))
-        jobs[name] = Job(recipe, other, method.prepare(their_executor, other, basis), settings)
-    return Job(recipe, inputs, method.prepare(executor, inputs, basis), settings, jobs)
+        jobs[name] = prepared(replace(executor, stage=CityStore(run.city.store, name).stage(TRAIN.name)), other)
+    return replace(prepared(executor, inputs), others=jobs, start=start)
+
+
+def _make_model(executor: Executor, job: Job) -> Receipt:
+    """Return the receipt of the job's model, which is trained unless it starts from a network that needs no tuning."""
+    if job.settings.steps == 0:
+        log.info("With 0 steps the model is untrained: its weights are random. Leave out --steps for the best vectors")
+    if job.start:
+        log.info(f"Starting from the pretrained network in {job.settings.pretrained or 'the package'}")
+    if job.settings.trains:
+        fitted = _fit_unless_stored(executor, job)
+    else:
+        model = job.new_model()
+        fitted = store_model(executor.stage, job, model, model.state_dict())
+    return with_projection(executor, job, fitted) if job.recipe is PRETRAINED else fitted
 
 
 def train(run: Run) -> Receipt:
@@ -104,7 +126,7 @@ def train(run: Run) -> Receipt:
     if settings.model:
         given = TRAIN.read_model(run.city.store, settings.model)
         method = recipe_named(given.card["recipe"]).load()
-        inputs = city_inputs(roads, graphs, given.card["ablation"], columns)
+        inputs = city_inputs(roads, graphs, given.card["ablation"], columns, given.card["recipe"])
         require_known_kinds(given.card, inputs.card(), f"The model {settings.model}", run.city.name)
         require_same_inputs(given.card, inputs.card(), f"The model {settings.model}", run.city.name)
         log.info(f"Embedding with the model of {', '.join(given.card['cities'])}, without training")
@@ -112,8 +134,8 @@ def train(run: Run) -> Receipt:
         model_file = executor.stage.write_bytes("model", given.data, extension="safetensors")
         fitted = Receipt(tables={"model": [model_file]}, facts={"model": given.card})
     else:
-        job = _new_job(run, inputs := city_inputs(roads, graphs, settings.ablation, columns))
-        method, prepared, fitted = job.recipe.load(), job.prepared, _fit_unless_stored(executor, job)
+        job = _new_job(run, inputs := city_inputs(roads, graphs, settings.ablation, columns, settings.recipe))
+        method, prepared, fitted = job.recipe.load(), job.prepared, _make_model(executor, job)
     result = combine([fitted, method.embed(executor, inputs, prepared, fitted)])
     result.counts["embeddings"] = len(roads)
     result.counts["embedding_dim"] = fitted.facts["model"]["shape"]["embedding_dim"]

@@ -59,7 +59,7 @@ def test_sharded_embeddings_equal_the_dense_equations(trained_by_paper, inputs):
     )
 
 
-@pytest.mark.parametrize("recipe", ["paper", "multiscale", "masked"])
+@pytest.mark.parametrize("recipe", ["paper", "multiscale", "masked", "pretrained"])
 def test_neighbours_that_are_sent_give_what_whole_shards_give(garner, trained, tmp_path, monkeypatch, recipe):
     found = []
     for most_shards in (0, 1000):

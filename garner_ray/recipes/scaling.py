@@ -91,7 +91,7 @@ def fit_scaling(stage: StageStore, inputs: CityInputs, *, others: dict[str, City
 class Scaling:
     fitted: dict[str, Array]
 
-    def _keys(self, *forms: str) -> list[str]:
+    def keys(self, *forms: str) -> list[str]:
         return sorted(key for key in self.fitted if key.partition("/")[0] in forms)
 
     def _width(self, key: str) -> int:
@@ -100,7 +100,7 @@ class Scaling:
 
     def dims(self) -> dict[str, int]:
         groups = {"road_dim": ("road", "vector"), "area_dim": ("area",), "place_dim": ("place",)}
-        return {name: sum(map(self._width, self._keys(*forms))) for name, forms in groups.items()}
+        return {name: sum(map(self._width, self.keys(*forms))) for name, forms in groups.items()}
 
     def _scaled(self, key: str, values: Array) -> Array:
         fitted = self.fitted[key]
@@ -115,7 +115,7 @@ class Scaling:
         """Return a shard's scaled inputs of the given forms. A missing value or column is 0, the training mean."""
         roads = inputs.roads[shard].rows
         found = _by_key(city, [part for part in inputs.columns if part.form in forms], shard, roads)
-        keys = self._keys(*forms)
+        keys = self.keys(*forms)
         parts = [self._scaled(key, found[key]) if key in found else np.zeros((roads, self._width(key))) for key in keys]
         rows = np.hstack([np.empty((roads, 0)), *parts], dtype=np.float32, casting="same_kind")
         return np.asarray(np.nan_to_num(rows, copy=False).clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS))

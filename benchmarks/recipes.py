@@ -37,6 +37,8 @@ METHODS = (
     "multiscale",
     "masked, untrained",
     "masked",
+    "pretrained, untrained",
+    "pretrained",
 )
 METRICS = ("mae", "auroc", "recall_at_10", "mrr")
 
@@ -44,7 +46,7 @@ METRICS = ("mae", "auroc", "recall_at_10", "mrr")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of real data")
-    parser.add_argument("--store", default="garner-store/quality", help="a second run goes on from what this holds")
+    parser.add_argument("--store", default="garner-store/recipes", help="a second run goes on from what this holds")
     arguments = parser.parse_args()
     logging.basicConfig(format="%(asctime)s  %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("garner_ray").setLevel(logging.INFO)

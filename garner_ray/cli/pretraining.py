@@ -1,0 +1,69 @@
+"""The `pretrain` command: it makes a city of each extract, trains one network on them all, and writes it."""
+
+import re
+from argparse import Namespace
+from pathlib import PurePosixPath
+
+from garner_ray.cli.parser import choices_of, store_of
+from garner_ray.cli.results import checked_out
+from garner_ray.errors import GarnerError
+from garner_ray.pipeline import config
+from garner_ray.pipeline.running import Pipeline
+from garner_ray.printing import Summary
+from garner_ray.recipes.pretrained import PRETRAINED, PRETRAINING_STEPS
+from garner_ray.settings import RUNTIME, Choices
+from garner_ray.stages.images import IMAGES
+from garner_ray.stages.roads import ROADS
+from garner_ray.stages.train import TRAIN
+from garner_ray.store import files
+from garner_ray.store.city import CityStore, existing_city
+
+# An extract with fewer roads to drive on is also read as a cycling network, which adds service roads and paths.
+_CYCLING_BELOW_ROADS = 10_000
+_PRETRAINING: Choices = {
+    "recipe": PRETRAINED.name,
+    "from_scratch": True,
+    "steps": PRETRAINING_STEPS,
+    "learning_rate": 0.002,
+}
+
+
+def _city_of_map(pipeline: Pipeline, store: str, uri: str, network: str, machines: Choices) -> CityStore:
+    """Return the city that holds one network of an extract, with its roads read. No city of the user's is changed."""
+    stem = re.sub(r"\W+", "_", PurePosixPath(uri).name.partition(".")[0])[:48]
+    city = CityStore(store, f"{stem}-{network}")
+    choices = {ROADS.key("source"): uri, ROADS.key("network"): network, IMAGES.key("enabled"): False}
+    if (before := config.remembered(city)) and any(before.get(name) != value for name, value in choices.items()):
+        raise GarnerError(f"The store has a city {city.name!r} that is not from {uri}. Use another --store.")
+    pipeline.run(city, ROADS, config.checked(choices) | machines)
+    return city
+
+
+def pretrain(arguments: Namespace) -> Summary:
+    store, out, choices = store_of(arguments), checked_out(arguments, [".safetensors"]), choices_of(arguments)
+    machines = {name: value for name, value in choices.items() if name.startswith(RUNTIME.key(""))}
+    maps = [files.absolute(one) for one in arguments.maps if files.info(files.absolute(one))]
+    named = [one for one in arguments.maps if files.absolute(one) not in maps]
+    for missing in (one for one in named if "/" in one or ".osm" in one):
+        raise GarnerError(f"{missing} does not exist. Check the path.")
+    cities, own = [existing_city(store, name) for name in named], list[CityStore]()
+    with Pipeline() as pipeline:
+        for uri in maps:
+            own.append(city := _city_of_map(pipeline, store, uri, "drive", machines))
+            if len(ROADS.required(city)) < _CYCLING_BELOW_ROADS:
+                own.append(_city_of_map(pipeline, store, uri, "bike", machines))
+        # One city holds the run's checkpoints and gets its model, so it must not be one whose model the user needs.
+        names = list(dict.fromkeys(city.name for city in (*own, *cities)))
+        host = CityStore(store, arguments.city or names[0])
+        if host.name not in names or not (own or arguments.city):
+            raise GarnerError("Name one of these cities with --city. It holds the run, and its model is replaced.")
+        settings = {TRAIN.key(name): value for name, value in _PRETRAINING.items()}
+        settings[TRAIN.key("with_cities")] = [name for name in names if name != host.name]
+        chosen = {
+            name: value for name, value in choices.items() if name.startswith(TRAIN.key("")) and value is not None
+        }
+        counts = pipeline.run(host, TRAIN, config.checked(settings | chosen) | machines)[TRAIN].manifest.counts
+    files.write(out, TRAIN.network_alone(host))
+    roads = sum(len(ROADS.required(CityStore(store, name))) for name in names)
+    text = f"Trained on {roads:,} roads of {len(names)} networks for {counts['steps']:,} steps.\nWrote {out}"
+    return Summary({"out": out, "cities": names, "roads": roads, "counts": counts}, text)

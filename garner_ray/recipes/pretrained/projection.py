@@ -1,0 +1,132 @@
+"""Projects all that is known of a road to its embedding. The projection is fitted to a city in closed form.
+
+1. Blocks of features are centred, and scaled so that each has a set share of the variance.
+2. Nonlinear features of their leading principal components are added.
+3. The 512 principal components of the whole are kept, and their variances reshaped for learning from few labels.
+4. They are rotated to match the network's hidden layers, which mean the same in every city.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from garner_ray.arrays import Array
+
+SHARES = {
+    "first": 0.18, "second": 0.13, "traits": 0.05, "map": 0.15, "similar": 0.01, "words": 0.03, "own": 0.25,
+    "photos": 0.22, "photos_around": 0.42, "coverage": 0.04, "place": 0.08, "curved": 0.08, "local": 0.04,
+}  # fmt: skip
+"""Each block's variance. A city has only some of the blocks, so only their ratios matter."""
+_STANDARDISED = ("map", "own", "coverage")
+_LEADING, _CURVED_WIDTH, _LOCAL_LEADING, _LOCAL_WAVES = 48, 384, 4, 24
+# A ridge regression from few labels is steadiest on a few strong components and a flat tail of weak ones.
+SHARPENING, FLOOR = 1.15, 0.2
+# No component is amplified more than this, since the weakest may be mere rounding.
+_MAX_GAIN = 10
+_BALANCING_ROUNDS = 5
+_PLACE_WAVES, _PLACE_SCALES_M = 64, (1000, 300, 3000, 500)
+Blocks = Mapping[str, Array]
+
+
+def place_waves(places: Array) -> Array:
+    """Return random Fourier features of position. The last few also turn with the road's bearing."""
+    if not places.shape[1]:
+        return np.zeros((len(places), 2 * _PLACE_WAVES), np.float32)
+    frequencies = np.random.default_rng(0).standard_normal((4, _PLACE_WAVES)) / np.resize(_PLACE_SCALES_M, _PLACE_WAVES)
+    frequencies[3] = 0
+    frequencies[3, -12:] = np.resize([2, -2, 1], 12)
+    frequencies[:3, -4:] = 0
+    phases = places @ frequencies
+    return np.stack([np.cos(phases), np.sin(phases)], axis=2).reshape(len(places), -1).astype(np.float32)
+
+
+def _principal_axes(centred: Array, count: int) -> tuple[Array, Array]:
+    """Return up to `count` of the largest variances, and their axes as columns. Those of no variance are left out."""
+    is_wide = len(centred) < centred.shape[1]
+    variances, axes = linalg.eigh(centred @ centred.T if is_wide else centred.T @ centred, driver="evd")
+    kept = np.flatnonzero(variances > 1e-6 * variances[-1].clip(1e-6))[::-1][:count]
+    axes = centred.T @ axes[:, kept] / np.sqrt(variances[kept]) if is_wide else axes[:, kept]
+    # An eigenvector's sign is arbitrary, and must not depend on the machine.
+    signs = np.sign(axes[np.abs(axes).argmax(axis=0), np.arange(len(kept))])
+    return variances[kept] / len(centred), axes * signs
+
+
+def _rotation(components: Array, shared: Array) -> Array:
+    """Return the rotation that best matches `components` to `shared`, and gives every value about the same variance.
+
+    Users standardise each value, which would otherwise undo the shaping of the variances.
+    """
+    agreement, variances = components.T @ shared, components.var(axis=0)
+    emphasis = np.ones(shared.shape[1], np.float32)
+    for _ in range(_BALANCING_ROUNDS):
+        # This solves the orthogonal Procrustes problem.
+        left, _, right = linalg.svd(agreement * emphasis, full_matrices=False)
+        rotation = left @ right
+        spread = variances @ np.square(rotation) + 1e-12
+        emphasis *= np.sqrt(spread.mean() / spread).clip(0.5, 2)
+    return np.asarray(rotation)
+
+
+@dataclass(frozen=True)
+class Projection:
+    tensors: dict[str, Array]
+
+    def _scaled(self, blocks: Blocks, *, fits: bool) -> Array:
+        """Centre and scale the blocks, and join them. With `fits`, first find the scales from these rows."""
+        found = [np.empty((len(next(iter(blocks.values()))), 0), np.float32)]
+        for name, block in blocks.items():
+            if fits and (deviations := block.std(axis=0, dtype=np.float64)).max(initial=0) > 1e-4:
+                if name in _STANDARDISED:
+                    scales = (deviations > 1e-4) / (deviations + 0.25)
+                else:
+                    scales = np.full(len(deviations), 1 / deviations.max())
+                gain = np.sqrt(SHARES[name] / np.square(deviations * scales).sum())
+                fitted = [block.mean(axis=0, dtype=np.float64), scales, np.full(len(scales), gain)]
+                self.tensors[f"block.{name}"] = np.array(fitted, np.float32)
+            if f"block.{name}" in self.tensors:
+                means, scales, gains = self.tensors[f"block.{name}"]
+                found.append(((block - means) * scales).clip(-5, 5) * gains)
+        return np.hstack(found)
+
+    def _nonlinear(self, plain: Array, waves: Array) -> dict[str, Array]:
+        """Return `curved`, in which the leading components interact, and `local`, in which they vary by place."""
+        leading = plain @ self.tensors["leading"]
+        # An even function has no linear part, which the other blocks hold already.
+        curved = np.sqrt(1 + np.square(2 * leading @ self.tensors["directions"] + self.tensors["offsets"]))
+        local = leading[:, :_LOCAL_LEADING, None] * waves[:, None, :_LOCAL_WAVES]
+        return {"curved": curved, "local": local.reshape(len(plain), -1)}
+
+    def _features(self, blocks: Blocks, seed: int | None = None) -> Array:
+        """Return all the scaled features. Given a `seed`, first fit what they need."""
+        fits = seed is not None
+        plain = self._scaled({name: block for name, block in blocks.items() if name != "place"}, fits=fits)
+        if fits:
+            variances, axes = _principal_axes(plain, _LEADING)
+            rng = np.random.default_rng(seed)
+            self.tensors["leading"] = axes / np.sqrt(variances.sum())
+            self.tensors["directions"] = rng.standard_normal((_LEADING, _CURVED_WIDTH), np.float32)[: len(variances)]
+            self.tensors["offsets"] = 0.5 * rng.standard_normal(_CURVED_WIDTH, np.float32)
+        further = {"place": blocks["place"], **self._nonlinear(plain, blocks["place"])}
+        return np.hstack([plain, self._scaled(further, fits=fits)])
+
+    @classmethod
+    def fit(cls, blocks: Blocks, shared: Array, seed: int) -> "Projection":
+        """Fit to a sample of roads. `shared` has their vectors in the space that all cities share."""
+        projection = cls({})
+        features = projection._features(blocks, seed)
+        centre, shared_centre = features.mean(axis=0), shared.mean(axis=0)
+        features, shared = features - centre, shared - shared_centre
+        variances, axes = _principal_axes(features, shared.shape[1])
+        sharpened = variances**SHARPENING
+        wanted = variances.sum() * (sharpened / sharpened.sum() + FLOOR / shared.shape[1])
+        axes = axes * np.sqrt(wanted / variances).clip(max=_MAX_GAIN)
+        components = features @ axes
+        size = np.linalg.norm(shared).clip(1e-6) / np.linalg.norm(components).clip(1e-6)
+        weights = (size * axes @ _rotation(components, shared)).astype(np.float32)
+        projection.tensors.update(weights=weights, bias=(shared_centre - centre @ weights).astype(np.float32))
+        return projection
+
+    def __call__(self, blocks: Blocks) -> Array:
+        return np.asarray(self._features(blocks) @ self.tensors["weights"] + self.tensors["bias"])

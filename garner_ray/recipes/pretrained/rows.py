@@ -1,0 +1,181 @@
+"""Turns a shard's input columns into the arrays that the network and the projection read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import shapely
+
+from garner_ray.arrays import Array
+from garner_ray.execution.tasks import task
+from garner_ray.geo.lines import EARTH, road_lines
+from garner_ray.geo.nearby import to_ecef
+from garner_ray.network.matrices import row_means
+from garner_ray.network.sharded import Neighbours, ShardedGraph, propagate, shard_starts
+from garner_ray.recipes.inputs import TAG_TARGETS, CityInputs
+from garner_ray.recipes.parts import SIMILARITY, is_held_out
+from garner_ray.recipes.pretrained import objectives
+from garner_ray.recipes.pretrained.network import NetworkShape
+from garner_ray.recipes.scaling import Scaling
+from garner_ray.recipes.smoothing import StoredMatrix, smooth_shard, undirected_topology, write_matrix
+from garner_ray.store.city import CityStore, StageStore
+from garner_ray.store.manifest import Receipt, Shards, StoredFile
+
+NETWORK_PREFIX = "network."
+"""Marks the part of a basis that scales the network's inputs. The rest is fitted to the city."""
+NEAR_HOPS, STREET_HOPS, AROUND_HOPS = 2, 8, 12
+MAX_SAMPLED_ROADS, CHUNK_ROADS = 64_000, 1024
+# A road's own photos count as much as the guess from its surroundings when their weights add up to this.
+PHOTO_PRIOR = 0.5
+# Keeps the guess near the city's mean where few of the surrounding roads have photos.
+_GUESS_PRIOR = 0.3
+_WORD_BUCKETS = 128
+
+
+@dataclass(frozen=True)
+class Scalings:
+    """A basis, split by who reads each input."""
+
+    network: Scaling
+    map: Scaling
+    """The map's inputs that the network does not know, such as a road class that none of its cities had."""
+    own: Scaling
+    """The user's layers and columns."""
+    photos: Scaling
+
+    @classmethod
+    def of(cls, basis: dict[str, Array]) -> "Scalings":
+        parts: dict[str, dict[str, Array]] = {"network": {}, "map": {}, "own": {}, "photos": {}}
+        for key, values in basis.items():
+            kind = key.partition("/")[2].partition(".")[0]
+            if key.startswith(NETWORK_PREFIX):
+                parts["network"][key.removeprefix(NETWORK_PREFIX)] = values
+            elif kind in objectives.NETWORK_KINDS:
+                parts["map"] |= {} if NETWORK_PREFIX + key in basis else {key: values}
+            elif key == "vector/photos" or kind not in ("photos", "position"):
+                parts["photos" if kind == "photos" else "own"][key] = values
+        return cls(**{name: Scaling(part) for name, part in parts.items()})
+
+    @property
+    def shape(self) -> NetworkShape:
+        return objectives.shape_of(self.network.keys("road"), self.network.keys("area"))
+
+    def split(self, matrix: Array) -> dict[str, Array]:
+        """Split a matrix that `scale_roads` stored, or a view of it, into its parts."""
+        widths = {name: scaling.dims()["road_dim"] for name, scaling in vars(self).items()}
+        return dict(zip([*widths, "confidence"], np.split(matrix, np.cumsum([*widths.values()]), axis=1), strict=True))
+
+
+def _photo_confidence(city: CityStore, inputs: CityInputs, shard: int) -> Array:
+    """Return how far each road's own photos are trusted, from 0 for a road with none towards 1."""
+    weights = np.zeros((inputs.roads[shard].rows, 1), np.float32)
+    for part in (part for part in inputs.columns if part.form == "vector"):
+        pooled = city.read_table(part.shards[shard], ["row", "photos"])
+        weights[pooled["row"].to_numpy(), 0] = pooled["photos"].to_numpy()
+    return weights / (weights + PHOTO_PRIOR)
+
+
+@task("scale_roads")
+def scale_roads(stage: StageStore, shard: int, *, inputs: CityInputs, basis: StoredFile) -> Receipt:
+    """Store the scaled inputs that describe the roads themselves, and so have views."""
+    city, scalings = stage.city, Scalings.of(stage.city.read_arrays(basis))
+    parts = {name: scaling.rows(city, inputs, shard, "road", "vector") for name, scaling in vars(scalings).items()}
+    parts["confidence"] = _photo_confidence(city, inputs, shard)
+    parts["photos"] = parts["photos"] * parts["confidence"]
+    return Receipt(tables={"scaled": [write_matrix(stage, "scaled", np.hstack([*parts.values()]))]})
+
+
+def name_words(names: pa.ChunkedArray) -> Array:
+    """Return the words of each road's name, hashed into signed counts. Such words as `Avenue` tell a street's kind."""
+    numbers, distinct = pd.factorize(names.to_pandas().fillna(""))
+    words = pd.Series(distinct, dtype=object).str.casefold().str.split().explode().dropna()
+    hashes = pd.util.hash_array(words.to_numpy(object))
+    counts = np.zeros((len(distinct), _WORD_BUCKETS), np.float32)
+    np.add.at(counts, (words.index, (hashes % _WORD_BUCKETS).astype(int)), np.where(hashes >> 63, 1, -1))
+    return np.asarray(counts[numbers])
+
+
+def _places(city: CityStore, inputs: CityInputs, shard: int, roads: pa.Table) -> Array:
+    """Return each road's midpoint in Earth-centred metres and its bearing in radians, unless position is withheld."""
+    for part in (part for part in inputs.columns if part.form == "place"):
+        ends = [shapely.get_coordinates(shapely.get_point(road_lines(roads), end)) for end in (0, -1)]
+        bearings = np.radians(EARTH.inv(*ends[0].T, *ends[1].T)[0])
+        return np.column_stack([to_ecef(part.read(city, shard, len(roads))), bearings])
+    return np.empty((len(roads), 0))
+
+
+def _photo_views(views: dict[str, dict[str, Array]]) -> dict[str, Array]:
+    """Return the photos of each road and of its surroundings. Its own are blended with a guess from the roads near."""
+    own, near, around = (views[name] for name in ("own", "near", "around"))
+    guess = (near["photos"] + around["photos"]) / (near["confidence"] + around["confidence"] + _GUESS_PRIOR)
+    return {
+        "photos": own["photos"] + (1 - own["confidence"]) * guess,
+        "photos_around": around["photos"],
+        "coverage": np.hstack([views[name]["confidence"] for name in ("own", "street", "around")]),
+    }
+
+
+def _views(
+    city: CityStore, inputs: CityInputs, shard: int, scaled: Shards, streets: Shards, similar: Neighbours | None
+) -> dict[str, Array]:
+    """Return the scaled inputs of a shard's roads, and their means over other roads."""
+    views = {"own": StoredMatrix(scaled).rows(city, shard)}
+    smoothed = smooth_shard(city, scaled, shard, undirected_topology(city, inputs), [NEAR_HOPS, AROUND_HOPS])
+    views["near"], views["around"] = np.hsplit(smoothed, 2)
+    views["street"] = smooth_shard(city, scaled, shard, ShardedGraph(city, streets), [STREET_HOPS])
+    views["similar"] = np.zeros_like(views["own"])
+    if similar:
+        graph = row_means(ShardedGraph(city, inputs.graphs[SIMILARITY]).shard(shard))
+        (views["similar"],) = propagate([graph], shard_starts(inputs.roads), similar.reader(city, shard))
+    return views
+
+
+@task("describe_roads")
+def describe_roads(stage: StageStore, shard: int, *, inputs: CityInputs, basis: StoredFile, **graphs: Any) -> Receipt:
+    """Store every road's arrays as `rows`, and the shard's share of a sample as `chunks`, which have targets too."""
+    city, scalings = stage.city, Scalings.of(stage.city.read_arrays(basis))
+    roads = city.read_table(inputs.roads[shard], ["name", "h3", "geometry"])
+    views = {name: scalings.split(matrix) for name, matrix in _views(city, inputs, shard, **graphs).items()}
+    area = {name: scaling.rows(city, inputs, shard, "area") for name, scaling in vars(scalings).items()}
+
+    def with_views(part: str, *names: str) -> Array:
+        return np.hstack([*(views[name][part] for name in names), area[part]])
+
+    has_attributes = any(part.kind == "attributes" for part in inputs.columns)
+    arrays = {
+        "inputs": with_views("network", "own", "near", "street", "around"),
+        "map": with_views("map", "own", "street", "around"),
+        "own": with_views("own", "own", "own", "street", "around"),
+        "similar": np.hstack([views["similar"]["network"], views["similar"]["photos"]]),
+        "words": name_words(roads["name"]) * has_attributes,
+        **_photo_views(views),
+    }
+    arrays = {name: values.astype(np.float16) for name, values in arrays.items()}
+    arrays["place"] = _places(city, inputs, shard, roads)
+
+    raw = {
+        name: values
+        for part in inputs.columns
+        if part.kind in objectives.NETWORK_KINDS
+        for name, values in zip(part.names, part.read(city, shard, len(roads)).T, strict=True)
+    }
+    traits, own = objectives.traits(raw, len(roads)), views["own"]
+    tags = inputs.tags.read(city, shard, len(roads)) if inputs.tags else np.full((len(roads), len(TAG_TARGETS)), np.nan)
+    photos, known = np.full((len(roads), objectives.PHOTO_TARGETS), np.nan), own["confidence"][:, 0] > 0
+    leading = own["photos"][known, : objectives.PHOTO_TARGETS] / own["confidence"][known]
+    photos[known, : leading.shape[1]] = leading
+    targets = objectives.targets(scalings.shape, traits, np.hstack([own["network"], area["network"]]), tags, photos)
+    sampled = arrays | {"targets": targets.astype(np.float16), "is_held_out": is_held_out(roads["h3"])}
+
+    count = 1 + len(roads) * MAX_SAMPLED_ROADS // shard_starts(inputs.roads)[-1]
+    drawn = np.random.default_rng(shard).permutation(len(roads))[:count]
+    chunks = [
+        stage.write_arrays("chunk", **{name: values[rows] for name, values in sampled.items()})
+        for rows in np.array_split(drawn, -(-len(drawn) // CHUNK_ROADS))
+    ]
+    groups = objectives.known_groups(raw, traits, scalings.network.keys("road", "area"))
+    return Receipt(
+        tables={"rows": [stage.write_arrays("rows", **arrays)], "chunks": chunks}, counts=dict.fromkeys(groups, 1)
+    )

@@ -1,0 +1,85 @@
+"""Reads the targets of pretraining that are no inputs from an OSM file: tags, routes and land use."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import pairwise
+
+import numpy as np
+import osmium
+import pandas as pd
+import pyarrow as pa
+
+from garner_ray.execution.tasks import task
+from garner_ray.network.sharded import shard_starts
+from garner_ray.probes.label_files import osm_labels
+from garner_ray.recipes.inputs import TAG_TARGETS
+from garner_ray.store import files
+from garner_ray.store.city import StageStore
+from garner_ray.store.manifest import Receipt, Shards
+from garner_ray.tables.formats import is_osm, sniff
+from garner_ray.tables.osm import reading_osm
+from garner_ray.tables.overpass import as_plain_osm
+
+_LAND_USES = {
+    "commercial": ("commercial", "retail"),
+    "industrial": ("industrial",),
+    "residential": ("residential",),
+    "institutional": ("education", "institutional"),
+}
+
+
+def _has(tags: Mapping[str, str], key: str) -> bool | None:
+    """Whether a way has a thing on any side, by `key` and by such keys as `key:left`. None if no tag says."""
+    values = [value for name, value in tags.items() if name.partition(":")[0] == key and "condition" not in name]
+    return any(not value.startswith("no") for value in values) if values else None
+
+
+def way_targets(tags: Mapping[str, str], routes: list[str]) -> dict[str, float | None]:
+    """Return a way's targets. Mappers tag some things only where they exist, and others only where they surveyed."""
+    surface = tags.get("surface")
+    return {
+        "sidewalk": _has(tags, "sidewalk"),
+        "lit": _has(tags, "lit"),
+        "parking": _has(tags, "parking"),
+        "paved": surface in ("asphalt", "concrete", "paved") if surface else None,
+        "cobbled": surface in ("sett", "cobblestone", "paving_stones", "unhewn_cobblestone") if surface else None,
+        "cycleway": bool(_has(tags, "cycleway")),
+        "turn_lanes": bool(_has(tags, "turn")),
+        "lorry_route": tags.get("hgv") in ("designated", "local", "destination", "yes"),
+        **{key: key in tags for key in ("name", "ref", "wikidata")},
+        **{f"{kind}_route": kind in routes for kind in ("bus", "road", "bicycle")},
+        "bus_lines": float(np.log1p(routes.count("bus"))) / 2,
+    }
+
+
+def _read_ways(file: osmium.io.File, wanted: set[int]) -> pd.DataFrame:
+    routes, found = defaultdict(list), {}
+    for relation in osmium.FileProcessor(file, osmium.osm.RELATION).with_filter(osmium.filter.KeyFilter("route")):
+        assert isinstance(relation, osmium.osm.Relation)
+        for way_id in {member.ref for member in relation.members if member.type == "w"} & wanted:
+            routes[way_id].append(relation.tags["route"])
+    for way in osmium.FileProcessor(file, osmium.osm.WAY).with_filter(osmium.filter.KeyFilter("highway")):
+        if way.id in wanted:
+            found[way.id] = way_targets(dict(way.tags), routes[way.id])
+    return pd.DataFrame.from_dict(found, orient="index", dtype=float)
+
+
+@task("read_tags")
+def read_tags(stage: StageStore, source: str, *, source_id: str | None, roads: Shards) -> Receipt:
+    """Store the `TAG_TARGETS` of each road, from its first way. It stores nothing unless `source` is an OSM file."""
+    table = stage.city.read_tables(roads, ["osm_way_ids", "geometry"])
+    way_ids = [ids[0] if ids else 0 for ids in table["osm_way_ids"].to_pylist()]
+    with files.local_copy(source) as path:
+        if not (path.is_file() and is_osm(file_format := sniff(path, source))):
+            return Receipt()
+        with reading_osm(source), as_plain_osm(path, file_format, source) as (path, file_format):
+            targets = _read_ways(osmium.io.File(path, file_format), set(way_ids)).reindex(way_ids)
+    targets = targets.reset_index(drop=True)
+    if land_use := osm_labels(source, table):
+        targets = targets.assign(**{name: 1.0 * land_use.values.isin(uses) for name, uses in _LAND_USES.items()})
+    targets = targets.reindex(columns=TAG_TARGETS).astype(np.float32)
+    parts = (
+        pa.table({name: targets[name].to_numpy()[start:end] for name in targets})
+        for start, end in pairwise(shard_starts(roads))
+    )
+    return Receipt(tables={"tags": [stage.write_table("tags", part) for part in parts]})
