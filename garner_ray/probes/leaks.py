@@ -50,7 +50,7 @@ def _inputs(names: list[str]) -> dict[str, list[str]]:
         kind = name.partition(".")[0]
         if kind not in _COMPUTED_KINDS:
             stem = name.partition("=")[0] if kind in ("attributes", "columns") else kind
-            found[stem].append(name)
+            found["photos" if kind == "phrases" else stem].append(name)  # Phrases are read from the photos.
     return found
 
 

@@ -24,6 +24,8 @@ const inflated = (async () => {
 const ALIKES = 10, CLICK_REACH_PX = 12, CHOSEN_COLOUR = "#111", ALIKE_COLOUR = "#d81b60";
 const CLUSTER_COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a6a00", "#555"];
 const PHOTO_BINS = [[0, "none", "#cfcfc8"], [1, "1", "#7fcdbb"], [2, "2–4", "#1d91c0"], [5, "5 or more", "#0c2c84"]];
+const PHRASE_FIFTHS = [["no photo", "#cfcfc8"], ["fits least", "#fecc5c"], ["", "#fd8d3c"], ["", "#f03b20"],
+  ["", "#bd0026"], ["fits best", "#4a0010"]];
 
 function mixedColour(number) {
   const levels = data.colourLevels, level = (place) => Math.floor(number / levels ** place) % levels;
@@ -45,6 +47,11 @@ const colourings = {
     groups: photos.map((found) => PHOTO_BINS.findLastIndex(([least]) => found >= least)),
     colour: (group) => PHOTO_BINS[group][2],
     legend: PHOTO_BINS.map(([, words, colour]) => [words, colour]),
+  },
+  phrase: {
+    groups: null,  // They follow the chosen phrase.
+    colour: (group) => PHRASE_FIFTHS[group][1],
+    legend: PHRASE_FIFTHS,
   },
 };
 
@@ -245,6 +252,7 @@ function centreOn(street) {
 
 function colourBy(name) {
   colouring = colourings[name];
+  if (name === "phrase") colouring.groups = unpack(data.phrases[element("phrase").value], Uint8Array);
   const entries = colouring.legend.map(([words, colour]) => {
     const swatch = make("i", "");
     swatch.style.background = colour ?? "";
@@ -279,7 +287,10 @@ const wholeCity = boundsOf(0, starts[count]);
 element("zoom-in").onclick = () => zoomBy(2);
 element("zoom-out").onclick = () => zoomBy(0.5);
 element("zoom-all").onclick = () => fit(wholeCity);
-element("colouring").onchange = (event) => colourBy(event.target.value);
+element("colouring").onchange = (event) => {
+  if (event.target.id === "phrase") document.querySelector("input[value=phrase]").checked = true;
+  colourBy(document.querySelector("#colouring :checked").value);
+};
 element("away").onchange = () => choose(chosen);
 element("find").onsubmit = async (event) => {
   event.preventDefault();

@@ -87,6 +87,15 @@ def _colours(components: Array) -> Array:
     return np.asarray((ranks * _COLOUR_LEVELS // len(components)) @ _COLOUR_LEVELS ** np.arange(3))
 
 
+def _phrase_fifths(city: EmbeddedCity, rows: Array) -> dict[str, str]:
+    """Return, by phrase, the fifth of the scores that each street is in, from 1 up, or 0 if it has no photo."""
+    scores = {} if city.inputs is None else city.inputs.filter(regex=r"^phrases\.").iloc[rows]
+    return {
+        name.removeprefix("phrases.").replace("_", " "): _base64(np.ceil(5 * values.rank(pct=True)).fillna(0), "u1")
+        for name, values in scores.items()
+    }
+
+
 def map_data(city: EmbeddedCity) -> dict[str, Any]:
     rows = np.unique(street_numbers(city.lines), return_index=True)[1]
     flat = shapely.transform(city.lines[rows], local_plane(city.lines), interleaved=False)
@@ -108,6 +117,7 @@ def map_data(city: EmbeddedCity) -> dict[str, Any]:
         "colourLevels": _COLOUR_LEVELS,
         "clusters": _base64(_clusters(components), "u1"),
         "photos": _base64(photos[rows], "<u4"),
+        "phrases": _phrase_fifths(city, rows),
         "components": deflated,
         "steps": steps,
         "varianceShare": variance_share,

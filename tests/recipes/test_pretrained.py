@@ -79,7 +79,10 @@ def test_the_projection_keeps_the_inputs_and_follows_the_shared_space():
     vectors = projection.Projection.fit(blocks, shared, 0)(blocks)
 
     np.testing.assert_allclose(vectors.mean(axis=0), shared.mean(axis=0), atol=1e-2)
-    assert np.corrcoef((vectors - 3).ravel(), (shared - 3).ravel())[0, 1] > 0.5
+    # After the best rotation, and only then, the products of the two sets of values form a symmetric matrix.
+    balanced = (vectors - vectors.mean(axis=0)).T @ (shared - shared.mean(axis=0))
+    assert np.corrcoef(balanced.ravel(), balanced.T.ravel())[0, 1] > 0.8
+    assert np.trace(balanced) > 0
     wanted, known = np.hstack([causes, blocks["own"] / [1, 50]]), np.column_stack([vectors, np.ones(900)])
     fit = np.linalg.lstsq(known[:700], wanted[:700], rcond=1e-4)[0]
     assert np.square(known[700:] @ fit - wanted[700:]).mean() < 0.02
@@ -116,7 +119,8 @@ def test_two_cities_that_never_met_have_comparable_vectors(two_towns):
 def test_shards_do_not_show_in_the_embeddings(garner, trained, tmp_path):
     city = copy_of(trained, tmp_path)
     garner("export", "--store", tmp_path, "--table", "model", "--out", tmp_path / "model.safetensors")
-    garner("run", "--store", tmp_path, "--model", tmp_path / "model.safetensors", "--set", "roads.shard_roads=16000")
+    options = ["--model", tmp_path / "model.safetensors", "--set", "roads.shard_roads=16000"]
+    garner("run", "--store", tmp_path, "--city", "town", *options)
     assert len(ROADS.required(city).roads) == 1 < len(ROADS.required(trained).roads)
     whole, sharded = (open_city("town", store).embeddings().set_index("road_id") for store in (tmp_path, trained.store))
     whole, sharded = np.stack(whole["embedding"]), np.stack(sharded["embedding"][whole.index])
@@ -195,7 +199,9 @@ def test_a_city_starts_from_a_network_of_your_own(garner, pretraining, two_towns
     garner("train", "--store", tmp_path, "--pretrained", file, "--city", "north")
     own = weights_of(tmp_path, "north")
     assert all(np.array_equal(own[name], values) for name, values in safetensors.numpy.load_file(file).items())
-    assert "is a source" in garner("export", "--store", tmp_path, "--table", "model", "--out", file, fails=True)
+    assert "would overwrite north's pretrained" in garner(
+        "export", "--store", tmp_path, "--table", "model", "--out", file, fails=True
+    )
 
 
 def test_pretraining_changes_no_city_of_the_users(garner, two_towns, tmp_path):

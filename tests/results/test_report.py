@@ -81,6 +81,16 @@ def test_the_map_can_be_coloured_moved_and_searched(page):
     assert page.problems == []
 
 
+def test_the_map_is_coloured_by_a_phrase(page, city):
+    page.select_option("#phrase", "many trees")
+    scores = city.inputs["phrases.many_trees"].iloc[np.unique(street_numbers(city.lines), return_index=True)[1]]
+    fifths = np.array(page.evaluate("[...colouring.groups]"))
+    assert ((fifths == 0) == scores.isna()).all()
+    assert all(scores[fifths == low].max() < scores[fifths == low + 1].min() for low in range(1, 5))
+    assert "fits best" in page.inner_text("#legend")
+    assert page.problems == []
+
+
 def test_the_loss_the_evaluation_and_the_credits_stand_beside_it_as_text(page):
     assert len(page.get_attribute("#loss polyline", "points").split()) == 20
     assert page.locator("td").all_inner_texts() == ["embeddings", "4.32 ± 0.10"]

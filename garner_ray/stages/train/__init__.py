@@ -177,12 +177,12 @@ class Train(Stage[TrainSettings, Trained]):
     def sources(self, setup: Setup) -> dict[str, str | None]:
         settings = setup.settings.of(self)
         start = settings.pretrained and settings.start  # The package's own file is no source of the user's.
-        return {"source": settings.model or ",".join(settings.with_cities) or None, "start": start}
+        return {"source": settings.model or ",".join(settings.with_cities) or None, "pretrained": start}
 
     def source_ids(self, setup: Setup) -> dict[str, str | None]:
         source, start = self.sources(setup)["source"], setup.settings.of(self).start
         start_id = start and files.content_id(located(start))
-        return {"source": source and self._source_id(setup, source), "start": start_id}
+        return {"source": source and self._source_id(setup, source), "pretrained": start_id}
 
     def _source_id(self, setup: Setup, location: str) -> str | None:
         store, others = setup.city.store, setup.settings.of(self).with_cities
