@@ -147,7 +147,7 @@ def test_a_run_in_one_process_is_killed_while_it_encodes_and_while_it_trains(sta
 
 def test_the_driver_is_killed_in_each_stage(start, options, undisturbed, tmp_path):
     finished = {}
-    for stage, group in [*HALFWAY, ("train", "encode_shard")]:
+    for stage, group in [*HALFWAY, ("train", "project_roads")]:
         run = start(tmp_path, options)
         run.until_receipts(stage, group)
         family = run.family()
