@@ -7,7 +7,7 @@ from garner_ray.arrays import Array, unit_rows
 _FAULTS = {
     "dark": ("a very dark, underexposed photo of a street", "a photo of a street"),
     "blurred": ("a heavily defocused image where nothing can be recognised", "a photo of a street"),
-    "indoors": ("the inside of a room or a shop", "the outside of a building"),
+    "indoors": ("the inside of a room or a shop", "a street, or the outside of a building"),
     "windscreen": ("a dashboard and a wet windscreen", "a street seen from a car"),
 }
 QUALITY_PROMPTS = tuple(text for pair in _FAULTS.values() for text in pair)

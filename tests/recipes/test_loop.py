@@ -61,9 +61,9 @@ def test_multiscale_slows_its_photo_tower_only_if_it_has_one(image_dim, scales):
 
 def test_a_sampler_must_declare_its_held_out_batches():
     declared = [SimpleNamespace(held_out=batches) for batches in (["a"], (), ["b"])]
-    assert RoundRobinSampler(declared).held_out == ["a", "b"]
+    assert RoundRobinSampler(declared, [0, 1, 2]).held_out == ["a", "b"]
     with pytest.raises(AttributeError, match="held_out"):
-        _ = RoundRobinSampler([*declared, SimpleNamespace(heldout=["c"])]).held_out
+        _ = RoundRobinSampler([*declared, SimpleNamespace(heldout=["c"])], [0]).held_out
 
 
 def test_early_stopping_keeps_the_weights_that_gave_the_lowest_loss():

@@ -199,7 +199,7 @@ def test_a_city_starts_from_a_network_of_your_own(garner, pretraining, two_towns
     garner("train", "--store", tmp_path, "--pretrained", file, "--city", "north")
     own = weights_of(tmp_path, "north")
     assert all(np.array_equal(own[name], values) for name, values in safetensors.numpy.load_file(file).items())
-    assert "would overwrite north's pretrained" in garner(
+    assert "would overwrite north's --pretrained" in garner(
         "export", "--store", tmp_path, "--table", "model", "--out", file, fails=True
     )
 

@@ -21,7 +21,7 @@ class PlainCity:
 
     inputs, has_photos, for_predict = None, False, cached_property(CityFeatures)
     store = SimpleNamespace(name="grid", options=lambda: "--city grid")
-    trained = SimpleNamespace(model=[SimpleNamespace(path="one model")])
+    trained = SimpleNamespace(model=[SimpleNamespace(path="one model")], card={})
 
     def __init__(self, side=60, **place):
         streets, rng = street_grid(side, **place), np.random.default_rng(0)

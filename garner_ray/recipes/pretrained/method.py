@@ -1,6 +1,8 @@
 """The pretrained recipe's work on shards: it describes the roads, fits the projection, and embeds."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -30,6 +32,18 @@ from garner_ray.store.manifest import Receipt, StoredFile, combine
 PROJECTION_PREFIX = f"{BASIS_PREFIX}projection."
 """Name prefix of the projection's tensors in a model file. A file without them holds a network alone."""
 _PROJECTION_ROADS = 12_000
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Compute on one thread. Their number changes the rounding, and a task must give the same result anywhere."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with threadpool_limits(1, user_api="blas"):
+            yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def basis(executor: Executor, inputs: CityInputs, others: dict[str, CityInputs]) -> bytes | None:
@@ -104,6 +118,7 @@ def _network(city: CityStore, model_file: StoredFile, prepared: Receipt) -> Road
 
 
 @task("fit_projection")
+@_one_thread()
 def fit_projection(stage: StageStore, model_file: StoredFile, *, cities: dict[str, Receipt], seed: int) -> Receipt:
     """Fit the projection to a sample of the cities' roads, in which each city weighs the same."""
     network, samples = _network(stage.city, model_file, cities[stage.city.name]), []
@@ -115,13 +130,13 @@ def fit_projection(stage: StageStore, model_file: StoredFile, *, cities: dict[st
             arrays = {key: values[rows] for key, values in CityStore(stage.city.store, name).read_arrays(file).items()}
             samples.append(blocks_of(network, arrays, prepared.facts["present"]))
     blocks = {name: np.vstack([sample.pop(name) for sample in samples]) for name in list(samples[0])}
-    with threadpool_limits(1):  # The weakest components follow rounding errors, which the number of threads changes.
-        tensors = Projection.fit(blocks, shared_vectors(network, blocks), seed).tensors
+    tensors = Projection.fit(blocks, shared_vectors(network, blocks), seed).tensors
     named = {PROJECTION_PREFIX + name: values for name, values in tensors.items()}
     return Receipt(tables={"projection": [stage.write_arrays("projection", **named)]})
 
 
 @task("project_roads")
+@_one_thread()
 def project_roads(stage: StageStore, rows: StoredFile, *, prepared: Receipt, model_file: StoredFile) -> Receipt:
     tensors = stage.city.read_arrays(model_file)
     fitted = {name.removeprefix(PROJECTION_PREFIX): tensors[name] for name in tensors if PROJECTION_PREFIX in name}
