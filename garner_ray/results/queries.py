@@ -56,7 +56,8 @@ def rows_of_route(city: EmbeddedCity, route: object) -> Array:
                 return rows_of_roads(city, table["roadid"].dropna())
             route = read_layer(path, label=uri, shape="LineString")
     if isinstance(route, gpd.GeoDataFrame | gpd.GeoSeries):
-        route = shapely.GeometryCollection(list(in_degrees(route, "The route").geometry.explode().dropna()))
+        frame = route.to_frame("geometry") if isinstance(route, gpd.GeoSeries) else route
+        route = shapely.GeometryCollection(list(in_degrees(frame, "The route").geometry.explode().dropna()))
     if not isinstance(route, shapely.Geometry):
         raise GarnerError(f"route is {route!r:.60}. Give a line in longitude and latitude, a GeoDataFrame or a file.")
     if not len(rows := np.unique(roads_along(city.lines, np.array([route]))["row"])):
