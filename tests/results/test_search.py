@@ -59,7 +59,7 @@ def test_a_route_is_the_roads_along_it(city, tmp_path):
     route = asked[["geometry"]].to_crs(3879).translate(3, 3)
     route.to_file(tmp_path / "route.geojson")
     asked[["road_id"]].assign(route="a").to_csv(tmp_path / "route.csv", index=False)
-    route.to_crs(4326).to_csv(tmp_path / "lines.csv", index=False)
+    route.to_crs(4326).to_frame("geometry").to_csv(tmp_path / "lines.csv", index=False)
     expected = list(city.search(road=asked)["road_id"])
     for given in (route, *(tmp_path / name for name in ("route.geojson", "route.csv", "lines.csv"))):
         assert list(city.search(route=given)["road_id"]) == expected
