@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import tarfile
+from collections import Counter
 
 import numpy as np
 import pyarrow as pa
@@ -132,7 +133,14 @@ def test_a_stopped_run_keeps_every_stored_batch_that_is_whole(garner, trained, t
     assert (counts["reused"], counts["encoded"]) == (100, 20)
     found, expected = vectors_by_id(CityStore(str(tmp_path), "town")), vectors_by_id(trained)
     np.testing.assert_allclose([found[name] for name in expected], list(expected.values()), atol=1e-5)
-    assert len([path for path in (tmp_path / "town/images").rglob("*") if path.is_file()]) <= 12
+    # No batch or working file is left: only the result, two packs, and the cache for adding photos.
+    left = [path.relative_to(tmp_path / "town/images") for path in tmp_path.glob("town/images/**/*") if path.is_file()]
+    assert Counter(path.parts[0].partition("-")[0] for path in left) == {
+        **dict.fromkeys(("manifest.json", "places", "rejects", "watched", "rows", "keys"), 1),
+        "photos": 2,
+        "vectors": 2,
+        "receipts": 3,
+    }
 
 
 def test_an_error_inside_the_pipeline_is_a_message(garner, ray_session, town, tmp_path):
