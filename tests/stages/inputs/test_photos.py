@@ -76,7 +76,7 @@ def test_phrases_are_exported_and_used_by_predict_with_no_download(garner, tmp_p
     truth = pd.Series(has_shops[street], street.index)[street > 0]
     best = found.loc[truth.index].filter(like="phrases.").idxmax(axis=1)
     assert best.tolist() == np.where(truth, "phrases.shops_and_restaurants", "phrases.many_trees").tolist()
-    labels = 10.0 * truth + np.random.default_rng(0).normal(0, 1, len(truth))
+    labels = (10.0 * truth + np.random.default_rng(0).normal(0, 1, len(truth)))[street % 2 == 1]
     assert city.predict(labels, without=["embedding", "photos.component"]).importance["phrases"] > 0.5
     assert "phrases" not in city.predict(labels, without="photos").importance
 

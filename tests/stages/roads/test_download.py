@@ -114,7 +114,8 @@ def test_a_wrong_download_is_not_cached(services, tmp_path, wrong):
 
 
 def test_a_name_a_box_and_a_file_each_give_the_area(services, tmp_path):
-    gpd.GeoSeries([DISTRICT], crs=4326).to_crs(3067).to_file(tmp_path / "outline.gpkg")
+    # An edge that is straight in degrees is curved in metres, so the file needs many vertices to hold the same shape.
+    gpd.GeoSeries([DISTRICT.segmentize(1e-5)], crs=4326).to_crs(3067).to_file(tmp_path / "outline.gpkg")
     for chosen in ({"place": "Kluuvi, Helsinki"}, {"boundary": f"{tmp_path}/outline.gpkg"}) * 2:
         assert city_area(str(tmp_path), RoadSettings(**chosen)).symmetric_difference(DISTRICT).area < 1e-12
     assert services.counts()["nominatim"] == 1
