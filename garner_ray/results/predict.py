@@ -17,6 +17,7 @@ from garner_ray.probes.calibration import BLEND
 from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.label_columns import EVENTS
 from garner_ray.probes.labels import Labels
+from garner_ray.recipes.pretrained import NETWORK_KINDS
 from garner_ray.results import targets
 from garner_ray.results.embedded import EmbeddedCity, with_columns
 from garner_ray.results.estimate import INTERVAL_COLUMNS, Estimate, estimate
@@ -109,7 +110,7 @@ def _scores(comparison: pd.DataFrame, kind: Kind) -> dict[str, float]:
 def _vector_space(city: EmbeddedCity) -> str:
     """Return an id that cities with comparable vectors share. Photos and layers are fitted to each city alone."""
     card = city.trained.card
-    reads_map_alone = set(card.get("kinds", ())) <= {"attributes", "structure", "surroundings", "position"}
+    reads_map_alone = set(card.get("kinds", ())) <= {*NETWORK_KINDS, "position"}
     return str(card["network"] if "network" in card and reads_map_alone else city.trained.model[0].path)
 
 

@@ -6,6 +6,8 @@ from garner_ray.recipes.declaration import Method, Recipe
 
 SHIPPED_MODEL = str(Path(__file__).with_name("roads.safetensors"))
 """The pretrained network that comes with the package. `garner pretrain` makes it."""
+NETWORK_KINDS = ("attributes", "structure", "surroundings")
+"""The kinds of input that mean the same in every city, and so the only ones that the network reads."""
 TUNING_STEPS, PRETRAINING_STEPS = 300, 5000
 
 

@@ -20,8 +20,9 @@ from garner_ray.network.sharded import Neighbours
 from garner_ray.recipes.declaration import BASIS_PREFIX
 from garner_ray.recipes.inputs import CityInputs, Sampling
 from garner_ray.recipes.parts import SIMILARITY, TOPOLOGY, with_weights
+from garner_ray.recipes.pretrained import NETWORK_KINDS
 from garner_ray.recipes.pretrained.network import GROUPS, ChunkSampler, NetworkShape, RoadNetwork
-from garner_ray.recipes.pretrained.objectives import NETWORK_KINDS, TRAITS
+from garner_ray.recipes.pretrained.objectives import TRAITS
 from garner_ray.recipes.pretrained.projection import Projection, place_waves
 from garner_ray.recipes.pretrained.rows import NETWORK_PREFIX, Scalings, describe_roads, scale_roads
 from garner_ray.recipes.scaling import fit_scaling

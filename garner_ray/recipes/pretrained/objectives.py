@@ -9,8 +9,6 @@ from garner_ray.network.columns import leaks_road_class
 from garner_ray.recipes.inputs import TAG_TARGETS
 from garner_ray.recipes.pretrained.network import GROUPS, NO_GROUP, NetworkShape
 
-NETWORK_KINDS = ("attributes", "structure", "surroundings")
-"""The kinds of input that mean the same in every city, and so the only ones that the network reads."""
 TRAITS = ("class", "lanes", "speed", "rules")
 """The first targets, each from the group of its name: the class's rank, lanes each way, speed limit and one-way."""
 PHOTO_TARGETS = 16

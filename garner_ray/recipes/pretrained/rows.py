@@ -16,7 +16,7 @@ from garner_ray.network.matrices import row_means
 from garner_ray.network.sharded import Neighbours, ShardedGraph, propagate, shard_starts
 from garner_ray.recipes.inputs import TAG_TARGETS, CityInputs
 from garner_ray.recipes.parts import SIMILARITY, is_held_out
-from garner_ray.recipes.pretrained import objectives
+from garner_ray.recipes.pretrained import NETWORK_KINDS, objectives
 from garner_ray.recipes.pretrained.network import NetworkShape
 from garner_ray.recipes.scaling import Scaling
 from garner_ray.recipes.smoothing import StoredMatrix, smooth_shard, undirected_topology, write_matrix
@@ -52,7 +52,7 @@ class Scalings:
             kind = key.partition("/")[2].partition(".")[0]
             if key.startswith(NETWORK_PREFIX):
                 parts["network"][key.removeprefix(NETWORK_PREFIX)] = values
-            elif kind in objectives.NETWORK_KINDS:
+            elif kind in NETWORK_KINDS:
                 parts["map"] |= {} if NETWORK_PREFIX + key in basis else {key: values}
             elif key == "vector/photos" or kind not in ("photos", "position"):
                 parts["photos" if kind == "photos" else "own"][key] = values
@@ -158,7 +158,7 @@ def describe_roads(stage: StageStore, shard: int, *, inputs: CityInputs, basis: 
     raw = {
         name: values
         for part in inputs.columns
-        if part.kind in objectives.NETWORK_KINDS
+        if part.kind in NETWORK_KINDS
         for name, values in zip(part.names, part.read(city, shard, len(roads)).T, strict=True)
     }
     traits, own = objectives.traits(raw, len(roads)), views["own"]

@@ -199,10 +199,10 @@ class Train(Stage[TrainSettings, Trained]):
         return self.version + self.recipe(setup).version - 1
 
     def normalise_choices(self, choices: Choices, folder: str) -> Choices:
-        paths = {name: choices.get(name) or "" for name in ("train.model", "train.pretrained")}
-        paths["train.model"] *= is_model_file(paths["train.model"])
-        is_local = {name: path and not path.startswith(HUB_PREFIX) for name, path in paths.items()}
-        return {name: files.absolute(path, folder) for name, path in paths.items() if is_local[name]}
+        model, pretrained = (choices.get(name) or "" for name in ("train.model", "train.pretrained"))
+        paths = {"train.model": model if is_model_file(model) else "", "train.pretrained": pretrained}
+        local = {name: path for name, path in paths.items() if path and not path.startswith(HUB_PREFIX)}
+        return {name: files.absolute(path, folder) for name, path in local.items()}
 
     def implied(self, city: CityStore, remembered: Choices, choices: Choices) -> Choices:
         """Keep the recipe that the city was trained with, even if the default recipe is now another."""
