@@ -118,8 +118,9 @@ def test_a_bare_job_encodes_on_a_gpu_node_that_comes_and_goes(cluster, encoding,
     on_cluster, on_laptop = (table_of(found, "images").sort_by("image_id") for found in (city, trained))
     assert on_cluster["image_id"].equals(on_laptop["image_id"])
     np.testing.assert_allclose(*(vector_matrix(table["embedding"]) for table in (on_cluster, on_laptop)), atol=1e-5)
-    (node,) = gpu_nodes(cluster)
-    assert city.stage("images").manifest().tasks["run_by_node"][node] >= PHOTOS / BATCH_PHOTOS
+    # The autoscaler may replace a node that idles for seconds, or add one while the killed encoder restarts.
+    run_by_node = city.stage("images").manifest().tasks["run_by_node"]
+    assert sum(run_by_node.get(node, 0) for node in gpu_nodes(cluster)) >= PHOTOS / BATCH_PHOTOS
     assert_gpu_nodes_go(cluster)
 
 
