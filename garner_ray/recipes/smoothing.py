@@ -41,12 +41,18 @@ def undirected_topology(city: CityStore, inputs: CityInputs) -> GraphRows:
     return UndirectedTopology(ShardedGraph(city, forwards), ShardedGraph(city, backwards))
 
 
+def read_rows(city: CityStore, matrix: list[StoredFile], rows: Array) -> Array:
+    """Return some rows of a stored matrix. It reads only the shards that hold them, and one at a time."""
+    stored, values = StoredMatrix(matrix), None
+    for shard, places, within in split_by_shard(rows, shard_starts(matrix)):
+        found = stored.rows(city, shard)[within]
+        values = np.empty((len(rows), found.shape[1]), dtype=np.float32) if values is None else values
+        values[places] = found
+    assert values is not None
+    return values
+
+
 def smooth_shard(city: CityStore, matrix: list[StoredFile], shard: int, graph: GraphRows, hops: Sequence[int]) -> Array:
     """Return a shard of `matrix` smoothed over `graph` by each number of `hops`. It reads only shards within reach."""
-    starts, stored = shard_starts(matrix), StoredMatrix(matrix)
-    halo, subgraph, reach = neighbourhood(graph, np.arange(starts[shard], starts[shard + 1]), max(hops))
-    pieces = [(at, stored.rows(city, number)[rows]) for number, at, rows in split_by_shard(halo, starts)]
-    values = np.empty((len(halo), pieces[0][1].shape[1]), dtype=np.float32)
-    for places, rows in pieces:
-        values[places] = rows
-    return smooth(subgraph, values, hops, reach)
+    halo, subgraph, reach = neighbourhood(graph, np.arange(*shard_starts(matrix)[shard : shard + 2]), max(hops))
+    return smooth(subgraph, read_rows(city, matrix, halo), hops, reach)

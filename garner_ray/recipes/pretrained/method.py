@@ -1,8 +1,7 @@
 """The pretrained recipe's work on shards: it describes the roads, fits the projection, and embeds."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,8 +9,6 @@ import numpy as np
 import pyarrow as pa
 import safetensors.numpy
 import torch
-from scipy import linalg
-from threadpoolctl import threadpool_limits
 
 from garner_ray.arrays import Array, vector_column
 from garner_ray.execution.executor import Executor
@@ -19,32 +16,20 @@ from garner_ray.execution.tasks import task
 from garner_ray.network.sharded import Neighbours
 from garner_ray.recipes.declaration import BASIS_PREFIX
 from garner_ray.recipes.inputs import CityInputs, Sampling
-from garner_ray.recipes.parts import SIMILARITY, TOPOLOGY, with_weights
+from garner_ray.recipes.parts import SIMILARITY, TOPOLOGY
 from garner_ray.recipes.pretrained import NETWORK_KINDS
+from garner_ray.recipes.pretrained.blocks import CITY_SCALE, CityNetwork, one_thread, read_blocks, stored_blocks
 from garner_ray.recipes.pretrained.network import GROUPS, ChunkSampler, NetworkShape, RoadNetwork
-from garner_ray.recipes.pretrained.objectives import TRAITS
-from garner_ray.recipes.pretrained.projection import Projection, place_waves
+from garner_ray.recipes.pretrained.projection import Projection
 from garner_ray.recipes.pretrained.rows import NETWORK_PREFIX, Scalings, describe_roads, scale_roads
 from garner_ray.recipes.scaling import fit_scaling
 from garner_ray.recipes.smoothing import StoredMatrix, write_streets
 from garner_ray.store.city import CityStore, StageStore
-from garner_ray.store.manifest import Receipt, StoredFile, combine
+from garner_ray.store.manifest import Receipt, Shards, StoredFile, combine
 
 PROJECTION_PREFIX = f"{BASIS_PREFIX}projection."
 """Name prefix of the projection's tensors in a model file. A file without them holds a network alone."""
 _PROJECTION_ROADS = 12_000
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """Compute on one thread. Their number changes the rounding, and a task must give the same result anywhere."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with threadpool_limits(1, user_api="blas"):
-            yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def basis(executor: Executor, inputs: CityInputs, others: dict[str, CityInputs]) -> bytes | None:
@@ -74,7 +59,7 @@ def prepare(executor: Executor, inputs: CityInputs, basis: bytes | None) -> Rece
     shared |= {"scaled": scaled, "streets": streets.tables["streets"], "similar": similar}
     described = combine(executor.map("describing roads", describe_roads, inputs.shards, seconds=1.5, **shared))
     facts = {"shape": vars(Scalings.of(scales).shape), "present": [group in described.counts for group in GROUPS]}
-    return Receipt(tables={"basis": [file], **described.tables}, facts=facts)
+    return Receipt(tables={"basis": [file], **streets.tables, **described.tables}, facts=facts)
 
 
 def new_model(inputs: CityInputs, prepared: Receipt) -> RoadNetwork:
@@ -94,58 +79,77 @@ def new_sampler(
     return ChunkSampler(shape, read, roads, present, sampling.sample_size, sampling.seed, device)
 
 
-@torch.inference_mode()
-def blocks_of(network: RoadNetwork, arrays: dict[str, Array], present: list[bool]) -> dict[str, Array]:
-    """Return the blocks of features that the projection reads, from a shard's or a chunk's stored arrays."""
-    names = ("map", "own", "similar", "words", "photos", "photos_around", "coverage")
-    blocks, inputs = {name: arrays[name].astype(np.float32) for name in names}, arrays["inputs"].astype(np.float32)
-    shown = torch.tensor(present).float().expand(len(inputs), -1)
-    first, second, predicted = (layer.numpy() for layer in network.layers(torch.from_numpy(inputs), shown))
-    blocks |= {"first": first, "second": second, "traits": predicted[:, : len(TRAITS)]}
-    return blocks | {"map": np.hstack([inputs, blocks["map"]]), "place": place_waves(arrays["place"])}
+@task("fit_city_scale")
+def fit_city_scale(stage: StageStore, chunks: dict[str, Shards]) -> Receipt:
+    """Store the mean and the standard deviation of each of the network's inputs. Each city weighs the same."""
+    moments = np.zeros(())
+    for name, files in chunks.items():
+        for file in files:
+            inputs = CityStore(stage.city.store, name).read_arrays(file)["inputs"].astype(np.float64)
+            weight = 1 / sum(one.rows for one in files) / len(chunks)
+            moments = moments + weight * np.array([inputs.sum(axis=0), np.square(inputs).sum(axis=0)])
+    scale = np.array([moments[0], np.sqrt((moments[1] - np.square(moments[0])).clip(0))], np.float32)
+    return Receipt(tables={"scale": [stage.write_arrays("scale", **{CITY_SCALE: scale})]})
 
 
-@torch.inference_mode()
-def shared_vectors(network: RoadNetwork, blocks: dict[str, Array]) -> Array:
-    """Return the network's hidden layers, less those of an average road, and mixed so that all values vary alike."""
-    average = network.layers(torch.zeros(1, len(network.input_groups)), torch.ones(1, len(GROUPS)))[:2]
-    hidden = np.hstack([blocks["first"], blocks["second"]]) - torch.cat(average, dim=1).numpy()
-    signs = np.random.default_rng(0).choice([-1, 1], size := hidden.shape[1])
-    return np.asarray(hidden @ (signs[:, None] * linalg.hadamard(size) / math.sqrt(size)).astype(np.float32))
+def _city_network(stage: StageStore, tensors: dict[str, Array], prepared: Receipt) -> CityNetwork:
+    """Store the network apart from the rest of a model, so that fitting and embedding share their tasks."""
+    own = {name: tensors[name] for name in tensors if name == CITY_SCALE or not name.startswith(BASIS_PREFIX)}
+    return CityNetwork(stage.write_arrays("network", **own), prepared.facts)
 
 
-def _network(city: CityStore, model_file: StoredFile, prepared: Receipt) -> RoadNetwork:
-    return with_weights(RoadNetwork(NetworkShape(**prepared.facts["shape"])), city.read_bytes(model_file))
+@task("sample_blocks")
+@one_thread()
+def sample_blocks(
+    stage: StageStore, files: tuple[StoredFile, StoredFile], *, network: CityNetwork, share: float
+) -> Receipt:
+    rows = np.resize(np.random.default_rng(0).permutation(files[0].rows), math.ceil(files[0].rows * share))
+    return Receipt(tables={"sample": [stage.write_arrays("sample", **read_blocks(stage.city, network, files, rows))]})
 
 
 @task("fit_projection")
-@_one_thread()
-def fit_projection(stage: StageStore, model_file: StoredFile, *, cities: dict[str, Receipt], seed: int) -> Receipt:
-    """Fit the projection to a sample of the cities' roads, in which each city weighs the same."""
-    network, samples = _network(stage.city, model_file, cities[stage.city.name]), []
-    for name, prepared in cities.items():
-        chunks = prepared.tables["chunks"]
-        share = _PROJECTION_ROADS / len(cities) / sum(file.rows for file in chunks)
-        for file in chunks:
-            rows = np.arange(math.ceil(file.rows * (share if len(cities) > 1 else min(share, 1)))) % file.rows
-            arrays = {key: values[rows] for key, values in CityStore(stage.city.store, name).read_arrays(file).items()}
-            samples.append(blocks_of(network, arrays, prepared.facts["present"]))
-    blocks = {name: np.vstack([sample.pop(name) for sample in samples]) for name in list(samples[0])}
-    tensors = Projection.fit(blocks, shared_vectors(network, blocks), seed).tensors
+@one_thread()
+def _fit_projection(stage: StageStore, samples: dict[str, Shards], *, network: CityNetwork, seed: int) -> Receipt:
+    parts = [CityStore(stage.city.store, name).read_arrays(file) for name, files in samples.items() for file in files]
+    blocks = {name: np.vstack([part.pop(name) for part in parts]) for name in sorted(parts[0])}
+    tensors = Projection.fit(blocks, network.shared_vectors(stage.city, blocks), seed).tensors
     named = {PROJECTION_PREFIX + name: values for name, values in tensors.items()}
     return Receipt(tables={"projection": [stage.write_arrays("projection", **named)]})
 
 
+def fit_projection(
+    executor: Executor, model_file: StoredFile, cities: dict[str, tuple[CityInputs, Receipt]], seed: int
+) -> dict[str, Array]:
+    """Return the model's tensors with a projection, fitted to a sample in which each city weighs the same."""
+    own, chunks = executor.stage.city, {name: prepared.tables["chunks"] for name, (_, prepared) in cities.items()}
+    scale = executor.one("measuring the city", fit_city_scale, chunks).file("scale")
+    tensors, samples, networks = own.read_arrays(model_file) | own.read_arrays(scale), {}, {}
+    for name, (inputs, prepared) in cities.items():
+        there = replace(executor, stage=CityStore(own.store, name).stage(executor.stage.name))
+        network = networks[name] = _city_network(there.stage, tensors, prepared)
+        share = _PROJECTION_ROADS / len(cities) / sum(file.rows for file in inputs.roads)
+        shared: dict[str, Any] = {"network": network, "share": share if len(cities) > 1 else min(share, 1)}
+        files = stored_blocks(there, inputs, prepared, network)
+        samples[name] = combine(there.map("sampling roads", sample_blocks, files, seconds=0.3, **shared)).tables[
+            "sample"
+        ]
+    made = executor.one("fitting the projection", _fit_projection, samples, network=networks[own.name], seed=seed)
+    return tensors | own.read_arrays(made.file("projection"))
+
+
 @task("project_roads")
-@_one_thread()
-def project_roads(stage: StageStore, rows: StoredFile, *, prepared: Receipt, model_file: StoredFile) -> Receipt:
+@one_thread()
+def project_roads(
+    stage: StageStore, files: tuple[StoredFile, StoredFile], *, network: CityNetwork, model_file: StoredFile
+) -> Receipt:
     tensors = stage.city.read_arrays(model_file)
     fitted = {name.removeprefix(PROJECTION_PREFIX): tensors[name] for name in tensors if PROJECTION_PREFIX in name}
-    network = _network(stage.city, model_file, prepared)
-    embeddings = Projection(fitted)(blocks_of(network, stage.city.read_arrays(rows), prepared.facts["present"]))
+    embeddings = Projection(fitted)(read_blocks(stage.city, network, files))
     return Receipt(tables=stage.write_tables(embeddings=pa.table({"embedding": vector_column(embeddings)})))
 
 
 def embed(executor: Executor, inputs: CityInputs, prepared: Receipt, fitted: Receipt) -> Receipt:
-    shared: dict[str, Any] = {"prepared": Receipt(facts=prepared.facts), "model_file": fitted.file("model")}
-    return combine(executor.map("embedding roads", project_roads, prepared.tables["rows"], seconds=1.5, **shared))
+    network = _city_network(executor.stage, executor.stage.city.read_arrays(fitted.file("model")), prepared)
+    shared: dict[str, Any] = {"network": network, "model_file": fitted.file("model")}
+    files = stored_blocks(executor, inputs, prepared, network)
+    return combine(executor.map("embedding roads", project_roads, files, seconds=1.5, **shared))

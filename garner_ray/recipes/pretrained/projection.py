@@ -15,8 +15,9 @@ from scipy import linalg
 from garner_ray.arrays import Array
 
 SHARES = {
-    "first": 0.18, "second": 0.13, "traits": 0.05, "map": 0.15, "similar": 0.01, "words": 0.03, "own": 0.25,
-    "photos": 0.22, "photos_around": 0.42, "coverage": 0.04, "place": 0.08, "curved": 0.08, "local": 0.04,
+    "first": 0.06, "second": 0.05, "first_in_city": 0.12, "second_in_city": 0.09, "traits": 0.05, "junctions": 0.07,
+    "long_street": 0.04, "district": 0.04, "map": 0.15, "similar": 0.01, "words": 0.03, "name": 0.03, "own": 0.25,
+    "photos": 0.22, "photos_around": 0.42, "coverage": 0.04, "place": 0.08, "curved": 0.14, "local": 0.04,
 }  # fmt: skip
 """Each block's variance. A city has only some of the blocks, so only their ratios matter."""
 _STANDARDISED = ("map", "own", "coverage")
@@ -76,7 +77,7 @@ class Projection:
     def _scaled(self, blocks: Blocks, *, fits: bool) -> Array:
         """Centre and scale the blocks, and join them. With `fits`, first find the scales from these rows."""
         found = [np.empty((len(next(iter(blocks.values()))), 0), np.float32)]
-        for name, block in blocks.items():
+        for name, block in sorted(blocks.items()):
             if fits and (deviations := block.std(axis=0, dtype=np.float64)).max(initial=0) > 1e-4:
                 if name in _STANDARDISED:
                     scales = (deviations > 1e-4) / (deviations + 0.25)

@@ -97,6 +97,13 @@ def name_words(names: pa.ChunkedArray) -> Array:
     return np.asarray(counts[numbers])
 
 
+def name_codes(names: pa.ChunkedArray) -> Array:
+    """Return 64 pseudo-random signs for each road's name, or zeros without one. They set each street apart."""
+    texts = names.to_pandas().fillna("").to_numpy(object)
+    bits = np.unpackbits(pd.util.hash_array(texts).astype("<u8").view(np.uint8)).reshape(len(texts), -1)
+    return np.asarray((2.0 * bits - 1) * (texts != "")[:, None])
+
+
 def _places(city: CityStore, inputs: CityInputs, shard: int, roads: pa.Table) -> Array:
     """Return each road's midpoint in Earth-centred metres and its bearing in radians, unless position is withheld."""
     for part in (part for part in inputs.columns if part.form == "place"):
@@ -134,7 +141,7 @@ def _views(
 
 @task("describe_roads")
 def describe_roads(stage: StageStore, shard: int, *, inputs: CityInputs, basis: StoredFile, **graphs: Any) -> Receipt:
-    """Store every road's arrays as `rows`, and the shard's share of a sample as `chunks`, which have targets too."""
+    """Store every road's arrays as `rows`, and the shard's share of a sample to train on as `chunks`."""
     city, scalings = stage.city, Scalings.of(stage.city.read_arrays(basis))
     roads = city.read_table(inputs.roads[shard], ["name", "h3", "geometry"])
     views = {name: scalings.split(matrix) for name, matrix in _views(city, inputs, shard, **graphs).items()}
@@ -150,6 +157,7 @@ def describe_roads(stage: StageStore, shard: int, *, inputs: CityInputs, basis: 
         "own": with_views("own", "own", "own", "street", "around"),
         "similar": np.hstack([views["similar"]["network"], views["similar"]["photos"]]),
         "words": name_words(roads["name"]) * has_attributes,
+        "name": name_codes(roads["name"]) * has_attributes,
         **_photo_views(views),
     }
     arrays = {name: values.astype(np.float16) for name, values in arrays.items()}
@@ -167,7 +175,11 @@ def describe_roads(stage: StageStore, shard: int, *, inputs: CityInputs, basis: 
     leading = own["photos"][known, : objectives.PHOTO_TARGETS] / own["confidence"][known]
     photos[known, : leading.shape[1]] = leading
     targets = objectives.targets(scalings.shape, traits, np.hstack([own["network"], area["network"]]), tags, photos)
-    sampled = arrays | {"targets": targets.astype(np.float16), "is_held_out": is_held_out(roads["h3"])}
+    sampled = {
+        "inputs": arrays["inputs"],
+        "targets": targets.astype(np.float16),
+        "is_held_out": is_held_out(roads["h3"]),
+    }
 
     count = 1 + len(roads) * MAX_SAMPLED_ROADS // shard_starts(inputs.roads)[-1]
     drawn = np.random.default_rng(shard).permutation(len(roads))[:count]

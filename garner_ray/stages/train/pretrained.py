@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 import safetensors.torch
+import torch
 
 from garner_ray.execution.executor import Executor
 from garner_ray.network.columns import Columns
@@ -36,15 +37,10 @@ def with_tags(executor: Executor, inputs: CityInputs) -> CityInputs:
 
 def with_projection(executor: Executor, job: Job, fitted: Receipt) -> Receipt:
     """Fit the projection to the job's cities, and return `fitted` with a model file that holds it too."""
-    city, model_file = executor.stage.city, fitted.file("model")
-    cities = {city.name: job.prepared} | {name: other.prepared for name, other in job.others.items()}
-    made = executor.one(
-        "fitting the projection", method.fit_projection, model_file, cities=cities, seed=job.settings.seed
-    )
-    network, projection = (
-        safetensors.torch.load(city.read_bytes(one)) for one in (model_file, made.file("projection"))
-    )
-    data = model_bytes(network | projection, None, fitted.facts["model"])
+    jobs = {executor.stage.city.name: job} | job.others
+    cities = {name: (one.inputs, one.prepared) for name, one in jobs.items()}
+    tensors = method.fit_projection(executor, fitted.file("model"), cities, job.settings.seed)
+    data = model_bytes({name: torch.tensor(values) for name, values in tensors.items()}, None, fitted.facts["model"])
     tables = fitted.tables | {"model": [executor.stage.write_bytes("model", data, extension="safetensors")]}
     return fitted.model_copy(update={"tables": tables})
 

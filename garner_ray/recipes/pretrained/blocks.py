@@ -1,0 +1,145 @@
+"""Runs the network on every road, and gathers the blocks of features that the projection reads."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import linalg, sparse
+from threadpoolctl import threadpool_limits
+
+from garner_ray.arrays import Array
+from garner_ray.execution.executor import Executor
+from garner_ray.execution.tasks import task
+from garner_ray.network.diffusion import GraphRows
+from garner_ray.network.matrices import row_means
+from garner_ray.network.sharded import ShardedGraph, shard_starts
+from garner_ray.recipes.inputs import TAG_TARGETS, CityInputs
+from garner_ray.recipes.parts import TOPOLOGY
+from garner_ray.recipes.pretrained.network import GROUPS, NetworkShape, RoadNetwork
+from garner_ray.recipes.pretrained.objectives import PHOTO_TARGETS, TRAITS
+from garner_ray.recipes.pretrained.projection import place_waves
+from garner_ray.recipes.smoothing import read_rows, smooth_shard, undirected_topology, write_matrix
+from garner_ray.store.city import CityStore, StageStore
+from garner_ray.store.manifest import Receipt, Shards, StoredFile, combine
+
+CITY_SCALE = "basis.projection.city_scale"
+"""The name of the tensor with each input's mean and standard deviation in the city that the model was fitted to."""
+DISTRICT_HOPS, LONG_STREET_HOPS = 48, 32
+_STORED_BLOCKS = ("map", "own", "similar", "words", "name", "photos", "photos_around", "coverage")
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Compute on one thread. Their number changes the rounding, and a task must give the same result anywhere."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with threadpool_limits(1, user_api="blas"):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@dataclass(frozen=True)
+class CityNetwork:
+    """The network as one city uses it."""
+
+    weights: StoredFile
+    """The network's weights, and the `CITY_SCALE`."""
+    facts: dict[str, Any]
+    """The network's `shape`, and which groups of inputs are `present` in the city."""
+
+    def load(self, city: CityStore) -> tuple[RoadNetwork, Array]:
+        tensors, network = city.read_arrays(self.weights), RoadNetwork(NetworkShape(**self.facts["shape"]))
+        network.load_state_dict({name: torch.tensor(tensors[name]) for name in network.state_dict()})
+        return network.eval(), tensors[CITY_SCALE]
+
+    @torch.inference_mode()
+    def layers(self, city: CityStore, inputs: Array) -> dict[str, Array]:
+        """Return the hidden layers for the inputs as they are, and as they compare with the city's other roads."""
+        network, (means, deviations) = self.load(city)
+        shown = torch.tensor(self.facts["present"]).float().expand(len(inputs), -1)
+        # Pretraining rescales half of its batches in the same way.
+        relative = ((inputs - means) / (deviations + 0.25)).clip(-5, 5)
+        first, second, _ = (layer.numpy() for layer in network.layers(torch.from_numpy(inputs), shown))
+        *hidden, predicted = (layer.numpy() for layer in network.layers(torch.from_numpy(relative), shown))
+        tags = predicted[:, -PHOTO_TARGETS - len(TAG_TARGETS) : -PHOTO_TARGETS]
+        found = {"first": first, "second": second, "first_in_city": hidden[0], "second_in_city": hidden[1]}
+        return found | {"traits": predicted[:, : len(TRAITS)], "tags": tags}
+
+    @torch.inference_mode()
+    def shared_vectors(self, city: CityStore, blocks: dict[str, Array]) -> Array:
+        """Return the hidden layers, less those of an average road, and mixed so that all values vary alike."""
+        network, _ = self.load(city)
+        average = network.layers(torch.zeros(1, len(network.input_groups)), torch.ones(1, len(GROUPS)))[:2]
+        hidden = np.hstack([blocks["first"], blocks["second"]]) - torch.cat(average, dim=1).numpy()
+        signs = np.random.default_rng(0).choice([-1, 1], size := hidden.shape[1])
+        return np.asarray(hidden @ (signs[:, None] * linalg.hadamard(size) / math.sqrt(size)).astype(np.float32))
+
+
+@task("apply_network")
+@one_thread()
+def apply_network(stage: StageStore, rows: StoredFile, *, network: CityNetwork) -> Receipt:
+    """Store what the network says of a shard's roads, for the roads around them to read."""
+    layers = network.layers(stage.city, stage.city.read_arrays(rows)["inputs"].astype(np.float32))
+    matrices = {"hidden": layers["second"], "predicted": np.hstack([layers["traits"], layers["tags"]])}
+    return Receipt(tables={name: [write_matrix(stage, name, matrix)] for name, matrix in matrices.items()})
+
+
+def _links(graph: GraphRows, rows: Array) -> sparse.csr_array:
+    """Return the given rows of the topology without each road's link to itself, with weights of 1."""
+    links = graph[rows].tocoo()
+    is_other = links.col != rows[links.row]
+    return sparse.csr_array((np.ones(is_other.sum()), (links.row[is_other], links.col[is_other])), links.shape)
+
+
+def _at_junction(city: CityStore, matrix: Shards, rows: Array, towards: GraphRows, back: GraphRows) -> Array:
+    """Return the maximum and the mean of `matrix` over the roads that meet at one end of each road of `rows`."""
+    linked = _links(towards, rows)
+    others = np.unique(linked.indices)
+    own = sparse.csr_array((np.ones(len(rows)), (np.arange(len(rows)), rows)), linked.shape)
+    meeting = own + linked + (linked[:, others] @ _links(back, others) if len(others) else 0)
+    needed = np.unique(meeting.indices)
+    meeting, values = (meeting[:, needed] > 0).astype(np.float32), read_rows(city, matrix, needed)
+    return np.hstack([np.maximum.reduceat(values[meeting.indices], meeting.indptr[:-1]), row_means(meeting) @ values])
+
+
+@task("spread_network")
+def spread_network(
+    stage: StageStore, shard: int, *, inputs: CityInputs, streets: Shards, hidden: Shards, predicted: Shards
+) -> Receipt:
+    """Store what the network says of the roads at each road's junctions, along its street and in its district."""
+    city, rows = stage.city, np.arange(*shard_starts(inputs.roads)[shard : shard + 2])
+    graphs = ShardedGraph(city, inputs.graphs[TOPOLOGY]), ShardedGraph(city, inputs.reversed_topology)
+    views = {
+        "junctions": np.hstack([_at_junction(city, predicted, rows, *pair) for pair in (graphs, graphs[::-1])]),
+        "long_street": smooth_shard(city, hidden, shard, ShardedGraph(city, streets), [LONG_STREET_HOPS]),
+        "district": smooth_shard(city, hidden, shard, undirected_topology(city, inputs), [DISTRICT_HOPS]),
+    }
+    stored = stage.write_arrays("spread", **{name: values.astype(np.float16) for name, values in views.items()})
+    return Receipt(tables={"spread": [stored]})
+
+
+def stored_blocks(
+    executor: Executor, inputs: CityInputs, prepared: Receipt, network: CityNetwork
+) -> list[tuple[StoredFile, StoredFile]]:
+    """Return the two files of each shard from which `read_blocks` gathers its blocks."""
+    rows = prepared.tables["rows"]
+    applied = combine(executor.map("applying the network", apply_network, rows, seconds=0.5, network=network)).tables
+    shared: dict[str, Any] = {"inputs": inputs, "streets": prepared.tables["streets"], **applied}
+    spread = combine(executor.map("spreading its output", spread_network, inputs.shards, seconds=1.5, **shared))
+    return list(zip(rows, spread.tables["spread"], strict=True))
+
+
+def read_blocks(
+    city: CityStore, network: CityNetwork, files: tuple[StoredFile, StoredFile], rows: Array | slice = slice(None)
+) -> dict[str, Array]:
+    own, spread = ({name: values[rows] for name, values in city.read_arrays(file).items()} for file in files)
+    blocks = {name: (own | spread)[name].astype(np.float32) for name in (*_STORED_BLOCKS, *sorted(spread))}
+    blocks |= network.layers(city, inputs := own["inputs"].astype(np.float32))
+    del blocks["tags"]  # They follow from the second layer, and count only at junctions.
+    return blocks | {"map": np.hstack([inputs, blocks["map"]]), "place": place_waves(own["place"])}
