@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 from garner_ray.errors import GarnerError
 from garner_ray.version import __version__ as __version__
 
-__all__ = ["City", "GarnerError", "Prediction", "build_city", "open_city"]
+__all__ = ["City", "DistrictSplit", "GarnerError", "Prediction", "Predictor", "RoadVectors", "build_city", "open_city"]
 
 if TYPE_CHECKING:
-    from garner_ray.api import City, build_city, open_city
-    from garner_ray.results.predict import Prediction
+    from garner_ray.api import City, DistrictSplit, Prediction, Predictor, RoadVectors, build_city, open_city
 else:
 
     def __getattr__(name: str) -> object:

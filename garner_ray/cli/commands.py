@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import astuple
 from typing import Any
 
-from garner_ray.cli import predicting, pretraining, results
+from garner_ray.cli import analysis, predicting, pretraining, results
 from garner_ray.cli.parser import choices_of, setup_of, store_of, stored_cities
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import GOAL, STAGES, config
@@ -21,7 +21,7 @@ from garner_ray.stages.evaluate import EVALUATE
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
-from garner_ray.store import files
+from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore
 from garner_ray.store.claim import claimed, holder
 from garner_ray.store.cleaning import unused_files
@@ -100,18 +100,26 @@ def _for_each_city(arguments: Namespace, work: Callable[[CityStore], Summary | N
 
 
 def _run(arguments: Namespace) -> Summary:
-    choices, last = choices_of(arguments), arguments.last
+    choices, last, run_name = choices_of(arguments), arguments.last, vars(arguments).get("run")
+
+    def run_city(city: CityStore) -> Summary:
+        if run_name is not None:
+            runs.check_new_name(city.stage(TRAIN.name), run_name)
+        outcomes = pipeline.run(city, last, choices)
+        if run_name is not None:
+            runs.keep_run(city.stage(TRAIN.name), run_name, outcomes[TRAIN].manifest)
+            log.info(f"Kept the result as the run {run_name}")
+        return _summary_of_run(city, outcomes)
 
     def run_if_it_applies(city: CityStore) -> Summary | None:
         if last.applies_to(setup_of(city, arguments)):
-            return _summary_of_run(city, pipeline.run(city, last, choices))
+            return run_city(city)
         log.info(f"{city.name} has nothing for {last.command}")
         return None
 
     with StudyPipeline() as pipeline:
         if (name := ROADS.city_name(choices) if arguments.city is None else arguments.city) is not None:
-            city = CityStore(store_of(arguments), name)
-            return _summary_of_run(city, pipeline.run(city, last, choices))
+            return run_city(CityStore(store_of(arguments), name))
         count = len(stored_cities(arguments))
         if not count or any(choices.get(name) for name, option in config.options().items() if option.of_one_city):
             raise GarnerError(f"Name the city with --city. The store {store_of(arguments)} has {count} so far.")
@@ -120,7 +128,8 @@ def _run(arguments: Namespace) -> Summary:
 
 def _demo(arguments: Namespace) -> Summary:
     from garner_ray.cli import demo
-    from garner_ray.report.page import write_report
+    from garner_ray.report.page import PageOptions, render_page
+    from garner_ray.report.views import View
     from garner_ray.results.embedded import EmbeddedCity
 
     city, map_file = CityStore(store_of(arguments), arguments.city or demo.CITY), ROADS.key("source")
@@ -133,7 +142,8 @@ def _demo(arguments: Namespace) -> Summary:
         roads = pipeline.run(city, ROADS, choices)
         outcomes = pipeline.run(city, GOAL, {IMAGES.key("source"): demo.draw_pictures(city)} | choices) | roads
     summary, report = _summary_of_run(city, outcomes), city.uri("report.html")
-    write_report(EmbeddedCity(city), report, [demo.PICTURES_NOTICE])
+    options = PageOptions(credits=[demo.PICTURES_NOTICE], own_photos=IMAGES in outcomes)
+    files.write(report, render_page(EmbeddedCity(city), View(), options).encode())
     text = f"{summary.text}\n{demo.NOTICE}\nOpen the map: {report}"
     return Summary(summary.data | {"notice": demo.NOTICE, "report": report}, text)
 
@@ -235,6 +245,12 @@ _COMMANDS = {
     "search": results.search,
     "predict": predicting.predict,
     "report": results.report,
+    "diff": analysis.diff,
+    "runs": analysis.list_runs,
+    "compare": analysis.compare,
+    "types": analysis.types,
+    "survey": analysis.survey,
+    "embed": analysis.embed,
 }
 
 

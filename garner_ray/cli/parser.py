@@ -3,15 +3,15 @@
 import argparse
 import re
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, get_args
 
+from garner_ray.cli.result_options import COLUMN_HELP, add_result_commands
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import GOAL, STAGES, config
 from garner_ray.pipeline.lists import Appended, merge_appended
 from garner_ray.pipeline.unused import unused_settings
 from garner_ray.recipes.pretrained import PRETRAINING_STEPS
-from garner_ray.results import exported_tables
 from garner_ray.settings import Choices
 from garner_ray.stages.declaration import AnyStage, Setup
 from garner_ray.stages.evaluate import EVALUATE
@@ -25,8 +25,6 @@ from garner_ray.store.city import CityStore, default_store, existing_city, list_
 from garner_ray.version import __version__
 
 _STORE_HELP = "where results are kept: a folder or an s3:// URI (default: $GARNER_STORE, or ./garner-store)"
-_COLUMN_HELP = "the column that holds the labels, if the file has several"
-_KIND_HELP = "the labels' type; with counts, each row is an event such as a crash"
 _DOCTOR_HELP = {
     IMAGES.key("encoder"): "the encoder to check and time",
     IMAGES.key("enabled"): "skip the check of the encoder",
@@ -56,49 +54,12 @@ def _add_settings(command: argparse.ArgumentParser, stage: AnyStage, only: dict[
             text += f" One of: {', '.join(choices)}."
         if field.default == () and option.is_remembered:
             text += f" Appends to the city's remembered list; --set {stage.key(name)}= empties that first."
-        if field.default is True:
-            how = {"action": "store_false"}
+        if isinstance(field.default, bool):
+            how = {"action": "store_false" if field.default else "store_true"}
         elif field.default not in (None, ()):
             text += f" Default: {field.default}."
         text = only[stage.key(name)] if only else text.replace("%", "%%")
         command.add_argument(option.flag, dest=stage.key(name), default=argparse.SUPPRESS, help=text, **how)
-
-
-def _add_result_commands(add: Callable[[str, str], argparse.ArgumentParser]) -> None:
-    export = add("export", "write a table, the graph or the model as one file")
-    export.add_argument("--table", default="embeddings", choices=list(exported_tables()), help="what to write")
-    export.add_argument("--resolution", type=int, metavar="N", help="H3 resolution for --table cells (default: 8)")
-    formats = ".parquet, .gpkg, .csv, .npy or .npz; .npz or .dgl for the graph; .safetensors for the model"
-    export.add_argument("--out", metavar="FILE", required=True, help=f"the file to write: {formats}")
-
-    search = add("search", "find the roads most like a road, a photo or a text")
-    query = search.add_mutually_exclusive_group(required=True)
-    query.add_argument("--road", metavar="ID", action="append", help="a road_id to match; repeat to join roads")
-    query.add_argument("--route", metavar="FILE", help="a route to match: a file of lines, or a table of road_ids")
-    query.add_argument("--queries", metavar="DIR|TABLE", help="many queries at once: a folder of photos, or a table")
-    query.add_argument("--photo", metavar="FILE", help="a photo, to find the roads where it may have been taken")
-    query.add_argument("--text", help="a description to match, if the city's encoder is a CLIP model")
-    search.add_argument("--top", type=int, default=10, metavar="N", help="how many roads to list (default: 10)")
-    search.add_argument("--min-distance-m", type=float, default=0, metavar="M", help="least distance from --road")
-    search.add_argument("--no-distinct", dest="distinct", action="store_false", help="allow several hits per place")
-    search.add_argument("--out", metavar="FILE", help="also write the results to a .parquet, .gpkg or .csv file")
-
-    predict = add("predict", "predict a class, a number or a count for every road, from labels on a few")
-    predict.add_argument("--labels", metavar="FILE", help="known labels: a table, polygons, lines or events")
-    predict.add_argument("--out", metavar="FILE", required=True, help="the file to write: .parquet, .gpkg or .csv")
-    predict.add_argument("--column", metavar="NAME", help=f"{_COLUMN_HELP}; without --labels, a column of the roads")
-    predict.add_argument("--encoding", metavar="NAME", help="text encoding of the labels' file, such as cp1250")
-    predict.add_argument("--kind", default="auto", choices=["auto", "classes", "numbers", "counts"], help=_KIND_HELP)
-    predict.add_argument("--per-km", action="store_true", help="give counts of events as rates for each kilometre")
-    predict.add_argument("--unknown", metavar="CODE", action="append", default=[], help="a label that means no value")
-    predict.add_argument("--coverage", type=float, default=0.9, metavar="P", help="interval coverage (default: 0.9)")
-    predict.add_argument("--without", metavar="NAME", action="append", default=[], help="an input to leave out")
-    predict.add_argument("--for-city", metavar="NAME", help="predict for another city that has the same model")
-    predict.add_argument("--for-city-labels", metavar="FILE", help="labels on some roads of the --for-city city")
-
-    report = add("report", "write a map of the embeddings, as one HTML file that works offline")
-    report.add_argument("--out", metavar="FILE", required=True, help="the .html file to write")
-    report.add_argument("--credit", metavar="TEXT", action="append", default=[], help="attribution for your data")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -120,6 +81,8 @@ def build_parser() -> argparse.ArgumentParser:
     for name, summary, last in [*runs, ("run", "run every stage up to the embeddings", GOAL)]:
         command = add(name, summary)
         command.set_defaults(last=last)
+        if last is GOAL:
+            command.add_argument("--run", metavar="NAME", help="keep the result under this name, beside later ones")
         # A command also takes the options of the earlier stages, since it may run them first.
         for stage in STAGES[: STAGES.index(last) + 1]:
             _add_settings(command, stage)
@@ -138,14 +101,14 @@ def build_parser() -> argparse.ArgumentParser:
     inspect = add("inspect", "show how a map, photos, labels or a layer would be read")
     inspect.add_argument("file", metavar="FILE", help="the file or folder to inspect")
     inspect.add_argument("--as", dest="kind", choices=["map", "photos", "labels", "layer"], help="the file's kind")
-    inspect.add_argument("--column", metavar="NAME", help=_COLUMN_HELP)
+    inspect.add_argument("--column", metavar="NAME", help=COLUMN_HELP)
     _add_settings(inspect, ROADS, _INSPECT_HELP)
     _add_settings(inspect, INPUTS, {INPUTS.key("unknown"): "as for compute-inputs"})
     add("status", "show what is done, partial and out of date")
     clean = add("clean", "remove the working files and earlier results that garner-ray no longer needs")
     clean.add_argument("--dry-run", action="store_true", help="list the files to remove, but keep them")
     clean.add_argument("--drop-vectors", action="store_true", help="also remove the image vectors that are not in use")
-    _add_result_commands(add)
+    add_result_commands(add)
     return parser
 
 

@@ -5,38 +5,29 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from garner_ray.cli.results import checked_out, embedded_city
+from garner_ray.cli.results import checked_out, embedded_city, page_options, write_table_or_map
+from garner_ray.errors import GarnerError
 from garner_ray.printing import Summary, markdown_table
-from garner_ray.probes import HEADLINE_METRICS, METRIC_NAMES, decimals
+from garner_ray.probes import HEADLINE_METRICS, METRIC_NAMES, score_text
+from garner_ray.store.city import existing_city
 
 if TYPE_CHECKING:
-    from garner_ray.results.predict import Prediction
-
-
-def _number(score: float) -> str:
-    return f"{score:.{decimals(score)}f}"
-
-
-def _score_line(prediction: "Prediction") -> str:
-    if not (scores := prediction.scores):
-        return f"There is no score on held-out districts: {prediction.no_score_because}."
-    found = ", ".join(f"{words} {_number(scores[name])}" for name, words in METRIC_NAMES.items() if name in scores)
-    guess = {"classes": "commonest class", "numbers": "mean", "counts": "mean rate"}[prediction.kind]
-    metric = HEADLINE_METRICS[prediction.kind]
-    baseline = f"{METRIC_NAMES[metric]} {_number(scores[f'baseline_{metric}'])}"
-    return f"On held-out districts: {found}. The {guess} alone has {baseline}."
+    from garner_ray.api import Prediction
+    from garner_ray.results.embedded import EmbeddedCity
 
 
 def _report(prediction: "Prediction") -> Iterator[str]:
+    from garner_ray.results.predict import score_line
+
     metric, table = HEADLINE_METRICS[prediction.kind], prediction.comparison
-    yield _score_line(prediction)
+    yield score_line(prediction)
     if len(table):
         if outside := int(prediction.roads["outside"].sum()):
             yield f"No score or uncertainty holds for the {outside:,} roads that are marked `outside`."
         served = table.groupby("gap", sort=False)["roads"].first()
         rows = [[METRIC_NAMES[metric], *(f"held-out {gap} (for {count:,} roads)" for gap, count in served.items())]]
         for name, scores in table.groupby("method", sort=False):
-            by_gap = scores.set_index("gap")[metric].map(_number)
+            by_gap = scores.set_index("gap")[metric].map(score_text)
             rows.append([str(name), *by_gap.reindex(served.index, fill_value="")])
         shares = ", ".join(f"{name} {share:.0%}" for name, share in prediction.importance.items() if share >= 0.005)
         yield f"\n{markdown_table(rows)}"
@@ -44,24 +35,56 @@ def _report(prediction: "Prediction") -> Iterator[str]:
         yield f"What mattered: {shares}." if shares else "Nothing clearly beat guessing the same for every road."
 
 
-def predict(arguments: Namespace) -> Summary:
-    from garner_ray.api import City, open_city
-    from garner_ray.results.export import TABLE_ENDINGS, write_frame
+def _prediction(arguments: Namespace, city: "EmbeddedCity") -> "Prediction":
+    from garner_ray.api import City, Predictor, open_city
 
-    out = checked_out(arguments, TABLE_ENDINGS)
+    names = ("labels", "column", "kind", "coverage", "encoding", "without", "for_city_labels", "unknown", "per_km")
+    given = {
+        name: value
+        for name in (*names, "for_city")
+        if (value := vars(arguments)[name]) not in (None, []) and value is not False
+    }
+    if arguments.predictor:
+        for name in [*given, *["save"] * bool(arguments.save)]:
+            raise GarnerError(
+                f"--{name.replace('_', '-')} has no effect on a --predictor, which is fitted already. Leave it out."
+            )
+        return Predictor.load(arguments.predictor).predict(City(city))
+    if arguments.for_city:
+        if arguments.save:
+            raise GarnerError("--save keeps the predictor of one city's own labels. Leave out --for-city.")
+        given["for_city"] = open_city(arguments.for_city, city.store.store)
+    return City(city).predict(**given)
+
+
+def predict(arguments: Namespace) -> Summary:
+    from garner_ray.report.views import of_prediction
+    from garner_ray.results.embedded import EmbeddedCity, before_own_columns
+    from garner_ray.results.predictor import PREDICTOR_ENDINGS
+
     city = embedded_city(arguments)
-    other = open_city(arguments.for_city, city.store.store) if arguments.for_city else None
-    prediction = City(city).predict(
-        arguments.labels, column=arguments.column, kind=arguments.kind, coverage=arguments.coverage,
-        encoding=arguments.encoding, without=arguments.without, for_city=other,
-        for_city_labels=arguments.for_city_labels, unknown=arguments.unknown, per_km=arguments.per_km,
-    )  # fmt: skip
-    rows, labelled = write_frame(prediction.roads, out, "predictions"), int(prediction.roads["label"].count())
-    data: dict[str, object] = {"kind": prediction.kind, "labelled": labelled, "rows": rows, "out": out}
+    mapped = EmbeddedCity(existing_city(city.store.store, arguments.for_city)) if arguments.for_city else city
+    out, options = page_options(arguments, mapped)
+    saved = arguments.save and checked_out(arguments, PREDICTOR_ENDINGS, "save")
+    prediction = _prediction(arguments, city)
+    roads, lines, labelled = prediction.roads, list(_report(prediction)), int(prediction.roads["label"].count())
+    data: dict[str, object] = {"kind": prediction.kind, "labelled": labelled, "rows": len(roads), "out": out}
+    if arguments.why:
+        why = prediction.explain()
+        roads = before_own_columns(roads, why.roads.drop(columns="road_id"))
+        data |= {"reasons": why.inputs.to_dict(), "covered": why.covered}
+        main = ", ".join(f"{name} {score_text(effect)}" for name, effect in why.inputs[:5].items()) or "none"
+        lines.append(
+            f"The inputs with the largest mean effect: {main}. Named inputs cover {why.covered:.0%} of the blend."
+        )
+    write_table_or_map(mapped, roads, "predictions", lambda: of_prediction(prediction), out, options)
+    if saved:
+        prediction.predictor().save(saved)
+        lines.append(f"Saved the predictor to {saved}")
     data |= {"scores": prediction.scores, "no_score_because": prediction.no_score_because}
     data |= {"comparison": json.loads(prediction.comparison.to_json(orient="records", double_precision=15))}
     data |= {"importance": prediction.importance, "warnings": prediction.warnings}
-    origin = f"of {arguments.for_city}" if other else f"from {labelled:,}"
-    what = f"{prediction.kind} per km" if arguments.per_km else prediction.kind
-    text = f"Predicted {what} for {rows:,} roads {origin}, and wrote them to {out}"
-    return Summary({"city": city.store.name} | data, "\n".join([text, *_report(prediction)]))
+    origin = f"of {mapped.store.name}" if arguments.for_city or arguments.predictor else f"from {labelled:,}"
+    what = f"{prediction.kind} per km" if prediction.fit.per_km else prediction.kind
+    text = f"Predicted {what} for {len(roads):,} roads {origin}, and wrote them to {out}"
+    return Summary({"city": city.store.name} | data, "\n".join([text, *lines]))

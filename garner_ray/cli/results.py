@@ -2,7 +2,7 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from garner_ray.cli.parser import choices_of, setup_of, store_of, stored_city
@@ -15,20 +15,29 @@ from garner_ray.results.protection import refuse_to_overwrite, written_through
 from garner_ray.results.staleness import warn_if_outdated
 from garner_ray.stages.declaration import AnyStage
 from garner_ray.stages.evaluate import TITLES
-from garner_ray.store import files
+from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore
 
 if TYPE_CHECKING:
+    from garner_ray.report.page import PageOptions
+    from garner_ray.report.views import View
     from garner_ray.results.embedded import EmbeddedCity
 
 HEADLINE_METRICS = {"function": "auroc", "speed": "mae", "retrieval": "mrr"}
 _SWEEP_AXIS_LABELS = {"neighbours": "k, similar roads", "negative-degree": "degree of the negative graph"}
 
-_FILE_OPTIONS = ("config", "labels", "for_city_labels", "photo", "queries", "route")
+_FILE_OPTIONS = ("config", "labels", "for_city_labels", "photo", "queries", "route", "predictor", "among", "shapes")
+_PAGE_OPTIONS = {
+    "colour_by": "colour-by",
+    "credits": "credit",
+    "own_photos": "own-photos",
+    "photos_mb": "photos-mb",
+    "base_map": "base-map",
+}
 
 _SEARCH_COLUMN_FORMATS = {
     "query": "{}", "road_id": "{}", "score": "{:.3f}", "confidence": "{:.2f}", "distance_m": "{:,.0f}", "name": "{}",
-    "highway": "{}", "lon": "{:.5f}", "lat": "{:.5f}", "image_id": "{}",
+    "highway": "{}", "lon": "{:.5f}", "lat": "{:.5f}", "image_id": "{}", "agree": "{}", "differ": "{}",
 }  # fmt: skip
 
 
@@ -62,6 +71,8 @@ def plot_sweeps(summary: dict[str, Any], out: str) -> None:
 def _finished_city(arguments: Namespace, stage: AnyStage = GOAL) -> tuple[CityStore, str | None]:
     """Return the city, and the reason why the stage's result is out of date, or None if it is current."""
     stage.required(city := stored_city(arguments))
+    if arguments.run not in (None, runs.CURRENT):  # A named run is meant to stay as it was.
+        return city, None
     return city, warn_if_outdated(stage, setup_of(city, arguments))
 
 
@@ -71,7 +82,7 @@ def checked_out(arguments: Namespace, endings: Sequence[str] = (), option: str =
     if endings:
         from garner_ray.results.export import ending_of
 
-        ending_of(out, endings)
+        ending_of(out, endings, option)
     read_now = [(f"--{key}".replace("_", "-"), files.absolute(given[key])) for key in _FILE_OPTIONS if given.get(key)]
     settings = config.options()
     read_now += [(name, uri) for name, uri in choices_of(arguments).items() if uri and settings[name].is_file]
@@ -82,20 +93,48 @@ def checked_out(arguments: Namespace, endings: Sequence[str] = (), option: str =
 def embedded_city(arguments: Namespace) -> "EmbeddedCity":
     from garner_ray.results.embedded import EmbeddedCity
 
-    return EmbeddedCity(_finished_city(arguments)[0], choices_of(arguments))
+    return EmbeddedCity(_finished_city(arguments)[0], choices_of(arguments), arguments.run)
+
+
+def page_options(arguments: Namespace, city: "EmbeddedCity") -> tuple[str, "PageOptions | None"]:
+    """Return the checked `--out`, or an empty text without one, and the options of its map if it is a page."""
+    from garner_ray.report.page import PageOptions, check_options
+    from garner_ray.results.export import PAGE_ENDINGS, TABLE_ENDINGS
+
+    endings = PAGE_ENDINGS if arguments.command == "report" else (*TABLE_ENDINGS, *PAGE_ENDINGS)
+    out = checked_out(arguments, endings) if arguments.out else ""
+    given = {name: value for name in _PAGE_OPTIONS if (value := vars(arguments)[name]) is not None}
+    if arguments.out and arguments.out.lower().endswith(PAGE_ENDINGS):
+        check_options(city, options := PageOptions(**given))
+        return out, options
+    for name in given:
+        raise GarnerError(f"--{_PAGE_OPTIONS[name]} is for a map. Leave it out, or give --out FILE.html.")
+    return out, None
+
+
+def write_table_or_map(
+    city: "EmbeddedCity", table: Any, name: str, view: "Callable[[], View]", out: str, options: "PageOptions | None"
+) -> None:
+    from garner_ray.report.page import render_page
+    from garner_ray.results.export import write_frame
+
+    if options:
+        files.write(out, render_page(city, view(), options).encode())
+    else:
+        write_frame(table, out, name)
 
 
 def export(arguments: Namespace) -> Summary:
     from garner_ray.results.export import export
 
     (city, outdated), out = _finished_city(arguments, exported_tables()[arguments.table]), checked_out(arguments)
-    rows = export(city, arguments.table, out, arguments.resolution)
+    rows = export(city, arguments.table, out, arguments.resolution, arguments.run)
     what = "the model" if arguments.table == "model" else f"{rows:,} rows"
     data = {"city": city.name, "table": arguments.table, "rows": rows, "out": out, "out_of_date": outdated}
     return Summary(data, f"Wrote {what} to {out}")
 
 
-def _printable(value: Any, template: str) -> str:
+def printable(value: Any, template: str) -> str:
     """Format a value without control characters, so that a street's name cannot move the terminal's cursor."""
     return "" if value is None else "".join(c if c.isprintable() else " " for c in template.format(value))
 
@@ -111,7 +150,7 @@ def search(arguments: Namespace) -> Summary:
     found = City(city).search(
         road=arguments.road, route=arguments.route, photo=arguments.photo, text=arguments.text,
         queries=arguments.queries, top=arguments.top, min_distance_m=arguments.min_distance_m,
-        distinct=arguments.distinct,
+        distinct=arguments.distinct, why=arguments.why,
     )  # fmt: skip
     if out:
         write_frame(found, out, "search")
@@ -120,14 +159,19 @@ def search(arguments: Namespace) -> Summary:
     located = found[[*built_in, "name", "highway"]].assign(lon=lon, lat=lat)
     shown = {name: template for name, template in _SEARCH_COLUMN_FORMATS.items() if name in located}
     results = json.loads(located[list(shown)].to_json(orient="records"))
-    rows = [[_printable(result[name], template) for name, template in shown.items()] for result in results]
+    rows = [[printable(result[name], template) for name, template in shown.items()] for result in results]
     text = markdown_table([list(shown), *rows]) if rows else "No road lies that far away."
     return Summary({"city": city.store.name, "results": results}, text)
 
 
 def report(arguments: Namespace) -> Summary:
-    from garner_ray.report.page import write_report
+    from garner_ray.api import City
+    from garner_ray.report.page import render_page
+    from garner_ray.report.views import View, of_changes
 
-    city, out = embedded_city(arguments), checked_out(arguments)
-    write_report(city, out, arguments.credit)
+    city, since = embedded_city(arguments), arguments.since
+    out, options = page_options(arguments, city)
+    assert options is not None
+    view = View() if since is None else of_changes(City(city).diff(since), city, since)
+    files.write(out, render_page(city, view, options).encode())
     return Summary({"city": city.store.name, "out": out}, f"Wrote {out}")

@@ -13,7 +13,19 @@ from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
 
-_FINISHED_CITY_COMMANDS = ("export", "search", "predict", "report", "clean")
+_FINISHED_CITY_COMMANDS = (
+    "export",
+    "search",
+    "predict",
+    "report",
+    "clean",
+    "diff",
+    "runs",
+    "compare",
+    "types",
+    "survey",
+    "embed",
+)
 _READ_BY_DOCTOR = (
     RUNTIME.key(""), TRAIN.key("workers"), *map(IMAGES.key, ("source", "enabled", "encoder", "batch_size")),
 )  # fmt: skip

@@ -12,7 +12,7 @@ _SAMPLE_FRACTIONS = np.linspace(0.1, 0.9, 5)
 _MIN_COSINE = np.cos(np.radians(35))
 
 
-def _directions(lines: Array, at_m: Array) -> Array:
+def directions_at(lines: Array, at_m: Array) -> Array:
     behind, ahead = (
         shapely.get_coordinates(shapely.line_interpolate_point(lines, (at_m + step_m).clip(0))) for step_m in (-2, 2)
     )
@@ -31,8 +31,8 @@ def roads_along(roads: Array, others: Array) -> pd.DataFrame:
     sampled, at_m = np.repeat(roads, len(_SAMPLE_FRACTIONS)), np.outer(shapely.length(roads), _SAMPLE_FRACTIONS).ravel()
     points = shapely.line_interpolate_point(sampled, at_m)
     point, part = shapely.STRtree(parts).query(points, "dwithin", distance=REACH_M)
-    part_directions = _directions(parts[part], shapely.line_locate_point(parts[part], points[point]))
-    is_parallel = np.abs((part_directions * _directions(sampled[point], at_m[point])).sum(axis=1)) >= _MIN_COSINE
+    part_directions = directions_at(parts[part], shapely.line_locate_point(parts[part], points[point]))
+    is_parallel = np.abs((part_directions * directions_at(sampled[point], at_m[point])).sum(axis=1)) >= _MIN_COSINE
     point, part = point[is_parallel], part[is_parallel]
     distance_m = shapely.distance(points[point], parts[part]).round(1)
     votes = pd.DataFrame({"point": point, "row": point // len(_SAMPLE_FRACTIONS), "entry": entries[is_line][part]})

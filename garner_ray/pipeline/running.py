@@ -18,7 +18,7 @@ from garner_ray.runtime.executor import LostWorkError, executor_for, find_capaci
 from garner_ray.settings import RUNTIME, Choices
 from garner_ray.stages.declaration import AnyStage, Run, Setup, require_file
 from garner_ray.stages.train import TRAIN
-from garner_ray.store import files
+from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore, discard_if_damaged
 from garner_ray.store.claim import claimed, holder
 from garner_ray.store.manifest import Manifest, Receipt, fingerprint
@@ -170,7 +170,10 @@ class Pipeline(ExitStack):
                     store.publish(manifest.model_copy(update={"sources": sources}))
             else:
                 log.info(f"{stage.command}: {setup.city.name}" + (f" ({state.why})" if state.why else ""))
-                store.publish(manifest := self._run_stage(stage, setup, stages[place:], outcomes))
+                manifest = self._run_stage(stage, setup, stages[place:], outcomes)
+                if stage is TRAIN:
+                    runs.keep_previous(store, manifest)
+                store.publish(manifest)
                 outcomes[stage], setup.results[stage.name] = Outcome(manifest, ran=True), stage.result.of(manifest)
 
     def _run_stage(self, stage: AnyStage, setup: Setup, remaining: list[AnyStage], earlier: Outcomes) -> Manifest:

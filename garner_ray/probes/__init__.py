@@ -10,6 +10,10 @@ HEADLINE_METRICS = {"numbers": "mae", "classes": "micro_f1", "counts": "deviance
 """The metric by which `predict` is compared with its baselines, for each kind of label."""
 
 
+def score_text(score: float) -> str:
+    return f"{score:.{decimals(score)}f}"
+
+
 def decimals(value: float) -> int:
     """Return how many decimals to print a score with: two, or enough for two significant digits of a small one."""
     return max(2, 1 - math.floor(math.log10(abs(value)))) if value and math.isfinite(value) else 2

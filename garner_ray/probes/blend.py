@@ -1,115 +1,34 @@
-"""A stacked ensemble of ridge regressions, boosted trees on the inputs, and the labels of nearby roads."""
+"""Cross-validates an ensemble, and weights its members by their held-out predictions (stacking)."""
 
 import os
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.optimize import nnls
 
 from garner_ray.arrays import Array
-from garner_ray.probes.features import RoadFeatures, neighbours
+from garner_ray.probes.features import RoadFeatures
+from garner_ray.probes.members import (
+    CLASSES_WITH_TREES,
+    EMBEDDING,
+    FOLDS,
+    PLAIN_TREES,
+    TRANSFERRED,
+    TREES,
+    ByMember,
+    Ensemble,
+    InputScale,
+    Predictions,
+)
 from garner_ray.probes.ridge import fit_probe, group_folds
-from garner_ray.probes.trees import boost, fit_trees, predict_with
+from garner_ray.probes.trees import fit_trees
 
-MEAN, NEARBY, PLAIN_TREES = "the mean", "nearby labels", "trees on attributes and position"
-EMBEDDING, INPUTS, TREES = "ridge on the embedding", "ridge on the inputs", "trees on the inputs"
-TRANSFERRED = "the other city's labels"
-CORRECTED = ", corrected by its errors nearby "
-FOLDS = 5
-# Only this many of the commonest classes get trees. The rest use the ridge's score.
-CLASSES_WITH_TREES = 8
 # The prior that the ridge and the trees weigh equally is as strong as this many labels.
 _PRIOR_LABELS = 10
-ByMember = dict[str, float]
-
-
-@dataclass(frozen=True)
-class Predictions:
-    members: dict[str, Array]
-    """Each ensemble member's prediction, as `[roads, outputs]`."""
-    error_features: Array
-    """`[roads, features]` from which the size of each road's error is predicted."""
-    gains: Counter[str] = field(default_factory=Counter)
-    """The trees' total split gain from each kind of column."""
-
-
-def _scaled(train: Array, query: Array) -> tuple[Array, Array]:
-    """Scale both sets of inputs for a ridge: asinh compresses long tails, and the mean fills missing values."""
-    is_known = ~np.isnan(train)
-    unit = (np.nansum(np.abs(train), axis=0) / (np.nan_to_num(train) != 0).sum(axis=0).clip(1)).clip(1e-9)
-    mean = np.nansum(np.arcsinh(train / unit), axis=0) / is_known.sum(axis=0).clip(1)
-    train, query = (np.nan_to_num(np.arcsinh(part / unit) - mean).astype(np.float32) for part in (train, query))
-    return train, query.clip(train.min(axis=0), train.max(axis=0))
-
-
-def for_ridges(train: RoadFeatures, query: RoadFeatures) -> dict[str, tuple[Array, Array]]:
-    """Return each ridge's features for the training roads and for the query roads."""
-    both = {
-        TRANSFERRED: (train.transferred, query.transferred),
-        INPUTS: _scaled(train.columns, query.columns),
-        EMBEDDING: (train.vectors, query.vectors),
-    }
-    return {name: pair for name, pair in both.items() if pair[0].shape[1]}
-
-
-def _nearby_labels(query: RoadFeatures, train: RoadFeatures, targets: Array) -> tuple[Array, Array]:
-    """Return each neighbourhood's mean label `[roads, outputs, kinds]` and distance `[roads, kinds]`, or NaN."""
-    found = neighbours(query, train)
-    distances = np.column_stack([np.where(np.isinf(metres), np.nan, metres) for _, metres in found])
-    return np.stack([weights @ targets for weights, _ in found], axis=2) + 0 * distances[:, None], distances
-
-
-def _nearby_labels_within(train: RoadFeatures, targets: Array, groups: Array) -> tuple[Array, Array]:
-    """Return `_nearby_labels` for the training roads themselves, each without the labels of its own fold."""
-    folds = group_folds(groups, FOLDS, np.random.default_rng(0))
-    order = np.argsort(np.argsort(folds, kind="stable"))
-    tests = (folds == fold for fold in np.unique(folds))
-    parts = [_nearby_labels(train.take(test), train.take(~test), targets[~test]) for test in tests]
-    means, distances = (np.concatenate(part)[order] for part in zip(*parts, strict=True))
-    return means, distances
-
-
-def predict_members(
-    query: RoadFeatures, train: RoadFeatures, targets: Array, groups: Array, *, use_nearby: bool, penalties: ByMember
-) -> Predictions:
-    """Fit every ensemble member on the `train` roads, and return their predictions for the `query` roads."""
-    members = {MEAN: np.tile(targets.mean(axis=0), (len(query), 1))}
-    residuals, ridge = {MEAN: targets - targets.mean(axis=0)}, members[MEAN]
-    for name, (train_x, query_x) in for_ridges(train, query).items():
-        probe = fit_probe(train_x, targets, groups, penalties[name])
-        residuals[name], members[name] = targets - probe(train_x), (ridge := probe(query_x))
-
-    kinds, error_features = [name.partition(".")[0] for name in train.names], []
-    seen = [(np.empty((len(part), targets.shape[1], 0)), np.empty((len(part), 0))) for part in (train, query)]
-    if use_nearby:
-        found = neighbours(query, train)
-        for name in list(residuals)[1:]:
-            for number, (weights, _) in enumerate(found):
-                members[f"{name}{CORRECTED}{number}"] = members[name] + weights @ residuals[name]
-        (on_way, way_m), (close_by, close_m), (around, _) = found[0], found[-2], found[-1]
-        members[NEARBY] = np.where(np.isinf(way_m)[:, None], close_by @ targets, on_way @ targets)
-        errors = np.abs([*residuals.values()][-1]).sum(axis=1)
-        error_features = [np.log1p(close_m), around @ errors, close_by @ errors]
-        if len(np.unique(groups)) > 1:
-            seen = [_nearby_labels_within(train, targets, groups), _nearby_labels(query, train, targets)]
-            kinds += [NEARBY] * 2 * len(found)
-
-    members[TREES], gains = ridge.copy(), Counter[str]()
-    for output in np.argsort(-targets.mean(axis=0))[:CLASSES_WITH_TREES] if kinds else ():
-        train_x, query_x = (
-            np.hstack([part.columns, means[:, output], distances], dtype=np.float32, casting="same_kind")
-            for part, (means, distances) in zip((train, query), seen, strict=True)
-        )
-        trees = boost(train_x, targets[:, output])
-        members[TREES][:, output] = predict_with(trees, query_x)
-        for kind, gain in zip(kinds, trees.feature_importance("gain"), strict=True):
-            gains[kind] += gain
-    disagreement = np.std([values for name, values in members.items() if name != MEAN] or [ridge], axis=0).sum(axis=1)
-    return Predictions(members, np.column_stack([*error_features, disagreement]), gains)
 
 
 def _plain_trees(query: RoadFeatures, train: RoadFeatures, targets: Array, groups: Array) -> Array:
@@ -158,6 +77,8 @@ class CrossValidation:
     query: RoadFeatures
     held_out: Predictions
     folds: Array
+    ensemble: Any
+    """The members, fitted to all the labels."""
     final: Predictions
 
 
@@ -165,9 +86,9 @@ def cross_validate(
     query: RoadFeatures, train: RoadFeatures, targets: Array, groups: Array, *, use_nearby: bool
 ) -> CrossValidation:
     # Each ridge penalty is chosen once for all folds. A single number leaks almost nothing of the held-out labels.
-    ridges = for_ridges(train, train)
-    penalties = {name: fit_probe(ridges[name][0], targets, groups).penalty for name in ridges}
-    members = partial(predict_members, use_nearby=use_nearby, penalties=penalties)
+    ridges = InputScale.fit(train.columns).for_ridges(train)
+    penalties = {name: fit_probe(features, targets, groups).penalty for name, features in ridges.items()}
+    members = partial(Ensemble.fit, use_nearby=use_nearby, penalties=penalties)
     return run_folds(query, train, targets, groups, members, _plain_trees)
 
 
@@ -176,22 +97,25 @@ def run_folds(
     train: RoadFeatures,
     targets: Array,
     groups: Array,
-    ensemble: Callable[[RoadFeatures, RoadFeatures, Array, Array], Predictions],
+    fit: Callable[[RoadFeatures, Array, Array], Callable[[RoadFeatures], Predictions]],
     baseline: Callable[[RoadFeatures, RoadFeatures, Array, Array], Array],
 ) -> CrossValidation:
-    """Predict each held-out fold with the `ensemble` and the `baseline` trees, and the query roads from all folds."""
+    """Predict each held-out fold with the ensemble and the `baseline` trees, and the query roads from all folds."""
     folds = group_folds(groups, FOLDS, np.random.default_rng(0))
 
     def held_out(fold: int) -> Predictions:
         rest = folds != fold
-        arguments = train.take(~rest), train.take(rest), targets[rest], groups[rest]
-        found = ensemble(*arguments)
-        return Predictions(found.members | {PLAIN_TREES: baseline(*arguments)}, found.error_features)
+        test, arguments = train.take(~rest), (train.take(rest), targets[rest], groups[rest])
+        found = fit(*arguments)(test)
+        return Predictions(found.members | {PLAIN_TREES: baseline(test, *arguments)}, found.error_features)
+
+    def from_all() -> tuple[Any, Predictions]:
+        return (ensemble := fit(train, targets, groups)), ensemble(query)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        final = pool.submit(ensemble, query, train, targets, groups)
+        final = pool.submit(from_all)
         parts = list(pool.map(held_out, np.unique(folds)))
     order = np.argsort(np.argsort(folds, kind="stable"))
     members = {name: np.concatenate([part.members[name] for part in parts])[order] for name in parts[0].members}
     error_features = np.concatenate([part.error_features for part in parts])[order]
-    return CrossValidation(train, query, Predictions(members, error_features), folds, final.result())
+    return CrossValidation(train, query, Predictions(members, error_features), folds, *final.result())

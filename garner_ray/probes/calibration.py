@@ -8,11 +8,13 @@ import pandas as pd
 
 from garner_ray.arrays import Array
 from garner_ray.probes import HEADLINE_METRICS, blend, poisson, uncertainty
+from garner_ray.probes.fitted import Blend, Intervals
 from garner_ray.probes.margins import margin_of_mean, margins
+from garner_ray.probes.members import CORRECTED, EMBEDDING, INPUTS, MEAN, NEARBY, PLAIN_TREES, TREES
 from garner_ray.probes.scoring import LabelTask, Scores
 
 BLEND, NO_EMBEDDING = "predict", "predict without the embedding"
-_BASELINES = (blend.EMBEDDING, blend.PLAIN_TREES, blend.NEARBY, blend.MEAN)
+_BASELINES = (EMBEDDING, PLAIN_TREES, NEARBY, MEAN)
 # The smallest or largest label is the end of the scale if this share of labels, on this many streets, equal it.
 _END_SHARE, _END_STREETS = 0.02, 5
 # MAPE is left out if a label is nearer to zero than this share of the mean, since that label would dominate it.
@@ -25,6 +27,7 @@ _MIN_GAIN = 0.01
 class GapResult:
     """The predictions and scores for the roads that lie across one gap from the labels (see `gaps.py`)."""
 
+    blend: Blend
     roads: pd.DataFrame
     scores: dict[str, Scores]
     """The scores of each method. All include the same margins, so their differences are as measured."""
@@ -51,10 +54,10 @@ def _shares(weights: dict[str, float], gains: Counter[str]) -> Counter[str]:
     """Turn blend weights into importances. Tree gains divide the inputs' share, and a correction takes half."""
     shares = Counter[str]()
     for member, weight in weights.items():
-        name, is_corrected, _ = member.partition(blend.CORRECTED)
-        shares.update({name: weight / 2, blend.NEARBY: weight / 2} if is_corrected else {name: weight})
-    on_inputs = shares.pop(blend.INPUTS, 0) + shares.pop(blend.TREES)
-    shares["embedding"], _ = shares.pop(blend.EMBEDDING, 0), shares.pop(blend.MEAN)
+        name, is_corrected, _ = member.partition(CORRECTED)
+        shares.update({name: weight / 2, NEARBY: weight / 2} if is_corrected else {name: weight})
+    on_inputs = shares.pop(INPUTS, 0) + shares.pop(TREES)
+    shares["embedding"], _ = shares.pop(EMBEDDING, 0), shares.pop(MEAN)
     shares.update({kind: on_inputs * gain / (gains.total() or 1) for kind, gain in gains.items()})
     return shares
 
@@ -82,18 +85,15 @@ class Calibration:
 
 def _intervals(
     cv: blend.CrossValidation, errors: Array, held_out: Array, middle: Array, calibration: Calibration
-) -> tuple[dict[str, Array], float]:
+) -> tuple[Intervals, float]:
     """Return the conformal intervals, and the ratio of the expected error on query roads to that on held-out ones."""
     rows, groups = calibration.rows, calibration.groups
-    of_train, of_query = cv.held_out.error_features[rows], cv.final.error_features
-    error_features = np.column_stack([of_train, held_out]), np.column_stack([of_query, middle])
-    vectors = cv.train.vectors[rows], cv.query.vectors
-    expected, scale = uncertainty.expected_errors(errors, error_features, vectors, groups)
-    ratios = errors[:, 0] / expected
-    half_width = scale * uncertainty.conformal_factor(ratios, groups, calibration.weights, calibration.coverage)
-    lower, upper = ((middle + side * half_width).clip(*calibration.label_range) for side in (-1, 1))
-    growth = scale[calibration.is_scored].mean() / expected.mean() if calibration.is_scored.any() else 1.0
-    return {"prediction": middle, "uncertainty": (upper - lower) / 2, "lower": lower, "upper": upper}, float(growth)
+    features = np.column_stack([cv.held_out.error_features[rows], held_out])
+    model, expected = uncertainty.ErrorModel.fit(errors, features, cv.train.vectors[rows], groups)
+    factor = uncertainty.conformal_factor(errors[:, 0] / expected, groups, calibration.weights, calibration.coverage)
+    of_query = model(np.column_stack([cv.final.error_features, middle]), cv.query.vectors)
+    growth = of_query[calibration.is_scored].mean() / expected.mean() if calibration.is_scored.any() else 1.0
+    return Intervals(model, factor, calibration.label_range), float(growth)
 
 
 def calibrate(task: LabelTask, cv: blend.CrossValidation, calibration: Calibration) -> GapResult:
@@ -106,16 +106,19 @@ def calibrate(task: LabelTask, cv: blend.CrossValidation, calibration: Calibrati
     mixture = fit_weights(mixed, targets)
     query = blend.blended(cv.final.members, mixture)
     methods = {BLEND: blend.cross_blended(mixed, targets, folds, fit_weights)}
-    if blend.EMBEDDING in members:
-        rest = {name: values for name, values in mixed.items() if not name.startswith(blend.EMBEDDING)}
+    if EMBEDDING in members:
+        rest = {name: values for name, values in mixed.items() if not name.startswith(EMBEDDING)}
         methods[NO_EMBEDDING] = blend.cross_blended(rest, targets, folds, fit_weights)
     if task.classes:
-        probabilities, growth = uncertainty.probabilities(methods[BLEND], targets, weights, query), 1.0
-        found = {"prediction": probabilities.argmax(axis=1), "uncertainty": 1 - probabilities.max(axis=1)}
+        fitted, growth = (
+            Blend(cv.ensemble, mixture, uncertainty.inverse_temperature(methods[BLEND], targets, weights)),
+            1.0,
+        )
     else:
         methods = {name: values.clip(*calibration.label_range) for name, values in methods.items()}
         middle, errors = query[:, 0].clip(*calibration.label_range), np.abs(methods[BLEND] - targets)
-        found, growth = _intervals(cv, errors, methods[BLEND], middle, calibration)
+        intervals, growth = _intervals(cv, errors, methods[BLEND], middle, calibration)
+        fitted = Blend(cv.ensemble, mixture, intervals)
     methods |= {name: members[name] for name in _BASELINES if name in members}
 
     added = margins(lambda some: task.measure(methods[BLEND][some], rows[some]), calibration.groups, weights, growth)
@@ -128,7 +131,7 @@ def calibrate(task: LabelTask, cv: blend.CrossValidation, calibration: Calibrati
         added["micro_f1"] = min(added["micro_f1"], best - measured[BLEND]["micro_f1"])
     least = -np.inf if are_counts else 0.0
     scores = {method: {name: max(of[name] + added[name], least) for name in added} for method, of in measured.items()}
-    has_skill = _beats_the_mean(task, methods[BLEND], members[blend.MEAN], rows, calibration.groups)
+    has_skill = _beats_the_mean(task, methods[BLEND], members[MEAN], rows, calibration.groups)
     shares = _shares(mixture, cv.final.gains) if has_skill else Counter[str]()
     kind = "counts" if are_counts else "classes" if task.classes else "numbers"
-    return GapResult(pd.DataFrame(found), scores, added[HEADLINE_METRICS[kind]], shares)
+    return GapResult(fitted, fitted.predict(cv.query, cv.final), scores, added[HEADLINE_METRICS[kind]], shares)

@@ -8,6 +8,7 @@ from scipy import sparse
 from scipy.spatial import KDTree
 
 from garner_ray.arrays import Array
+from garner_ray.probes.stored import StoredArray
 
 # A distance that keeps roads of different groups from ever being neighbours.
 _APART_M = 1e8
@@ -20,25 +21,25 @@ _SOFTENING_M = 30  # Added to every distance, so that no neighbour's weight is i
 class RoadFeatures:
     """Everything that is known of some roads apart from their labels. Every array has a row for each road."""
 
-    vectors: Array
+    vectors: StoredArray
     """The embedding. It has no columns where it is withheld."""
-    columns: Array
+    columns: StoredArray
     names: list[str]
     """The names of the `columns`. Each starts with its kind, as in `attributes.lanes`."""
-    places: Array
+    places: StoredArray
     """Each road's midpoint, in metres from the Earth's centre."""
-    headings: Array
+    headings: StoredArray
     """Each road's direction, as a unit vector of east and north."""
-    lengths_m: Array
-    segments: Array
+    lengths_m: StoredArray
+    segments: StoredArray
     """An id that the two directions of a street between two junctions share."""
-    ways: Array
+    ways: StoredArray
     """An id shared along an OSM way, or else a named street within a district. Labels often cover a whole way."""
-    streets: Array
+    streets: StoredArray
     """An id that all roads of one name share."""
-    road_classes: Array
-    districts: Array
-    transferred: Array
+    road_classes: StoredArray
+    districts: StoredArray
+    transferred: StoredArray
     """What another city's labels predict for each road. It has no columns where there is no such city."""
 
     def __len__(self) -> int:
@@ -53,6 +54,10 @@ class RoadFeatures:
 
     def keeping(self, names: list[str]) -> "RoadFeatures":
         return replace(self, columns=self.columns[:, [self.names.index(name) for name in names]], names=names)
+
+    def places_alone(self) -> "RoadFeatures":
+        """Return the roads without their embedding and inputs. That is all that `neighbours` reads."""
+        return replace(self.keeping([]), vectors=self.vectors[:, :0], transferred=self.transferred[:, :0])
 
     def of_kinds(self, *kinds: str) -> "RoadFeatures":
         return self.keeping([name for name in self.names if name.partition(".")[0] in kinds])

@@ -11,8 +11,8 @@ import pandas as pd
 from scipy.spatial import KDTree
 
 from garner_ray.arrays import Array
-from garner_ray.probes.blend import FOLDS
 from garner_ray.probes.features import RoadFeatures
+from garner_ray.probes.members import FOLDS
 from garner_ray.probes.ridge import group_folds
 
 # With fewer labelled segments on shared ways than this, the gap of segments is merged into that of streets.

@@ -1,21 +1,34 @@
-"""The ensemble of `blend.py` for counts of events: every member has a Poisson loss, with road length as exposure."""
+"""The ensemble of `members.py` for counts of events: every member has a Poisson loss, with road length as exposure."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal, Self
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import kl_div
+from scipy.special import exprel, kl_div
 
 from garner_ray.arrays import Array
 from garner_ray.probes import blend
-from garner_ray.probes.blend import EMBEDDING, MEAN, NEARBY, TREES, ByMember, Predictions
 from garner_ray.probes.features import RoadFeatures, neighbours
+from garner_ray.probes.members import (
+    CORRECTED,
+    EMBEDDING,
+    INPUTS,
+    MEAN,
+    NEARBY,
+    TRANSFERRED,
+    TREES,
+    ByMember,
+    InputScale,
+    Predictions,
+    split_gains,
+)
 from garner_ray.probes.ridge import group_folds
 from garner_ray.probes.scoring import LabelTask, Scores
-from garner_ray.probes.trees import MAX_ROWS, MIN_BASELINE_SHARE, boost, predict_with
+from garner_ray.probes.stored import StoredArray, StoredTrees
+from garner_ray.probes.trees import MAX_ROWS, MIN_BASELINE_SHARE, boost, contributions, predict_with
 
 # A shorter road still collects the events at its two junctions.
 _MIN_EXPOSURE_M = 10
@@ -55,7 +68,22 @@ class CountTask(LabelTask):
         return {"deviance_explained": 1 - self.losses(predicted, test).sum() / null if counts.any() else np.nan}
 
 
-def ridge_path(features: Array, counts: Array, km: Array, penalties: Array) -> Iterator[Callable[[Array], Array]]:
+@dataclass(frozen=True)
+class RateProbe:
+    """A fitted Poisson regression, which gives events for each kilometre."""
+
+    centre: StoredArray
+    weights: StoredArray
+    limits: tuple[float, float]
+    """The training roads' lowest and highest sums. An exponential runs away on unusual roads, so none goes beyond."""
+    highest_rate: float
+
+    def __call__(self, features: Array) -> Array:
+        logs = ((features - self.centre) @ self.weights).clip(*self.limits)
+        return np.asarray(self.highest_rate * np.exp(logs - self.limits[1]))
+
+
+def ridge_path(features: Array, counts: Array, km: Array, penalties: Array) -> Iterator[RateProbe]:
     """Yield a predictor of rates for each penalty: a Poisson regression with a ridge penalty on standardised values."""
     rows = np.random.default_rng(0).permutation(len(features))[:MAX_ROWS]
     features, counts, km = features[rows], counts[rows], km[rows]
@@ -71,16 +99,12 @@ def ridge_path(features: Array, counts: Array, km: Array, penalties: Array) -> I
         residuals = shares.sum() * expected / expected.sum() - shares
         return value, residuals.astype(np.float32) @ scaled + penalty * weights
 
-    def rates(query: Array, weights: Array) -> Array:
-        logs = scaled @ weights
-        # An exponential runs away on unusual roads, so no rate lies beyond those of the training roads.
-        found = (((query - centre) / spread) @ weights).clip(logs.min(), logs.max())
-        return np.asarray(rate * np.exp(found - logs.max()) / np.average(np.exp(logs - logs.max()), weights=km))
-
     weights = np.zeros(len(centre))
     for penalty in penalties:
         weights = minimize(loss, weights, (penalty,), "L-BFGS-B", jac=True, options={"maxiter": 100, "ftol": 1e-6}).x
-        yield partial(rates, weights=weights.astype(np.float32))
+        logs = scaled @ weights.astype(np.float32)
+        highest_rate = rate / float(np.average(np.exp(logs - logs.max()), weights=km))
+        yield RateProbe(centre, (weights / spread).astype("f4"), (float(logs.min()), float(logs.max())), highest_rate)
 
 
 def _best_penalty(features: Array, counts: Array, km: Array, groups: Array) -> float:
@@ -97,14 +121,17 @@ def _best_penalty(features: Array, counts: Array, km: Array, groups: Array) -> f
     return float(best)
 
 
-def _trees(train_x: Array, counts: Array, km: Array, query_x: Array, min_share: float = 0) -> tuple[Array, Array]:
-    """Return the rates that boosted trees predict, and each column's gain."""
-    rate = _mean_rate(counts, km)
-    if not train_x.shape[1] or not counts.any():
-        return np.full(len(query_x), rate), np.zeros(train_x.shape[1])
+def _boost_rates(columns: Array, counts: Array, km: Array, min_share: float = 0) -> dict[int, StoredTrees]:
+    """Return trees for the only output, which predict multiples of the mean rate, unless there is nothing to learn."""
+    if not columns.shape[1] or not counts.any():
+        return {}
     # Rates that are weighted by exposure have the same Poisson loss as counts with an offset.
-    trees = boost(train_x, counts / km / rate, objective="poisson", weights=km / km.mean(), min_share=min_share)
-    return rate * predict_with(trees, query_x), trees.feature_importance("gain")
+    ratios = counts / km / _mean_rate(counts, km)
+    return {0: boost(columns, ratios, objective="poisson", weights=km / km.mean(), min_share=min_share)}
+
+
+def _tree_ratios(trees: dict[int, StoredTrees], columns: Array) -> Array:
+    return predict_with(trees[0], columns) if trees else np.ones(len(columns))
 
 
 def _nearby_ratios(query: RoadFeatures, train: RoadFeatures, counts: Array, expected: Array) -> Array:
@@ -114,48 +141,76 @@ def _nearby_ratios(query: RoadFeatures, train: RoadFeatures, counts: Array, expe
     return np.column_stack([(weights @ counts + prior) / (weights @ expected + prior) for weights, _ in found])
 
 
-def _predict_members(
-    query: RoadFeatures, train: RoadFeatures, targets: Array, groups: Array, *, use_nearby: bool, penalties: ByMember
-) -> Predictions:
-    counts, km = targets[:, 0], exposure(train)
-    rates = {MEAN: np.full(len(query), mean := _mean_rate(counts, km))}
-    if use_nearby:
-        rates[NEARBY] = mean * _nearby_ratios(query, train, counts, mean * km).mean(axis=1)
-    for name, (train_x, query_x) in blend.for_ridges(train, query).items():
-        (fit,) = ridge_path(train_x, counts, km, np.array([penalties[name]]))
-        rates[name] = fit(query_x)
-        for number, ratios in enumerate(
-            _nearby_ratios(query, train, counts, km * fit(train_x)).T if use_nearby else ()
-        ):
-            rates[f"{name}{blend.CORRECTED}{number}"] = rates[name] * ratios
-    rates[TREES], column_gains = _trees(train.columns, counts, km, query.columns)
-    gains = Counter[str]()
-    for name, gain in zip(train.names, column_gains, strict=True):
-        gains[name.partition(".")[0]] += gain
-    members = {name: (values * exposure(query))[:, None] for name, values in rates.items()}
-    # A Poisson count's spread is the root of its mean.
-    return Predictions(members, np.sqrt(np.mean(list(members.values()), axis=0)), gains)
+@dataclass(frozen=True)
+class RateEnsemble:
+    """The fitted members."""
+
+    mean: float
+    scale: InputScale
+    ridges: dict[str, RateProbe]
+    trees: dict[int, StoredTrees]
+    labelled: RoadFeatures | None
+    """Where the labelled roads lie. None if nearby labels are not used, and `counts` and `expected` are empty then."""
+    counts: StoredArray
+    expected: dict[str, StoredArray]
+    """The count that each ridge expects on each labelled road."""
+    loss: Literal["poisson"] = "poisson"
+
+    @classmethod
+    def fit(cls, train: RoadFeatures, targets: Array, groups: Array, *, use_nearby: bool, penalties: ByMember) -> Self:
+        counts, km, scale = targets[:, 0], exposure(train), InputScale.fit(train.columns)
+        features = scale.for_ridges(train)
+        ridges = {name: next(ridge_path(features[name], counts, km, np.array([penalties[name]]))) for name in features}
+        expected = {name: km * ridges[name](features[name]) for name in ridges}
+        labels = (train.places_alone(), counts, expected) if use_nearby else (None, counts[:0], {})
+        return cls(_mean_rate(counts, km), scale, ridges, _boost_rates(train.columns, counts, km), *labels)
+
+    def __call__(self, query: RoadFeatures) -> Predictions:
+        rates, train = {MEAN: np.full(len(query), self.mean)}, self.labelled
+        if train:
+            ratios = _nearby_ratios(query, train, self.counts, self.mean * exposure(train))
+            rates[NEARBY] = self.mean * ratios.mean(axis=1)
+        for name, features in self.scale.for_ridges(query).items():
+            rates[name] = self.ridges[name](features)
+            corrections = _nearby_ratios(query, train, self.counts, self.expected[name]).T if train else ()
+            rates |= {f"{name}{CORRECTED}{number}": rates[name] * one for number, one in enumerate(corrections)}
+        rates[TREES] = self.mean * _tree_ratios(self.trees, query.columns)
+        members = {name: (values * exposure(query))[:, None] for name, values in rates.items()}
+        # A Poisson count's spread is the root of its mean.
+        spread = np.sqrt(np.mean(list(members.values()), axis=0))
+        return Predictions(members, spread, split_gains([*self.trees.values()], query.names))
+
+    def effects(self, member: str, query: RoadFeatures, output: int) -> Array:
+        """Return the events that each column adds to `INPUTS` or `TREES`, in proportion to its log factor."""
+        if member == INPUTS:
+            features, ridge = self.scale(query.columns), self.ridges[INPUTS]
+            logs, rates = (features - ridge.centre) * ridge.weights, ridge(features)
+        else:
+            logs = contributions(self.trees[output], query.columns)
+            rates = self.mean * _tree_ratios(self.trees, query.columns)
+        return np.asarray(logs * (rates * exposure(query) * exprel(-logs.sum(axis=1).clip(-20)))[:, None])
 
 
 def _plain_trees(query: RoadFeatures, train: RoadFeatures, targets: Array, groups: Array) -> Array:
     train_x, query_x = (part.of_kinds("attributes", "position").columns for part in (train, query))
-    rates, _ = _trees(train_x, targets[:, 0], exposure(train), query_x, MIN_BASELINE_SHARE)
-    return np.asarray(rates * exposure(query))[:, None]
+    counts, km = targets[:, 0], exposure(train)
+    ratios = _tree_ratios(_boost_rates(train_x, counts, km, MIN_BASELINE_SHARE), query_x)
+    return np.asarray(_mean_rate(counts, km) * ratios * exposure(query))[:, None]
 
 
 def cross_validate(
     query: RoadFeatures, train: RoadFeatures, targets: Array, groups: Array, *, use_nearby: bool
 ) -> blend.CrossValidation:
-    ridges = blend.for_ridges(train, train)
-    penalties = {name: _best_penalty(ridges[name][0], targets[:, 0], exposure(train), groups) for name in ridges}
-    members = partial(_predict_members, use_nearby=use_nearby, penalties=penalties)
+    ridges = InputScale.fit(train.columns).for_ridges(train)
+    penalties = {name: _best_penalty(ridges[name], targets[:, 0], exposure(train), groups) for name in ridges}
+    members = partial(RateEnsemble.fit, use_nearby=use_nearby, penalties=penalties)
     return blend.run_folds(query, train, targets, groups, members, _plain_trees)
 
 
 def blend_weights(members: dict[str, Array], targets: Array) -> ByMember:
     """Return the members' weights that minimise the Poisson deviance. They are non-negative, and add up to 1."""
     expected, counts = np.hstack(list(members.values())).clip(_MIN_RATE), targets[:, 0]
-    usual = np.array([name in (EMBEDDING, TREES, blend.TRANSFERRED) for name in members], dtype=float)
+    usual = np.array([name in (EMBEDDING, TREES, TRANSFERRED) for name in members], dtype=float)
     prior = _PRIOR_EVENTS * usual / usual.sum()
 
     def loss(weights: Array) -> tuple[float, Array]:

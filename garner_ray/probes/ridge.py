@@ -7,6 +7,7 @@ from operator import add
 import numpy as np
 
 from garner_ray.arrays import Array
+from garner_ray.probes.stored import StoredArray
 
 # The candidate penalties are multiplied by the number of training rows, so they mean the same in any city.
 PENALTIES = np.logspace(-4, 2, 13)
@@ -15,8 +16,8 @@ _INNER_FOLDS = 4
 
 @dataclass(frozen=True)
 class Probe:
-    weights: Array
-    intercept: Array
+    weights: StoredArray
+    intercept: StoredArray
     penalty: float
 
     def __call__(self, features: Array) -> Array:

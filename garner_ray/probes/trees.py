@@ -52,6 +52,11 @@ def predict_with(trees: "Booster", features: Array) -> Array:
     return np.asarray(trees.predict(features, num_threads=1)) if len(features) else np.empty(0)
 
 
+def contributions(trees: "Booster", features: Array) -> Array:
+    """Return each column's SHAP value for each row. They add up to the row's raw score, less the mean score."""
+    return np.asarray(trees.predict(features, pred_contrib=True))[:, :-1]
+
+
 def fit_trees(features: Array, targets: Array, groups: Array) -> Callable[[Array], Array]:
     """Fit trees to each column of `targets`, and return their predictor. `groups` only mirrors `fit_probe`."""
     models = [boost(features, target, min_share=MIN_BASELINE_SHARE) for target in targets.T]

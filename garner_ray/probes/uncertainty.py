@@ -2,20 +2,18 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import numpy as np
 from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax, softmax
+from scipy.special import log_softmax
 
 from garner_ray.arrays import Array
 from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.margins import margin_of_mean
-from garner_ray.probes.ridge import fit_probe, group_folds
+from garner_ray.probes.ridge import Probe, fit_probe, group_folds
 from garner_ray.probes.scoring import classification, cross_val_predict
 from garner_ray.probes.trees import boost, predict_with
-
-Pair = tuple[Array, Array]
-"""One array for the held-out labelled roads, and one for the roads to predict."""
 
 # No road's expected error is put below this share of the mean error.
 _MIN_SCALE = 0.25
@@ -30,22 +28,33 @@ _MIN_ROADS = 30
 _FOLDS = 3
 
 
-def _expected(errors: Array, train_x: Array, query_x: Array, groups: Array) -> Pair:
-    """Predict absolute errors with a ridge. A held-out road's comes from a fit without its own group."""
-    probe = fit_probe(train_x, errors, groups)
+def _expected(errors: Array, features: Array, groups: Array) -> tuple[Probe, Array]:
+    """Fit a ridge to absolute errors. Return it, and each road's prediction from a fit without its own group."""
+    probe = fit_probe(features, errors, groups)
     if len(np.unique(groups)) == 1:
-        return probe(train_x), probe(query_x)
-    return cross_val_predict(train_x, errors, groups, fit=partial(fit_probe, penalty=probe.penalty)), probe(query_x)
+        return probe, probe(features)
+    return probe, cross_val_predict(features, errors, groups, fit=partial(fit_probe, penalty=probe.penalty))
 
 
-def expected_errors(errors: Array, error_features: Pair, vectors: Pair, groups: Array) -> Pair:
-    """Return each road's expected absolute error, as predicted from the `error_features` and its embedding."""
-    if vectors[0].shape[1]:
-        held_out, query = _expected(errors, *vectors, groups)
-        error_features = np.hstack([error_features[0], held_out]), np.hstack([error_features[1], query])
-    held_out, query = _expected(errors, *error_features, groups)
-    floor = max(_MIN_SCALE * errors.mean(), 1e-12)
-    return held_out[:, 0].clip(floor), query[:, 0].clip(floor)
+@dataclass(frozen=True)
+class ErrorModel:
+    """Gives each road's expected absolute error, from the ensemble's `error_features` and the road's embedding."""
+
+    from_vectors: Probe | None
+    from_features: Probe
+    floor: float
+
+    @classmethod
+    def fit(cls, errors: Array, features: Array, vectors: Array, groups: Array) -> tuple[Self, Array]:
+        """Return the model, and the held-out roads' expected errors."""
+        from_vectors, held_out = _expected(errors, vectors, groups) if vectors.shape[1] else (None, vectors)
+        from_features, held_out = _expected(errors, np.hstack([features, held_out]), groups)
+        floor = max(_MIN_SCALE * float(errors.mean()), 1e-12)
+        return cls(from_vectors, from_features, floor), held_out[:, 0].clip(floor)
+
+    def __call__(self, features: Array, vectors: Array) -> Array:
+        features = np.hstack([features, self.from_vectors(vectors)]) if self.from_vectors else features
+        return self.from_features(features)[:, 0].clip(self.floor)
 
 
 def conformal_factor(ratios: Array, groups: Array, weights: Array, coverage: float) -> float:
@@ -59,12 +68,12 @@ def conformal_factor(ratios: Array, groups: Array, weights: Array, coverage: flo
     return max(float(np.quantile(ratios, level, weights=each, method="inverted_cdf")) for each in (None, weights))
 
 
-def probabilities(held_out: Array, one_hot: Array, weights: Array, query: Array) -> Array:
-    """Return the `query` roads' class probabilities, by temperature scaling on the held-out labels."""
+def inverse_temperature(held_out: Array, one_hot: Array, weights: Array) -> float:
+    """Return the factor that turns class scores into the logits of calibrated probabilities (temperature scaling)."""
     # Laplace smoothing: no run of right answers makes the next one certain.
     smoothed = weights[:, None] * (one_hot * len(one_hot) + 1) / (len(one_hot) + one_hot.shape[1])
     fitted = minimize_scalar(lambda scale: -(log_softmax(scale * held_out, 1) * smoothed).sum(), bounds=(1e-3, 100))
-    return np.asarray(softmax(fitted.x * query, axis=1))
+    return float(fitted.x)
 
 
 @dataclass(frozen=True)

@@ -1,314 +1,139 @@
-"use strict";
+// Draws the streets with MapLibre. Streets of one look form one feature, which is far quicker than a feature for each.
+const WIDTHS = [[/^(motorway|trunk|primary)/, 1.9], [/^(secondary|tertiary)/, 1.4], [/^(foot|path|step|cycle|track|pedestrian|service)/, 0.7], [/./, 1]];
+const BACKGROUND = "#f7f7f4", NAMES_FROM_ZOOM = 15, NOTHING = { type: "FeatureCollection", features: [] };
+let map, markers = [];
 
-const element = (id) => document.getElementById(id);
-const data = JSON.parse(element("data").textContent);
+const lines = (coordinates, properties = {}) => ({ type: "Feature", properties, geometry: { type: "MultiLineString", coordinates } });
 
-function unpack(text, Kind) {
-  const binary = atob(text), bytes = new Uint8Array(binary.length);
-  for (let i = 0; i < bytes.length; i++) bytes[i] = binary.charCodeAt(i);
-  return new Kind(bytes.buffer);
+function width(factor, extra = 0) {
+  const stops = [[8, 0.35], [11, 0.6], [13, 1.3], [15, 2.8], [18, 7]];
+  return ["interpolate", ["linear"], ["zoom"], ...stops.flatMap(([zoom, pixels]) => [zoom, ["+", ["*", factor, pixels], extra * Math.min(pixels, 2)]])];
 }
 
-// Street s has the points from starts[s] to starts[s + 1], as x and y in metres.
-const points = unpack(data.points, Float32Array), starts = unpack(data.starts, Uint32Array);
-const photos = unpack(data.photos, Uint32Array), count = data.ids.length;
-// The first component of every street, then the second, and so on.
-let components = null;
-const inflating = new Blob([unpack(data.components, Uint8Array)]).stream().pipeThrough(new DecompressionStream("deflate"));
-const inflated = (async () => {
-  const all = new Int8Array(count * data.steps.length), reader = inflating.getReader();
-  for (let at = 0, part; !(part = await reader.read()).done; at += part.value.length) all.set(part.value, at);
-  components = all;
-})();
-
-const ALIKES = 10, CLICK_REACH_PX = 12, CHOSEN_COLOUR = "#111", ALIKE_COLOUR = "#d81b60";
-const CLUSTER_COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a6a00", "#555"];
-const PHOTO_BINS = [[0, "none", "#cfcfc8"], [1, "1", "#7fcdbb"], [2, "2–4", "#1d91c0"], [5, "5 or more", "#0c2c84"]];
-const PHRASE_FIFTHS = [["no photo", "#cfcfc8"], ["fits least", "#fecc5c"], ["", "#fd8d3c"], ["", "#f03b20"],
-  ["", "#bd0026"], ["fits best", "#4a0010"]];
-
-function mixedColour(number) {
-  const levels = data.colourLevels, level = (place) => Math.floor(number / levels ** place) % levels;
-  return `rgb(${[0, 1, 2].map((place) => 25 + (190 * level(place)) / (levels - 1))})`;
-}
-
-const colourings = {
-  embedding: {
-    groups: unpack(data.colours, Uint8Array),
-    colour: mixedColour,
-    legend: [["Like colours have like embeddings"]],
-  },
-  cluster: {
-    groups: unpack(data.clusters, Uint8Array),
-    colour: (group) => CLUSTER_COLOURS[group],
-    legend: CLUSTER_COLOURS.map((colour, group) => [group + 1, colour]),
-  },
-  photos: {
-    groups: photos.map((found) => PHOTO_BINS.findLastIndex(([least]) => found >= least)),
-    colour: (group) => PHOTO_BINS[group][2],
-    legend: PHOTO_BINS.map(([, words, colour]) => [words, colour]),
-  },
-  phrase: {
-    groups: null,  // They follow the chosen phrase.
-    colour: (group) => PHRASE_FIFTHS[group][1],
-    legend: PHRASE_FIFTHS,
-  },
-};
-
-const canvas = element("map"), context = canvas.getContext("2d");
-// The streets are drawn here once the view rests. While it moves, this picture is only shifted and scaled.
-const still = { canvas: document.createElement("canvas"), view: null, timer: 0 };
-// Kept here, since asking the canvas for every point would take most of the drawing time.
-let size = canvas.getBoundingClientRect();
-let view = { x: 0, y: 0, scale: 1 }, colouring = colourings.embedding, chosen = -1, alikes = [];
-
-// Geometry
-
-function boundsOf(first, end) {
-  const box = [Infinity, Infinity, -Infinity, -Infinity];
-  for (let i = 2 * first; i < 2 * end; i++) {
-    box[i % 2] = Math.min(box[i % 2], points[i]);
-    box[2 + (i % 2)] = Math.max(box[2 + (i % 2)], points[i]);
+function boundsOf(some) {
+  const bounds = [Infinity, Infinity, -Infinity, -Infinity];
+  for (const line of some) {
+    for (const [lon, lat] of line) {
+      [bounds[0], bounds[1], bounds[2], bounds[3]] = [Math.min(bounds[0], lon), Math.min(bounds[1], lat), Math.max(bounds[2], lon), Math.max(bounds[3], lat)];
+    }
   }
-  return box;
+  return bounds;
 }
 
-const boxes = Array.from({ length: count }, (_, street) => boundsOf(starts[street], starts[street + 1]));
-const toScreen = (x, y) => [
-  size.width / 2 + (x - view.x) * view.scale,
-  size.height / 2 - (y - view.y) * view.scale,
-];
-const toMetres = (left, top) => [
-  view.x + (left - size.width / 2) / view.scale,
-  view.y - (top - size.height / 2) / view.scale,
-];
-
-function middleOf(street) {
-  const both = starts[street] + starts[street + 1] - 1, a = 2 * Math.floor(both / 2), b = 2 * Math.ceil(both / 2);
-  return [(points[a] + points[b]) / 2, (points[a + 1] + points[b + 1]) / 2];
+/** Returns the room to leave around something that is shown whole, which on a laptop includes the legend's. */
+function padding() {
+  const legend = byId("colouring"), isOver = getComputedStyle(legend).position === "fixed" && byId("map").clientWidth > 750;
+  return { top: 20, right: 20, bottom: 30, left: isOver ? legend.offsetWidth + 20 : 20 };
 }
 
-function distanceTo(street, x, y) {
-  let least = Infinity;
-  for (let i = 2 * starts[street]; i < 2 * starts[street + 1] - 2; i += 2) {
-    const dx = points[i + 2] - points[i], dy = points[i + 3] - points[i + 1], ox = x - points[i], oy = y - points[i + 1];
-    const along = Math.max(0, Math.min(1, (ox * dx + oy * dy) / (dx * dx + dy * dy || 1)));
-    least = Math.min(least, (ox - along * dx) ** 2 + (oy - along * dy) ** 2);
-  }
-  return Math.sqrt(least);
+const showWhole = (some, options = {}) => map.fitBounds(boundsOf(some), { padding: padding(), maxZoom: 16, maxDuration: 1200, ...options });
+
+function newMap() {
+  const own = ["get", "width"], round = { "line-cap": "round", "line-join": "round" }, dashes = [1.2, 1.2];
+  const line = (id, source, paint, more = {}) => ({ id, source, type: "line", paint, ...more });
+  const coloured = { "line-color": ["get", "colour"], "line-width": width(own) };
+  const sources = Object.fromEntries(["streets", "removed", "chosen", "names"].map((id) => [id, { type: "geojson", data: NOTHING, maxzoom: 16 }]));
+  const layers = [
+    { id: "background", type: "background", paint: { "background-color": BACKGROUND } },
+    line("named", "chosen", { "line-color": "#ffe98a", "line-width": width(1.5, 4) }, { layout: round, filter: ["==", ["get", "role"], "named"] }),
+    line("cased", "streets", { "line-color": "#111", "line-width": width(own, 1.1) }, { filter: ["get", "isCased"] }),
+    line("dashed", "streets", { ...coloured, "line-dasharray": dashes }, { filter: ["get", "isDashed"] }),
+    line("streets", "streets", coloured, { filter: ["!", ["get", "isDashed"]] }),
+    line("removed", "removed", { "line-color": "#c00021", "line-width": width(2, 1), "line-dasharray": dashes }),
+    line("halo", "chosen", { "line-color": "#111", "line-width": 11 }, { layout: round, filter: ["==", ["get", "role"], "chosen"] }),
+    line("chosen", "chosen", { "line-color": "#ffe14d", "line-width": 6 }, { layout: round, filter: ["==", ["get", "role"], "chosen"] }),
+    line("alikes", "chosen", { "line-color": "#111", "line-width": 5 }, { layout: round, filter: ["==", ["get", "role"], "alike"] }),
+    {
+      id: "names", source: "names", type: "symbol", minzoom: NAMES_FROM_ZOOM,
+      layout: { "symbol-placement": "line", "text-field": ["get", "name"], "text-font": ["sans-serif"], "text-size": 12, "text-offset": [0, -0.9] },
+      paint: { "text-color": "#30353b", "text-halo-color": BACKGROUND, "text-halo-width": 1.5 },
+    },
+  ];
+  map = new maplibregl.Map({
+    container: "map", style: { version: 8, sources, layers }, bounds: boundsOf(city.lines), maxZoom: 19, maxPitch: 0,
+    fitBoundsOptions: { padding: padding(), maxZoom: 16 }, dragRotate: false, attributionControl: false, fadeDuration: 0,
+    locale: { "Map.Title": "Map of the roads. Arrow keys move it, plus and minus zoom, and Enter chooses the street in the middle." },
+  });
+  map.touchZoomRotate.disableRotation();
+  map.keyboard.disableRotation();
+  const whole = element("button", { id: "whole", type: "button", title: "Show the whole city", ariaLabel: "Show the whole city" }, "⌂");
+  whole.onclick = () => showWhole(city.lines);
+  map.addControl(new maplibregl.NavigationControl({ showCompass: false }));
+  map.addControl({ onAdd: () => element("div", { className: "maplibregl-ctrl maplibregl-ctrl-group" }, whole) });
+  map.addControl(new maplibregl.ScaleControl());
+  map.on("moveend", drawNames);
+  return map.once("load");
 }
 
-function gapBetween(one, other) {
-  let least = Infinity;
-  for (const [a, b] of [[one, other], [other, one]]) {
-    for (let i = starts[a]; i < starts[a + 1]; i++) least = Math.min(least, distanceTo(b, points[2 * i], points[2 * i + 1]));
-  }
-  return least;
+async function drawStreets(column, colours) {
+  const status = columns.has("status") && column.group === "Prediction" && !["status", "label"].includes(column.key) && (await valuesOf("status"));
+  const [marksLabelled, marksOutside] = ["mark-labelled", "mark-outside"].map((id) => status && byId(id).checked);
+  const widthOf = new Map(), looks = new Map(), isSparse = ["Change", "Survey"].includes(column.group) && !column.hasNumbers || column.key === "rank";
+  city.roadsOf.forEach((roads, street) => {
+    const kind = city.classOf(roads[0]) ?? "?", colour = colours[street], isFaint = [NO_VALUE, column.faint].includes(colour);
+    if (!widthOf.has(kind)) widthOf.set(kind, WIDTHS.find(([pattern]) => pattern.test(kind))?.[1] ?? 1);
+    const isCased = marksLabelled && roads.some((road) => status(road) === "labelled");
+    const isDashed = marksOutside && !isCased && roads.some((road) => status(road) === "outside");
+    // The few streets that a survey or a change is about must show at the scale of the whole city.
+    const size = isSparse && !isFaint ? 4 : widthOf.get(kind), key = `${colour} ${size} ${isCased} ${isDashed}`;
+    if (!looks.has(key)) looks.set(key, lines([], { colour, width: size, isCased, isDashed, order: size - 10 * isFaint }));
+    looks.get(key).geometry.coordinates.push(city.lines[street]);
+  });
+  byId("marks").hidden = !status;
+  const features = [...looks.values()].sort((a, b) => a.properties.order - b.properties.order);
+  map.getSource("streets").setData({ type: "FeatureCollection", features });
+  map.getSource("removed").setData(data.removed && column.group === "Change" ? lines(await unpackLines(data.removed)) : NOTHING);
 }
 
-function streetAt(left, top) {
-  const [x, y] = toMetres(left, top);
-  let nearest = -1, least = CLICK_REACH_PX / view.scale;
-  for (let street = 0; street < count; street++) {
-    const distance = distanceTo(street, x, y);
-    if (distance < least) [nearest, least] = [street, distance];
-  }
+/** Labels the streets in view. The segments of one name are chained first, since a block is too short for most names. */
+function drawNames() {
+  if (map.getZoom() < NAMES_FROM_ZOOM) return;
+  const bounds = map.getBounds(), chains = new Map();
+  city.lines.forEach((line, street) => {
+    const name = city.nameOf(city.roadsOf[street][0]);
+    if (name === null || !(bounds.contains(line[0]) || bounds.contains(line.at(-1)))) return;
+    let chain = line;
+    const rest = (chains.get(name) ?? []).filter((other) => {
+      for (const one of [chain, chain.toReversed()]) {
+        const next = [other, other.toReversed()].find((two) => two[0].join() === one.at(-1).join());
+        if (next) return !(chain = [...one, ...next.slice(1)]);
+      }
+      return true;
+    });
+    chains.set(name, [...rest, chain]);
+  });
+  map.getSource("names").setData({ type: "FeatureCollection", features: [...chains].map(([name, some]) => lines(some, { name })) });
+}
+
+function drawChoice(road, alikes) {
+  const name = road === null ? null : city.nameOf(road);
+  const named = name === null ? [] : city.lines.filter((_, street) => city.nameOf(city.roadsOf[street][0]) === name);
+  const parts = { named, alike: alikes.map((one) => lineOf(one.road)), chosen: road === null ? [] : [lineOf(road)] };
+  const features = Object.entries(parts).filter(([, some]) => some.length).map(([role, some]) => lines(some, { role }));
+  map.getSource("chosen").setData({ type: "FeatureCollection", features });
+  markers.forEach((marker) => marker.remove());
+  markers = parts.alike.map((line, place) => {
+    const number = element("div", { className: "number", ariaHidden: "true" }, place + 1);
+    return new maplibregl.Marker({ element: number, offset: [0, -14] }).setLngLat(middleOf(line)).addTo(map);
+  });
+}
+
+/** Returns the first road of the street that is nearest to a point of the screen, or null if none is within `pixels`. */
+function roadAt(point, pixels) {
+  const place = map.unproject(point), reach = place.distanceTo(map.unproject([point.x + pixels, point.y]));
+  const middle = city.lines[0][0][0], lon = place.lng - 360 * Math.round((place.lng - middle) / 360);
+  let [nearest, least] = [null, reach];
+  city.lines.forEach((line, street) => {
+    const metres = metresToLine([lon, place.lat], line);
+    if (metres < least) [nearest, least] = [city.roadsOf[street][0], metres];
+  });
   return nearest;
 }
 
-// Drawing
-
-function trace(path, street) {
-  for (let i = starts[street]; i < starts[street + 1]; i++) {
-    path[i === starts[street] ? "moveTo" : "lineTo"](...toScreen(points[2 * i], points[2 * i + 1]));
-  }
-  return path;
+function showBaseMap(isOn) {
+  byId("base-note").textContent = "";
+  if (!isOn) return map.removeLayer("base").removeSource("base");
+  map.addSource("base", { type: "raster", tiles: [data.tiles], tileSize: 256, maxzoom: 19 });
+  map.addLayer({ id: "base", source: "base", type: "raster", paint: { "raster-saturation": -1, "raster-opacity": 0.55 } }, "named");
+  if (data.tiles.includes("openstreetmap.org")) byId("base-note").textContent = "Base map © OpenStreetMap contributors.";
 }
-
-function cleared(target) {
-  [target.width, target.height] = [size.width, size.height].map((side) => Math.max(1, side * devicePixelRatio));
-  const pen = target.getContext("2d");
-  pen.scale(devicePixelRatio, devicePixelRatio);
-  return pen;
-}
-
-function drawStreets() {
-  const pen = cleared(still.canvas), paths = [];
-  const [west, north] = toMetres(0, 0), [east, south] = toMetres(size.width, size.height);
-  boxes.forEach((box, street) => {
-    if (box[0] <= east && box[2] >= west && box[1] <= north && box[3] >= south) {
-      trace((paths[colouring.groups[street]] ??= new Path2D()), street);
-    }
-  });
-  pen.lineWidth = Math.max(1, Math.min(6, 4 * Math.sqrt(view.scale)));
-  paths.forEach((path, group) => {
-    pen.strokeStyle = colouring.colour(group);
-    pen.stroke(path);
-  });
-  still.view = { ...view };
-  show();
-}
-
-function mark(street, colour, label) {
-  const [left, top] = toScreen(...middleOf(street)), path = trace(new Path2D(), street);
-  for (const [style, width] of [["#fff", 9], [colour, 5]]) {
-    Object.assign(context, { strokeStyle: style, lineWidth: width, lineCap: "round", lineJoin: "round" }).stroke(path);
-  }
-  const disc = new Path2D();
-  disc.arc(left, top - 14, 9, 0, 2 * Math.PI);
-  Object.assign(context, { fillStyle: colour }).fill(disc);
-  Object.assign(context, { fillStyle: "#fff", font: "bold 11px sans-serif", textAlign: "center" });
-  context.fillText(label, left, top - 10);
-}
-
-const metres = (value) => (value < 1000 ? `${Math.round(value)} m` : `${+(value / 1000).toFixed(1)} km`);
-
-function show() {
-  cleared(canvas);
-  const zoom = view.scale / still.view.scale, [left, top] = toScreen(still.view.x, still.view.y);
-  const [width, height] = [still.canvas.width, still.canvas.height].map((side) => (side * zoom) / devicePixelRatio);
-  context.drawImage(still.canvas, left - width / 2, top - height / 2, width, height);
-  alikes.forEach((street, place) => mark(street, ALIKE_COLOUR, place + 1));
-  if (chosen >= 0) mark(chosen, CHOSEN_COLOUR, "★");
-  const bar = 10 ** Math.floor(Math.log10(250 / view.scale));
-  element("scale").style.width = `${bar * view.scale}px`;
-  element("scale").textContent = metres(bar);
-}
-
-function moveTo(next) {
-  view = { ...next, scale: Math.max(1e-5, Math.min(20, next.scale)) };
-  if (!still.view) return drawStreets();
-  show();
-  clearTimeout(still.timer);
-  still.timer = setTimeout(drawStreets, 150);
-}
-
-function fit([west, south, east, north]) {
-  const scale = Math.min(size.width / (east - west + 50), size.height / (north - south + 50));
-  moveTo({ x: (west + east) / 2, y: (south + north) / 2, scale: 0.92 * scale });
-}
-
-function zoomBy(factor, left = size.width / 2, top = size.height / 2) {
-  const [x, y] = toMetres(left, top);
-  factor = Math.min(factor, 20 / view.scale);
-  moveTo({ x: x - (x - view.x) / factor, y: y - (y - view.y) / factor, scale: view.scale * factor });
-}
-
-// Look-alikes
-
-function cosinesWith(street) {
-  const cosines = new Float32Array(count).fill(1);
-  data.steps.forEach((step, place) => {
-    const values = components.subarray(place * count, (place + 1) * count), own = values[street];
-    for (let other = 0; other < count; other++) cosines[other] -= ((values[other] - own) * step) ** 2 / 2;
-  });
-  return cosines;
-}
-
-function make(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
-  made.append(...children);
-  return made;
-}
-
-const nameOf = (street) => data.names[street] || "Unnamed road";
-
-function listItem(street, cosine, gap) {
-  const facts = [data.classes[street], metres(gap), cosine.toFixed(3)].filter(Boolean).join(" · ");
-  const button = make("button", "", make("span", "name", nameOf(street)), make("span", "quiet", facts));
-  button.title = data.ids[street];
-  button.onclick = () => centreOn(street);
-  return make("li", "", button);
-}
-
-function choose(street) {
-  if (!components) return inflated.then(() => choose(street));
-  [chosen, alikes] = [street, []];
-  element("alikes").replaceChildren();
-  if (street < 0) {
-    element("chosen").textContent = "Click a road on the map.";
-    return show();
-  }
-  const cosines = cosinesWith(street), least = Number(element("away").value);
-  for (const other of Uint32Array.from(cosines.keys()).sort((a, b) => cosines[b] - cosines[a])) {
-    const gap = other === street ? -1 : gapBetween(street, other);
-    if (gap < least) continue;
-    element("alikes").append(listItem(other, cosines[other], gap));
-    if (alikes.push(other) === ALIKES) break;
-  }
-  const facts = [data.classes[street], photos[street] && `${photos[street]} photos`, !alikes.length && "no road lies that far"];
-  element("chosen").replaceChildren(
-    make("b", "", nameOf(street)), ` ${facts.filter(Boolean).join(" · ")} `, make("code", "quiet", data.ids[street]),
-  );
-  show();
-}
-
-function centreOn(street) {
-  const [x, y] = middleOf(street);
-  moveTo({ x, y, scale: Math.max(view.scale, 0.3) });
-}
-
-// Controls
-
-function colourBy(name) {
-  colouring = colourings[name];
-  if (name === "phrase") colouring.groups = unpack(data.phrases[element("phrase").value], Uint8Array);
-  const entries = colouring.legend.map(([words, colour]) => {
-    const swatch = make("i", "");
-    swatch.style.background = colour ?? "";
-    return make("span", "", colour ? swatch : "", words);
-  });
-  element("legend").replaceChildren(...entries);
-  drawStreets();
-}
-
-let drag = null;
-canvas.onpointerdown = (event) => {
-  drag = { left: event.offsetX, top: event.offsetY, view, hasMoved: false };
-  canvas.setPointerCapture(event.pointerId);
-};
-canvas.onpointermove = (event) => {
-  if (!drag) return;
-  const right = event.offsetX - drag.left, down = event.offsetY - drag.top;
-  drag.hasMoved ||= Math.hypot(right, down) > 4;
-  if (drag.hasMoved) moveTo({ ...view, x: drag.view.x - right / view.scale, y: drag.view.y + down / view.scale });
-};
-canvas.onpointerup = (event) => {
-  if (drag && !drag.hasMoved) choose(streetAt(event.offsetX, event.offsetY));
-  drag = null;
-};
-canvas.onpointercancel = () => (drag = null);
-canvas.addEventListener("wheel", (event) => {
-  event.preventDefault();
-  zoomBy(2 ** (-Math.max(-120, Math.min(120, event.deltaY)) / 240), event.offsetX, event.offsetY);
-}, { passive: false });
-
-const wholeCity = boundsOf(0, starts[count]);
-element("zoom-in").onclick = () => zoomBy(2);
-element("zoom-out").onclick = () => zoomBy(0.5);
-element("zoom-all").onclick = () => fit(wholeCity);
-element("colouring").onchange = (event) => {
-  if (event.target.id === "phrase") document.querySelector("input[value=phrase]").checked = true;
-  colourBy(document.querySelector("#colouring :checked").value);
-};
-element("away").onchange = () => choose(chosen);
-element("find").onsubmit = async (event) => {
-  event.preventDefault();
-  await inflated;
-  const query = element("query").value.trim(), lower = query.toLowerCase();
-  const street = [
-    data.ids.indexOf(query),
-    data.names.findIndex((name) => name.toLowerCase() === lower),
-    data.names.findIndex((name) => name.toLowerCase().includes(lower)),
-  ].find((found) => found >= 0);
-  choose(query ? street ?? -1 : -1);
-  if (chosen >= 0) centreOn(chosen);
-  else if (query) element("chosen").textContent = `No street is called “${query}”.`;
-};
-window.onresize = () => {
-  size = canvas.getBoundingClientRect();
-  drawStreets();
-};
-
-fit(wholeCity);
-colourBy(document.querySelector("#colouring :checked").value);

@@ -2,9 +2,11 @@
 
 import base64
 import hashlib
-import warnings
-import zlib
+import json
+import logging
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import PurePosixPath
 from typing import Any
@@ -12,116 +14,138 @@ from typing import Any
 import jinja2
 import numpy as np
 import shapely
-from scipy.cluster.vq import kmeans2, vq
 
-from garner_ray.arrays import Array, unit_rows
-from garner_ray.geo.lines import local_plane, street_numbers
+from garner_ray.errors import GarnerError, did_you_mean
+from garner_ray.report import views
+from garner_ray.report.columns import Column
+from garner_ray.report.packing import pack_json, pack_steps
+from garner_ray.report.photos import packed_photos
+from garner_ray.report.vectors import packed_components, principal_components
+from garner_ray.report.views import View
 from garner_ray.results.embedded import EmbeddedCity
-from garner_ray.results.export import ending_of
+from garner_ray.results.road_features import named_inputs
+from garner_ray.results.search import SAME_PLACE_M
+from garner_ray.results.street_types import street_types
+from garner_ray.results.traits import MAX_DEVIATIONS, NOTABLE, Traits
 from garner_ray.stages.evaluate import EVALUATE, TITLES
 from garner_ray.stages.fetch import FETCH
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.roads import ROADS
-from garner_ray.store import files
 from garner_ray.version import __version__
 
-CLUSTERS = 8
-_COLOUR_LEVELS = 6
-_VECTOR_BYTES = 8 << 20
-_MIN_COMPONENTS = 16
-_SAMPLE_ROWS = 20_000
-_BATCH_ROWS = 2048
-# Quantising by this step moves a cosine by about 0.001. Most components then take few values, and compress well.
-_FINEST_STEP = 0.004
-_TOLERANCE_M = 1
+log = logging.getLogger(__name__)
 
+# Columns that were not asked for are added until the page's data reaches this size, which e-mail still carries.
+_DATA_BYTES = 22_000_000
+_LEAST_COLUMN_BYTES = 2_000_000
+_UNITS_PER_DEGREE = 1_000_000
+_TOLERANCE_DEGREES = 5e-6
 _CURVE_POINTS = 300
 _OSM_CREDIT = "Roads © OpenStreetMap contributors, under the Open Database Licence (openstreetmap.org/copyright)."
+_OSM_TILES = "https://tile.openstreetmap.org/{z}/{x}/{y}.png"
+_SCRIPTS = ("data.js", "lookalikes.js", "legend.js", "card.js", "map.js", "finding.js", "start.js")
 
 
-def _base64(values: Array, dtype: str) -> str:
-    return base64.b64encode(np.ascontiguousarray(values, dtype=dtype).tobytes()).decode()
+@dataclass(frozen=True)
+class PageOptions:
+    colour_by: Sequence[str] = ()
+    """The keys of columns that the page must have. The first colours the map when it opens."""
+    credits: Sequence[str] = ()
+    own_photos: bool = False
+    photos_mb: float = 5
+    base_map: str | None = None
 
 
-def _components(vectors: Array, rows: Array) -> tuple[Array, float]:
-    """Return as many principal components of the unit vectors as fit in the page, and their share of the variance.
-
-    Among unit vectors the nearest has the highest cosine, and the components keep distances.
-    """
-
-    def runs(some: Array) -> Iterator[Array]:
-        return (unit_rows(vectors[run]) for run in np.array_split(some, -(-len(some) // _BATCH_ROWS)))
-
-    mean = sum(run.sum(axis=0) for run in runs(rows)) / np.float32(len(rows))
-    sample = ((run - mean).astype(np.float64) for run in runs(rows[:: -(-len(rows) // _SAMPLE_ROWS)]))
-    variances, directions = np.linalg.eigh(np.asarray(sum(run.T @ run for run in sample)))
-    count = max(_MIN_COMPONENTS, _VECTOR_BYTES // len(rows))
-    share = variances[::-1][:count].sum() / variances.sum() if variances.sum() > 0 else 1
-    kept = directions[:, ::-1][:, :count].astype(np.float32)
-    return np.concatenate([((run - mean) @ kept).astype(np.float16) for run in runs(rows)]), float(share)
+def _tile_host(url: str) -> str:
+    found = re.match(r"https?://[A-Za-z0-9.-]+(:\d+)?(?=/)", url)
+    if not (found and all(part in url for part in ("{z}", "{x}", "{y}"))):
+        raise GarnerError(f"--base-map {url} is no address of raster tiles. Write it as {_OSM_TILES}")
+    return found[0]
 
 
-def _quantised(components: Array) -> tuple[str, list[float]]:
-    """Quantise to int8, one component after another. Return that deflated in base64, and each component's step."""
-    steps = [round(max(float(np.abs(values).max()) / 126, _FINEST_STEP), 5) for values in components.T]
-    whole = np.round(components.astype("f4") / np.array(steps, "f4")).astype("i1").T.tobytes()
-    # These bytes have no repeats to find, and looking for some would lengthen their codes.
-    packer = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
-    return base64.b64encode(packer.compress(whole) + packer.flush()).decode(), steps
+def check_options(city: EmbeddedCity, options: PageOptions) -> None:
+    _tile_host(options.base_map or _OSM_TILES)
+    if not 0 <= options.photos_mb <= 200:
+        raise GarnerError(f"--photos-mb is {options.photos_mb:g}. It must be from 0 to 200.")
+    images = IMAGES.finished(city.store)
+    if options.own_photos and not (city.trained.matches and images and images.source and options.photos_mb):
+        raise GarnerError(
+            f"--own-photos has no effect: {city.store.name} has no photo files, or they have no room. Leave it out."
+        )
 
 
-def _clusters(components: Array) -> Array:
-    """Return each street's k-means cluster. Clusters are numbered from the largest down."""
-    points = components[:, :32].astype(np.float32)
-    sample = points[:: -(-len(points) // _SAMPLE_ROWS)]
-    with warnings.catch_warnings(action="ignore"):  # An empty cluster does no harm.
-        centres, _ = kmeans2(sample, min(CLUSTERS, len(np.unique(sample, axis=0))), 20, minit="++", seed=0)
-    clusters = vq(points, centres)[0]
-    return np.asarray(np.argsort(np.argsort(-np.bincount(clusters), kind="stable"))[clusters])
+def _packed_lines(lines: Any, middle_lon: float) -> dict[str, str]:
+    points, owners = shapely.get_coordinates(shapely.simplify(lines, _TOLERANCE_DEGREES), return_index=True)
+    # A city on the antimeridian is drawn in one piece, with longitudes past 180.
+    points[:, 0] = (points[:, 0] - middle_lon + 180) % 360 - 180 + middle_lon
+    lon, lat = (pack_steps(np.round(values * _UNITS_PER_DEGREE)) for values in points.T)
+    return {"lon": lon, "lat": lat, "starts": pack_steps(np.searchsorted(owners, np.arange(len(lines) + 1)))}
 
 
-def _colours(components: Array) -> Array:
-    """Return each street's colour code, whose three digits are the binned ranks of its first three components."""
-    ranks = np.column_stack([np.searchsorted(np.sort(values), values) for values in components[:, :3].T])
-    return np.asarray((ranks * _COLOUR_LEVELS // len(components)) @ _COLOUR_LEVELS ** np.arange(3))
+def _input_columns(city: EmbeddedCity, traits: Traits) -> Iterator[Column]:
+    """Yield the inputs that vary. One of each family comes before any second, and the user's own before ours."""
+    inputs, seen, ranked = named_inputs(city), dict[str, int](), []
+    for trait, (name, words) in enumerate(zip(traits.names, traits.wordings, strict=True)):
+        if inputs[name].nunique(dropna=False) > 1:
+            seen[words.family] = seen.get(words.family, 0) + 1
+            turn = 0 if name.endswith(("_200m", "_300m", "_time")) or words.family == name else seen[words.family]
+            is_ours = name.startswith(("structure.", "surroundings."))
+            ranked.append((not traits.is_plain[trait], turn, is_ours, trait))
+    for *_, trait in sorted(ranked):
+        yield views.input_column(name := traits.names[trait], inputs[name], is_flag=traits.is_flag[trait])
 
 
-def _phrase_fifths(city: EmbeddedCity, rows: Array) -> dict[str, str]:
-    """Return, by phrase, the fifth of the scores that each street is in, from 1 up, or 0 if it has no photo."""
-    scores = {} if city.inputs is None else city.inputs.filter(regex=r"^phrases\.").iloc[rows]
-    return {
-        name.removeprefix("phrases.").replace("_", " "): _base64(np.ceil(5 * values.rank(pct=True)).fillna(0), "u1")
-        for name, values in scores.items()
-    }
+def _chosen_keys(names: Sequence[str], columns: Sequence[Column]) -> list[str]:
+    """Return the keys of the named columns. An input may be named without its kind, and a phrase with spaces."""
+    keys = {column.key.partition(".")[2]: column.key for column in columns[::-1] if column.group}
+    keys |= {column.key: column.key for column in columns if column.group}
+    for name in names:
+        if not (name in keys or name.replace(" ", "_") in keys):
+            raise GarnerError(
+                f"--colour-by {name} names nothing that the map can show. {did_you_mean(name, keys.values())}"
+            )
+    return [keys.get(name) or keys[name.replace(" ", "_")] for name in names]
 
 
-def map_data(city: EmbeddedCity) -> dict[str, Any]:
-    rows = np.unique(street_numbers(city.lines), return_index=True)[1]
-    flat = shapely.transform(city.lines[rows], local_plane(city.lines), interleaved=False)
-    points, owners = shapely.get_coordinates(shapely.simplify(flat, _TOLERANCE_M), return_index=True)
-    components, variance_share = _components(city.vectors, rows)
-    deflated, steps = _quantised(components)
-    photos = np.zeros(len(city.lines))
-    if city.has_photos:
-        photographed, counts = city.pooled("photos")
-        photos[photographed] = counts.to_numpy()
-    roads = city.table.take(rows)
-    return {
-        "ids": roads["road_id"].to_pylist(),
-        "names": roads["name"].fill_null("").to_pylist(),
-        "classes": roads["highway"].fill_null("").to_pylist(),
-        "points": _base64(points, "<f4"),
-        "starts": _base64(np.searchsorted(owners, np.arange(len(rows) + 1)), "<u4"),
-        "colours": _base64(_colours(components), "u1"),
-        "colourLevels": _COLOUR_LEVELS,
-        "clusters": _base64(_clusters(components), "u1"),
-        "photos": _base64(photos[rows], "<u4"),
-        "phrases": _phrase_fifths(city, rows),
-        "components": deflated,
-        "steps": steps,
+def map_data(city: EmbeddedCity, view: View, options: PageOptions) -> dict[str, Any]:
+    traits, (components, variance_share) = Traits(named_inputs(city)), principal_components(city.vectors)
+    first_roads, middle_lon = (
+        np.unique(city.streets, return_index=True)[1],
+        shapely.get_coordinates(city.lines[0])[0, 0],
+    )
+    data: dict[str, Any] = {
+        "ids": pack_json(city.roads["road_id"].tolist()),
+        "streets": pack_steps(city.streets),
+        "lines": _packed_lines(city.lines[first_roads], middle_lon),
+        "removed": _packed_lines(np.array(view.removed), middle_lon) if len(view.removed) else None,
+        "photos": packed_photos(city, int(options.photos_mb * 1e6), own_photos=options.own_photos),
         "varianceShare": variance_share,
+        "rules": {"samePlaceM": SAME_PLACE_M, "notable": NOTABLE, "maxDeviations": MAX_DEVIATIONS},
+        "tiles": options.base_map or _OSM_TILES,
+        **packed_components(components),
     }
+    has_types = any(column.key == "type" for column in view.columns) or len(first_roads) < 2
+    needed = [*view.columns, *([] if has_types else views.of_types(street_types([city]), city).columns)]
+    needed += [views.embedding_column(components, traits), *views.road_columns(city)]
+    taken = {column.key for column in needed}
+    further = [*views.own_columns(city, options.colour_by, taken), *_input_columns(city, traits)]
+    chosen = _chosen_keys(options.colour_by, [*needed, *further])
+    packed = [column.packed() for column in (*needed, *(column for column in further if column.key in chosen))]
+    room = max(_DATA_BYTES - len(json.dumps([data, packed])), _LEAST_COLUMN_BYTES)
+    further = [column for column in further if column.key not in chosen]
+    while further and (room := room - len(json.dumps(one := further[0].packed()))) >= 0:
+        packed.append(one)
+        further.pop(0)
+    if further:
+        log.info(
+            f"{len(further)} columns are left out to keep the page small, such as {further[0].key}. --colour-by adds one"
+        )
+    keys = {column["key"] for column in packed}
+    data["traits"] = [
+        traits.for_page(trait) for trait, name in enumerate(traits.names) if name in keys and traits.is_plain[trait]
+    ]
+    return data | {"columns": packed, "first": [*chosen, packed[0]["key"]][0], "leftOut": len(further)}
 
 
 def _loss_curve(city: EmbeddedCity) -> dict[str, Any] | None:
@@ -157,23 +181,30 @@ def _credits(city: EmbeddedCity) -> list[str]:
     return credits
 
 
-def write_report(city: EmbeddedCity, out: str, more_credits: Sequence[str] = ()) -> None:
-    ending_of(out, (".html", ".htm"))
-    folder = resources.files("garner_ray.report")
-    template, script, style = ((folder / name).read_text("utf-8") for name in ("page.html", "map.js", "page.css"))
+def render_page(city: EmbeddedCity, view: View, options: PageOptions) -> str:
+    check_options(city, options)
+
+    def text(name: str) -> str:
+        return (resources.files("garner_ray.report") / name).read_text("utf-8")
+
+    # The library names a file for debuggers, which is not in the page.
+    scripts = [text("maplibre/maplibre-gl.js").partition("//# sourceMappingURL")[0], "\n".join(map(text, _SCRIPTS))]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    page = environment.from_string(template).render(
+    return environment.from_string(text("page.html")).render(
         name=city.store.name,
+        run=city.run,
         roads=len(city.table),
+        view=view,
         model=city.trained.card,
-        data=map_data(city),
+        data=map_data(city, view, options),
         loss=_loss_curve(city),
         evaluation=_evaluation(city),
-        credits=[*_credits(city), *more_credits],
+        credits=[*_credits(city), *options.credits],
         version=__version__,
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        style=style,
+        tile_host=_tile_host(options.base_map or _OSM_TILES),
+        scripts=scripts,
+        script_hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
+        style=text("maplibre/maplibre-gl.css") + text("page.css"),
+        library_licence=text("maplibre/LICENSE.txt"),
     )
-    files.write(out, page.encode())

@@ -7,12 +7,16 @@ import geopandas as gpd
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import shapely
+from pyproj import Proj
+from scipy import sparse
 
 from garner_ray.arrays import Array, vector_matrix
 from garner_ray.errors import GarnerError
-from garner_ray.geo.lines import road_lines
+from garner_ray.geo.lines import local_plane, road_lines, street_numbers
 from garner_ray.network.sharded import shard_starts
 from garner_ray.pipeline import config
+from garner_ray.recipes.pretrained import NETWORK_KINDS
 from garner_ray.settings import Choices, Settings
 from garner_ray.stages.roads import OWN_SUFFIX
 from garner_ray.stages.train import TRAIN
@@ -33,11 +37,17 @@ def with_columns(roads: gpd.GeoDataFrame, found: pd.DataFrame) -> gpd.GeoDataFra
     return gpd.GeoDataFrame(pd.concat([roads[["road_id"]], found, rest], axis=1))
 
 
+def before_own_columns(roads: gpd.GeoDataFrame, found: pd.DataFrame) -> gpd.GeoDataFrame:
+    """Insert the columns of `found` after those that `with_columns` has inserted."""
+    place = roads.columns.get_loc("u")
+    return with_columns(roads.drop(columns=roads.columns[1:place]), pd.concat([roads.iloc[:, 1:place], found], axis=1))
+
+
 class EmbeddedCity:
     """A trained city. Each table and array is read when first needed, and all list the roads in the same order."""
 
-    def __init__(self, store: CityStore, choices: Choices | None = None) -> None:
-        self.store, self.trained, self._choices = store, TRAIN.required(store), choices or {}
+    def __init__(self, store: CityStore, choices: Choices | None = None, run: str | None = None) -> None:
+        self.store, self.run, self.trained, self._choices = store, run, TRAIN.named(store, run), choices or {}
 
     @cached_property
     def settings(self) -> Settings:
@@ -54,6 +64,34 @@ class EmbeddedCity:
     @cached_property
     def lines(self) -> Array:
         return np.asarray(self.roads.geometry.values)
+
+    @cached_property
+    def plane(self) -> Proj:
+        return local_plane(self.lines)
+
+    @cached_property
+    def flat_lines(self) -> Array:
+        """The roads' lines on the `plane`, in metres."""
+        return np.asarray(shapely.transform(self.lines, self.plane, interleaved=False))
+
+    @cached_property
+    def tree(self) -> shapely.STRtree:
+        return shapely.STRtree(self.flat_lines)
+
+    @cached_property
+    def streets(self) -> Array:
+        """A number for each road that the two directions of a street share, from 0 in order of first appearance."""
+        return street_numbers(self.lines)
+
+    @cached_property
+    def street_shares(self) -> Array:
+        """Each road's share of its street: a half if the street runs both ways."""
+        return np.asarray(1 / np.bincount(self.streets)[self.streets])
+
+    def street_means(self, values: Array) -> Array:
+        """Return a row for each of the `streets`: the mean of its roads' rows."""
+        means = sparse.csr_array((self.street_shares.astype(np.float32), (self.streets, np.arange(len(values)))))
+        return np.asarray(means @ values)
 
     @cached_property
     def _ids(self) -> pd.Index:
@@ -93,6 +131,21 @@ class EmbeddedCity:
             for kind, some in names.groupby(names.str.partition(".")[0], sort=False)
         ]
         return pd.concat([table.to_pandas() for table in tables], axis=1)
+
+    @property
+    def vector_space(self) -> str:
+        """An id that cities with comparable vectors share. Photos and layers are fitted to each city alone."""
+        card = self.trained.card
+        reads_map_alone = set(card.get("kinds", ())) <= {*NETWORK_KINDS, "position"}
+        return str(card["network"] if "network" in card and reads_map_alone else self.trained.model[0].path)
+
+    def require_comparable(self, vector_space: str, owner: str) -> None:
+        """Raise an error unless these vectors are in the `vector_space` of the city named `owner`."""
+        if self.vector_space != vector_space:
+            raise GarnerError(
+                f"{self.store.name} and {owner} have different models, so their vectors cannot be compared. "
+                f"Run: garner train {self.store.options()} --model {owner}"
+            )
 
     def rows_of(self, road_ids: Iterable[str]) -> Array:
         asked = pd.Index(road_ids, dtype=object)

@@ -1,7 +1,7 @@
 """Predicts each road from the inputs that do not leak labels, and scores that on similar held-out roads."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from garner_ray.arrays import Array
 from garner_ray.probes import blend, poisson
 from garner_ray.probes.calibration import Calibration, GapResult, calibrate, label_range
 from garner_ray.probes.features import RoadFeatures
+from garner_ray.probes.fitted import Blend
 from garner_ray.probes.gaps import Gap, find_gaps, labelled_districts
 from garner_ray.probes.leaks import Leak, find_leaks
 from garner_ray.probes.scoring import LabelTask
@@ -24,6 +25,25 @@ _PLACE_KINDS = ("surroundings", "position", "photos")
 
 
 @dataclass(frozen=True)
+class Model:
+    """A blend, with the gap that it was calibrated for and the inputs that it reads."""
+
+    gap: str
+    names: list[str]
+    reads_vectors: bool
+    reads_classes: bool
+    blend: Blend
+    unit: float
+    """What the blend's numbers are multiplied by, to give the labels' own unit."""
+
+    def inputs(self, features: RoadFeatures) -> RoadFeatures:
+        vectors = features.vectors if self.reads_vectors else features.vectors[:, :0]
+        return replace(
+            features.keeping(self.names), vectors=vectors, road_classes=features.road_classes * self.reads_classes
+        )
+
+
+@dataclass(frozen=True)
 class Estimate:
     roads: pd.DataFrame
     """Every road's `prediction`, `gap` and `outside`, and the `INTERVAL_COLUMNS`, which are NaN where it is outside."""
@@ -33,6 +53,9 @@ class Estimate:
     """Why `comparison` has no rows for held-out districts."""
     leaks: list[Leak]
     shift: CovariateShift
+    models: list[Model]
+    """Those that read the most inputs come first."""
+    model_of_road: Array
 
 
 def _input_sets(features: RoadFeatures, leaks: list[Leak], is_labelled: Array) -> Iterator[tuple[RoadFeatures, Array]]:
@@ -48,7 +71,7 @@ def _input_sets(features: RoadFeatures, leaks: list[Leak], is_labelled: Array) -
         yield drop_columns(features, [column for leak in partial for column in leak.columns]), lacks
 
 
-def _covariate_shift(features: RoadFeatures, is_labelled: Array, is_served: Array) -> tuple[CovariateShift, Array]:
+def covariate_shift(features: RoadFeatures, is_labelled: Array, is_served: Array) -> tuple[CovariateShift, Array]:
     """Return how the served roads differ from the labelled ones, and a mask of those that are out of distribution."""
     rows = np.flatnonzero(is_labelled | is_served)
     names = [name for name in features.names if name.partition(".")[0] not in _PLACE_KINDS]
@@ -92,6 +115,13 @@ def _in_unit(frame: pd.DataFrame, unit: float) -> pd.DataFrame:
     return frame.assign(**{name: frame[name] * unit for name in _IN_LABEL_UNITS if name in frame})
 
 
+def as_labels(parts: list[pd.DataFrame], unit: float, classes: Sequence[str]) -> pd.DataFrame:
+    """Join the blends' predictions, in the labels' own terms. A road that is `outside` has no uncertainty."""
+    roads = _in_unit(pd.concat(parts).sort_index(), unit)
+    roads.loc[roads["outside"], roads.columns.intersection(INTERVAL_COLUMNS)] = np.nan
+    return roads.assign(prediction=np.array(classes, dtype=object)[roads["prediction"]]) if classes else roads
+
+
 def estimate(
     features: RoadFeatures, task: LabelTask, coverage: float, *, use_nearby: bool, road_column: str = ""
 ) -> Estimate:
@@ -111,8 +141,9 @@ def estimate(
     districts = features.districts.copy()
     districts[task.rows] = labelled_districts(features, task.rows)
     input_sets = list(_input_sets(features, leaks, is_labelled))
+    models, model_of_road = list[Model](), np.zeros(len(features), dtype=np.int64)
     for inputs, is_served in input_sets:
-        shift, is_unlike = _covariate_shift(replace(inputs, districts=districts), is_labelled, is_served)
+        shift, is_unlike = covariate_shift(replace(inputs, districts=districts), is_labelled, is_served)
         shifts.append(shift)
         labelled, weights = inputs.take(task.rows), shift.weights[task.rows]
         for name, gap in gaps.items():
@@ -128,13 +159,11 @@ def estimate(
             found = calibrate(scaled, cv, basis)
             by_gap.append((name, int(is_scored.sum()), found))
             parts.append(found.roads.set_axis(query).assign(gap=name, outside=is_outside))
-    roads, comparison = pd.concat(parts).sort_index(), _comparison(by_gap, gaps)
-    roads.loc[roads["outside"], roads.columns.intersection(INTERVAL_COLUMNS)] = np.nan
+            model_of_road[query], reads = len(models), (bool(inputs.vectors.shape[1]), bool(inputs.road_classes.any()))
+            models.append(Model(name, inputs.names, *reads, found.blend, float(unit)))
+    roads, comparison = as_labels(parts, unit, task.classes), _comparison(by_gap, gaps)
     why = gaps["districts"].no_score_because
     if not is_labelled.all() and not comparison["roads"].any():
         comparison, why = comparison[:0], why or "no labelled road is like those that have no label"
     shift = max(shifts, key=lambda one: one.auroc)
-    roads = _in_unit(roads, unit)
-    if task.classes:
-        roads["prediction"] = np.array(task.classes, dtype=object)[roads["prediction"]]
-    return Estimate(roads, _in_unit(comparison, unit), _importance(by_gap), why, leaks, shift)
+    return Estimate(roads, _in_unit(comparison, unit), _importance(by_gap), why, leaks, shift, models, model_of_road)

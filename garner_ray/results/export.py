@@ -27,6 +27,7 @@ from garner_ray.network.matrices import link_roads
 from garner_ray.results import exported_tables
 from garner_ray.results.embedded import EmbeddedCity
 from garner_ray.results.geopackage import OUR_DESCRIPTION, copy_other_layers
+from garner_ray.results.in_memory import storable
 from garner_ray.stages.train import TRAIN
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
@@ -35,6 +36,7 @@ from garner_ray.store.city import CityStore
 _MAX_GEOPACKAGE_COLUMNS = 1990
 _CELL_RESOLUTION = 8
 TABLE_ENDINGS = (".parquet", ".geoparquet", ".gpkg", ".csv")
+PAGE_ENDINGS = (".html", ".htm")
 # With no `crs`, GeoParquet means longitude and latitude on WGS 84.
 _GEOMETRY_COLUMN = {"encoding": "WKB", "geometry_types": []}
 _GEOPARQUET = {"version": "1.1.0", "primary_column": "geometry", "columns": {"geometry": _GEOMETRY_COLUMN}}
@@ -87,7 +89,8 @@ def _write_geopackage(path: Path, shards: Iterator[pa.Table], name: str) -> None
             shard = shard.append_column("geometry", pa.array(shapely.to_wkb(points), pa.binary()))
         shape = {}
         if "geometry" in shard.column_names:
-            kind = shapely.from_wkb(shard["geometry"][0].as_py()).geom_type if len(shard) else "Unknown"
+            kinds = gpd.GeoSeries(road_lines(shard)).geom_type.dropna().unique()
+            kind = kinds[0] if len(kinds) == 1 else "Unknown"
             shape = {"geometry_name": "geometry", "geometry_type": kind, "crs": "EPSG:4326"}
         marked = {} if number else {"layer_options": {"DESCRIPTION": OUR_DESCRIPTION}}
         try:
@@ -112,9 +115,9 @@ _WRITERS = dict.fromkeys((".parquet", ".geoparquet"), _write_parquet)
 _WRITERS |= {".gpkg": _write_geopackage, ".csv": _write_csv, ".npy": _write_numpy, ".npz": _write_numpy}
 
 
-def ending_of(out: str, allowed: Iterable[str]) -> str:
+def ending_of(out: str, allowed: Iterable[str], option: str = "out") -> str:
     if (ending := PurePosixPath(out).suffix.lower()) not in allowed:
-        raise GarnerError(f"--out {out} must end in one of {', '.join(allowed)}: the ending chooses the format.")
+        raise GarnerError(f"--{option} {out} must end in one of {', '.join(allowed)}: the ending chooses the format.")
     return ending
 
 
@@ -136,10 +139,17 @@ def write_shards(shards: Iterable[pa.Table], out: str, name: str) -> int:
 
 
 def write_frame(frame: gpd.GeoDataFrame, out: str, name: str) -> int:
-    table = pa.Table.from_pandas(frame.to_wkb(), preserve_index=False).replace_schema_metadata()
+    has_vectors = "embedding" in frame
+    plain = frame.drop(columns=["embedding"] * has_vectors).to_wkb()
+    table = pa.Table.from_pandas(
+        plain.assign(**{name: storable(plain[name]) for name in plain.select_dtypes(object)}), preserve_index=False
+    )
+    table = table.replace_schema_metadata()
+    if has_vectors:
+        table = table.append_column("embedding", vector_column(np.stack(frame["embedding"].tolist())))
     # pandas does not know the type of a column that has no values.
     known = {field.name: pa.string() for field in table.schema if pa.types.is_null(field.type)}
-    known |= {"geometry": pa.binary(), "osm_way_ids": pa.list_(pa.int64())}
+    known |= {"geometry": pa.binary()} | ({} if has_vectors else {"osm_way_ids": pa.list_(pa.int64())})
     schema = pa.schema(field.with_type(known.get(field.name, field.type)) for field in table.schema)
     return write_shards([table.cast(schema)], out, name)
 
@@ -149,12 +159,12 @@ def _outline(cell: int) -> shapely.Polygon:
     return shapely.Polygon(np.column_stack([np.unwrap(lon, period=360), lat]))
 
 
-def cell_means(city: CityStore, resolution: int) -> pa.Table:
+def cell_means(city: EmbeddedCity, resolution: int) -> pa.Table:
     """Return the mean embedding of each H3 cell. Each road counts once, in the cell of its midpoint."""
     if not 0 <= resolution <= ROAD_RESOLUTION:
         raise GarnerError(f"--resolution is {resolution}. It must be from 0 to {ROAD_RESOLUTION}.")
     totals: dict[int, Array] = defaultdict(lambda: np.zeros(()))
-    for shard in TRAIN.required(city).with_roads(city):
+    for shard in city.trained.with_roads(city.store):
         cells, members = np.unique(parents(cell_numbers(shard["h3"].to_pylist()), resolution), return_inverse=True)
         values = np.column_stack([np.ones(len(shard)), shard["length_m"], vector_matrix(shard["embedding"])])
         sums = sparse.csr_array((np.ones(len(shard)), (members, np.arange(len(shard))))) @ values
@@ -166,13 +176,12 @@ def cell_means(city: CityStore, resolution: int) -> pa.Table:
     return table.append_column("geometry", pa.array(shapely.to_wkb(list(map(_outline, totals))), pa.binary()))
 
 
-def _export_graph(store: CityStore, out: str) -> int:
+def _export_graph(city: EmbeddedCity, out: str) -> int:
     """Write the graph whose nodes are roads, with an edge from each road to those that start where it ends."""
     ending = ending_of(out, (".npz", ".dgl", ".bin"))
     if ending != ".npz" and not find_spec("dgl"):
         raise GarnerError("A DGL graph needs the dgl extra, on Python 3.11: pip install '.[dgl]'. Or use .npz.")
-    city = EmbeddedCity(store)
-    junctions = store.read_tables(city.trained.junctions)
+    junctions = city.store.read_tables(city.trained.junctions)
     links = link_roads(*(junctions[end].to_numpy(zero_copy_only=False) for end in ("start", "end"))).tocoo()
     edges = np.stack([links.col, links.row]).astype(np.int64)
     with files.writing(out) as path:
@@ -195,16 +204,22 @@ def table_shards(city: CityStore, table: str) -> Iterator[pa.Table]:
     return stage.exports()[table](city, stage.required(city))
 
 
-def export(city: CityStore, table: str, out: str, resolution: int | None) -> int:
+def export(city: CityStore, table: str, out: str, resolution: int | None, run: str | None = None) -> int:
     """Write one of the city's tables, or its cells, graph or model, to `out`, and return the number of rows."""
     if table == "cells":
-        return write_shards([cell_means(city, _CELL_RESOLUTION if resolution is None else resolution)], out, table)
+        cells = cell_means(EmbeddedCity(city, run=run), _CELL_RESOLUTION if resolution is None else resolution)
+        return write_shards([cells], out, table)
     if resolution is not None:
         raise GarnerError(f"--resolution is that of --table cells. Leave it out for --table {table}.")
     if table == "model":
         ending_of(out, (".safetensors",))
-        files.write(out, city.read_bytes(TRAIN.required(city).model[0]))
+        files.write(out, city.read_bytes(TRAIN.named(city, run).model[0]))
         return 0
     if table == "graph":
-        return _export_graph(city, out)
-    return write_shards(table_shards(city, table), out, table)
+        return _export_graph(EmbeddedCity(city, run=run), out)
+    if run is None:
+        return write_shards(table_shards(city, table), out, table)
+    trained = TRAIN.named(city, run)
+    if table not in (of_run := {"embeddings": trained.with_roads(city), "roads": city.each_table(trained.roads)}):
+        raise GarnerError(f"A run keeps its embeddings, roads, cells, graph and model. Leave out --run for {table}.")
+    return write_shards(of_run[table], out, table)

@@ -20,7 +20,7 @@ from garner_ray.store.manifest import Manifest, checksum
 from garner_ray.tables import columns
 
 
-def _storable(column: pd.Series) -> pd.Series:
+def storable(column: pd.Series) -> pd.Series:
     """Return the column, converted to text if Parquet cannot hold its values or would read them back changed.
 
     OSMnx mixes values and lists of them in one column, and `pd.qcut` gives categories of intervals.
@@ -36,7 +36,7 @@ def _storable(column: pd.Series) -> pd.Series:
     except (pa.ArrowException, OverflowError, TypeError, ValueError):
         pass
     if isinstance(column.dtype, pd.SparseDtype):
-        return _storable(column.sparse.to_dense())
+        return storable(column.sparse.to_dense())
     return column.astype(object).map(str, na_action="ignore")
 
 
@@ -51,7 +51,7 @@ def _parquet(frame: pd.DataFrame, name: str) -> bytes:
     if frame.columns.has_duplicates:
         raise GarnerError(f"The frame has two columns named {frame.columns[frame.columns.duplicated()][0]!r}.")
     for column in frame.columns:
-        frame[column] = _storable(frame[column])
+        frame[column] = storable(frame[column])
     frame.attrs = {}  # pandas writes these as JSON, and fails on values that JSON cannot hold.
     frame.to_parquet(file := io.BytesIO())
     return file.getvalue()

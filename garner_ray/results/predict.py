@@ -11,18 +11,21 @@ import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
+from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
-from garner_ray.probes import HEADLINE_METRICS, blend, poisson, uncertainty
+from garner_ray.probes import HEADLINE_METRICS, METRIC_NAMES, poisson, score_text, uncertainty
 from garner_ray.probes.calibration import BLEND
 from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.label_columns import EVENTS
 from garner_ray.probes.labels import Labels
-from garner_ray.recipes.pretrained import NETWORK_KINDS
+from garner_ray.probes.members import MEAN
+from garner_ray.probes.scoring import LabelTask
 from garner_ray.results import targets
 from garner_ray.results.embedded import EmbeddedCity, with_columns
-from garner_ray.results.estimate import INTERVAL_COLUMNS, Estimate, estimate
-from garner_ray.results.road_features import NEARBY, gather_features, stack_cities, withhold
+from garner_ray.results.estimate import INTERVAL_COLUMNS, Estimate, Model, estimate
+from garner_ray.results.road_features import NEARBY, Axes, gather_features, named_inputs, stack_cities, withhold
 from garner_ray.results.targets import Kind
+from garner_ray.results.traits import Traits
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,26 @@ _MIN_LENGTH_M = 0.1
 
 
 @dataclass(frozen=True)
-class Prediction:
+class Fit:
+    """The models behind a prediction, from which it is explained and saved."""
+
+    of: "CityFeatures"
+    features: RoadFeatures
+    """The predicted roads' features, without those that are withheld."""
+    models: list[Model]
+    model_of_road: Array
+    classes: tuple[str, ...]
+    per_km: bool
+    given: pd.Series
+    """The labels on the predicted city, by row."""
+    name: str
+    """The labels' column."""
+    task: LabelTask | None = None
+    """What was learnt. None if labels of another city took part, or the models come from a file."""
+
+
+@dataclass(frozen=True)
+class Predicted:
     roads: gpd.GeoDataFrame
     """Every road with its `prediction`, its `uncertainty` and the `label` that it was given, if any."""
     scores: dict[str, float]
@@ -45,6 +67,17 @@ class Prediction:
     warnings: list[str] = field(default_factory=list)
     no_score_because: str | None = None
     """Why `scores` is empty."""
+    fit: Fit = field(kw_only=True, repr=False)
+
+
+def score_line(predicted: Predicted) -> str:
+    if not (scores := predicted.scores):
+        return f"There is no score on held-out districts: {predicted.no_score_because}."
+    found = ", ".join(f"{words} {score_text(scores[name])}" for name, words in METRIC_NAMES.items() if name in scores)
+    guess = {"classes": "commonest class", "numbers": "mean", "counts": "mean rate"}[predicted.kind]
+    metric = HEADLINE_METRICS[predicted.kind]
+    baseline = f"{METRIC_NAMES[metric]} {score_text(scores[f'baseline_{metric}'])}"
+    return f"On held-out districts: {found}. The {guess} alone has {baseline}."
 
 
 def _from_other_city(
@@ -57,7 +90,14 @@ def _from_other_city(
     roads = found.roads[len(given) :].reset_index(drop=True).assign(gap="cities", outside=True)
     roads[roads.columns.intersection(INTERVAL_COLUMNS)] = np.nan
     leaks = [replace(leak, roads=leak.roads[len(given) :]) for leak in found.leaks]
-    return replace(found, roads=roads, comparison=found.comparison[:0], importance={}, leaks=leaks)
+    return replace(
+        found,
+        roads=roads,
+        comparison=found.comparison[:0],
+        importance={},
+        leaks=leaks,
+        model_of_road=found.model_of_road[len(given) :],
+    )
 
 
 def _with_transferred(
@@ -104,22 +144,7 @@ def _scores(comparison: pd.DataFrame, kind: Kind) -> dict[str, float]:
     if far.empty:
         return {}
     metric = HEADLINE_METRICS[kind]
-    return {**far.loc[BLEND].to_dict(), f"baseline_{metric}": far[metric].to_dict()[blend.MEAN]}
-
-
-def _vector_space(city: EmbeddedCity) -> str:
-    """Return an id that cities with comparable vectors share. Photos and layers are fitted to each city alone."""
-    card = city.trained.card
-    reads_map_alone = set(card.get("kinds", ())) <= {*NETWORK_KINDS, "position"}
-    return str(card["network"] if "network" in card and reads_map_alone else city.trained.model[0].path)
-
-
-def _check_same_model(city: EmbeddedCity, other: EmbeddedCity) -> None:
-    if _vector_space(other) != _vector_space(city):
-        raise GarnerError(
-            f"{other.store.name} and {city.store.name} have different models, so their vectors cannot be compared. "
-            f"Run: garner train {other.store.options()} --model {city.store.name}"
-        )
+    return {**far.loc[BLEND].to_dict(), f"baseline_{metric}": far[metric].to_dict()[MEAN]}
 
 
 @dataclass
@@ -129,8 +154,30 @@ class CityFeatures:
     city: EmbeddedCity
 
     @cached_property
+    def axes(self) -> Axes:
+        return Axes.of(self.city)
+
+    @cached_property
     def features(self) -> RoadFeatures:
-        return gather_features(self.city)
+        return gather_features(self.city, self.axes)
+
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits(named_inputs(self.city))
+
+
+def lengths_km(features: RoadFeatures) -> Array:
+    return np.asarray(features.lengths_m.clip(_MIN_LENGTH_M) / 1000)
+
+
+def prediction_table(roads: pd.DataFrame, fit: Fit) -> gpd.GeoDataFrame:
+    """Return the predictions with the labels and the roads' own columns, and as rates if those are asked for."""
+    roads = roads.copy()
+    roads.insert(roads.shape[1] - 2, "label", fit.given)
+    if fit.per_km:
+        counted = ["prediction", *INTERVAL_COLUMNS, "label"]
+        roads[counted] = roads[counted].div(lengths_km(fit.features), axis=0)
+    return with_columns(fit.of.city.roads, roads)
 
 
 def predict(
@@ -143,10 +190,14 @@ def predict(
     without: Sequence[str] = (),
     unknown: Sequence[str] = (),
     per_km: bool = False,
+    title: str | None = None,
     other: CityFeatures | None = None,
     other_labels: tuple[Labels, str] | None = None,
-) -> Prediction:
-    """Predict every road of `own`, or of `other`, which may have labels too. `source` names `labels` in messages."""
+) -> Predicted:
+    """Predict every road of `own`, or of `other`, which may have labels too.
+
+    `source` names `labels` in messages, and `title` their column on a map.
+    """
     warnings, kind = list[str](), targets.kind_of(labels, unknown) if kind == "auto" else kind
     road_column = labels.column if labels.is_road_column else ""
     if per_km and kind != "counts":
@@ -169,7 +220,7 @@ def predict(
         return targets.checked_values(of.features, of.city.lines, labels, source, kind, unknown)
 
     if other:
-        _check_same_model(own.city, other.city)
+        other.city.require_comparable(own.city.vector_space, own.city.store.name)
     given, cities = values(own, labels, source), [own, other] if other else [own]
     first, *rest = withhold([one.features for one in cities], without)
     features, city = rest[0] if rest else first, cities[-1].city
@@ -177,7 +228,7 @@ def predict(
         if other and not other_labels:
             why = f"no road of {city.store.name} has a label to measure on. Give some with --for-city-labels"
             found = replace(_from_other_city(first, given, features, kind, road_column), no_score_because=why)
-            shown = given[:0]
+            task, shown = targets.task_of(first, given, kind), given[:0]
             warnings += [*_leak_warnings(own.city, found), f"There is no score and no uncertainty: {why}."]
         else:
             if other and other_labels:
@@ -187,12 +238,11 @@ def predict(
             found = estimate(features, task, coverage, use_nearby=NEARBY not in without, road_column=road_column)
             warnings += [*_leak_warnings(city, found), *_reach_warnings(found)]
 
-    roads = found.roads.copy()
-    roads.insert(roads.shape[1] - 2, "label", shown)
-    if per_km:
-        counted = ["prediction", *INTERVAL_COLUMNS, "label"]
-        roads[counted] = roads[counted].div(features.lengths_m.clip(_MIN_LENGTH_M) / 1000, axis=0)
     for warning in warnings:
         log.warning(warning)
-    roads, scores = with_columns(city.roads, roads), _scores(found.comparison, kind)
-    return Prediction(roads, scores, kind, found.comparison, found.importance, warnings, found.no_score_because)
+    models = found.models, found.model_of_road
+    fit = Fit(
+        cities[-1], features, *models, task.classes, per_km, shown, title or labels.column, None if other else task
+    )
+    roads, scores = prediction_table(found.roads, fit), _scores(found.comparison, kind)
+    return Predicted(roads, scores, kind, found.comparison, found.importance, warnings, found.no_score_because, fit=fit)

@@ -20,6 +20,7 @@ from garner_ray.tables import columns
 from garner_ray.tables.layers import in_degrees, read_layer
 from garner_ray.tables.read import cell_text, is_layer, read_chunks
 from garner_ray.tables.rows import Reading
+from garner_ray.tables.shapes import as_shapes
 
 Query = dict[str, Any]
 """One keyword argument of `City.search`: a `road`, a `photo` or a `text`."""
@@ -62,6 +63,27 @@ def rows_of_route(city: EmbeddedCity, route: object) -> Array:
         raise GarnerError(f"route is {route!r:.60}. Give a line in longitude and latitude, a GeoDataFrame or a file.")
     if not len(rows := np.unique(roads_along(city.lines, np.array([route]))["row"])):
         raise GarnerError(f"No road of {city.store.name} runs within {REACH_M} m along the route. Check its CRS.")
+    return rows
+
+
+def rows_among(city: EmbeddedCity, given: object) -> Array:
+    """Return the rows of some roads, given by `road_id` in a list, a frame or a file, or as polygons around them."""
+    if isinstance(given, str | os.PathLike):
+        if not files.exists(uri := files.absolute(os.fspath(given))):
+            raise GarnerError(f"{uri} does not exist. Check the path.")
+        with files.local_copy(uri) as path:
+            table = None if is_layer(path, uri) else _table(uri, ["roadid", *columns.GEOMETRY], "road_id or geometry")
+        given = table if table is not None and "roadid" in table else as_shapes(uri)
+    if isinstance(given, pd.DataFrame) and "roadid" in (
+        plain := pd.DataFrame(given).rename(columns=columns.plain_name)
+    ):
+        return rows_of_roads(city, plain["roadid"].dropna())
+    if not isinstance(given, pd.DataFrame | gpd.GeoSeries | shapely.Geometry):
+        return rows_of_roads(city, given)
+    shapes = np.asarray(as_shapes(given).geometry.values)
+    middles = shapely.line_interpolate_point(city.lines, 0.5, normalized=True)
+    if not len(rows := np.unique(shapely.STRtree(shapes[shapely.area(shapes) > 0]).query(middles, "intersects")[0])):
+        raise GarnerError(f"No road of {city.store.name} lies in that area. Give polygons, or a column road_id.")
     return rows
 
 

@@ -1,44 +1,66 @@
 """Gathers the features that `predict` learns from out of a trained city, and drops those that are withheld."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+import shapely
 
 from garner_ray.arrays import Array, vector_matrix
 from garner_ray.errors import GarnerError, did_you_mean
-from garner_ray.geo.lines import local_plane, measure, street_numbers
+from garner_ray.geo.lines import measure, plane_at
 from garner_ray.geo.nearby import to_ecef
 from garner_ray.network.columns import leaks_road_class, matches_name
 from garner_ray.network.matrices import connected_components
 from garner_ray.network.streets import headings
 from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.scoring import road_districts
+from garner_ray.probes.stored import StoredArray
 from garner_ray.results.embedded import EmbeddedCity
 
 EMBEDDING, NEARBY = "embedding", "nearby"
+LOCAL_COLUMNS = ("position.", "photos.component_")
+"""The prefixes of the columns that mean something else in each city."""
 _NUMBERS = ("lanes", "maxspeed_kph", "length_m", "oneway", "bridge", "tunnel")
 _WORDS = ("highway", "junction", "access")
 _PHOTO_COMPONENTS = 16
 
 
-def _attributes(city: EmbeddedCity) -> pd.DataFrame:
-    """Return the roads' attributes as numeric columns, for a recipe that has no table of inputs."""
+def named_inputs(city: EmbeddedCity) -> pd.DataFrame:
+    """Return the city's table of inputs or, for a recipe that has none, the roads' attributes as numeric columns."""
+    if city.inputs is not None:
+        return city.inputs
     roads = city.roads
     frame = pd.concat([roads[list(_NUMBERS)], pd.get_dummies(roads[list(_WORDS)], prefix_sep="=")], axis=1)
     return frame.astype(np.float32).add_prefix("attributes.")
 
 
-def _photos(city: EmbeddedCity) -> pd.DataFrame:
+@dataclass(frozen=True)
+class Axes:
+    """The axes of the columns that a city defines for itself. A saved predictor keeps them for a later map."""
+
+    lon: float
+    lat: float
+    photo_directions: StoredArray
+
+    @classmethod
+    def of(cls, city: EmbeddedCity) -> Self:
+        lon, lat = shapely.get_coordinates(city.lines[len(city.lines) // 2])[0].tolist()
+        if not city.has_photos:
+            return cls(lon, lat, np.empty((0, 0)))
+        vectors = vector_matrix(city.pooled("embedding")[1])
+        covariance = np.atleast_2d(np.cov(vectors[:: len(vectors) // 10_000 + 1], rowvar=False, ddof=0))
+        return cls(lon, lat, np.linalg.eigh(covariance)[1][:, ::-1][:, :_PHOTO_COMPONENTS].astype(np.float32))
+
+
+def _photos(city: EmbeddedCity, directions: Array) -> pd.DataFrame:
     rows, column = city.pooled("embedding")
-    vectors = vector_matrix(column)
-    directions = np.linalg.eigh(np.atleast_2d(np.cov(vectors[:: len(rows) // 10_000 + 1], rowvar=False, ddof=0)))[1]
-    components = vectors @ directions[:, ::-1][:, :_PHOTO_COMPONENTS].astype(np.float32)
-    return pd.DataFrame(components, rows).reindex(range(len(city.table))).add_prefix("photos.component_")
+    components = pd.DataFrame(vector_matrix(column) @ directions, rows)
+    return components.reindex(range(len(city.table))).add_prefix("photos.component_")
 
 
 def _ways(roads: pa.Table, segments: Array, streets: Array, districts: Array) -> Array:
@@ -51,19 +73,19 @@ def _ways(roads: pa.Table, segments: Array, streets: Array, districts: Array) ->
     return np.asarray(connected_components(others.max() + 1, segments[np.append(owners, bare)], others)[segments])
 
 
-def gather_features(city: EmbeddedCity) -> RoadFeatures:
+def gather_features(city: EmbeddedCity, axes: Axes) -> RoadFeatures:
     lengths_m, lon, lat = measure(city.lines)
     inputs = city.inputs
-    parts = [_attributes(city) if inputs is None else inputs]
-    if city.has_photos and (inputs is None or "photos.count" in inputs):
-        parts.append(_photos(city))
+    parts = [named_inputs(city)]
+    if city.has_photos and axes.photo_directions.size and (inputs is None or "photos.count" in inputs):
+        parts.append(_photos(city, axes.photo_directions))
     if inputs is None or "position.lon" in inputs:
         # Trees split on one column at a time, and streets run in any direction, so add the diagonals.
-        east, north = local_plane(city.lines)(lon, lat)
-        axes = {"east": east, "north": north, "northeast": north + east, "northwest": north - east}
-        parts.append(pd.DataFrame(axes).add_prefix("position."))
+        east, north = plane_at(lon=axes.lon, lat=axes.lat)(lon, lat)
+        along = {"east": east, "north": north, "northeast": north + east, "northwest": north - east}
+        parts.append(pd.DataFrame(along).add_prefix("position."))
     columns = pd.concat(parts, axis=1).drop(columns=["position.lon", "position.lat"], errors="ignore")
-    segments, districts = street_numbers(city.lines), road_districts(city.table)
+    segments, districts = city.streets, road_districts(city.table)
     names = pd.factorize(city.roads["name"])[0]
     streets = np.where(names < 0, -1 - segments, names)
     ways, bearings = _ways(city.table, segments, streets, districts), np.radians(headings(city.lines)[:, 0])
@@ -86,8 +108,7 @@ def gather_features(city: EmbeddedCity) -> RoadFeatures:
 
 def stack_cities(first: RoadFeatures, second: RoadFeatures) -> RoadFeatures:
     """Concatenate two cities' roads, keeping only the columns that mean the same in both."""
-    local = ("position.", "photos.component_")
-    shared = [name for name in first.names if name in second.names and not name.startswith(local)]
+    shared = [name for name in first.names if name in second.names and not name.startswith(LOCAL_COLUMNS)]
     first, added = first.keeping(shared), second.keeping(shared).arrays
     both: dict[str, Any] = {name: np.concatenate([array, added[name]]) for name, array in first.arrays.items()}
     return replace(first, **both)

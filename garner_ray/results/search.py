@@ -10,7 +10,6 @@ import shapely
 
 from garner_ray.arrays import Array, unit_rows, vector_matrix
 from garner_ray.errors import GarnerError
-from garner_ray.geo.lines import local_plane
 from garner_ray.results.embedded import EmbeddedCity, with_columns
 from garner_ray.results.photo_index import PhotoIndex
 from garner_ray.results.ranking import top_k, top_k_distinct
@@ -43,15 +42,6 @@ class Search:
         return np.asarray(np.sqrt(np.einsum("ij,ij->i", self._city.vectors, self._city.vectors)).clip(1e-20))
 
     @cached_property
-    def _lines(self) -> Array:
-        """The roads' lines on a local plane, in metres."""
-        return np.asarray(shapely.transform(self._city.lines, local_plane(self._city.lines), interleaved=False))
-
-    @cached_property
-    def _tree(self) -> shapely.STRtree:
-        return shapely.STRtree(self._lines)
-
-    @cached_property
     def _names(self) -> Array:
         """An id for each road's street name. Every unnamed road has an id of its own."""
         numbers = pd.factorize(self._city.roads["name"])[0]
@@ -61,14 +51,18 @@ class Search:
         """Return the positions in `rows` of the `top` best roads: one for each place, if `distinct`."""
 
         def is_same_place(others: Array, one: int) -> Array:
-            is_near = shapely.dwithin(self._lines[rows[others]], self._lines[rows[one]], SAME_PLACE_M)
+            is_near = shapely.dwithin(
+                self._city.flat_lines[rows[others]], self._city.flat_lines[rows[one]], SAME_PLACE_M
+            )
             return np.asarray(is_near | (self._names[rows[others]] == self._names[rows[one]]))
 
         return top_k_distinct(scores, top, is_same_place) if distinct else top_k(scores, top)
 
     def _within(self, rows: Array, distance_m: float) -> Array:
-        is_within = np.zeros(len(self._lines), dtype=bool)
-        is_within[self._tree.query(shapely.multilinestrings(self._lines[rows]), "dwithin", distance=distance_m)] = True
+        is_within = np.zeros(len(self._city.flat_lines), dtype=bool)
+        is_within[
+            self._city.tree.query(shapely.multilinestrings(self._city.flat_lines[rows]), "dwithin", distance=distance_m)
+        ] = True
         return is_within
 
     def like_roads(self, query_rows: Array, top: int, min_distance_m: float, *, distinct: bool) -> gpd.GeoDataFrame:
@@ -83,7 +77,9 @@ class Search:
             is_left[found := rows[self._ranked(rows, scores[rows], top, distinct=True)]] = False
         rows = np.flatnonzero(is_left)
         found = np.append(found, rows[self._ranked(rows, scores[rows], top - len(found), distinct=False)])
-        distance_m = shapely.distance(shapely.multilinestrings(self._lines[query_rows]), self._lines[found])
+        distance_m = shapely.distance(
+            shapely.multilinestrings(self._city.flat_lines[query_rows]), self._city.flat_lines[found]
+        )
         return self._found(pd.DataFrame({"row": found, "score": scores[found].astype(float), "distance_m": distance_m}))
 
     @cached_property

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from garner_ray.store import files
+from garner_ray.store import files, runs
 from garner_ray.store.city import LOOSE, SCRATCH, CityStore, StageStore
 from garner_ray.store.manifest import Receipt
 from garner_ray.store.ownership import is_own
@@ -36,11 +36,15 @@ def _receipted_files(stage: StageStore, named: set[str], *, unfinished: bool) ->
 
 
 def unused_files(city: CityStore, stages: Collection[str], unfinished: Collection[str]) -> Unused:
-    """Return the files that no manifest names. An `unfinished` stage keeps its finished tasks, in order to resume."""
+    """Return the files that no manifest or named run needs. An `unfinished` stage keeps the tasks that it has done."""
     named, unused = set(), Unused({}, {})
     for stage in stages:
-        if manifest := city.stage(stage).manifest():
+        store = city.stage(stage)
+        kept = [runs.read_run(store, name) for name in runs.run_names(store) if name != runs.PREVIOUS]
+        for manifest in filter(None, [store.manifest(), *kept]):
             named |= {file.path for shards in (manifest.files(), *manifest.earlier_tables.values()) for file in shards}
+        if previous := files.info(city.uri(path := runs.run_path(store, runs.PREVIOUS))):
+            unused.leftovers[path] = previous.size
     for stage in stages:
         needed, packs = _receipted_files(city.stage(stage), named, unfinished=stage in unfinished)
         resumed_from = (f"{stage}/{LOOSE}/", *[f"{stage}/{SCRATCH}/"] * (stage in unfinished))

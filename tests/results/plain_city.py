@@ -11,12 +11,12 @@ import shapely
 
 from garner_ray.geo.lines import measure
 from garner_ray.probes.labels import labels_by_id
-from garner_ray.results.embedded import as_frame
+from garner_ray.results.embedded import EmbeddedCity, as_frame
 from garner_ray.results.predict import CityFeatures, predict
 from tests.made_up import street_grid
 
 
-class PlainCity:
+class PlainCity(EmbeddedCity):
     """Enough roads and districts to measure a rate on, with random vectors. A way is a few segments in a row."""
 
     inputs, has_photos, for_predict = None, False, cached_property(CityFeatures)

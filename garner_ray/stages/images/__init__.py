@@ -1,6 +1,6 @@
 """The embed-svi stage, which turns each photo into one vector."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -175,6 +175,15 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
             if name != UNKNOWN_ENCODER and not name.startswith("folder-") and encoder_id(name) == known_id:
                 return name
         return None
+
+    def originals(
+        self, city: CityStore, result: Images, image_ids: Sequence[str], settings: Settings
+    ) -> Callable[[str], tuple[bytes, bool | None] | None]:
+        """Return a function that reads any of these photos: its bytes and whether it is a panorama, or None if it is gone."""
+        from garner_ray.stages.images.originals import Originals
+
+        source = city.uri("photos") if settings.of(FETCH).source else settings.of(self).source
+        return Originals(city.stage(self.name), result, image_ids, source).read
 
     def is_turned_off(self, setup: Setup) -> bool:
         """Whether the settings say to use no photos."""

@@ -164,6 +164,7 @@ class PrepareRoads(Stage[RoadSettings, Roads]):
         "unreadable_maxspeed": "unreadable speed limits",
         "unreadable_lanes": "unreadable lane counts",
         "ways_cut_at_absent_nodes": "ways cut at absent nodes",
+        "ways_of_unknown_class": "ways of unknown classes left out",
         "features_without_a_line": "features without a line",
         "lines_without_length": "lines without length left out",
         "repeated_lines": "repeated lines left out",
@@ -172,7 +173,7 @@ class PrepareRoads(Stage[RoadSettings, Roads]):
         "pieces_joined": "fewer pieces for that",
         "segments_outside_the_network": "segments outside the network",
     }
-    version = 3
+    version = 4
     alternatives = tuple((name,) for name in _AREA_SETTINGS)
 
     def run(self, run: Run) -> Receipt:

@@ -15,7 +15,7 @@ from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.stages.roads import Network
 from garner_ray.stages.roads.lines import TAGS
 from garner_ray.stages.roads.tag_columns import source_keys
-from garner_ray.stages.roads.ways import Ways, is_in_network, travel_direction
+from garner_ray.stages.roads.ways import Ways, is_for_driving, is_in_network, travel_direction
 from garner_ray.tables.formats import Bounds
 from garner_ray.tables.osm import crop_osm, node_locations, reading_osm
 from garner_ray.tables.overpass import as_plain_osm
@@ -41,9 +41,13 @@ def _highways(file: osmium.io.File) -> osmium.FileProcessor:
 def _read_ways(file: osmium.io.File, network: Network, keys: Sequence[str]) -> Ways:
     wanted = {source for key in keys for source in source_keys(key)}
     ids, tags, further_tags, directions, sizes, nodes = [], [], [], [], [], array("q")
+    unknown = 0
     for way in _highways(file).with_filter(node_locations(file)):
         assert isinstance(way, osmium.osm.Way)
         if not is_in_network(get := way.tags.get, network):
+            continue
+        if network == "drive" and not is_for_driving(way.tags["highway"]):
+            unknown += 1
             continue
         ids.append(way.id)
         if wanted:
@@ -64,7 +68,7 @@ def _read_ways(file: osmium.io.File, network: Network, keys: Sequence[str]) -> W
     own_ids = pa.ListArray.from_arrays(np.arange(len(ids) + 1, dtype=np.int32), pa.array(ids, pa.int64()))
     node_way = np.repeat(np.arange(len(ids)), sizes)
     lon, lat = x / _UNITS_PER_DEGREE, y / _UNITS_PER_DEGREE
-    return Ways(own_ids, tags, np.array(directions), node_way, node_ids, lon, lat, keys, further_tags)
+    return Ways(own_ids, tags, np.array(directions), node_way, node_ids, lon, lat, keys, further_tags, unknown)
 
 
 def _refuse_absent_keys(file: osmium.io.File, ways: Ways, label: str, network: Network) -> None:

@@ -42,6 +42,7 @@ _EXCLUDED_TAGS: dict[Network, dict[str, str]] = {
     },
     "all": {"highway": _NOT_A_ROAD, "service": "private"},
 }
+_DRIVEN = r"(?i)(^|;)\s*(motorway|trunk|primary|secondary|tertiary|unclassified|residential|living_street|busway|road)(_link)?\s*($|;)"
 _RULES = {network: list((rules | _ALWAYS_EXCLUDED).items()) for network, rules in _EXCLUDED_TAGS.items()}
 
 
@@ -53,6 +54,11 @@ def _contains(words: str, value: str) -> bool:
 def is_in_network(tag: Callable[[str], str | None], network: Network) -> bool:
     """Whether a way belongs to the network. `tag` looks up one of the way's tags."""
     return not any((value := tag(key)) and _contains(words, value) for key, words in _RULES[network])
+
+
+def is_for_driving(highway: str) -> bool:
+    """Whether a class is known to carry cars. `is_in_network` also lets in any that it does not know, such as `trail`."""
+    return _contains(_DRIVEN, highway)
 
 
 def travel_direction(oneway: str | None, junction: str | None) -> int:
@@ -126,6 +132,8 @@ class Ways:
     """The OSM keys that the user wants as columns of the roads."""
     further_tags: Sequence[Mapping[str, str]] = ()
     """Each way's tags that those columns are made from."""
+    of_unknown_class: int = 0
+    """How many ways were left out because their class is not known to carry cars."""
 
 
 def _merge_ways(ways: Ways, road_numbers: Array, way_numbers: Array) -> pa.Table:
@@ -181,6 +189,7 @@ def join_ways(ways: Ways, *, label: str, network: Network, area: shapely.Geometr
     points = np.insert(ends, heads, starts[heads])
     lines = shapely.linestrings(ways.lon[points], ways.lat[points], indices=np.insert(roads, heads, roads[heads]))
     counts = {"ways_cut_at_absent_nodes": len(np.unique(ways.node_way[wanted & ~located]))}
+    counts["ways_of_unknown_class"] = ways.of_unknown_class
     u, v = ways.node_ids[starts[heads]], ways.node_ids[ends[np.append(heads[1:], len(ends)) - 1]]
     columns, notes = _merge_ways(ways, roads, ways.node_way[starts]), list[str]()
     if ways.further_keys:

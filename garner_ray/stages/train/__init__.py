@@ -10,17 +10,18 @@ from pydantic import AliasPath, Field, model_validator
 
 from garner_ray.errors import GarnerError
 from garner_ray.execution.capacity import Capacity
+from garner_ray.printing import Summary
 from garner_ray.recipes import RECIPES, recipe_named
 from garner_ray.recipes.declaration import Recipe
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.recipes.pretrained import PRETRAINED, SHIPPED_MODEL
 from garner_ray.settings import Choices, Names, Option, Section
-from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, require_file
+from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, Staleness, require_file
 from garner_ray.stages.graphs import GRAPHS, Graphs
 from garner_ray.stages.inputs import INPUTS, Inputs
 from garner_ray.stages.roads import ROADS, Roads
 from garner_ray.stages.train.model_file import HUB_PREFIX, TrainedModel, located, read_model_file
-from garner_ray.store import files
+from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore, existing_city
 from garner_ray.store.manifest import Manifest, Receipt, Shards, fingerprint
 
@@ -61,6 +62,8 @@ class TrainSettings(Section):
     """The network to start from, in place of the one that comes with garner-ray: a file, or a Hugging Face model."""
     from_scratch: bool = False
     """Whether to train a new network, which also learns the tags and land use of the maps, as `pretrain` does."""
+    retrain: Annotated[bool, Option("--retrain", affects_result=False, is_remembered=False)] = False
+    """Make a new model. By default a city whose map, photos or layers have changed keeps the model that it has."""
     with_cities: Annotated[Names, Option("--with-city", "CITY", of_one_city=True)] = ()
     """Another city in the store to train on together with this one."""
 
@@ -93,6 +96,8 @@ class Trained(Result, frozen=True):
     card: dict[str, Any] = Field(validation_alias=AliasPath("facts", "model"))
     """The model card, which records the recipe and the inputs that the model was trained on."""
     losses: Shards = []
+    kept_since: str | None = None
+    """When the model was made, if that was for an earlier version of the city."""
     encoder: str | None
     encoder_id: str | None
     # The earlier stages' tables, as they were when the model was trained.
@@ -198,6 +203,9 @@ class Train(Stage[TrainSettings, Trained]):
         """Return a version that rises with both this stage's and the recipe's."""
         return self.version + self.recipe(setup).version - 1
 
+    def verify(self, setup: Setup, result: Trained) -> Staleness | None:
+        return Staleness("changed", "--retrain") if setup.settings.of(self).retrain and result.kept_since else None
+
     def normalise_choices(self, choices: Choices, folder: str) -> Choices:
         model, pretrained = (choices.get(name) or "" for name in ("train.model", "train.pretrained"))
         paths = {"train.model": model if is_model_file(model) else "", "train.pretrained": pretrained}
@@ -258,6 +266,19 @@ class Train(Stage[TrainSettings, Trained]):
         from garner_ray.stages.train.pretrained import network_alone
 
         return network_alone(self.read_model(city.store, city.name))
+
+    def named(self, city: CityStore, run: str | None) -> Trained:
+        """Return the result that is kept under a name, or else the latest."""
+        return self.required(city) if run is None else Trained.of(runs.read_run(city.stage(self.name), run))
+
+    def details(self, result: Trained, *, ran: bool) -> Summary | None:
+        if not (ran and result.kept_since):
+            return None
+        text = (
+            f"Kept the model of {result.kept_since[:10]} and its scaling, so unchanged roads keep their vectors. "
+            "`garner diff` shows what changed, and --retrain makes a new model."
+        )
+        return Summary({"kept_model_of": result.kept_since}, text)
 
     def exports(self) -> Exports[Trained]:
         return {"embeddings": lambda city, result: result.with_roads(city)}

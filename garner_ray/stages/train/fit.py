@@ -114,7 +114,7 @@ class Job:
     def run_id(self) -> str:
         """Return a fingerprint of the run. It ignores the number of workers, so any number can resume it."""
         others, start = [other.inputs for other in self.others.values()], self.start and checksum(self.start.data)
-        settings = self.settings.model_dump(exclude={"workers", "checkpoint_s", "pretrained"})
+        settings = self.settings.model_dump(exclude={"workers", "checkpoint_s", "pretrained", "retrain"})
         return fingerprint(self.inputs, others, settings, start)
 
     def new_model(self) -> RecipeModel:
@@ -140,8 +140,6 @@ def store_model(stage: StageStore, job: Job, model: RecipeModel, weights: dict[s
     settings = job.settings
     card: dict[str, Any] = {"format_version": FORMAT_VERSION, "recipe": settings.recipe, "shape": asdict(model.shape)}
     card |= job.card() | {"ablation": settings.ablation, "cities": [stage.city.name, *job.others]}
-    if job.start:
-        card["pretrained_on"] = job.start.card.get("pretrained_on", job.start.card["cities"])
     if not settings.trains and job.start:
         card["network"] = checksum(job.start.data)  # It shows which cities have the very same network.
     basis = stage.city.read_bytes(job.prepared.file("basis")) if "basis" in job.prepared.tables else None

@@ -21,6 +21,7 @@ from garner_ray.stages.train import TRAIN, city_inputs
 from garner_ray.stages.train.fit import Checkpoints, Job, fit, store_model
 from garner_ray.stages.train.model_file import require_known_kinds, require_same_inputs
 from garner_ray.stages.train.pretrained import with_projection, with_tags
+from garner_ray.stages.train.update import chosen_settings, model_to_keep
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Receipt, combine, fingerprint
 
@@ -123,12 +124,13 @@ def train(run: Run) -> Receipt:
             "Widen its area, or embed it with another city's model: --model CITY."
         )
     columns = run.result(INPUTS) if INPUTS in TRAIN.needs(run) else None
-    if settings.model:
-        given = TRAIN.read_model(run.city.store, settings.model)
+    kept = None if settings.model else model_to_keep(run)
+    if given := TRAIN.read_model(run.city.store, settings.model) if settings.model else kept and kept[0]:
         method = recipe_named(given.card["recipe"]).load()
         inputs = city_inputs(roads, graphs, given.card["ablation"], columns, given.card["recipe"])
-        require_known_kinds(given.card, inputs.card(), f"The model {settings.model}", run.city.name)
-        require_same_inputs(given.card, inputs.card(), f"The model {settings.model}", run.city.name)
+        if settings.model:
+            require_known_kinds(given.card, inputs.card(), f"The model {settings.model}", run.city.name)
+            require_same_inputs(given.card, inputs.card(), f"The model {settings.model}", run.city.name)
         log.info(f"Embedding with the model of {', '.join(given.card['cities'])}, without training")
         prepared = method.prepare(executor, inputs, given.basis)
         model_file = executor.stage.write_bytes("model", given.data, extension="safetensors")
@@ -136,8 +138,8 @@ def train(run: Run) -> Receipt:
     else:
         job = _new_job(run, inputs := city_inputs(roads, graphs, settings.ablation, columns, settings.recipe))
         method, prepared, fitted = job.recipe.load(), job.prepared, _make_model(executor, job)
-    result = combine([fitted, method.embed(executor, inputs, prepared, fitted)])
+    result = combine([fitted, kept[1] if kept else Receipt(), method.embed(executor, inputs, prepared, fitted)])
     result.counts["embeddings"] = len(roads)
     result.counts["embedding_dim"] = fitted.facts["model"]["shape"]["embedding_dim"]
-    result.facts |= {"encoder": graphs.encoder, "encoder_id": graphs.encoder_id}
+    result.facts |= {"encoder": graphs.encoder, "encoder_id": graphs.encoder_id, "settings": chosen_settings(run)}
     return result

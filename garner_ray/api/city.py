@@ -1,14 +1,10 @@
-"""The Python API, for a notebook. Only building and evaluating a city may start Ray."""
+"""A finished city, and how to open or build one. Only building and evaluating a city may start Ray."""
 
 import logging
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import wraps
-from inspect import signature
-from numbers import Integral, Real
-from types import UnionType
-from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Literal
 
 import geopandas as gpd
 import numpy as np
@@ -16,64 +12,40 @@ import numpy.typing as npt
 import pandas as pd
 import shapely
 
+from garner_ray.api.arguments import File, Labels, checked, listed
+from garner_ray.api.maps import Map
+from garner_ray.api.prediction import Prediction
+from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.pipeline import GOAL, config
 from garner_ray.probes import label_files
 from garner_ray.probes import labels as reading
 from garner_ray.probes.label_columns import EVENTS
-from garner_ray.results.embedded import EmbeddedCity
+from garner_ray.report import views
+from garner_ray.report.page import PageOptions
+from garner_ray.report.views import View
+from garner_ray.results.changes import changes
+from garner_ray.results.embedded import EmbeddedCity, before_own_columns
 from garner_ray.results.in_memory import as_file, run_up_to
-from garner_ray.results.predict import CityFeatures, Prediction, predict
-from garner_ray.results.queries import read_queries, rows_of_roads, rows_of_route
+from garner_ray.results.places import embed_shapes, with_shapes_columns
+from garner_ray.results.predict import CityFeatures, predict
+from garner_ray.results.queries import read_queries, rows_among, rows_of_roads, rows_of_route
+from garner_ray.results.run_table import held_out_scores, run_table
 from garner_ray.results.search import Search, UnusablePhotoError
+from garner_ray.results.street_types import StreetTypes, street_types
+from garner_ray.results.survey import labelled_rows, streets_to_survey
 from garner_ray.stages.evaluate import EVALUATE, Evaluation
 from garner_ray.stages.fetch import FETCH
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.roads import ROADS
-from garner_ray.store import files
+from garner_ray.stages.train import TRAIN
+from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore, default_store, existing_city
 from garner_ray.tables.columns import plain_name
 from garner_ray.tables.read import cell_text
+from garner_ray.tables.shapes import as_shapes, as_traces
 
 log = logging.getLogger(__name__)
-
-File: TypeAlias = str | os.PathLike[str]
-Labels: TypeAlias = "File | Mapping[str, Any] | pd.Series[Any] | pd.DataFrame"
-P = ParamSpec("P")
-R = TypeVar("R")
-
-_LABEL_TYPES = str | os.PathLike | Mapping | pd.Series | pd.DataFrame
-# An argument's name means the same in every function. Each has its allowed types, and those in words.
-_ARGUMENT_TYPES: dict[str, tuple[type | UnionType, str]] = {
-    "name": (str, "text"),
-    **dict.fromkeys(("store", "photo"), (str | os.PathLike | None, "a path")),
-    "settings": (Mapping | None, "a dict"),
-    **dict.fromkeys(("labels", "for_city_labels"), (_LABEL_TYPES | None, "a path, a frame, or values by road_id")),
-    **dict.fromkeys(("text", "column", "encoding"), (str | None, "text")),
-    "top": (Integral, "a whole number"),
-    "kind": (str, "auto, classes, numbers or counts"),
-    **dict.fromkeys(("min_distance_m", "coverage"), (Real, "a number")),
-    **dict.fromkeys(("distinct", "per_km"), (bool | np.bool_, "True or False")),
-    "unknown": (Collection | Real, "a code or a list of codes"),
-    "without": (Collection, "a name or a list of names"),
-}
-
-
-def _checked(function: Callable[P, R]) -> Callable[P, R]:
-    """Make `function` raise `GarnerError` for an argument that is missing, unknown or of the wrong type."""
-
-    @wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            given = signature(function).bind(*args, **kwargs).arguments
-        except TypeError as error:
-            raise GarnerError(f"{function.__name__}: {error}. See help({function.__qualname__}).") from None
-        for name, (kind, words) in _ARGUMENT_TYPES.items():
-            if name in given and not isinstance(given[name], kind):
-                raise GarnerError(f"{function.__name__}: {name} is {given[name]!r:.60}. It must be {words}.")
-        return function(*args, **kwargs)
-
-    return call
 
 
 class City:
@@ -85,6 +57,13 @@ class City:
     def __repr__(self) -> str:
         return f"<City {self._city.store.name}: {sum(file.rows for file in self._city.trained.roads):,} roads>"
 
+    def _repr_html_(self) -> str:
+        return self.map()._repr_html_()
+
+    def __deepcopy__(self, memo: object) -> "City":
+        """Return the city itself, which never changes. scikit-learn copies every parameter for each fold."""
+        return self
+
     def vectors(self) -> npt.NDArray[np.float32]:
         """Return the embeddings as a read-only `[roads, 512]` array, in the order of `embeddings()`."""
         return self._city.vectors
@@ -95,7 +74,7 @@ class City:
         frame.insert(1, "embedding", list(self._city.vectors))
         return frame
 
-    @_checked
+    @checked
     def search(
         self,
         *,
@@ -107,13 +86,17 @@ class City:
         top: int = 10,
         min_distance_m: float = 0,
         distinct: bool = True,
+        why: bool = False,
     ) -> gpd.GeoDataFrame:
         """Return the `top` roads for one kind of query, best first, one for each place unless `distinct` is false.
 
         `road` is a `road_id` or several, and `route` a line. Results lie at least `min_distance_m` from those.
         `photo` is a file, and `text` needs a CLIP encoder. Both look among the roads that have photos.
         `queries` is a folder of photos, or a table with a `path`, a `road_id` or a `text` in each row.
+        With `why`, the results for one road say in what they `agree` with it, and in what they `differ`.
         """
+        if why and (road is None or len(rows_of_roads(self._city, road)) > 1):
+            raise GarnerError("--why compares the results with one road. Give one --road, or leave it out.")
         if sum(query is not None for query in (road, photo, text, route, queries)) != 1:
             raise GarnerError("Search by exactly one of a road, a route, a photo, a text and a set of queries.")
         if top < 1 or not min_distance_m >= 0:
@@ -124,7 +107,11 @@ class City:
             return self._search_each(queries, top=top, min_distance_m=min_distance_m, distinct=distinct)
         if road is not None or route is not None:
             rows = rows_of_route(self._city, route) if road is None else rows_of_roads(self._city, road)
-            return self._search.like_roads(rows, top, min_distance_m, distinct=distinct)
+            found = self._search.like_roads(rows, top, min_distance_m, distinct=distinct)
+            if not why:
+                return found
+            texts = [self._features.traits.likeness(rows[0], row) for row in self._city.rows_of(found["road_id"])]
+            return before_own_columns(found, pd.DataFrame(texts, columns=["agree", "differ"]))
         if min_distance_m:
             raise GarnerError("A least distance is measured from a road. Leave it out, or search by road.")
         if photo is not None:
@@ -146,7 +133,7 @@ class City:
             raise GarnerError("None of the photos can be used. Check their paths, which start from the table's folder.")
         return pd.concat(found, ignore_index=True)
 
-    @_checked
+    @checked
     def predict(
         self,
         labels: "Labels | None" = None,
@@ -188,12 +175,104 @@ class City:
         other, local = for_city._features if for_city else None, None
         if for_city and for_city_labels is not None:
             local = for_city._read_labels(for_city_labels, "for_city_labels", column, kind, encoding)
-        listed = [unknown] if isinstance(unknown, str) or not isinstance(unknown, Collection) else unknown
-        codes = [text for text in map(cell_text, listed) if text]
-        return predict(
+        codes = [text for text in map(cell_text, listed(unknown)) if text]
+        predicted = predict(
             self._features, given, source, kind, coverage,
-            without=withheld, unknown=codes, per_km=per_km, other=other, other_labels=local,
+            without=withheld, unknown=codes, per_km=per_km, title=column, other=other, other_labels=local,
         )  # fmt: skip
+        return Prediction(**vars(predicted))
+
+    @checked
+    def compare(self, first: str, second: str, *, top: int = 5) -> pd.DataFrame:
+        """Return the `top` inputs in which two roads agree, and those in which they differ, with both roads' values."""
+        if top < 1:
+            raise GarnerError("Ask for at least one input.")
+        one, other = self._city.rows_of([first, second])
+        return self._features.traits.compare(one, other, top)
+
+    def diff(self, earlier: "City | str" = runs.PREVIOUS) -> gpd.GeoDataFrame:
+        """Compare the city with an `earlier` one: by default the run that this one replaced, or a run by its name.
+
+        Each row has a `road_id`, the `earlier_road_id` that it continues, and its `change`: removed, added, changed,
+        split, joined, new id or unchanged. They come in that order, and then by how far their vectors moved.
+        """
+        if not isinstance(earlier, City | str):
+            raise GarnerError(f"earlier is {earlier!r:.60}. It must be a run's name, or a City.")
+        before = EmbeddedCity(self._city.store, run=earlier) if isinstance(earlier, str) else earlier._city
+        return changes(self._city, before)
+
+    @checked
+    def runs(self, labels: "Labels | None" = None, **options: Any) -> pd.DataFrame:
+        """Return a row for each of the city's runs. With `labels`, and `predict`'s options, each run is scored on them."""
+        table = run_table(self._city.store)
+        if labels is None and not options:
+            return table
+        cities = (City(EmbeddedCity(self._city.store, run=name)) for name in table["run"])
+        return table.join(pd.DataFrame([held_out_scores(city.predict(labels, **options)) for city in cities]))
+
+    @checked
+    def street_types(
+        self, count: int | None = None, *, with_cities: Sequence["City"] = (), seed: int = 0
+    ) -> StreetTypes:
+        """Group the streets into `count` types, or into as many as are steadiest. `with_cities` need this city's model."""
+        if not (isinstance(with_cities, Sequence) and all(isinstance(city, City) for city in with_cities)):
+            raise GarnerError(f"with_cities is {with_cities!r:.60}. It must be a list of cities, from open_city.")
+        return street_types([self._city, *(city._city for city in with_cities)], count, _seed(seed))
+
+    @checked
+    def survey(
+        self, budget: int, labels: "Labels | None" = None, *, column: str | None = None, among: Any = None,
+        encoding: str | None = None, seed: int = 0,
+    ) -> gpd.GeoDataFrame:  # fmt: skip
+        """Return the `budget` streets whose labels would teach the most, best first, with one road of each.
+
+        `labels` are those that you have so far, as for `predict`. `among` narrows the survey to some roads: a list of
+        `road_id`s, a frame or a file with that column, or polygons.
+        """
+        labelled: Array = np.arange(0)
+        if labels is not None or column:
+            labelled = labelled_rows(
+                self._city.lines, *self._read_labels(labels, "the labels", column, "auto", encoding)
+            )
+        rows = None if among is None else rows_among(self._city, among)
+        return streets_to_survey(self._city, budget, labelled, rows, _seed(seed))
+
+    @checked
+    def embed(
+        self, shapes: Any, *, trace_by: str | None = None, radius_m: float = 0, layer: str | None = None,
+        encoding: str | None = None,
+    ) -> gpd.GeoDataFrame:  # fmt: skip
+        """Return your points, lines or polygons, each with an `embedding`, its number of `roads` and their `road_length_m`.
+
+        `shapes` is a file, a frame or a list. A line is matched to the roads that it travels. `trace_by` names the
+        column that groups points into GPS traces. With `radius_m`, each shape takes all the roads within that distance.
+        """
+        frame = as_shapes(shapes, layer, encoding)
+        frame = as_traces(frame, trace_by) if trace_by else frame
+        vectors, found = embed_shapes(self._city, np.asarray(frame.geometry.values), radius_m)
+        return with_shapes_columns(frame, found.assign(embedding=list(vectors)))
+
+    @checked
+    def map(
+        self, colour_by: "str | pd.Series[Any] | StreetTypes | None" = None, *, since: str | None = None,
+        credits: str | Sequence[str] = (), own_photos: bool = False, photos_mb: float = 5, base_map: str | None = None,
+    ) -> Map:  # fmt: skip
+        """Return the city's map, which a notebook shows and `save` writes as one HTML file.
+
+        `colour_by` is the name of an input, a phrase or a column; values by `road_id`; or street types. `since` names
+        a run, and adds the change from that.
+        """
+        view = View() if since is None else views.of_changes(self.diff(since), self._city, since)
+        if isinstance(colour_by, StreetTypes):
+            view = view.led_by(views.of_types(colour_by, self._city))
+        elif isinstance(colour_by, pd.Series):
+            view = view.led_by(views.of_values(colour_by, self._city))
+        elif not isinstance(colour_by, str | None):
+            raise GarnerError(
+                f"colour_by is {colour_by!r:.60}. It must be a name, a Series by road_id, or street types."
+            )
+        names = [colour_by] if isinstance(colour_by, str) else []
+        return Map(self._city, view, PageOptions(names, listed(credits), own_photos, photos_mb, base_map))
 
     def _road_column(self, column: str | None) -> tuple[reading.Labels, str]:
         """Return a column of this city's roads as labels, and its name in messages."""
@@ -233,7 +312,7 @@ class City:
             raise GarnerError(f"{source} has no column {column!r}. Its values are in {given.column!r}.")
         return given, source
 
-    @_checked
+    @checked
     def evaluate(
         self,
         *,
@@ -243,6 +322,8 @@ class City:
         settings: Mapping[str, Any] | None = None,
     ) -> pd.DataFrame:
         """Run `garner evaluate`, and return the `mean` and `sd` of each task, method, split and metric."""
+        if self._city.run not in (None, runs.CURRENT):
+            raise GarnerError("evaluate scores the latest run. Open the city without run=, or use runs(labels).")
         store, given = self._city.store, {"function": function, "speeds": speeds, "queries": queries}
         chosen = {EVALUATE.key(name): as_file(store, name, one) for name, one in given.items() if one is not None}
         evaluation = Evaluation.of(run_up_to(store, EVALUATE, config.checked({**(settings or {}), **chosen})))
@@ -253,17 +334,23 @@ class City:
         return pd.DataFrame(evaluation.results)
 
 
+def _seed(seed: int) -> int:
+    if not 0 <= seed < 2**32:
+        raise GarnerError(f"The seed is {seed}. It must be from 0 to {2**32 - 1}.")
+    return seed
+
+
 def _store(store: File | None) -> str:
     return files.absolute(os.fspath(store)) if store else default_store()
 
 
-@_checked
-def open_city(name: str, store: File | None = None) -> City:
-    """Open a trained city. `store`, a folder or `s3://` URI, defaults to `$GARNER_STORE` or else `./garner-store`."""
-    return City(EmbeddedCity(existing_city(_store(store), name)))
+@checked
+def open_city(name: str, store: File | None = None, *, run: str | None = None) -> City:
+    """Open a trained city, or a named `run` of it. `store` defaults to `$GARNER_STORE` or else `./garner-store`."""
+    return City(EmbeddedCity(existing_city(_store(store), name), run=run))
 
 
-@_checked
+@checked
 def build_city(
     name: str,
     roads: Any = None,
@@ -271,17 +358,23 @@ def build_city(
     images: File | pd.DataFrame | None = None,
     store: File | None = None,
     settings: Mapping[str, Any] | None = None,
+    run: str | None = None,
 ) -> City:
     """Build a city as `garner run` does, skipping the stages that are up to date, and return it.
 
     `roads` is a GeoDataFrame of lines, an OSMnx graph or a path. `images` is a path, or a frame of photos or of their
-    vectors; a new city without any is built from its roads alone. `settings` go by their dotted names.
+    vectors; a new city without any is built from its roads alone. `settings` go by their dotted names. `run` keeps
+    the result under that name.
     """
     city, given = CityStore(_store(store), name), ((ROADS, roads), (IMAGES, images))
     choices = config.checked(dict(settings or {}))
+    if run is not None:
+        runs.check_new_name(city.stage(TRAIN.name), run)
     sources = {stage.key("source"): as_file(city, stage.name, one) for stage, one in given if one is not None}
     choices |= config.checked(sources)
     if not any((config.remembered(city) | choices).get(stage.key("source")) for stage in (IMAGES, FETCH)):
         choices.setdefault(IMAGES.key("enabled"), False)
-    run_up_to(city, GOAL, choices)
+    manifest = run_up_to(city, GOAL, choices)
+    if run is not None:
+        runs.keep_run(city.stage(TRAIN.name), run, manifest)
     return City(EmbeddedCity(city))

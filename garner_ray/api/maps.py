@@ -1,0 +1,31 @@
+"""A map that a notebook shows, and that can be saved."""
+
+import html
+import os
+
+from garner_ray.api.arguments import File, checked
+from garner_ray.report.page import PageOptions, render_page
+from garner_ray.report.views import View
+from garner_ray.results.embedded import EmbeddedCity
+from garner_ray.results.export import PAGE_ENDINGS
+from garner_ray.results.protection import writable
+from garner_ray.store import files
+
+
+class Map:
+    """A page that needs no network. Get one from `City.map` or `Prediction.map`."""
+
+    def __init__(self, city: EmbeddedCity, view: View, options: PageOptions) -> None:
+        self._store, self._page = city.store, render_page(city, view, options)
+
+    def __repr__(self) -> str:
+        return f"<Map of {self._store.name}: {len(self._page) / 1e6:.1f} MB>"
+
+    def _repr_html_(self) -> str:
+        size = "width: 100%; height: 620px; border: 1px solid #ccc"
+        return f'<iframe title="Map of the roads" style="{size}" srcdoc="{html.escape(self._page)}"></iframe>'
+
+    @checked
+    def save(self, path: File) -> None:
+        """Write the page as one `.html` file."""
+        files.write(writable(os.fspath(path), PAGE_ENDINGS, self._store.store), self._page.encode())

@@ -1,0 +1,103 @@
+"""Chooses each street's nearest photos, and makes thumbnails of as many as the page has room for."""
+
+import base64
+import io
+import logging
+from collections.abc import Callable
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from garner_ray.report.packing import pack_json
+from garner_ray.results.embedded import EmbeddedCity
+from garner_ray.stages.fetch import FETCH
+from garner_ray.stages.images import IMAGES
+from garner_ray.store import files
+from garner_ray.vision.pictures import BadPictureError, Framing, decode
+
+log = logging.getLogger(__name__)
+
+_PER_STREET = 3
+_FRAMING = Framing(size=160, scaled=160)
+_BATCH_PHOTOS = 64
+_LEAST_THUMBNAIL_BYTES = 500
+
+
+def _nearest(city: EmbeddedCity) -> pd.DataFrame:
+    """Return each `street`'s nearest photos. Every street's first comes before any second, and in a random order."""
+    parts = []
+    for table in city.store.each_table(city.trained.matches):
+        matches = table.to_pandas().sort_values(["distance_m", "image_id"])
+        matches["street"] = city.streets[city.rows_of(matches["road_id"])]
+        parts.append(matches.drop_duplicates(["street", "image_id"]).groupby("street").head(_PER_STREET))
+    found = pd.concat(parts, ignore_index=True)
+    lots = np.random.default_rng(0).random(len(city.streets))[found["street"]]
+    return found.assign(rank=found.groupby("street").cumcount(), lot=lots).sort_values(["rank", "lot"])
+
+
+def _thumbnail(original: tuple[bytes, bool | None] | None) -> str | None:
+    """Return a photo's middle, or a panorama's first view, as WebP in base64. It has none of the photo's tags."""
+    try:
+        pixels = original and decode(original[0], _FRAMING, is_panorama=original[1])
+    except BadPictureError:
+        return None
+    if pixels is None:
+        return None
+    Image.fromarray(pixels[0]).save(file := io.BytesIO(), "WEBP", quality=55, method=2)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _thumbnails(
+    ids: list[str], read: Callable[[str], tuple[bytes, bool | None] | None], budget: int
+) -> tuple[dict[str, str], int]:
+    """Return thumbnails by id until they fill the `budget` of bytes, and how many photos could not be read."""
+    found, unread = {}, 0
+    for first in range(0, len(ids), _BATCH_PHOTOS):
+        some = ids[first : first + _BATCH_PHOTOS]
+        for image_id, text in zip(some, files.in_threads(lambda one: _thumbnail(read(one)), some), strict=True):
+            if text is None:
+                unread += 1
+            elif (budget := budget - len(text)) < 0:
+                return found, unread
+            else:
+                found[image_id] = text
+    return found, unread
+
+
+def _credits(city: EmbeddedCity, ids: list[str]) -> list[str]:
+    fetched = FETCH.finished(city.store) if city.settings.of(FETCH).source else None
+    if fetched is None:
+        return [f"From {PurePosixPath(city.settings.of(IMAGES).source or 'your photos').name}"] * len(ids)
+    photos = city.store.read_tables(fetched.photos, ["image_id", "author", "licence"]).to_pandas()
+    photos = photos.drop_duplicates("image_id").set_index("image_id").reindex(ids).fillna("")
+    return [", ".join(filter(None, (author, fetched.service, licence))) for author, licence in photos.to_numpy()]
+
+
+def packed_photos(city: EmbeddedCity, budget: int, *, own_photos: bool) -> dict[str, Any]:
+    """Return the `thumbnails`, a packed `index` of their ids, credits and streets, and a `note` on those left out."""
+    images, none = IMAGES.finished(city.store), {"thumbnails": [], "index": pack_json({"streets": {}})}
+    if not (images and images.source and city.trained.matches and budget):
+        return none | {"note": ""}
+    if not (own_photos or city.settings.of(FETCH).source):
+        return none | {
+            "note": "Your own photos are left out of this page, since it may be shared. --own-photos adds them."
+        }
+    nearest = _nearest(city)
+    ids = nearest["image_id"].drop_duplicates().tolist()
+    wanted = ids[: budget // _LEAST_THUMBNAIL_BYTES]
+    found, unread = _thumbnails(wanted, IMAGES.originals(city.store, images, wanted, city.settings), budget)
+    note = f"This page has {len(found):,} of the {len(ids):,} photos that are nearest to a street." * (
+        len(found) < len(ids)
+    )
+    if unread:
+        note += f" The files of {unread:,} are gone or have changed."
+    if note:
+        log.warning(f"{note} --photos-mb sets the room for them.")
+    shown = nearest[nearest["image_id"].isin(list(found))]
+    numbers = pd.Series(pd.Index(list(found)).get_indexer(shown["image_id"]), shown["street"])
+    streets = {street: [int(one) for one in some] for street, some in numbers.groupby(level=0).agg(list).items()}
+    index = {"ids": list(found), "credits": _credits(city, list(found)), "streets": streets}
+    return {"thumbnails": list(found.values()), "index": pack_json(index), "note": note}

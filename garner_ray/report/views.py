@@ -1,0 +1,255 @@
+"""The columns that the map shows of a prediction, street types, a survey or a change, and of a city itself."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import cycle
+from typing import Any
+
+import geopandas as gpd
+import numpy as np
+import pandas as pd
+from matplotlib.colors import to_hex
+
+from garner_ray.arrays import Array
+from garner_ray.errors import GarnerError
+from garner_ray.probes.labels import SPEED_COLUMNS
+from garner_ray.report.columns import CLASS_COLOURS, FAINT, Column
+from garner_ray.results.changes import CHANGES
+from garner_ray.results.embedded import EmbeddedCity
+from garner_ray.results.explanation import REASONS, explain
+from garner_ray.results.predict import Predicted, score_line
+from garner_ray.results.street_types import StreetTypes
+from garner_ray.results.traits import Traits
+from garner_ray.results.wording import number_text, wording
+from garner_ray.stages.roads import OWN_SUFFIX, ROAD_COLUMNS
+from garner_ray.tables.columns import plain_name
+
+_CLASS_COLOURS = {
+    "motorway": "#332288", "trunk": "#882255", "primary": "#d55e00", "secondary": "#e69f00", "tertiary": "#009e73",
+    "residential": "#56b4e9", "unclassified": "#999933", "living_street": "#cc79a7", "service": "#0072b2",
+}  # fmt: skip
+_ATTRIBUTES = {
+    "lanes": ("Lanes", ""), "maxspeed_kph": ("Speed limit", "km/h"), "oneway": ("One-way", ""), "length_m": ("Length", "m"),
+}  # fmt: skip
+_UNIT_ENDINGS = {"kph": "km/h", "kmh": "km/h", "mph": "mph"}
+_LABEL_NAMES = dict.fromkeys(SPEED_COLUMNS, "speed") | {"maxspeedkph": "speed limit", "landuse": "land use"}
+# The corners of the embedding's colours: from blue to orange, which colour-blind readers tell apart, and from dark to light.
+_CORNERS = np.array([[[8, 40, 110], [120, 35, 10]], [[80, 180, 240], [250, 175, 50]]]) / 255
+_HUES, _SHADES = 6, 4
+_MAX_OWN_CLASSES = 30
+_SAMPLE_ROADS = 20_000
+
+
+@dataclass(frozen=True)
+class View:
+    """What a map is of. Its first column colours the map when it opens."""
+
+    title: str = ""
+    columns: list[Column] = field(default_factory=list)
+    summary: list[str] = field(default_factory=list)
+    """Sentences for the top of the page."""
+    removed: Sequence[Any] = ()
+    """The lines of roads that have left the map."""
+
+    def led_by(self, other: "View") -> "View":
+        return View(other.title, [*other.columns, *self.columns], [*other.summary, *self.summary], self.removed)
+
+
+def _upper(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def of_types(found: StreetTypes, city: EmbeddedCity) -> View:
+    roads, types = found.roads, found.types.set_index("type")
+    numbers = (roads[roads["city"] == city.store.name] if "share_in_" + city.store.name in types else roads)["type"]
+    captions = (types["description"] + types["share"].map(" ({:.0%})".format)).to_dict()
+    colours = dict(zip(types.index, cycle(CLASS_COLOURS), strict=False))
+    note = "Streets with similar vectors, and each type's share of the length."
+    return View(
+        "street types",
+        [Column("type", "Street type", numbers, "Overview", "", note, colours, captions, is_on_card=True)],
+    )
+
+
+def of_prediction(predicted: Predicted) -> View:
+    roads, fit = predicted.roads, predicted.fit
+    why, is_class = explain(fit, roads["prediction"], np.arange(len(roads))), predicted.kind == "classes"
+    unit = next((unit for ending, unit in _UNIT_ENDINGS.items() if ending in plain_name(fit.name)), "")
+    unit = ("events per km" if fit.per_km else "events") if predicted.kind == "counts" else "" if is_class else unit
+    what = (
+        "events" if predicted.kind == "counts" else _LABEL_NAMES.get(plain_name(fit.name), fit.name.replace("_", " "))
+    )
+    colours = dict(zip(roads["prediction"].value_counts().index, CLASS_COLOURS, strict=False)) if is_class else {}
+    status = pd.Series(np.select([roads["label"].notna(), roads["outside"]], ["labelled", "outside"], "predicted"))
+    doubt = "The chance that the predicted class is wrong." if is_class else "Half the width of the interval."
+    states = {"labelled": "#111111", "predicted": "#56b4e9", "outside": "#d55e00"}
+    captions = {"outside": "unlike the labelled roads or far from them, so no score applies"}
+    columns = [
+        Column(
+            "prediction", f"Predicted {what}", roads["prediction"], "Prediction", unit, "", colours, is_on_card=True
+        ),
+        Column(
+            "uncertainty",
+            "Uncertainty",
+            roads["uncertainty"],
+            "Prediction",
+            unit,
+            doubt,
+            blank="not measured",
+            is_on_card=True,
+        ),
+        *(
+            Column(end, f"Interval, {end} end", roads[end], "", unit, is_on_card=True)
+            for end in ("lower", "upper")
+            if not is_class
+        ),
+        Column("label", "Label", roads["label"], "Prediction", unit, "", colours, blank="no label", is_on_card=True),
+        Column("status", "Labelled or outside", status, "Prediction", "", "", states, captions, is_on_card=True),
+    ]
+    words = {name: _upper(wording(name).text) if "." in name else _upper(name) for name in why.inputs.index}
+    units = {name: wording(name).unit for name in why.inputs.index if "." in name}
+    for rank in range(1, REASONS + 1):
+        names, values = why.roads[f"reason_{rank}"], why.roads[f"value_{rank}"]
+        numbers = pd.to_numeric(values, errors="coerce")
+        values = numbers.map(number_text, na_action="ignore").astype(object).where(numbers.notna(), values)
+        texts = (values.astype("string") + " " + names.map(units).astype("string").fillna("")).str.strip()
+        columns += [
+            Column(f"reason_{rank}", "Main reason", names.map(words), "Prediction" * (rank == 1)),
+            Column(f"value_{rank}", "", texts),
+            Column(f"effect_{rank}", "", why.roads[f"effect_{rank}"], unit=unit, digits=3),
+        ]
+    columns += [
+        Column(name, "", why.roads[name], unit=unit, digits=3)
+        for name in why.roads.filter(regex="^from_|^covered|^baseline")
+    ]
+    if "like_1" in why.roads:
+        columns.append(Column("like", "", pd.Series(fit.of.city.rows_of(why.roads["like_1"]))))
+    return View(f"predicted {what}", columns, list(dict.fromkeys([score_line(predicted), *predicted.warnings])))
+
+
+def of_survey(chosen: gpd.GeoDataFrame, city: EmbeddedCity) -> View:
+    ranks = pd.Series(chosen["rank"].to_numpy(), city.streets[city.rows_of(chosen["road_id"])]).reindex(city.streets)
+    states = pd.Series(np.where(ranks.notna(), "to survey", None))
+    columns = [
+        Column(
+            "survey", "Streets to survey", states, "Survey", colours={"to survey": "#d55e00"}, blank="other streets"
+        ),
+        Column(
+            "rank",
+            "Place in the survey",
+            ranks,
+            "Survey",
+            note="The first teaches the most.",
+            blank="other streets",
+            is_on_card=True,
+        ),
+    ]
+    return View("streets to survey", columns, [f"Labels on these {len(chosen):,} streets would teach the most."])
+
+
+def of_changes(found: gpd.GeoDataFrame, city: EmbeddedCity, since: str) -> View:
+    roads = found.dropna(subset="road_id").drop_duplicates("road_id").set_index("road_id").loc[city.roads["road_id"]]
+    colours = dict(zip(CHANGES[1:], ("#009e73", "#e69f00", "#0072b2", "#56b4e9", "#cc79a7", FAINT), strict=True))
+    texts = {"edits": "Edits", "inputs_moved": "Inputs that moved"}
+    columns = [
+        Column(
+            "change",
+            "Change",
+            roads["change"],
+            "Change",
+            note=f"Since the run {since}.",
+            colours=colours,
+            is_on_card=True,
+        ),
+        *(Column(name, title, roads[name].where(roads[name] != ""), is_on_card=True) for name, title in texts.items()),
+    ]
+    if roads["cosine"].notna().any():
+        note = "1 less the cosine between a road's vectors, before and after."
+        columns.append(
+            Column("moved", "Vector moved", (1 - roads["cosine"]).round(4), "Change", note=note, is_on_card=True)
+        )
+    counts = found.drop_duplicates(["road_id", "earlier_road_id"])["change"].value_counts()
+    summary = ", ".join(f"{counts[name]:,} {name}" for name in CHANGES[:3] if name in counts) or "none"
+    removed = list(found.geometry[found["change"] == "removed"])
+    return View("changes", columns, [f"Roads that differ from the run {since}: {summary}."], removed)
+
+
+def embedding_column(components: Array, traits: Traits) -> Column:
+    """Colour by the two leading components, and explain each by the input that follows it most closely."""
+    ranks = pd.DataFrame(components[:, :2].astype(np.float32)).rank(pct=True, method="min").to_numpy()
+    hue, shade = np.ceil(ranks * [_HUES, _SHADES]).astype(int).T - 1
+    colours = {
+        row * _HUES + place: to_hex(np.einsum("i,j,ijc->c", [1 - light, light], [1 - warm, warm], _CORNERS))
+        for row, light in enumerate(np.linspace(0, 1, _SHADES))
+        for place, warm in enumerate(np.linspace(0, 1, _HUES))
+    }
+    sample, ends = slice(None, None, len(ranks) // _SAMPLE_ROADS + 1), []
+    agreement = (ranks[sample] - ranks[sample].mean(axis=0)).T @ np.nan_to_num(traits.scaled(sample))
+    for strengths, colour, other in zip(agreement, ("orange", "lighter"), ("blue", "darker"), strict=True):
+        for trait in traits.strongest(np.abs(strengths), 1, 0):
+            ends.append(f"{colour if strengths[trait] > 0 else other} streets tend to: {traits.level_text(trait, 1)}")
+    note = "Streets of similar colour have similar vectors. " + "".join(f"{_upper(end)}. " for end in ends)
+    return Column(
+        "embedding", "Embedding", pd.Series(shade * _HUES + hue), "Overview", note=note.strip(), colours=colours
+    )
+
+
+def road_columns(city: EmbeddedCity) -> Iterator[Column]:
+    roads = city.roads
+    yield Column("name", "Name", roads["name"])
+    classes = roads["highway"].str.replace("_", " ")
+    colours = {name.replace("_", " "): colour for name, colour in _CLASS_COLOURS.items()}
+    is_usual = classes.isin(list(colours)).mean() > 0.7
+    yield Column("highway", "Road class", classes, "Roads", colours=colours if is_usual else {}, is_on_card=True)
+    for name, (title, unit) in _ATTRIBUTES.items():
+        yield Column(name, title, roads[name], "Roads", unit, is_on_card=True)
+    if city.has_photos:
+        rows, counts = city.pooled("photos")
+        photos = pd.Series(counts.to_numpy(), rows).reindex(range(len(roads)))
+        yield Column(
+            "photos",
+            "Photos",
+            photos,
+            "Roads",
+            note="The photos that lie near each road.",
+            blank="none",
+            is_on_card=True,
+        )
+
+
+def own_column(name: str, values: pd.Series) -> Column:
+    """Return a column of the user's. Anything but numbers and flags is shown as text."""
+    values = values.infer_objects()
+    values = values if pd.api.types.is_numeric_dtype(values) else values.map(str, na_action="ignore")
+    return Column(name, name, values, "Your columns", digits=6, is_on_card=True)
+
+
+def of_values(values: pd.Series, city: EmbeddedCity) -> View:
+    if values.index.has_duplicates or not values.index.isin(city.roads["road_id"]).any():
+        raise GarnerError(
+            "The values must be indexed by this city's road_id, once each. Try frame.set_index('road_id')['x']."
+        )
+    column = own_column(name := str(values.name or "value"), values.reindex(city.roads["road_id"]))
+    return View(name, [replace(column, key=f"given.{name}")])
+
+
+def own_columns(city: EmbeddedCity, asked_for: Sequence[str], taken: Collection[str]) -> Iterator[Column]:
+    """Yield the columns that came with the user's map. Free text, which may name people, only where it is asked for."""
+    for name in (name for name in city.roads if name not in ROAD_COLUMNS):
+        column = own_column(name + OWN_SUFFIX * (name in taken), city.roads[name])
+        if (
+            column.has_numbers
+            or 0 < column.values.nunique() <= min(_MAX_OWN_CLASSES, len(city.roads) / 4)
+            or name in asked_for
+        ):
+            yield column
+
+
+def input_column(name: str, values: pd.Series, *, is_flag: bool) -> Column:
+    words, kind = wording(name), name.partition(".")[0]
+    group = "Phrases" if kind == "phrases" else f"Inputs: {kind}"
+    if is_flag:
+        flags = values.map({1: "yes", 0: "no"})
+        return Column(name, _upper(words.text), flags, group, colours={"yes": "#d55e00", "no": FAINT})
+    note = "How well the photos fit the phrase." if kind == "phrases" else "Nearer things count more." * words.is_amount
+    return Column(name, _upper(words.text), values, group, words.unit, note, digits=3)

@@ -1,0 +1,133 @@
+"""Compares two versions of a city: which roads came, went and changed, and whose vectors moved, and why."""
+
+import logging
+
+import geopandas as gpd
+import numpy as np
+import pandas as pd
+import shapely
+
+from garner_ray.arrays import Array, rank_within, unit_rows
+from garner_ray.geo.along import directions_at
+from garner_ray.results.embedded import EmbeddedCity
+from garner_ray.results.road_features import named_inputs
+from garner_ray.results.traits import Traits
+
+log = logging.getLogger(__name__)
+
+CHANGES = ("removed", "added", "changed", "split", "joined", "new id", "unchanged")
+_ATTRIBUTES = ("name", "highway", "oneway", "lanes", "maxspeed_kph", "bridge", "tunnel", "junction", "access")
+_SAME_LINE_M, _REDRAWN_M, _SAMPLE_EVERY_M = 5, 1, 10
+# An input has moved if it changed by this many standard deviations.
+_MIN_MOVE = 0.1
+_BATCH_ROADS = 8192
+
+
+def _shares_along(lines: Array, others: Array) -> pd.Series:
+    """Return the share of each line's length that each of the `others` runs along, in the same direction."""
+    counts = np.ceil(shapely.length(lines) / _SAMPLE_EVERY_M).astype(int).clip(5)
+    line = np.repeat(np.arange(len(lines)), counts)
+    at_m = (rank_within(line) + 0.5) / counts[line] * shapely.length(lines)[line]
+    points = shapely.line_interpolate_point(lines[line], at_m)
+    point, other = shapely.STRtree(others).query(points, "dwithin", distance=_SAME_LINE_M)
+    theirs = directions_at(others[other], shapely.line_locate_point(others[other], points[point]))
+    is_along = (directions_at(lines[line[point]], at_m[point]) * theirs).sum(axis=1) > 0.8
+    votes = pd.DataFrame({"point": point, "line": line[point], "other": other, "share": 1 / counts[line[point]]})
+    votes = votes.assign(distance_m=shapely.distance(points[point], others[other]))[is_along]
+    return votes.sort_values("distance_m").drop_duplicates("point").groupby(["line", "other"])["share"].sum()
+
+
+def _pairs(now: EmbeddedCity, then: EmbeddedCity, earlier_lines: Array) -> pd.DataFrame:
+    """Pair the rows `new` and `old` of roads that lie on each other, with the `share` of the new one that does."""
+    new, old = (
+        pd.DataFrame({side: range(len(city.table)), "id": city.roads["road_id"], "line": shapely.to_wkb(city.lines)})
+        for side, city in (("new", now), ("old", then))
+    )
+    found = []
+    for key in (["id", "line"], ["line"]):
+        found.append(new.drop_duplicates(key).merge(old.drop_duplicates(key), on=key)[["new", "old"]].assign(share=1.0))
+        new, old = new[~new["new"].isin(found[-1]["new"])], old[~old["old"].isin(found[-1]["old"])]
+    if len(new) and len(old):
+        lines = now.flat_lines[new["new"]], earlier_lines[old["old"]]
+        shares = pd.concat([_shares_along(*lines), _shares_along(*lines[::-1]).swaplevel()], axis=1).fillna(0)
+        shares = shares[shares.max(axis=1) >= 0.5]
+        here, there = (shares.index.get_level_values(level).to_numpy(int) for level in (0, 1))
+        pairs = {"new": new["new"].to_numpy()[here], "old": old["old"].to_numpy()[there]}
+        found.append(pd.DataFrame(pairs | {"share": shares.iloc[:, 0].to_numpy()}))
+        new, old = new[~new["new"].isin(pairs["new"])], old[~old["old"].isin(pairs["old"])]
+    # What is left was redrawn further off if it kept its id, and otherwise came or went.
+    found.append(new.merge(old, on="id", how="outer")[["new", "old"]].assign(share=0.0))
+    return pd.concat(found, ignore_index=True).fillna(-1).astype({"new": int, "old": int})
+
+
+def _edits(now: EmbeddedCity, then: EmbeddedCity, pairs: pd.DataFrame, is_redrawn: Array) -> pd.Series:
+    """Return the attributes that differ within each pair, as text."""
+    texts = pd.Series(np.where(is_redrawn, "; line redrawn", ""), dtype=object)
+    for name in _ATTRIBUTES:
+        after, before = (
+            city.roads[name]
+            .take(pairs[side])
+            .astype("string")
+            .str.replace(r"\.0$", "", regex=True)
+            .fillna("none")
+            .to_numpy(object)
+            for side, city in (("new", now), ("old", then))
+        )
+        # A joined road merges the values of its parts, and has changed only if it has none of theirs.
+        differs = pd.Series(after != before).groupby(pairs["new"].to_numpy()).transform("all").to_numpy()
+        texts[differs] += f"; {name}: " + before[differs] + " → " + after[differs]
+    return texts.str.removeprefix("; ")
+
+
+def _movement(now: EmbeddedCity, then: EmbeddedCity, pairs: pd.DataFrame) -> pd.DataFrame:
+    """Return each pair's `cosine`, how far its inputs moved in standard deviations, and the inputs that moved most."""
+    inputs = named_inputs(then)
+    before = Traits(inputs[inputs.columns.intersection(named_inputs(now).columns)])
+    after, parts = Traits(named_inputs(now), before), []
+    if not (is_comparable := now.trained.model[0].path == then.trained.model[0].path):
+        log.warning("The two runs have different models, so there is no cosine. Roads are ranked by their inputs")
+    for new, old in (
+        some.T for some in np.array_split(pairs[["new", "old"]].to_numpy(), len(pairs) // _BATCH_ROADS + 1)
+    ):
+        cosine = np.full(len(new), np.nan)
+        if is_comparable:
+            cosine = (unit_rows(now.vectors[new]) * unit_rows(then.vectors[old])).sum(axis=1).clip(-1, 1).astype(float)
+        moves, texts = np.abs(np.nan_to_num(after.scaled(new)) - np.nan_to_num(before.scaled(old))), [""] * len(new)
+        for pair in np.flatnonzero(moves.max(axis=1, initial=0) > _MIN_MOVE):
+            moved, was, now_is = (
+                before.strongest(moves[pair], 3, _MIN_MOVE),
+                before.values[old[pair]],
+                after.values[new[pair]],
+            )
+            texts[pair] = "; ".join(before.change_text(trait, was[trait], now_is[trait], "→") for trait in moved)
+        parts.append(
+            pd.DataFrame({"cosine": cosine, "input_shift": np.linalg.norm(moves, axis=1), "inputs_moved": texts})
+        )
+    return pd.concat(parts).set_axis(pairs.index)
+
+
+def changes(now: EmbeddedCity, then: EmbeddedCity) -> gpd.GeoDataFrame:
+    """Return a row for each pair of a road and an earlier road that it continues, and for each road without one."""
+    earlier_lines = shapely.transform(then.lines, now.plane, interleaved=False)
+    pairs = _pairs(now, then, earlier_lines)
+    both = pairs[(pairs["new"] >= 0) & (pairs["old"] >= 0)]
+    is_joined, is_split = (both[side].duplicated(keep=False).to_numpy() for side in ("new", "old"))
+    new_lines, old_lines = now.flat_lines[both["new"]], earlier_lines[both["old"]]
+    is_redrawn = ~(is_joined | is_split | shapely.equals_exact(new_lines, old_lines))
+    is_redrawn[is_redrawn] = shapely.hausdorff_distance(new_lines[is_redrawn], old_lines[is_redrawn]) > _REDRAWN_M
+    edits = _edits(now, then, both, is_redrawn).set_axis(both.index)
+    ids = [
+        np.append(city.roads["road_id"].to_numpy(object), None)[pairs[side]]
+        for side, city in (("new", now), ("old", then))
+    ]
+    kinds = [edits != "", is_split, is_joined, ids[0][both.index] != ids[1][both.index]]
+    change = pd.Series(np.where(pairs["new"] < 0, "removed", "added"), dtype=object)
+    change[both.index] = np.select(kinds, CHANGES[2:-1], CHANGES[-1])
+    found = pd.DataFrame({"road_id": ids[0], "earlier_road_id": ids[1], "change": change, "share": pairs["share"]})
+    found = found.assign(edits=edits).join(_movement(now, then, both))
+    # A road that has gone is described as it was.
+    shown = pd.concat([city.roads[["name", "highway", "length_m", "geometry"]] for city in (now, then)])
+    shown = shown.take(np.where(pairs["new"] < 0, len(now.table) + pairs["old"], pairs["new"])).reset_index(drop=True)
+    found = gpd.GeoDataFrame(pd.concat([found, shown], axis=1)).assign(rank=change.map(CHANGES.index))
+    found = found.sort_values(["rank", "cosine", "input_shift", "length_m"], ascending=[True, True, False, False])
+    return found.drop(columns="rank").reset_index(drop=True)

@@ -1,0 +1,107 @@
+"""Gives a vector to each point, polygon, route or GPS trace: the mean of its roads' vectors, weighted by length."""
+
+import logging
+import re
+
+import geopandas as gpd
+import numpy as np
+import pandas as pd
+import shapely
+from scipy import sparse
+
+from garner_ray.arrays import Array
+from garner_ray.errors import GarnerError
+from garner_ray.geo.traces import match_traces
+from garner_ray.results.embedded import EmbeddedCity
+from garner_ray.stages.roads import OWN_SUFFIX
+
+log = logging.getLogger(__name__)
+
+REACH_M = 250
+"""A point, or a polygon with no road in it, takes the nearest street within this distance."""
+MAX_RADIUS_M = 5000
+# Streets that are this much further off than the nearest count too, so both directions and a junction's streets do.
+_TIE_M = 0.01
+_BATCH_SHAPES = 2048
+
+
+def _nearest(city: EmbeddedCity, shapes: Array) -> pd.DataFrame:
+    (part, _), distance_m = city.tree.query_nearest(shapes, REACH_M, return_distance=True, all_matches=False)
+    found, rows = city.tree.query(shapes[part], "dwithin", distance=distance_m + _TIE_M)
+    # A point has no length, so it counts as much as a millimetre of road.
+    return pd.DataFrame({"part": part[found], "row": rows, "metres": city.street_shares[rows] / 1000})
+
+
+def _within(city: EmbeddedCity, polygons: Array) -> pd.DataFrame:
+    part, rows = city.tree.query(polygons, "intersects")
+    lines = city.flat_lines[rows]
+    shapely.prepare(polygons)
+    is_cut = ~shapely.contains_properly(polygons[part], lines)
+    lines[is_cut] = shapely.intersection(lines[is_cut], polygons[part[is_cut]])
+    found = pd.DataFrame({"part": part, "row": rows, "metres": shapely.length(lines) * city.street_shares[rows]})
+    return found[found["metres"] > 0]
+
+
+def _along(city: EmbeddedCity, lines: Array) -> pd.DataFrame:
+    ends = city.store.read_tables(city.trained.junctions).to_pandas()
+    junctions = pd.factorize(ends[["start", "end"]].to_numpy().ravel())[0].reshape(-1, 2)
+    return match_traces(lines, city.tree, junctions, city.street_shares == 1).rename(columns={"trace": "part"})
+
+
+def _flat_parts(city: EmbeddedCity, shapes: Array, radius_m: float) -> tuple[Array, Array]:
+    """Return the simple parts of the shapes, in metres, and the shape of each. Only those near the city are kept."""
+    flat = shapely.transform(shapely.force_2d(shapes), city.plane, interleaved=False)
+    flat[~np.isfinite(shapely.bounds(flat)).all(axis=1)] = None
+    is_invalid = (shapely.get_dimensions(flat) == 2) & ~shapely.is_valid(flat)
+    flat[is_invalid] = shapely.make_valid(flat[is_invalid], method="structure")
+    parts, owners = shapely.buffer(flat, radius_m) if radius_m else flat, np.arange(len(flat))
+    while (shapely.get_type_id(parts) >= shapely.GeometryType.MULTIPOINT).any():
+        parts, within = shapely.get_parts(parts, return_index=True)
+        owners = owners[within]
+    is_near = shapely.dwithin(parts, shapely.box(*shapely.total_bounds(city.flat_lines)), REACH_M)
+    return parts[is_near], owners[is_near]
+
+
+def _road_metres(city: EmbeddedCity, shapes: Array, radius_m: float) -> sparse.csr_array:
+    """Return `[shapes, roads]`: the metres of each road that belong to each shape."""
+    parts, owners = _flat_parts(city, shapes, radius_m)
+    is_line, is_area = (shapely.get_dimensions(parts) == 1) & (shapely.length(parts) > 0), shapely.area(parts) > 0
+    found, has_road = [pd.DataFrame({"part": owners[:0], "row": owners[:0], "metres": 0.0})], is_line.copy()
+
+    def add(some: Array, pairs: pd.DataFrame) -> None:
+        found.append(pairs.assign(part=some[pairs["part"]]))
+        has_road[found[-1]["part"]] = True
+
+    if is_line.any():
+        add(np.flatnonzero(is_line), _along(city, parts[is_line]))
+    for some in np.array_split(np.flatnonzero(is_area), is_area.sum() // _BATCH_SHAPES + 1):
+        add(some, _within(city, parts[some]))
+    add(np.flatnonzero(~has_road), _nearest(city, parts[~has_road]))
+    pairs = pd.concat(found)
+    cells = owners[pairs["part"]], pairs["row"]
+    return sparse.csr_array((pairs["metres"].to_numpy(np.float32), cells), shape=(len(shapes), len(city.table)))
+
+
+def with_shapes_columns(shapes: gpd.GeoDataFrame, found: pd.DataFrame) -> gpd.GeoDataFrame:
+    """Add the columns of `found` to the user's. One of those whose name clashes, as `e0` does in a file, gets a suffix."""
+    taken = "|".join([*found, r"e\d+", "fid"])
+    shapes = shapes if shapes.geometry.name == "geometry" else shapes.rename_geometry("geometry")
+    shapes = shapes.rename(columns=lambda name: name + OWN_SUFFIX if re.fullmatch(taken, str(name), re.I) else name)
+    return shapes.assign(**{name: column.to_numpy() for name, column in found.items()})
+
+
+def embed_shapes(city: EmbeddedCity, shapes: Array, radius_m: float = 0) -> tuple[Array, pd.DataFrame]:
+    """Return a vector for each shape in WGS 84, or NaN if it has no road; and its `roads` and their `road_length_m`."""
+    if not 0 <= radius_m <= MAX_RADIUS_M:
+        raise GarnerError(f"The radius is {radius_m:g} m. It must be from 0 to {MAX_RADIUS_M:,}.")
+    metres = _road_metres(city, shapes, radius_m)
+    totals = metres.sum(axis=1)
+    vectors = (metres @ city.vectors) / np.where(totals > 0, totals, np.nan)[:, None].astype(np.float32)
+    if (lost := int((totals == 0).sum())) == len(shapes) > 1:
+        raise GarnerError(
+            f"None of the {len(shapes):,} shapes lies near a road of {city.store.name}. Check their CRS, and that "
+            "longitude and latitude are not swapped."
+        )
+    if lost:
+        log.warning(f"{lost:,} of {len(shapes):,} shapes are empty or far from every road. Their vectors are NaN")
+    return vectors, pd.DataFrame({"roads": np.diff(metres.indptr), "road_length_m": totals.astype(float).round(1)})

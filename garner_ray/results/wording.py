@@ -1,0 +1,65 @@
+"""Puts the names of inputs into words, with their units."""
+
+import re
+from typing import NamedTuple
+
+
+class Wording(NamedTuple):
+    text: str
+    """Such as `shops within 200 m`."""
+    unit: str
+    is_amount: bool
+    """Whether there are many or few of it. Anything else is high or low."""
+    family: str
+    """Shared by the inputs that tell nearly the same, such as one count at three radii."""
+
+
+_UNITS = {"m": "m", "m2": "m²", "kph": "km/h", "deg": "°"}
+_WORDS = {
+    "highway": "road class", "oneway": "one-way", "maxspeed": "speed limit", "bend": "bending",
+    "leads_nowhere": "no way through", "street": "length of the whole street", "street_block": "block length",
+    "degree": "number of streets", "links": "number of ways on", "least_turn": "smallest turn",
+    "crossing_street": "length of the crossing street", "crossing": "speed of the crossing street",
+    "closeness": "reach", "betweenness": "through traffic", "farness": "remoteness", "streets": "street density",
+    "oneway_share": "share of one-way streets", "grid_order": "grid regularity", "forks": "three-way junctions",
+    "built": "building cover", "upper_floors": "upper-floor area", "plants": "industrial plants",
+    "worship": "places of worship", "health": "clinics and pharmacies", "parking": "parking places",
+    "calming": "traffic calming features", "car_trade": "car businesses", "tourism": "sights and hotels",
+    "leisure": "leisure places", "street_furniture": "benches and bins", "waterside": "waterfronts",
+    "buildings_larger": "very large buildings",
+}  # fmt: skip
+_RANGES = {
+    "start": "at its start", "end": "at its end", "200deg": "within 200° of turns", "5min": "within 5 minutes",
+    "city_distance": "across the city by distance", "city_angle": "across the city by turns",
+    "city_time": "across the city by time",
+}  # fmt: skip
+_AMOUNTS = ("main_roads", "highways", "dead_ends", "forks", "crossroads", "count")
+_BUILT_IN = ("attributes", "structure", "surroundings")
+_NAME = re.compile(r"(?P<stem>.+?)(?:_(?P<unit>m|m2|kph|deg)(?=$|_\d+m$|_start$|_end$))?(?:_(?P<range>\d+m|%s))?")
+
+
+def wording(name: str) -> Wording:
+    """Describe an input, such as `surroundings.parks_m2_200m` or `attributes.highway=primary`."""
+    kind, _, column = name.partition(".")
+    if kind == "phrases":
+        return Wording(f"likeness to “{column.replace('_', ' ')}”", "", False, name)
+    column, _, value = column.partition("=")
+    if found := re.fullmatch(r"(.*?)((?:_mean)?_\d+m)", value):  # A class's share in a layer.
+        value, column = found[1], column + found[2]
+    ranges = "|".join(_RANGES) if kind == "structure" and column != "dead_end" else "$^"
+    parts = re.fullmatch(_NAME.pattern % ranges, column)
+    stem, unit, within = parts.groups("") if parts else (column, "", "")
+    words = _WORDS.get(stem, stem) if kind in _BUILT_IN else stem if kind == "columns" else f"{kind} {stem}"
+    words = re.sub(r"^buildings_under_(\d+)m2", r"buildings up to \1 m²", words).replace("_", " ")
+    if value:
+        words = value.replace("_", " ") if stem == "highway" else words if value == "True" else f"{words} {value}"
+    where = _RANGES.get(within) or (within and f"within {int(within[:-1]):,} m")
+    is_amount = (kind == "surroundings" and stem not in ("built", "upper_floors")) or stem in _AMOUNTS
+    text = f"{'photos' if name == 'photos.count' else words} {where}".strip()
+    family = "buildings" if stem.startswith("buildings_") else stem.removesuffix("_mean")
+    return Wording(text, _UNITS.get(unit, ""), is_amount, f"{kind}.{family}")
+
+
+def number_text(value: float) -> str:
+    """Return a number with three significant digits, or with all those before the point."""
+    return "unknown" if value != value else f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 6) + 0:.3g}"

@@ -1,0 +1,81 @@
+"""Turns a user's file, frame or list of shapes into one GeoDataFrame in WGS 84, and a table of fixes into traces."""
+
+import os
+from collections.abc import Iterable
+
+import geopandas as gpd
+import numpy as np
+import pandas as pd
+import shapely
+
+from garner_ray.errors import GarnerError, did_you_mean
+from garner_ray.store import files
+from garner_ray.tables import columns
+from garner_ray.tables.geometry import with_geometry
+from garner_ray.tables.layers import in_degrees, read_layer
+
+_TIME = ("timestamp", "time", "datetime", "timeutc", "recordedat", "ts", "t", "sequence", "seq", "shapeptsequence")
+_GPX_LAYERS = {b"<trk": "tracks", b"<rte": "routes", b"<wpt": "waypoints"}
+
+
+def _read_file(uri: str, layer: str | None, encoding: str | None) -> gpd.GeoDataFrame:
+    if not files.exists(uri):
+        raise GarnerError(f"{uri} does not exist. Check the path.")
+    with files.local_copy(uri) as path:
+        if layer is None and path.suffix.lower() == ".gpx":  # GDAL lists all five layers, also the empty ones.
+            text = path.read_bytes()
+            layer = next((name for tag, name in _GPX_LAYERS.items() if tag in text), None)
+        return read_layer(path, label=uri, shape=None, layer=layer, setting="--layer", encoding=encoding)
+
+
+def as_shapes(given: object, layer: str | None = None, encoding: str | None = None) -> gpd.GeoDataFrame:
+    """Return a row for each row or shape that is given, with its index. Shapes without a CRS are in degrees."""
+    if isinstance(given, str | os.PathLike):
+        return _read_file(files.absolute(os.fspath(given)), layer, encoding)
+    if layer or encoding:
+        raise GarnerError("layer and encoding apply to a file, and these shapes are in memory. Leave them out.")
+    if isinstance(given, gpd.GeoSeries):
+        given = gpd.GeoDataFrame(geometry=given)
+    elif isinstance(given, pd.DataFrame) and not isinstance(given, gpd.GeoDataFrame):
+        given = with_geometry(given, "The frame")
+    elif not isinstance(given, pd.DataFrame):
+        listed = np.ravel(np.array(list(given) if isinstance(given, Iterable) else [given], dtype=object))
+        index = given.index if isinstance(given, pd.Series) else None
+        given = gpd.GeoDataFrame(geometry=listed, index=index) if shapely.is_valid_input(listed).all() else None
+    if not isinstance(given, gpd.GeoDataFrame):
+        raise GarnerError(
+            "These are no shapes. Give a file, a GeoDataFrame, a frame with lon and lat, or Shapely's shapes."
+        )
+    return in_degrees(given, "The frame of shapes")
+
+
+def _times(cells: pd.Series) -> pd.Series:
+    """Return a column of times, or of sequence numbers, as values that sort. Other formats than ISO's are ambiguous."""
+    numbers = pd.to_numeric(cells, errors="coerce")
+    times = numbers if numbers.notna().all() else pd.to_datetime(cells, errors="coerce", format="ISO8601", utc=True)
+    if times.isna().any() or cells.isna().any():
+        raise GarnerError(
+            f"The column {cells.name} has the time {cells[times.isna() | cells.isna()].iloc[0]!r}. Write times as "
+            "2027-01-31 08:15:00 or as numbers, or remove the column to take the rows in their order."
+        )
+    return times
+
+
+def as_traces(fixes: gpd.GeoDataFrame, column: str) -> gpd.GeoDataFrame:
+    """Join points into one line for each value of `column`, in the order of their time if they have one."""
+    names = {columns.plain_name(name): name for name in fixes if name != fixes.geometry.name}
+    if (key := names.pop(columns.plain_name(column), None)) is None:
+        raise GarnerError(f"The table has no column {column!r}. {did_you_mean(column, map(str, names.values()))}")
+    fixes = fixes[~(fixes.geometry.isna() | fixes.geometry.is_empty)].reset_index(drop=True)
+    if (fixes.geom_type != "Point").any():
+        raise GarnerError("--trace-by joins points into traces, and these shapes are not all points. Leave it out.")
+    if fixes[key].isna().any():
+        raise GarnerError(
+            f"{fixes[key].isna().sum():,} rows have no {key}. Give each the id of its trace, or remove it."
+        )
+    numbers, ids = pd.factorize(fixes[key])
+    time = columns.find(names, _TIME)
+    order = np.lexsort((_times(fixes[names[time]]).rank(method="first") if time else fixes.index, numbers))
+    order = order.repeat(1 + (np.bincount(numbers)[numbers[order]] == 1))  # A line takes two points.
+    lines = shapely.linestrings(shapely.get_coordinates(fixes.geometry.values[order]), indices=numbers[order])
+    return gpd.GeoDataFrame({key: ids}, geometry=lines, crs=4326)
