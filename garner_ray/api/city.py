@@ -203,7 +203,7 @@ class City:
 
     @checked
     def runs(self, labels: "Labels | None" = None, **options: Any) -> pd.DataFrame:
-        """Return a row for each of the city's runs. With `labels`, and `predict`'s options, each run is scored on them."""
+        """Return a row for each of the city's runs. Given `labels`, and `predict`'s options, it scores each run."""
         table = run_table(self._city.store)
         if labels is None and not options:
             return table
@@ -214,7 +214,7 @@ class City:
     def street_types(
         self, count: int | None = None, *, with_cities: Sequence["City"] = (), seed: int = 0
     ) -> StreetTypes:
-        """Group the streets into `count` types, or into as many as are steadiest. `with_cities` need this city's model."""
+        """Group the streets into `count` types, or the most stable number. `with_cities` need this city's model."""
         if not (isinstance(with_cities, Sequence) and all(isinstance(city, City) for city in with_cities)):
             raise GarnerError(f"with_cities is {with_cities!r:.60}. It must be a list of cities, from open_city.")
         return street_types([self._city, *(city._city for city in with_cities)], count, _seed(seed))
@@ -242,7 +242,7 @@ class City:
         self, shapes: Any, *, trace_by: str | None = None, radius_m: float = 0, layer: str | None = None,
         encoding: str | None = None,
     ) -> gpd.GeoDataFrame:  # fmt: skip
-        """Return your points, lines or polygons, each with an `embedding`, its number of `roads` and their `road_length_m`.
+        """Return your points, lines or polygons, each with an `embedding`, its `roads` and their `road_length_m`.
 
         `shapes` is a file, a frame or a list. A line is matched to the roads that it travels. `trace_by` names the
         column that groups points into GPS traces. With `radius_m`, each shape takes all the roads within that distance.

@@ -97,7 +97,7 @@ class Ensemble:
     trees: dict[int, StoredTrees]
     """By output."""
     labelled: RoadFeatures | None
-    """Where the labelled roads lie. None if nearby labels are not used, and `targets` and `residuals` are empty then."""
+    """Where the labelled roads lie. Without nearby labels it is None, and `targets` and `residuals` are empty."""
     targets: StoredArray
     residuals: dict[str, StoredArray]
     trees_read_nearby: bool
@@ -112,8 +112,9 @@ class Ensemble:
         nearby = _nearby_labels_within(train, targets, groups) if use_nearby and len(set(groups)) > 1 else None
         outputs = np.argsort(-mean)[:CLASSES_WITH_TREES].tolist() if train.names or nearby else []
         trees = {output: boost(_for_trees(train, nearby, output), targets[:, output]) for output in outputs}
-        labels = (train.places_alone(), targets, residuals) if use_nearby else (None, targets[:0], {})
-        return cls(mean, scale, ridges, trees, *labels, nearby is not None)
+        if not use_nearby:
+            return cls(mean, scale, ridges, trees, None, targets[:0], {}, trees_read_nearby=False)
+        return cls(mean, scale, ridges, trees, train.places_alone(), targets, residuals, nearby is not None)
 
     def _nearby(self, query: RoadFeatures) -> tuple[Array, Array] | None:
         return _nearby_labels(query, self.labelled, self.targets) if self.labelled and self.trees_read_nearby else None

@@ -60,6 +60,7 @@ class Column:
 
     def packed(self) -> dict[str, Any]:
         """Return the column for the page: its distinct values, and each road's place among them from 1, or else 0."""
+        distinct: list[Any]
         if self.has_numbers:
             numbers = self.values.to_numpy(float, na_value=np.nan)
             codes, found = pd.factorize(

@@ -26,7 +26,7 @@ def pack_integers(values: Array) -> str:
 
 def pack_steps(values: Array) -> str:
     """Pack integers as the differences between neighbours, with the sign in the lowest bit (zigzag coding)."""
-    steps = np.diff(values.astype(np.int64), prepend=0)
+    steps: Array = np.diff(values.astype(np.int64), prepend=0)
     return pack_integers((steps << 1) ^ (steps >> 63))
 
 

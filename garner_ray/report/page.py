@@ -110,10 +110,8 @@ def _chosen_keys(names: Sequence[str], columns: Sequence[Column]) -> list[str]:
 
 def map_data(city: EmbeddedCity, view: View, options: PageOptions) -> dict[str, Any]:
     traits, (components, variance_share) = Traits(named_inputs(city)), principal_components(city.vectors)
-    first_roads, middle_lon = (
-        np.unique(city.streets, return_index=True)[1],
-        shapely.get_coordinates(city.lines[0])[0, 0],
-    )
+    first_roads = np.unique(city.streets, return_index=True)[1]
+    middle_lon = shapely.get_coordinates(city.lines[0])[0, 0]
     data: dict[str, Any] = {
         "ids": pack_json(city.roads["road_id"].tolist()),
         "streets": pack_steps(city.streets),
@@ -138,9 +136,8 @@ def map_data(city: EmbeddedCity, view: View, options: PageOptions) -> dict[str, 
         packed.append(one)
         further.pop(0)
     if further:
-        log.info(
-            f"{len(further)} columns are left out to keep the page small, such as {further[0].key}. --colour-by adds one"
-        )
+        example = further[0].key
+        log.info(f"{len(further)} columns, such as {example}, are left out to keep the page small. See --colour-by")
     keys = {column["key"] for column in packed}
     data["traits"] = [
         traits.for_page(trait) for trait, name in enumerate(traits.names) if name in keys and traits.is_plain[trait]

@@ -54,7 +54,7 @@ def _thumbnails(
     ids: list[str], read: Callable[[str], tuple[bytes, bool | None] | None], budget: int
 ) -> tuple[dict[str, str], int]:
     """Return thumbnails by id until they fill the `budget` of bytes, and how many photos could not be read."""
-    found, unread = {}, 0
+    found, unread = dict[str, str](), 0
     for first in range(0, len(ids), _BATCH_PHOTOS):
         some = ids[first : first + _BATCH_PHOTOS]
         for image_id, text in zip(some, files.in_threads(lambda one: _thumbnail(read(one)), some), strict=True):

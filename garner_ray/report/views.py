@@ -29,11 +29,12 @@ _CLASS_COLOURS = {
     "residential": "#56b4e9", "unclassified": "#999933", "living_street": "#cc79a7", "service": "#0072b2",
 }  # fmt: skip
 _ATTRIBUTES = {
-    "lanes": ("Lanes", ""), "maxspeed_kph": ("Speed limit", "km/h"), "oneway": ("One-way", ""), "length_m": ("Length", "m"),
+    "lanes": ("Lanes", ""), "maxspeed_kph": ("Speed limit", "km/h"), "oneway": ("One-way", ""),
+    "length_m": ("Length", "m"),
 }  # fmt: skip
 _UNIT_ENDINGS = {"kph": "km/h", "kmh": "km/h", "mph": "mph"}
 _LABEL_NAMES = dict.fromkeys(SPEED_COLUMNS, "speed") | {"maxspeedkph": "speed limit", "landuse": "land use"}
-# The corners of the embedding's colours: from blue to orange, which colour-blind readers tell apart, and from dark to light.
+# The embedding's colours run from dark to light, and from blue to orange, which colour-blind readers tell apart.
 _CORNERS = np.array([[[8, 40, 110], [120, 35, 10]], [[80, 180, 240], [250, 175, 50]]]) / 255
 _HUES, _SHADES = 6, 4
 _MAX_OWN_CLASSES = 30
@@ -129,7 +130,7 @@ def of_prediction(predicted: Predicted) -> View:
 
 def of_survey(chosen: gpd.GeoDataFrame, city: EmbeddedCity) -> View:
     ranks = pd.Series(chosen["rank"].to_numpy(), city.streets[city.rows_of(chosen["road_id"])]).reindex(city.streets)
-    states = pd.Series(np.where(ranks.notna(), "to survey", None))
+    states = ranks.notna().map({True: "to survey"})
     columns = [
         Column(
             "survey", "Streets to survey", states, "Survey", colours={"to survey": "#d55e00"}, blank="other streets"

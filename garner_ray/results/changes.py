@@ -60,19 +60,15 @@ def _pairs(now: EmbeddedCity, then: EmbeddedCity, earlier_lines: Array) -> pd.Da
     return pd.concat(found, ignore_index=True).fillna(-1).astype({"new": int, "old": int})
 
 
+def _as_text(values: pd.Series) -> Array:
+    return np.asarray(values.astype("string").str.removesuffix(".0").fillna("none").to_numpy(object))
+
+
 def _edits(now: EmbeddedCity, then: EmbeddedCity, pairs: pd.DataFrame, is_redrawn: Array) -> pd.Series:
     """Return the attributes that differ within each pair, as text."""
     texts = pd.Series(np.where(is_redrawn, "; line redrawn", ""), dtype=object)
     for name in _ATTRIBUTES:
-        after, before = (
-            city.roads[name]
-            .take(pairs[side])
-            .astype("string")
-            .str.replace(r"\.0$", "", regex=True)
-            .fillna("none")
-            .to_numpy(object)
-            for side, city in (("new", now), ("old", then))
-        )
+        after, before = _as_text(now.roads[name].take(pairs["new"])), _as_text(then.roads[name].take(pairs["old"]))
         # A joined road merges the values of its parts, and has changed only if it has none of theirs.
         differs = pd.Series(after != before).groupby(pairs["new"].to_numpy()).transform("all").to_numpy()
         texts[differs] += f"; {name}: " + before[differs] + " → " + after[differs]
@@ -94,11 +90,8 @@ def _movement(now: EmbeddedCity, then: EmbeddedCity, pairs: pd.DataFrame) -> pd.
             cosine = (unit_rows(now.vectors[new]) * unit_rows(then.vectors[old])).sum(axis=1).clip(-1, 1).astype(float)
         moves, texts = np.abs(np.nan_to_num(after.scaled(new)) - np.nan_to_num(before.scaled(old))), [""] * len(new)
         for pair in np.flatnonzero(moves.max(axis=1, initial=0) > _MIN_MOVE):
-            moved, was, now_is = (
-                before.strongest(moves[pair], 3, _MIN_MOVE),
-                before.values[old[pair]],
-                after.values[new[pair]],
-            )
+            moved = before.strongest(moves[pair], 3, _MIN_MOVE)
+            was, now_is = before.values[old[pair]], after.values[new[pair]]
             texts[pair] = "; ".join(before.change_text(trait, was[trait], now_is[trait], "→") for trait in moved)
         parts.append(
             pd.DataFrame({"cosine": cosine, "input_shift": np.linalg.norm(moves, axis=1), "inputs_moved": texts})
@@ -116,10 +109,8 @@ def changes(now: EmbeddedCity, then: EmbeddedCity) -> gpd.GeoDataFrame:
     is_redrawn = ~(is_joined | is_split | shapely.equals_exact(new_lines, old_lines))
     is_redrawn[is_redrawn] = shapely.hausdorff_distance(new_lines[is_redrawn], old_lines[is_redrawn]) > _REDRAWN_M
     edits = _edits(now, then, both, is_redrawn).set_axis(both.index)
-    ids = [
-        np.append(city.roads["road_id"].to_numpy(object), None)[pairs[side]]
-        for side, city in (("new", now), ("old", then))
-    ]
+    sides = (("new", now), ("old", then))
+    ids = [city.roads["road_id"].reindex(pairs[side]).to_numpy(object, na_value=None) for side, city in sides]
     kinds = [edits != "", is_split, is_joined, ids[0][both.index] != ids[1][both.index]]
     change = pd.Series(np.where(pairs["new"] < 0, "removed", "added"), dtype=object)
     change[both.index] = np.select(kinds, CHANGES[2:-1], CHANGES[-1])

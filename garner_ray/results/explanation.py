@@ -10,6 +10,7 @@ from garner_ray.arrays import Array, unit_rows
 from garner_ray.probes.members import EMBEDDING, NEARBY, TRANSFERRED, InputScale
 from garner_ray.results.estimate import Model
 from garner_ray.results.predict import Fit, lengths_km
+from garner_ray.results.road_features import LOCAL_COLUMNS
 
 REASONS = LIKES = 3
 _UNNAMED = {"from_embedding": EMBEDDING, "from_nearby_labels": NEARBY, "from_other_city": TRANSFERRED}
@@ -29,13 +30,9 @@ class Explanation:
 
 def input_of(column: str) -> str:
     """Return the input that a column belongs to. All the classes of one attribute are one, as are all the axes."""
-    return (
-        "position"
-        if column.startswith("position.")
-        else "photos"
-        if "photos.component_" in column
-        else (column.partition("=")[0] if column.startswith(("attributes.", "columns.")) else column)
-    )
+    if column.startswith(LOCAL_COLUMNS):
+        return column.partition(".")[0]
+    return column.partition("=")[0] if column.startswith(("attributes.", "columns.")) else column
 
 
 def _values(fit: Fit, name: str, rows: Array) -> pd.Series:
@@ -103,7 +100,7 @@ def explain(fit: Fit, predictions: pd.Series, rows: Array) -> Explanation:
         for one in np.unique(inputs[has_effect]):
             is_it = (inputs == one) & has_effect
             values[is_it] = _values(fit, names[one], rows[is_it]).to_numpy(object, na_value=None)
-        columns[f"reason_{rank + 1}"] = np.where(has_effect, names.to_numpy()[inputs], None)
+        columns[f"reason_{rank + 1}"] = pd.Series(names[inputs]).where(has_effect, None).to_numpy(object)
         columns |= {f"value_{rank + 1}": values, f"effect_{rank + 1}": main[:, rank]}
     columns["from_other_inputs"] = effects.sum(axis=1, dtype=float) - main.sum(axis=1)
     if not fit.features.transferred.shape[1]:

@@ -83,7 +83,7 @@ def _road_metres(city: EmbeddedCity, shapes: Array, radius_m: float) -> sparse.c
 
 
 def with_shapes_columns(shapes: gpd.GeoDataFrame, found: pd.DataFrame) -> gpd.GeoDataFrame:
-    """Add the columns of `found` to the user's. One of those whose name clashes, as `e0` does in a file, gets a suffix."""
+    """Add the columns of `found` to the user's. A user's column whose name clashes, such as `e0`, gets a suffix."""
     taken = "|".join([*found, r"e\d+", "fid"])
     shapes = shapes if shapes.geometry.name == "geometry" else shapes.rename_geometry("geometry")
     shapes = shapes.rename(columns=lambda name: name + OWN_SUFFIX if re.fullmatch(taken, str(name), re.I) else name)

@@ -86,7 +86,7 @@ def read_predictor(uri: str) -> SavedPredictor:
         return TypeAdapter(SavedPredictor).validate_json(files.read(uri))
     except (ValidationError, TypeError, EOFError):
         raise GarnerError(
-            f"{uri} is not a whole predictor of this version of garner-ray. `garner predict --save FILE.json` writes one."
+            f"{uri} is no predictor of this version of garner-ray, or is cut short. `garner predict --save` writes one."
         ) from None
 
 
@@ -99,15 +99,13 @@ def _nearest_model(models: list[Model], names: list[str], gap: str) -> Model:
 
 def _with_columns(features: RoadFeatures, names: Sequence[str], city: str) -> RoadFeatures:
     """Return the features with all these columns. A class that no road of the city has is 0, and no other may lack."""
-    absent, known = (
-        [name for name in names if name not in features.names],
-        {one.partition("=")[0] for one in features.names},
-    )
+    absent = [name for name in names if name not in features.names]
+    known = {name.partition("=")[0] for name in features.names}
     if lacking := [name for name in absent if name.partition("=")[0] not in known]:
         kind = lacking[0].partition(".")[0]
         raise GarnerError(
-            f"The predictor reads {lacking[0]}, which {city} lacks. Give the city that input, or fit the predictor on a "
-            f"city that was built with --without {kind}."
+            f"The predictor reads {lacking[0]}, which {city} lacks. Give the city that input, or fit the predictor "
+            f"on a city that was built with --without {kind}."
         )
     zeros = np.zeros((len(features), len(absent)), np.float32)
     return replace(features, columns=np.hstack([features.columns, zeros]), names=[*features.names, *absent])
@@ -121,7 +119,7 @@ def _find_labelled(labelled: RoadFeatures, features: RoadFeatures) -> Array:
 
 
 def _relocated(model: Model, features: RoadFeatures, rows: Array) -> Model:
-    """Give the model's labelled roads the later map's ids of ways, streets and classes, by which neighbours are found."""
+    """Give the model's labelled roads the later map's ids of ways, streets and classes, which define neighbours."""
     if (labelled := model.blend.ensemble.labelled) is None:
         return model
     arrays = model.inputs(features).arrays
@@ -139,7 +137,8 @@ def _on_later_map(models: list[Model], features: RoadFeatures, rows: Array) -> p
     gaps = find_gaps(features, rows, use_nearby=most.blend.ensemble.labelled is not None)
     districts = features.districts.copy()
     districts[rows] = labelled_districts(features, rows)
-    lacks = np.isnan(features.keeping([name for name in most.names if name not in fewest.names]).columns).any(axis=1)
+    further = features.keeping([name for name in most.names if name not in fewest.names])
+    lacks = np.asarray(np.isnan(further.columns).any(axis=1))
     found = pd.DataFrame({"model": 0, "gap": "", "outside": False}, range(len(features)))
     for reader, is_served in ((most, ~lacks), (fewest, lacks)):
         if not is_served.any():
@@ -150,10 +149,8 @@ def _on_later_map(models: list[Model], features: RoadFeatures, rows: Array) -> p
             # A model for a narrower gap would understate the error.
             is_too_near = _WIDEST_FIRST.index(model.gap) > _WIDEST_FIRST.index(name)
             found.loc[served, "model"] = next(number for number, one in enumerate(models) if one is model)
-            found.loc[served, "gap"], found.loc[served, "outside"] = (
-                name,
-                (is_unlike | gap.is_remote | is_too_near)[served],
-            )
+            found.loc[served, "gap"] = name
+            found.loc[served, "outside"] = (is_unlike | gap.is_remote | is_too_near)[served]
     return found
 
 
@@ -162,8 +159,8 @@ def apply_predictor(predictor: SavedPredictor, of: CityFeatures) -> Predicted:
     has_same_model = city.trained.model[0].path == predictor.model
     if not has_same_model and city.vector_space != predictor.vector_space and predictor.for_other_cities.reads_vectors:
         raise GarnerError(
-            f"{name} has another model than {predictor.city} had when the predictor was fitted, so it cannot read these "
-            f"vectors. Embed the city with that model (garner train {city.store.options()} --model FILE), or fit again."
+            f"{name} has another model than {predictor.city} had when the predictor was fitted, so it cannot read "
+            f"these vectors. Fit it again, or embed with that model: garner train {city.store.options()} --model FILE"
         )
     features = gather_features(city, predictor.axes if has_same_model else of.axes)
     rows = _find_labelled(predictor.labelled, features)

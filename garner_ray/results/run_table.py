@@ -37,7 +37,8 @@ def run_table(city: CityStore) -> pd.DataFrame:
         rows.append({
             "run": name, "finished_at": manifest.finished_at, "recipe": trained.card["recipe"],
             "roads": sum(file.rows for file in trained.roads), "steps": sum(file.rows for file in trained.losses),
-            "best_loss": manifest.counts.get("best_loss"), "model": Path(trained.model[0].path).stem[len("model-") :][:8],
+            "best_loss": manifest.counts.get("best_loss"),
+            "model": Path(trained.model[0].path).stem[len("model-") :][:8],
         })  # fmt: skip
     differing = [
         key for key in dict.fromkeys(key for one in settings for key in one)
@@ -66,14 +67,14 @@ def write_tensorboard(city: CityStore, folder: str) -> list[str]:
     """Write each run's losses to `<folder>/<city>/<run>`, and return the names of the runs that have any."""
     from tensorboardX import SummaryWriter
 
-    with_losses = {name: losses for name, run in manifests(city).items() if (losses := Trained.of(run).losses)}
-    losses = {name: city.read_tables(shards)["loss"].to_pylist() for name, shards in with_losses.items()}
-    if not any(losses.values()):
+    stored = {name: Trained.of(run).losses for name, run in manifests(city).items()}
+    trained = {name: shards for name, shards in stored.items() if any(file.rows for file in shards)}
+    if not trained:
         raise GarnerError(f"No run of {city.name} has trained, so there are no losses. --steps N trains one.")
-    for name in filter(losses.get, losses):
+    for name, shards in trained.items():
         with tempfile.TemporaryDirectory(prefix="garner-losses-") as temporary:
             with SummaryWriter(temporary) as writer:
-                for step, loss in enumerate(losses[name], start=1):
+                for step, loss in enumerate(city.read_tables(shards)["loss"].to_pylist(), start=1):
                     writer.add_scalar("loss", loss, step)
             files.write(f"{folder}/{city.name}/{name}/{_EVENTS_FILE}", next(Path(temporary).iterdir()).read_bytes())
-    return list(filter(losses.get, losses))
+    return list(trained)

@@ -38,7 +38,7 @@ class StreetTypes:
     roads: gpd.GeoDataFrame
     """Every road with its `type` and that type's `description`, and with its `city` if there are several."""
     types: pd.DataFrame
-    """A row for each `type`, longest first: its `description`, `share` of the length, `length_km` and `typical` streets."""
+    """Each `type`, longest first, with its `description`, `share` of the length, `length_km` and `typical` streets."""
 
 
 def _steadiest_count(points: Array, weights: Array) -> int:
@@ -112,10 +112,8 @@ def street_types(cities: Sequence[EmbeddedCity], count: int | None = None, seed:
     roads = pd.concat([city.roads for city in cities], ignore_index=True)
     found = roads[["road_id", "name", "highway"]].assign(type=types[streets], distance=distances[streets])
     inputs = pd.concat([named_inputs(city) for city in cities], join="inner", ignore_index=True)
-    descriptions, km = (
-        _descriptions(Traits(inputs), found, lengths_m),
-        pd.Series(lengths_m / 1000).groupby(found["type"]).sum(),
-    )
+    descriptions = _descriptions(Traits(inputs), found, lengths_m)
+    km = pd.Series(lengths_m / 1000).groupby(found["type"]).sum()
     table = pd.DataFrame({"description": descriptions, "share": km / km.sum(), "length_km": km}).join(_typical(found))
     columns = found[["type"]].assign(description=found["type"].map(descriptions))
     if len(cities) > 1:

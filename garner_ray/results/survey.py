@@ -35,16 +35,16 @@ def labelled_rows(lines: Array, labels: Labels, source: str) -> Array:
 def streets_to_survey(
     city: EmbeddedCity, count: int, labelled: Array, among: Array | None, seed: int
 ) -> gpd.GeoDataFrame:
-    """Return one road of each chosen street, best first. `among` are the rows that can be surveyed, and are to be predicted."""
+    """Return one road of each chosen street, best first. `among` are the rows to choose from, and to predict."""
     rows = np.arange(len(city.table)) if among is None else np.unique(among)
     rows = np.random.default_rng(seed).permutation(rows[np.unique(city.streets[rows], return_index=True)[1]])
     free = rows[~np.isin(city.streets[rows], city.streets[labelled])]
-    if not 1 <= count <= min(MAX_STREETS, len(free)):
-        raise GarnerError(
-            f"The budget is {count:,} streets, and {len(free):,} have no label. Ask for 1 to {min(MAX_STREETS, len(free)):,}."
-        )
-    candidates = free[: max(_SAMPLE_STREETS, 4 * count)]
+    if not len(free):
+        raise GarnerError("Every street to choose from has a label already, so there is none to survey.")
+    if not 1 <= count <= (most := min(MAX_STREETS, len(free))):
+        raise GarnerError(f"The budget is {count:,} streets, and {len(free):,} have no label. Ask for 1 to {most:,}.")
+    vectors, candidates = city.vectors, free[: max(_SAMPLE_STREETS, 4 * count)]
     known = labelled[np.unique(city.streets[labelled], return_index=True)[1]]
-    picks, left = most_informative(*(city.vectors[part] for part in (candidates, rows[:_SAMPLE_STREETS], known)), count)
+    picks, left = most_informative(vectors[candidates], vectors[rows[:_SAMPLE_STREETS]], vectors[known], count)
     found = pd.DataFrame({"rank": np.arange(1, count + 1), "variance_left": left})
     return with_columns(city.roads.take(candidates[picks]).reset_index(drop=True), found)

@@ -90,11 +90,10 @@ class Traits:
 
     def compare(self, first: int, second: int, count: int = 5) -> pd.DataFrame:
         """Return the traits in which two roads are both unusual in the same way, and those in which they are unlike."""
-        rows = [
-            (verdict, self.names[trait], self.level_text(trait, score) if verdict == "agree" else self.wordings[trait].text,
-             *self.values[[first, second], trait].tolist())
-            for verdict, trait, score in self._compared(first, second, count)
-        ]  # fmt: skip
+        rows = []
+        for verdict, trait, score in self._compared(first, second, count):
+            text = self.level_text(trait, score) if verdict == "agree" else self.wordings[trait].text
+            rows.append((verdict, self.names[trait], text, *self.values[[first, second], trait].tolist()))
         return pd.DataFrame(rows, columns=["verdict", "input", "description", "first", "second"])
 
     def change_text(self, trait: int, before: float, after: float, joint: str) -> str:

@@ -179,7 +179,7 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
     def originals(
         self, city: CityStore, result: Images, image_ids: Sequence[str], settings: Settings
     ) -> Callable[[str], tuple[bytes, bool | None] | None]:
-        """Return a function that reads any of these photos: its bytes and whether it is a panorama, or None if it is gone."""
+        """Return a function from an id to the photo's bytes and whether it is a panorama, or None if it is gone."""
         from garner_ray.stages.images.originals import Originals
 
         source = city.uri("photos") if settings.of(FETCH).source else settings.of(self).source

@@ -32,7 +32,7 @@ class Originals:
         self._folder = source and (source if files.is_folder(source) else files.parent(source))
 
     def read(self, image_id: str) -> tuple[bytes, bool | None] | None:
-        """Return the very bytes that were encoded, and whether the table calls them a panorama. None if they are gone."""
+        """Return the bytes that were encoded and the table's `is_pano`, or None if no file has those bytes."""
         if image_id not in self._known.index:
             return None
         known = self._known.loc[[image_id]].dropna(subset="path")

@@ -42,7 +42,8 @@ _EXCLUDED_TAGS: dict[Network, dict[str, str]] = {
     },
     "all": {"highway": _NOT_A_ROAD, "service": "private"},
 }
-_DRIVEN = r"(?i)(^|;)\s*(motorway|trunk|primary|secondary|tertiary|unclassified|residential|living_street|busway|road)(_link)?\s*($|;)"
+_FOR_CARS = "motorway|trunk|primary|secondary|tertiary|unclassified|residential|living_street|busway|road"
+_DRIVEN = rf"(?i)(^|;)\s*({_FOR_CARS})(_link)?\s*($|;)"
 _RULES = {network: list((rules | _ALWAYS_EXCLUDED).items()) for network, rules in _EXCLUDED_TAGS.items()}
 
 
@@ -57,7 +58,7 @@ def is_in_network(tag: Callable[[str], str | None], network: Network) -> bool:
 
 
 def is_for_driving(highway: str) -> bool:
-    """Whether a class is known to carry cars. `is_in_network` also lets in any that it does not know, such as `trail`."""
+    """Whether a class is known to carry cars. `is_in_network` also admits unknown classes, such as `trail`."""
     return _contains(_DRIVEN, highway)
 
 
