@@ -14,80 +14,53 @@ from garner_ray.store import files, runs
 if TYPE_CHECKING:
     import pandas as pd
 
+_FORMATS = {
+    "roads": "{:,}", "steps": "{:,}", "length_m": "{:,.0f}", "cosine": "{:.3f}", "finished_at": "{:.16}",
+    "best_loss": "{:.4f}", "predict": "{:.4g}", "ridge": "{:.4g}", "first": "{:.6g}", "second": "{:.6g}",
+    "share": "{:.0%}", "variance_left": "{:.1%}",
+}  # fmt: skip
+
 
 def _records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
     return list(json.loads(frame.drop(columns="geometry", errors="ignore").to_json(orient="records")))
 
 
-def _table(frame: "pd.DataFrame", formats: dict[str, str]) -> str:
-    """Return the frame's columns that `formats` names, each formatted by its template."""
-    shown = {name: template for name, template in formats.items() if name in frame}
-    rows = [
-        [printable(row[name], template) for name, template in shown.items()] for row in _records(frame[list(shown)])
-    ]
-    return markdown_table([list(shown), *rows])
+def _table(frame: "pd.DataFrame", *names: str) -> str:
+    """Return those of the named columns that the frame has, for the terminal."""
+    formats = {name: _FORMATS.get(name.partition("_in_")[0], "{}") for name in names if name in frame}
+    rows = _records(frame[list(formats)])
+    return markdown_table([list(formats), *([printable(row[name], formats[name]) for name in formats] for row in rows)])
 
 
-def _changed_streets(found: "pd.DataFrame") -> "pd.DataFrame":
-    """Return a row for each change to a named street, or to a road without a name. Longer ones come first."""
-    from garner_ray.results.changes import CHANGES
-
-    edited = found[found["change"] != CHANGES[-1]]
-    edited = edited.assign(road_id=edited["road_id"].fillna(edited["earlier_road_id"])).drop_duplicates(
-        ["road_id", "change"]
-    )
-    keys = [
-        edited["change"].map(CHANGES.index).rename("order"),
-        edited["name"].fillna(edited["road_id"]).rename("street"),
-    ]
-    firsts = {name: (name, "first") for name in ("change", "name", "road_id", "edits")}
-    streets = edited.groupby(keys).agg(**firsts, roads=("change", "size"), length_m=("length_m", "sum"))
-    return streets.sort_values(["order", "length_m"], ascending=[True, False]).reset_index(drop=True)
+def _summary(data: dict[str, Any], paragraphs: list[str], out: str) -> Summary:
+    return Summary(data | {"out": out or None}, "\n\n".join([*paragraphs, *[f"Wrote {out}"] * bool(out)]))
 
 
 def diff(arguments: Namespace) -> Summary:
     from garner_ray.report.views import of_changes
-    from garner_ray.results.changes import CHANGES, changes
+    from garner_ray.results.changes import changed_streets, changes, count_changes, moved_streets
     from garner_ray.results.embedded import EmbeddedCity
 
-    city, top = embedded_city(arguments), arguments.top
+    city, top, since = embedded_city(arguments), arguments.top, arguments.since
     out, options = page_options(arguments, city)
     if top < 1:
         raise GarnerError(f"--top is {top}. Ask for at least one street.")
-    if arguments.since == runs.PREVIOUS and runs.PREVIOUS not in runs.run_names(city.store.stage(TRAIN.name)):
-        raise GarnerError(
-            f"{city.store.name} has no previous run: it was built once, or `clean` has removed that. Name another with "
-            "--since RUN, or run it on a newer map first."
-        )
-    found = changes(city, EmbeddedCity(city.store, run=arguments.since))
+    found = changes(city, EmbeddedCity(city.store, run=since))
     if out:
-        write_table_or_map(city, found, "changes", lambda: of_changes(found, city, arguments.since), out, options)
-    streets, kept = _changed_streets(found), found.dropna(subset="input_shift").drop_duplicates("road_id")
-    moved = kept[(kept["cosine"] < 0.9995) | (kept["inputs_moved"] != "")]
-    moved = moved.sort_values(["cosine", "input_shift"], ascending=[True, False])
-    moved = moved[~moved["name"].fillna(moved["road_id"]).duplicated()][:top]
-    counts = streets.groupby("change")["roads"].sum().reindex(CHANGES[:-1], fill_value=0).to_dict()
-    counts["unchanged"] = int((found["change"] == "unchanged").sum())
-    lines = [
-        f"{city.store.name}, since the run {arguments.since}: "
-        + ", ".join(f"{n:,} {change}" for change, n in counts.items() if n)
-    ]
+        write_table_or_map(city, found, "changes", lambda: of_changes(found, city, since), out, options)
+    streets, moved, counts = changed_streets(found)[:top], moved_streets(found)[:top], count_changes(found)
+    cosines = found.drop_duplicates("road_id")["cosine"].dropna()
+    steady = float((cosines > 0.99).mean()) if len(cosines) else None
+    summary = ", ".join(f"{count:,} {change}" for change, count in counts.items() if count)
+    lines = [f"{city.store.name}, since the run {since}: {summary}"]
     if len(streets):
-        lines.append(
-            _table(
-                streets[:top],
-                {"change": "{}", "name": "{}", "roads": "{:,}", "length_m": "{:,.0f}", "road_id": "{}", "edits": "{}"},
-            )
-        )
-    steady = float((kept["cosine"] > 0.99).mean()) if kept["cosine"].notna().any() else None
-    lines += [] if steady is None else [f"{steady:.1%} of the roads that remain keep a cosine over 0.99."]
+        lines.append(_table(streets, "change", "name", "roads", "length_m", "road_id", "edits"))
+    if steady is not None:
+        lines.append(f"{steady:.1%} of the roads that remain keep a cosine over 0.99.")
     if len(moved):
-        lines += [
-            "These moved most:",
-            _table(moved, {"name": "{}", "road_id": "{}", "cosine": "{:.3f}", "inputs_moved": "{}"}),
-        ]
-    data = {"city": city.store.name, "since": arguments.since, "counts": counts, "share_over_0.99": steady, "out": out}
-    return Summary(data | {"changes": _records(streets[:top]), "moved": _records(moved)}, "\n\n".join(lines))
+        lines += ["These moved most:", _table(moved, "name", "road_id", "cosine", "inputs_moved")]
+    data = {"city": city.store.name, "since": since, "counts": counts, "share_over_0.99": steady}
+    return _summary(data | {"changes": _records(streets), "moved": _records(moved)}, lines, out)
 
 
 def list_runs(arguments: Namespace) -> Summary:
@@ -105,14 +78,13 @@ def list_runs(arguments: Namespace) -> Summary:
         names = write_tensorboard(city, folder := files.absolute(arguments.tensorboard))
         lines.append(f"Wrote the losses of {', '.join(names)} to {folder}, for TensorBoard's --logdir.")
     table = City(EmbeddedCity(city)).runs(arguments.labels, **options)
-    formats = {"run": "{}", "finished_at": "{:.16}", "recipe": "{}", "model": "{}", "roads": "{:,}", "steps": "{:,}"}
-    formats |= {"best_loss": "{:.4f}", "predict": "{:.4g}", "ridge": "{:.4g}", "settings": "{}"}
+    shown = ("run", "finished_at", "recipe", "model", "roads", "steps", "best_loss", "predict", "ridge", "settings")
     if "metric" in table:
         metric, gaps = METRIC_NAMES[table["metric"].dropna().iloc[0]], " or ".join(table["held_out"].dropna().unique())
         lines.append(
             f"`predict`, and a ridge on the embedding alone, are scored by {metric} on held-out {gaps}, with no margin."
         )
-    return Summary({"city": city.name, "runs": _records(table)}, "\n\n".join([_table(table, formats), *lines]))
+    return Summary({"city": city.name, "runs": _records(table)}, "\n\n".join([_table(table, *shown), *lines]))
 
 
 def compare(arguments: Namespace) -> Summary:
@@ -120,7 +92,7 @@ def compare(arguments: Namespace) -> Summary:
 
     city = embedded_city(arguments)
     found = City(city).compare(arguments.first, arguments.second, top=arguments.top)
-    text = _table(found, {"verdict": "{}", "description": "{}", "first": "{:.6g}", "second": "{:.6g}", "input": "{}"})
+    text = _table(found, "verdict", "description", "first", "second", "input")
     return Summary({"city": city.store.name, "inputs": _records(found)}, text)
 
 
@@ -136,14 +108,9 @@ def types(arguments: Namespace) -> Summary:
     found = City(city).street_types(arguments.count, with_cities=others, seed=arguments.seed)
     if out:
         write_table_or_map(city, found.roads, "types", lambda: of_types(found, city), out, options)
-    shares = dict.fromkeys(found.types.filter(like="share"), "{:.0%}")
-    text = _table(
-        found.types.assign(typical=found.types["typical"].str.join("; ")),
-        {"type": "{}", **shares, "description": "{}", "typical": "{}"},
-    )
-    return Summary(
-        {"city": city.store.name, "types": _records(found.types), "out": out}, text + f"\n\nWrote {out}" * bool(out)
-    )
+    shown = found.types.assign(typical=found.types["typical"].str.join("; "))
+    text = _table(shown, "type", *shown.filter(like="share"), "description", "typical")
+    return _summary({"city": city.store.name, "types": _records(found.types)}, [text], out)
 
 
 def survey(arguments: Namespace) -> Summary:
@@ -156,16 +123,8 @@ def survey(arguments: Namespace) -> Summary:
     found = City(city).survey(arguments.budget, arguments.labels, **given)
     if out:
         write_table_or_map(city, found, "survey", lambda: of_survey(found, city), out, options)
-    formats = {
-        "rank": "{}",
-        "road_id": "{}",
-        "name": "{}",
-        "highway": "{}",
-        "length_m": "{:,.0f}",
-        "variance_left": "{:.1%}",
-    }
-    data = {"city": city.store.name, "streets": _records(found[list(formats)]), "out": out}
-    return Summary(data, _table(found, formats) + f"\n\nWrote {out}" * bool(out))
+    shown = found[["rank", "road_id", "name", "highway", "length_m", "variance_left"]]
+    return _summary({"city": city.store.name, "streets": _records(shown)}, [_table(shown, *shown)], out)
 
 
 def embed(arguments: Namespace) -> Summary:
@@ -176,7 +135,6 @@ def embed(arguments: Namespace) -> Summary:
     given = {name: vars(arguments)[name] for name in ("trace_by", "radius_m", "layer", "encoding")}
     found = City(city).embed(arguments.shapes, **given)
     rows, lost = write_frame(found, out, "vectors"), int((found["roads"] == 0).sum())
-    text = f"Wrote {rows:,} rows with their vectors to {out}" + f". {lost:,} have no road, and so no vector" * bool(
-        lost
-    )
+    text = f"Wrote {rows:,} rows with their vectors to {out}"
+    text += f". {lost:,} have no road, and so no vector" * bool(lost)
     return Summary({"city": city.store.name, "rows": rows, "without_a_road": lost, "out": out}, text)

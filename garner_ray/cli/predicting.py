@@ -39,11 +39,8 @@ def _prediction(arguments: Namespace, city: "EmbeddedCity") -> "Prediction":
     from garner_ray.api import City, Predictor, open_city
 
     names = ("labels", "column", "kind", "coverage", "encoding", "without", "for_city_labels", "unknown", "per_km")
-    given = {
-        name: value
-        for name in (*names, "for_city")
-        if (value := vars(arguments)[name]) not in (None, []) and value is not False
-    }
+    given = {name: vars(arguments)[name] for name in (*names, "for_city")}
+    given = {name: value for name, value in given.items() if value not in (None, []) and value is not False}
     if arguments.predictor:
         for name in [*given, *["save"] * bool(arguments.save)]:
             raise GarnerError(

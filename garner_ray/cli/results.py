@@ -27,13 +27,7 @@ HEADLINE_METRICS = {"function": "auroc", "speed": "mae", "retrieval": "mrr"}
 _SWEEP_AXIS_LABELS = {"neighbours": "k, similar roads", "negative-degree": "degree of the negative graph"}
 
 _FILE_OPTIONS = ("config", "labels", "for_city_labels", "photo", "queries", "route", "predictor", "among", "shapes")
-_PAGE_OPTIONS = {
-    "colour_by": "colour-by",
-    "credits": "credit",
-    "own_photos": "own-photos",
-    "photos_mb": "photos-mb",
-    "base_map": "base-map",
-}
+_PAGE_OPTIONS = ("colour_by", "credits", "own_photos", "photos_mb", "base_map")
 
 _SEARCH_COLUMN_FORMATS = {
     "query": "{}", "road_id": "{}", "score": "{:.3f}", "confidence": "{:.2f}", "distance_m": "{:,.0f}", "name": "{}",
@@ -108,7 +102,8 @@ def page_options(arguments: Namespace, city: "EmbeddedCity") -> tuple[str, "Page
         check_options(city, options := PageOptions(**given))
         return out, options
     for name in given:
-        raise GarnerError(f"--{_PAGE_OPTIONS[name]} is for a map. Leave it out, or give --out FILE.html.")
+        option = name.replace("credits", "credit").replace("_", "-")
+        raise GarnerError(f"--{option} is for a map. Leave it out, or give --out FILE.html.")
     return out, None
 
 

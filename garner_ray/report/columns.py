@@ -13,22 +13,13 @@ from garner_ray.report.packing import pack_integers, pack_json
 
 # Okabe and Ito's colours, and then Paul Tol's. Both sets are made for colour-blind readers.
 CLASS_COLOURS = (
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#cc79a7",
-    "#d55e00",
-    "#56b4e9",
-    "#332288",
-    "#999933",
-    "#882255",
-    "#222222",
-)
+    "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#332288", "#999933", "#882255", "#222222",
+)  # fmt: skip
 FAINT = "#b9bcc0"
 """The colour of a class that is only the background to the others, which are drawn over it."""
 _OTHER_COLOUR = "#8d8d8d"
 # The ends of each scale are dark enough for a thin line on a pale map, and so is the middle of the diverging one.
-_RISING = LinearSegmentedColormap.from_list("rising", colormaps["inferno"](np.linspace(0.84, 0.06, 32)))
+_RISING = LinearSegmentedColormap.from_list("rising", colormaps["inferno"](np.linspace(0.8, 0.06, 32)))
 _DIVERGING = LinearSegmentedColormap.from_list("diverging", ["#08306b", "#4292c6", "#b5b0a8", "#e8822e", "#8c2400"])
 _NUMBER_CLASSES = 7
 
@@ -120,4 +111,6 @@ def _number_legend(distinct: Array, counts: Array) -> dict[str, Any]:
         breaks = breaks[breaks <= distinct[-1]]
     scale = _DIVERGING if is_signed else _RISING
     colours = [to_hex(scale(at)) for at in np.linspace(0, 1, len(breaks) + 1)]
+    if not is_stepped and distinct[0] == 0 and breaks[0] <= distinct[1]:  # Roads with none at all are the background.
+        colours = [FAINT, *(to_hex(scale(at)) for at in np.linspace(0, 1, len(breaks)))]
     return {"breaks": breaks.tolist(), "colours": colours, "isStepped": bool(is_stepped)}

@@ -72,7 +72,7 @@ function numberText(value) {
 function valueText(column, value) {
   if (value === null) return "unknown";
   const caption = column.classes?.find((one) => one.value === value)?.caption;
-  return column.hasNumbers ? `${numberText(value)} ${column.unit}`.trim() : caption ? `${value}: ${caption}` : value;
+  return column.hasNumbers ? `${numberText(value)} ${column.unit}`.trim() : caption ? `${value} · ${caption}` : value;
 }
 
 /** Returns the metres from a point to a line, on a plane around the point. */

@@ -24,7 +24,9 @@ async function numberRows(column) {
   return column.colours.map((colour, at) => {
     const isSingle = column.isStepped || distinct.filter((one) => one >= ends[at] && (one < ends[at + 1] || at === column.breaks.length)).length === 1;
     const single = distinct.find((one) => one >= ends[at]);
-    return [colour, isSingle ? valueText(column, single) : `${numberText(ends[at])} to ${valueText(column, ends[at + 1])}`];
+    if (isSingle) return [colour, valueText(column, single)];
+    if (at === column.breaks.length) return [colour, `${valueText(column, ends[at])} or more`];
+    return [colour, `${at ? `${numberText(ends[at])} to` : "under"} ${valueText(column, ends[at + 1])}`];
   });
 }
 

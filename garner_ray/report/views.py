@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -14,7 +15,7 @@ from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.probes.labels import SPEED_COLUMNS
 from garner_ray.report.columns import CLASS_COLOURS, FAINT, Column
-from garner_ray.results.changes import CHANGES
+from garner_ray.results.changes import CHANGES, count_changes
 from garner_ray.results.embedded import EmbeddedCity
 from garner_ray.results.explanation import REASONS, explain
 from garner_ray.results.predict import Predicted, score_line
@@ -28,6 +29,8 @@ _CLASS_COLOURS = {
     "motorway": "#332288", "trunk": "#882255", "primary": "#d55e00", "secondary": "#e69f00", "tertiary": "#009e73",
     "residential": "#56b4e9", "unclassified": "#999933", "living_street": "#cc79a7", "service": "#0072b2",
 }  # fmt: skip
+_STATUS_COLOURS = {"labelled": "#111111", "predicted": "#56b4e9", "outside": "#d55e00"}
+_CHANGE_COLOURS = dict(zip(CHANGES[1:], ("#009e73", "#e69f00", "#0072b2", "#56b4e9", "#cc79a7", FAINT), strict=True))
 _ATTRIBUTES = {
     "lanes": ("Lanes", ""), "maxspeed_kph": ("Speed limit", "km/h"), "oneway": ("One-way", ""),
     "length_m": ("Length", "m"),
@@ -66,113 +69,85 @@ def of_types(found: StreetTypes, city: EmbeddedCity) -> View:
     captions = (types["description"] + types["share"].map(" ({:.0%})".format)).to_dict()
     colours = dict(zip(types.index, cycle(CLASS_COLOURS), strict=False))
     note = "Streets with similar vectors, and each type's share of the length."
-    return View(
-        "street types",
-        [Column("type", "Street type", numbers, "Overview", "", note, colours, captions, is_on_card=True)],
-    )
+    column = Column("type", "Street type", numbers, "Overview", "", note, colours, captions, is_on_card=True)
+    return View("street types", [column])
 
 
-def of_prediction(predicted: Predicted) -> View:
-    roads, fit = predicted.roads, predicted.fit
-    why, is_class = explain(fit, roads["prediction"], np.arange(len(roads))), predicted.kind == "classes"
-    unit = next((unit for ending, unit in _UNIT_ENDINGS.items() if ending in plain_name(fit.name)), "")
-    unit = ("events per km" if fit.per_km else "events") if predicted.kind == "counts" else "" if is_class else unit
-    what = (
-        "events" if predicted.kind == "counts" else _LABEL_NAMES.get(plain_name(fit.name), fit.name.replace("_", " "))
-    )
-    colours = dict(zip(roads["prediction"].value_counts().index, CLASS_COLOURS, strict=False)) if is_class else {}
-    status = pd.Series(np.select([roads["label"].notna(), roads["outside"]], ["labelled", "outside"], "predicted"))
-    doubt = "The chance that the predicted class is wrong." if is_class else "Half the width of the interval."
-    states = {"labelled": "#111111", "predicted": "#56b4e9", "outside": "#d55e00"}
-    captions = {"outside": "unlike the labelled roads or far from them, so no score applies"}
-    columns = [
-        Column(
-            "prediction", f"Predicted {what}", roads["prediction"], "Prediction", unit, "", colours, is_on_card=True
-        ),
-        Column(
-            "uncertainty",
-            "Uncertainty",
-            roads["uncertainty"],
-            "Prediction",
-            unit,
-            doubt,
-            blank="not measured",
-            is_on_card=True,
-        ),
-        *(
-            Column(end, f"Interval, {end} end", roads[end], "", unit, is_on_card=True)
-            for end in ("lower", "upper")
-            if not is_class
-        ),
-        Column("label", "Label", roads["label"], "Prediction", unit, "", colours, blank="no label", is_on_card=True),
-        Column("status", "Labelled or outside", status, "Prediction", "", "", states, captions, is_on_card=True),
-    ]
-    words = {name: _upper(wording(name).text) if "." in name else _upper(name) for name in why.inputs.index}
+def _reason_columns(predicted: Predicted, unit: str) -> Iterator[Column]:
+    """Yield the columns from which a street's card explains its prediction."""
+    why = explain(predicted.fit, predicted.roads["prediction"], np.arange(len(predicted.roads)))
+    words = {name: _upper(wording(name).text if "." in name else name) for name in why.inputs.index}
     units = {name: wording(name).unit for name in why.inputs.index if "." in name}
     for rank in range(1, REASONS + 1):
         names, values = why.roads[f"reason_{rank}"], why.roads[f"value_{rank}"]
         numbers = pd.to_numeric(values, errors="coerce")
         values = numbers.map(number_text, na_action="ignore").astype(object).where(numbers.notna(), values)
         texts = (values.astype("string") + " " + names.map(units).astype("string").fillna("")).str.strip()
-        columns += [
-            Column(f"reason_{rank}", "Main reason", names.map(words), "Prediction" * (rank == 1)),
-            Column(f"value_{rank}", "", texts),
-            Column(f"effect_{rank}", "", why.roads[f"effect_{rank}"], unit=unit, digits=3),
-        ]
-    columns += [
-        Column(name, "", why.roads[name], unit=unit, digits=3)
-        for name in why.roads.filter(regex="^from_|^covered|^baseline")
-    ]
+        yield Column(f"reason_{rank}", "Main reason", names.map(words), "Prediction" * (rank == 1))
+        yield Column(f"value_{rank}", "", texts)
+        yield Column(f"effect_{rank}", "", why.roads[f"effect_{rank}"], unit=unit, digits=3)
+    for name in why.roads.filter(regex="^from_|^covered|^baseline"):
+        yield Column(name, "", why.roads[name], unit=unit, digits=3)
     if "like_1" in why.roads:
-        columns.append(Column("like", "", pd.Series(fit.of.city.rows_of(why.roads["like_1"]))))
-    return View(f"predicted {what}", columns, list(dict.fromkeys([score_line(predicted), *predicted.warnings])))
+        yield Column("like", "", pd.Series(predicted.fit.of.city.rows_of(why.roads["like_1"])))
+
+
+def _subject_and_unit(predicted: Predicted) -> tuple[str, str]:
+    if predicted.kind == "counts":
+        return "events", "events per km" if predicted.fit.per_km else "events"
+    name = plain_name(predicted.fit.name)
+    unit = next((unit for ending, unit in _UNIT_ENDINGS.items() if name.endswith(ending)), "")
+    return _LABEL_NAMES.get(name, predicted.fit.name.replace("_", " ")), unit * (predicted.kind == "numbers")
+
+
+def of_prediction(predicted: Predicted) -> View:
+    roads, is_class, (what, unit) = predicted.roads, predicted.kind == "classes", _subject_and_unit(predicted)
+    colours = {}
+    if is_class:
+        classes = pd.concat([roads["prediction"], roads["label"]]).value_counts().index
+        colours = dict(zip(classes, CLASS_COLOURS, strict=False))
+    status = pd.Series(np.select([roads["label"].notna(), roads["outside"]], ["labelled", "outside"], "predicted"))
+    doubt = "The chance that the predicted class is wrong." if is_class else "Half the width of the interval."
+    captions = {"outside": "unlike the labelled roads or far from them, so no score applies"}
+    column, ends = partial(Column, group="Prediction", is_on_card=True), () if is_class else ("lower", "upper")
+    columns = [
+        column("prediction", f"Predicted {what}", roads["prediction"], unit=unit, colours=colours),
+        column("uncertainty", "Uncertainty", roads["uncertainty"], unit=unit, note=doubt, blank="not measured"),
+        *(column(end, f"{end.title()} bound", roads[end], group="", unit=unit) for end in ends),
+        column("label", "Label", roads["label"], unit=unit, colours=colours, blank="no label"),
+        column("status", "Label status", status, colours=_STATUS_COLOURS, captions=captions),
+        *_reason_columns(predicted, unit),
+    ]
+    # The prediction's warnings stay off the page, which may be shared: they name the user's folders.
+    counts = status.value_counts()
+    summary = f"{counts.get('labelled', 0):,} roads have a label, and {counts.get('outside', 0):,} are outside."
+    return View(f"predicted {what}", columns, [score_line(predicted), summary])
 
 
 def of_survey(chosen: gpd.GeoDataFrame, city: EmbeddedCity) -> View:
     ranks = pd.Series(chosen["rank"].to_numpy(), city.streets[city.rows_of(chosen["road_id"])]).reindex(city.streets)
-    states = ranks.notna().map({True: "to survey"})
+    column, states = partial(Column, group="Survey", blank="other streets"), ranks.notna().map({True: "to survey"})
     columns = [
-        Column(
-            "survey", "Streets to survey", states, "Survey", colours={"to survey": "#d55e00"}, blank="other streets"
-        ),
-        Column(
-            "rank",
-            "Place in the survey",
-            ranks,
-            "Survey",
-            note="The first teaches the most.",
-            blank="other streets",
-            is_on_card=True,
-        ),
+        column("survey", "Streets to survey", states, colours={"to survey": "#d55e00"}),
+        column("rank", "Place in the survey", ranks, note="The first teaches the most.", is_on_card=True),
     ]
     return View("streets to survey", columns, [f"Labels on these {len(chosen):,} streets would teach the most."])
 
 
 def of_changes(found: gpd.GeoDataFrame, city: EmbeddedCity, since: str) -> View:
     roads = found.dropna(subset="road_id").drop_duplicates("road_id").set_index("road_id").loc[city.roads["road_id"]]
-    colours = dict(zip(CHANGES[1:], ("#009e73", "#e69f00", "#0072b2", "#56b4e9", "#cc79a7", FAINT), strict=True))
-    texts = {"edits": "Edits", "inputs_moved": "Inputs that moved"}
+    column, texts = partial(Column, is_on_card=True), {"edits": "Edits", "inputs_moved": "Inputs that moved"}
     columns = [
-        Column(
-            "change",
-            "Change",
-            roads["change"],
-            "Change",
-            note=f"Since the run {since}.",
-            colours=colours,
-            is_on_card=True,
-        ),
-        *(Column(name, title, roads[name].where(roads[name] != ""), is_on_card=True) for name, title in texts.items()),
+        column("change", "Change", roads["change"], "Change", note=f"Since “{since}”.", colours=_CHANGE_COLOURS),
+        *(column(name, title, roads[name].where(roads[name] != "")) for name, title in texts.items()),
     ]
     if roads["cosine"].notna().any():
         note = "1 less the cosine between a road's vectors, before and after."
-        columns.append(
-            Column("moved", "Vector moved", (1 - roads["cosine"]).round(4), "Change", note=note, is_on_card=True)
-        )
-    counts = found.drop_duplicates(["road_id", "earlier_road_id"])["change"].value_counts()
-    summary = ", ".join(f"{counts[name]:,} {name}" for name in CHANGES[:3] if name in counts) or "none"
+        columns.append(column("moved", "Vector moved", (1 - roads["cosine"]).round(4), "Change", note=note))
+    counts = count_changes(found)
+    summary = ", ".join(f"{count:,} {change}" for change, count in counts.items() if count)
     removed = list(found.geometry[found["change"] == "removed"])
-    return View("changes", columns, [f"Roads that differ from the run {since}: {summary}."], removed)
+    return View("changes", columns, [f"Roads since the run “{since}”: {summary}."], removed)
 
 
 def embedding_column(components: Array, traits: Traits) -> Column:
@@ -188,7 +163,7 @@ def embedding_column(components: Array, traits: Traits) -> Column:
     agreement = (ranks[sample] - ranks[sample].mean(axis=0)).T @ np.nan_to_num(traits.scaled(sample))
     for strengths, colour, other in zip(agreement, ("orange", "lighter"), ("blue", "darker"), strict=True):
         for trait in traits.strongest(np.abs(strengths), 1, 0):
-            ends.append(f"{colour if strengths[trait] > 0 else other} streets tend to: {traits.level_text(trait, 1)}")
+            ends.append(f"{colour if strengths[trait] > 0 else other} mostly means: {traits.level_text(trait, 1)}")
     note = "Streets of similar colour have similar vectors. " + "".join(f"{_upper(end)}. " for end in ends)
     return Column(
         "embedding", "Embedding", pd.Series(shade * _HUES + hue), "Overview", note=note.strip(), colours=colours
@@ -207,15 +182,8 @@ def road_columns(city: EmbeddedCity) -> Iterator[Column]:
     if city.has_photos:
         rows, counts = city.pooled("photos")
         photos = pd.Series(counts.to_numpy(), rows).reindex(range(len(roads)))
-        yield Column(
-            "photos",
-            "Photos",
-            photos,
-            "Roads",
-            note="The photos that lie near each road.",
-            blank="none",
-            is_on_card=True,
-        )
+        note = "The photos that lie near each road."
+        yield Column("photos", "Photos", photos, "Roads", note=note, blank="none", is_on_card=True)
 
 
 def own_column(name: str, values: pd.Series) -> Column:

@@ -20,6 +20,7 @@ _ATTRIBUTES = ("name", "highway", "oneway", "lanes", "maxspeed_kph", "bridge", "
 _SAME_LINE_M, _REDRAWN_M, _SAMPLE_EVERY_M = 5, 1, 10
 # An input has moved if it changed by this many standard deviations.
 _MIN_MOVE = 0.1
+_UNMOVED_COSINE = 0.9995
 _BATCH_ROADS = 8192
 
 
@@ -122,3 +123,27 @@ def changes(now: EmbeddedCity, then: EmbeddedCity) -> gpd.GeoDataFrame:
     found = gpd.GeoDataFrame(pd.concat([found, shown], axis=1)).assign(rank=change.map(CHANGES.index))
     found = found.sort_values(["rank", "cosine", "input_shift", "length_m"], ascending=[True, True, False, False])
     return found.drop(columns="rank").reset_index(drop=True)
+
+
+def count_changes(found: pd.DataFrame) -> dict[str, int]:
+    """Return the number of roads with each kind of change. A road that was joined from several counts once."""
+    ids = found["road_id"].fillna(found["earlier_road_id"])
+    return {change: ids[found["change"] == change].nunique() for change in CHANGES}
+
+
+def changed_streets(found: pd.DataFrame) -> pd.DataFrame:
+    """Return a row for each kind of change to each named street, or road without a name. Longer ones come first."""
+    edited = found.assign(road_id=found["road_id"].fillna(found["earlier_road_id"]))
+    edited = edited[edited["change"] != CHANGES[-1]].drop_duplicates(["road_id", "change"])
+    edited = edited.assign(order=edited["change"].map(CHANGES.index), street=edited["name"].fillna(edited["road_id"]))
+    firsts = {name: (name, "first") for name in ("change", "name", "road_id", "edits")}
+    streets = edited.groupby(["order", "street"]).agg(**firsts, roads=("change", "size"), length_m=("length_m", "sum"))
+    return streets.sort_values(["order", "length_m"], ascending=[True, False]).reset_index(drop=True)
+
+
+def moved_streets(found: pd.DataFrame) -> pd.DataFrame:
+    """Return the road of each street whose vector moved most, furthest first. Those that hardly moved are left out."""
+    kept = found.dropna(subset="input_shift")
+    moved = kept[(kept["cosine"] < _UNMOVED_COSINE) | (kept["inputs_moved"] != "")]
+    moved = moved.sort_values(["cosine", "input_shift"], ascending=[True, False])
+    return moved[~moved["name"].fillna(moved["road_id"]).duplicated()]

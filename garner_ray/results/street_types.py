@@ -84,7 +84,7 @@ def _descriptions(traits: Traits, roads: pd.DataFrame, lengths_m: Array) -> dict
         main = " and ".join(str(name).replace("_", " ") for name in classes.index[classes >= _MAIN_CLASS_SHARE])
         strengths = np.abs(gaps) * ~is_class * (~traits.is_flag | (is_common & (gaps > 0)))
         levels = [traits.level_text(trait, gaps[trait]) for trait in traits.strongest(strengths, 3, NOTABLE / 2)]
-        text = f"{main + ' roads' if main else 'roads'} with {', '.join(levels) or 'no marked trait'}"
+        text = f"{main or 'mixed'}: {', '.join(levels) or 'no marked trait'}"
         found[int(number)] = text[0].upper() + text[1:]
     return found
 

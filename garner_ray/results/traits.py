@@ -70,10 +70,9 @@ class Traits:
         return f"{number_text(value)} {self.wordings[trait].unit if value == value else ''}".strip()
 
     def level_text(self, trait: int, score: float) -> str:
-        """Return such words as `few shops within 200 m`, for a standard score above or below 0."""
+        """Return such words as `few shops nearby`, for a standard score above or below 0."""
         words = self.wordings[trait]
-        levels = ("not ", "") if self.is_flag[trait] else ("few ", "many ") if words.is_amount else ("low ", "high ")
-        return levels[int(score > 0)] + words.text
+        return ((f"not {words.text}", words.text) if self.is_flag[trait] else words.levels)[int(score > 0)]
 
     def for_page(self, trait: int) -> dict[str, Any]:
         """Return what the report's script needs to say, as `likeness` does, in what two roads agree."""

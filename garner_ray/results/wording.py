@@ -9,9 +9,11 @@ class Wording(NamedTuple):
     """Such as `shops within 200 m`."""
     unit: str
     is_amount: bool
-    """Whether there are many or few of it. Anything else is high or low."""
+    """Whether it sums the things around a road."""
     family: str
     """Shared by the inputs that tell nearly the same, such as one count at three radii."""
+    levels: tuple[str, str]
+    """Words for a low and a high value, such as `few shops nearby`."""
 
 
 _UNITS = {"m": "m", "m2": "m²", "kph": "km/h", "deg": "°"}
@@ -33,6 +35,17 @@ _RANGES = {
     "city_distance": "across the city by distance", "city_angle": "across the city by turns",
     "city_time": "across the city by time",
 }  # fmt: skip
+_LEVELS = {
+    "length": ("short segment", "long segment"), "lanes": ("few lanes", "many lanes"), "bend": ("straight", "winding"),
+    "curvature": ("straight", "curved"), "street": ("short street", "long street"),
+    "street_block": ("short blocks", "long blocks"), "crossing": ("slow cross streets", "fast cross streets"),
+    "crossing_street": ("short cross streets", "long cross streets"), "farness": ("central", "remote"),
+    "closeness": ("poorly connected", "well connected"), "streets": ("sparse streets", "dense streets"),
+    "betweenness": ("little through traffic", "much through traffic"),
+    "oneway_share": ("few one-way streets", "many one-way streets"), "grid_order": ("no grid", "a regular grid"),
+    "built": ("little built up", "densely built"), "upper_floors": ("low buildings", "tall buildings"),
+}  # fmt: skip
+_NEARBY_M = 300
 _AMOUNTS = ("main_roads", "highways", "dead_ends", "forks", "crossroads", "count")
 _BUILT_IN = ("attributes", "structure", "surroundings")
 _NAME = re.compile(r"(?P<stem>.+?)(?:_(?P<unit>m|m2|kph|deg)(?=$|_\d+m$|_start$|_end$))?(?:_(?P<range>\d+m|%s))?")
@@ -42,7 +55,8 @@ def wording(name: str) -> Wording:
     """Describe an input, such as `surroundings.parks_m2_200m` or `attributes.highway=primary`."""
     kind, _, column = name.partition(".")
     if kind == "phrases":
-        return Wording(f"likeness to “{column.replace('_', ' ')}”", "", False, name)
+        phrase = f"“{column.replace('_', ' ')}”"
+        return Wording(f"likeness to {phrase}", "", False, name, (f"looks unlike {phrase}", f"looks like {phrase}"))
     column, _, value = column.partition("=")
     if found := re.fullmatch(r"(.*?)((?:_mean)?_\d+m)", value):  # A class's share in a layer.
         value, column = found[1], column + found[2]
@@ -55,9 +69,16 @@ def wording(name: str) -> Wording:
         words = value.replace("_", " ") if stem == "highway" else words if value == "True" else f"{words} {value}"
     where = _RANGES.get(within) or (within and f"within {int(within[:-1]):,} m")
     is_amount = (kind == "surroundings" and stem not in ("built", "upper_floors")) or stem in _AMOUNTS
-    text = f"{'photos' if name == 'photos.count' else words} {where}".strip()
-    family = "buildings" if stem.startswith("buildings_") else stem.removesuffix("_mean")
-    return Wording(text, _UNITS.get(unit, ""), is_amount, f"{kind}.{family}")
+    words = "photos" if name == "photos.count" else words
+    family = (
+        "buildings" if stem.startswith("buildings_") else "bend" if stem == "curvature" else stem.removesuffix("_mean")
+    )
+    low, high = (f"few {words}", f"many {words}") if is_amount else (f"low {words}", f"high {words}")
+    low, high = _LEVELS.get(stem, (low, high)) if kind in _BUILT_IN else (low, high)
+    is_of_area = within and within not in _RANGES and not stem.endswith("ness")
+    reach = "" if not is_of_area else " nearby" if int(within[:-1]) <= _NEARBY_M else " in the area"
+    levels = low + reach, high + reach
+    return Wording(f"{words} {where}".strip(), _UNITS.get(unit, ""), is_amount, f"{kind}.{family}", levels)
 
 
 def number_text(value: float) -> str:

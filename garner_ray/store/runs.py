@@ -31,6 +31,11 @@ def read_run(stage: StageStore, name: str) -> Manifest:
     if name == CURRENT and (manifest := stage.manifest()):
         return manifest
     if (record := stage.city.read_json(path := run_path(stage, name))) is None:
+        if name == PREVIOUS:
+            raise GarnerError(
+                f"{stage.city.name} has no previous run: it was built once, or `clean` has removed that. "
+                "Name another run, or run the city on a newer map first."
+            )
         hint = did_you_mean(name, [CURRENT, *run_names(stage)])
         raise GarnerError(f"{stage.city.name} has no run {name!r}. {hint} `garner run --run NAME` names one.")
     try:
