@@ -1,0 +1,122 @@
+import geopandas as gpd
+import h3
+import networkx as nx
+import numpy as np
+import pandas as pd
+import pytest
+import shapely
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+
+from garner_ray import DistrictSplit, GarnerError, RoadVectors
+
+
+@pytest.fixture(scope="module")
+def city(two_months):
+    return two_months[1]
+
+
+@pytest.fixture(scope="module")
+def roads(city):
+    return city.embeddings().to_crs(3879)
+
+
+def mean_of(roads, weights):
+    return np.average(np.stack(roads["embedding"]), axis=0, weights=weights)
+
+
+def trips(roads, count):
+    """Yield the roads of shortest paths between random junctions."""
+    graph = nx.from_pandas_edgelist(roads.reset_index(), "u", "v", ["index", "length_m"], nx.DiGraph)
+    nodes, rng = sorted(max(nx.strongly_connected_components(graph), key=len)), np.random.default_rng(0)
+    for _ in range(count):
+        path = nx.shortest_path(graph, *rng.choice(nodes, 2, replace=False), "length_m")
+        yield roads.loc[[graph.edges[pair]["index"] for pair in nx.utils.pairwise(path)]]
+
+
+def test_a_polygon_gets_the_mean_of_the_streets_in_it_by_length(city, roads):
+    circles = roads.geometry[::90].centroid.buffer(330)
+    found, shares = city.embed(circles), np.where(roads["oneway"], 1, 0.5)
+    assert found.index.equals(circles.index)
+    for circle, row in zip(circles, found.itertuples(), strict=True):
+        metres = roads.intersection(circle).length * shares
+        np.testing.assert_allclose(row.embedding, mean_of(roads, metres), atol=2e-3)
+        assert row.road_length_m == pytest.approx(metres.sum(), rel=2e-3)
+    around = city.embed(circles.centroid, radius_m=330)
+    np.testing.assert_allclose(np.stack(around["embedding"]), np.stack(found["embedding"]), atol=0.02)
+
+
+def test_a_point_gets_its_nearest_street_or_nothing(city, roads):
+    points = [*roads.geometry[::50].centroid.translate(3, 3), shapely.Point(25.4e6, 6.6e6), None]
+    found = city.embed(gpd.GeoSeries(points, crs=3879))
+    for point, vector in zip(points[:-2], found["embedding"], strict=False):
+        distances = roads.distance(point)
+        np.testing.assert_allclose(vector, mean_of(roads, distances < distances.min() + 1e-3), atol=1e-4)
+    assert np.isnan(np.stack(found["embedding"][-2:])).all()
+    with pytest.raises(GarnerError, match="swapped"):
+        city.embed(pd.DataFrame({"lon": [60.21, 60.22], "lat": [24.91, 24.92]}))
+
+
+def test_a_route_gets_the_roads_of_its_own_direction(city, roads):
+    paths = list(trips(roads, 12))
+    found = city.embed(gpd.GeoSeries([shapely.line_merge(path.union_all(), directed=True) for path in paths], crs=3879))
+    for path, row in zip(paths, found.itertuples(), strict=True):
+        np.testing.assert_allclose(row.embedding, mean_of(path, path["length_m"]), atol=0.01)
+        assert row.road_length_m == pytest.approx(path["length_m"].sum(), rel=0.01)
+
+
+def test_noisy_shuffled_gps_fixes_give_their_trips_vectors(garner, two_months, roads, tmp_path):
+    paths, rng, fixes = [path for path in trips(roads, 20) if len(path) > 5], np.random.default_rng(0), []
+    for number, path in enumerate(paths):
+        line = shapely.line_merge(path.union_all(), directed=True)
+        places = shapely.get_coordinates(line.interpolate(np.linspace(0, line.length, int(line.length / 45))))
+        points = gpd.GeoSeries.from_xy(*(places + rng.normal(0, 10, places.shape)).T, crs=3879).to_crs(4326)
+        times = pd.date_range("2027-01-31", periods=len(points), freq="5s")
+        fixes.append(pd.DataFrame({"Trip ID": f"00{number}", "time": times, "lon": points.x, "lat": points.y}))
+    pd.concat(fixes).sample(frac=1, random_state=0).to_csv(tmp_path / "gps.csv", index=False)
+    options = ["--run", "jan", "--trace-by", "trip_id", "--out", tmp_path / "trips.parquet"]
+    assert garner("embed", "--store", two_months[0], tmp_path / "gps.csv", *options)["rows"] == len(paths)
+    found = gpd.read_parquet(tmp_path / "trips.parquet").set_index("Trip ID")
+    for number, path in enumerate(paths):
+        row = found.loc[f"00{number}"]
+        assert np.corrcoef(row["embedding"], mean_of(path, path["length_m"]))[0, 1] > 0.995
+        assert row["road_length_m"] == pytest.approx(path["length_m"].sum(), abs=120)
+
+
+def test_a_gpx_track_and_the_users_own_columns_come_through(garner, two_months, city, roads, tmp_path):
+    path = next(trips(roads, 1))
+    track = gpd.GeoDataFrame({"name": ["walk"]}, geometry=[path.union_all()], crs=3879).line_merge(directed=True)
+    points = "".join(f'<trkpt lon="{x}" lat="{y}"/>' for x, y in track.to_crs(4326)[0].coords)
+    (tmp_path / "walk.gpx").write_text(
+        f'<gpx version="1.1"><trk><name>walk</name><trkseg>{points}</trkseg></trk></gpx>'
+    )
+    where = ["embed", "--store", two_months[0], "--run", "jan"]
+    garner(*where, tmp_path / "walk.gpx", "--out", tmp_path / "walk.npy")
+    np.testing.assert_allclose(np.load(tmp_path / "walk.npy")[0], mean_of(path, path["length_m"]), atol=0.01)
+
+    (tmp_path / "homes.csv").write_text("zip,e0,roads,lon,lat\n00120,=1,7,24.91,60.21\n00130,b,8,24.92,60.21\n")
+    garner(*where, tmp_path / "homes.csv", "--out", tmp_path / "homes.gpkg")
+    written = gpd.read_file(tmp_path / "homes.gpkg")
+    assert (list(written["zip"]), list(written["e0_own"])) == (["00120", "00130"], ["=1", "b"])
+    np.testing.assert_allclose(written["e0"], np.stack(city.embed(written.geometry)["embedding"])[:, 0])
+    assert "source" in garner(*where, tmp_path / "homes.csv", "--out", tmp_path / "homes.csv", fails=True).lower()
+
+
+def test_scikit_learn_scores_a_pipeline_on_held_out_districts(city, roads):
+    homes, prices = roads[["geometry"]].set_geometry(roads.centroid), 1.0 * (roads["highway"] == "primary")
+    pipeline = make_pipeline(RoadVectors(city), Ridge(100))
+    scores = cross_val_score(pipeline, homes, prices, cv=DistrictSplit(), error_score="raise")
+    assert len(scores) == 5
+    assert scores.min() > 0.8
+    np.testing.assert_array_equal(RoadVectors(city).fit_transform(roads[::-7]), city.vectors()[::-7])
+    assert RoadVectors(city).set_output(transform="pandas").fit_transform(homes[5:9]).index.equals(homes.index[5:9])
+
+    districts, tested = roads["h3"].map(lambda cell: h3.cell_to_parent(cell, 8)), []
+    for train, test in DistrictSplit(4, seed=1).split(city.vectors(), groups=roads.geometry):
+        assert not set(districts[train]) & set(districts[test])
+        tested += list(test)
+    assert sorted(tested) == list(range(len(roads)))
+    for wrong in (city.vectors(), homes[:1]):
+        with pytest.raises(GarnerError):
+            list(DistrictSplit().split(wrong))
