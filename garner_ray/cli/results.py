@@ -78,6 +78,7 @@ def checked_out(arguments: Namespace, endings: Sequence[str] = (), option: str =
 
         ending_of(out, endings, option)
     read_now = [(f"--{key}".replace("_", "-"), files.absolute(given[key])) for key in _FILE_OPTIONS if given.get(key)]
+    read_now = [("the shapes" if name == "--shapes" else name, uri) for name, uri in read_now]
     settings = config.options()
     read_now += [(name, uri) for name, uri in choices_of(arguments).items() if uri and settings[name].is_file]
     refuse_to_overwrite(f"--{option}", out, store_of(arguments), read_now)

@@ -14,18 +14,8 @@ from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
 
 _FINISHED_CITY_COMMANDS = (
-    "export",
-    "search",
-    "predict",
-    "report",
-    "clean",
-    "diff",
-    "runs",
-    "compare",
-    "types",
-    "survey",
-    "embed",
-)
+    "export", "search", "predict", "report", "clean", "diff", "runs", "compare", "types", "survey", "embed",
+)  # fmt: skip
 _READ_BY_DOCTOR = (
     RUNTIME.key(""), TRAIN.key("workers"), *map(IMAGES.key, ("source", "enabled", "encoder", "batch_size")),
 )  # fmt: skip
@@ -89,4 +79,4 @@ def refuse_unread(arguments: Namespace) -> None:
     elif "last" in arguments and arguments.last is not EVALUATE:
         # A later stage's setting is accepted if the city remembers it for that stage's next run.
         kept = tuple(name for name, how in config.options().items() if how.is_remembered)
-        _refuse(arguments, _from_command_line(arguments), (*kept, RUNTIME.key("")))
+        _refuse(arguments, _from_command_line(arguments), (*kept, RUNTIME.key(""), arguments.last.key("")))

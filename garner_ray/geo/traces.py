@@ -40,7 +40,7 @@ def _network(lines: Array, rows: Array, junctions: Array, is_oneway: Array) -> A
 
     network = fastmm.Network()
     for row in rows.tolist():
-        points, (start, end) = shapely.get_coordinates(lines[row]).tolist(), junctions[row].tolist()
+        points, (start, end) = list(lines[row].coords), junctions[row].tolist()
         network.add_edge(2 * row, start, end, points, 1.0)
         if is_oneway[row]:
             network.add_edge(2 * row + 1, end, start, points[::-1], _AGAINST_SPEED)

@@ -110,10 +110,8 @@ def calibrate(task: LabelTask, cv: blend.CrossValidation, calibration: Calibrati
         rest = {name: values for name, values in mixed.items() if not name.startswith(EMBEDDING)}
         methods[NO_EMBEDDING] = blend.cross_blended(rest, targets, folds, fit_weights)
     if task.classes:
-        fitted, growth = (
-            Blend(cv.ensemble, mixture, uncertainty.inverse_temperature(methods[BLEND], targets, weights)),
-            1.0,
-        )
+        sharpness = uncertainty.inverse_temperature(methods[BLEND], targets, weights)
+        fitted, growth = Blend(cv.ensemble, mixture, sharpness), 1.0
     else:
         methods = {name: values.clip(*calibration.label_range) for name, values in methods.items()}
         middle, errors = query[:, 0].clip(*calibration.label_range), np.abs(methods[BLEND] - targets)

@@ -14,6 +14,7 @@ from garner_ray.probes.blend import blended
 from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.members import CORRECTED, INPUTS, MEAN, NEARBY, TREES, ByMember, Ensemble, Predictions
 from garner_ray.probes.poisson import RateEnsemble
+from garner_ray.probes.stored import StoredFloat
 from garner_ray.probes.uncertainty import ErrorModel
 
 # A member of less weight than this is not worth the time that explaining it takes.
@@ -25,7 +26,7 @@ class Intervals:
     errors: ErrorModel
     factor: float
     """An interval's half-width, in expected errors."""
-    label_range: tuple[float, float]
+    label_range: tuple[StoredFloat, StoredFloat]
 
 
 @dataclass(frozen=True)

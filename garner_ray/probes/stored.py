@@ -28,6 +28,8 @@ def _trees(text: str) -> Any:
         raise ValueError(str(error)) from None
 
 
+StoredFloat = Annotated[float, PlainSerializer(str)]
+"""A number that may be infinite or NaN, which JSON has no number for."""
 StoredArray = Annotated[Array, PlainValidator(_array), PlainSerializer(_array_text)]
 StoredTrees = Annotated[Any, PlainValidator(_trees), PlainSerializer(lambda trees: trees.model_to_string())]
 """A LightGBM `Booster`."""

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 import geopandas as gpd
 import h3.api.basic_int as h3
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -141,10 +142,9 @@ def write_shards(shards: Iterable[pa.Table], out: str, name: str) -> int:
 def write_frame(frame: gpd.GeoDataFrame, out: str, name: str) -> int:
     has_vectors = "embedding" in frame
     plain = frame.drop(columns=["embedding"] * has_vectors).to_wkb()
-    table = pa.Table.from_pandas(
-        plain.assign(**{name: storable(plain[name]) for name in plain.select_dtypes(object)}), preserve_index=False
-    )
-    table = table.replace_schema_metadata()
+    for name in plain.columns[plain.dtypes.map(pd.api.types.is_object_dtype)]:
+        plain[name] = storable(plain[name])
+    table = pa.Table.from_pandas(plain, preserve_index=False).replace_schema_metadata()
     if has_vectors:
         table = table.append_column("embedding", vector_column(np.stack(frame["embedding"].tolist())))
     # pandas does not know the type of a column that has no values.

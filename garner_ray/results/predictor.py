@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
-from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+from pydantic import TypeAdapter, ValidationError
 from scipy.spatial import KDTree
 from threadpoolctl import threadpool_limits
 
@@ -15,7 +15,7 @@ from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.gaps import find_gaps, labelled_districts
-from garner_ray.probes.stored import StoredArray
+from garner_ray.probes.stored import StoredArray, StoredFloat
 from garner_ray.results.estimate import Model, as_labels, covariate_shift, estimate
 from garner_ray.results.predict import DEFAULT_COVERAGE, CityFeatures, Fit, Predicted, prediction_table
 from garner_ray.results.road_features import LOCAL_COLUMNS, Axes, gather_features
@@ -32,7 +32,6 @@ _SAME_ROAD_M = 15
 _MIN_FOUND_SHARE = 0.5
 
 
-@with_config(ConfigDict(ser_json_inf_nan="constants"))
 @dataclass(frozen=True)
 class SavedPredictor:
     format_version: Literal[1]
@@ -51,7 +50,7 @@ class SavedPredictor:
     models: list[Model]
     for_other_cities: Model
     """A model that reads neither position nor nearby labels."""
-    scores: dict[str, float]
+    scores: dict[str, StoredFloat]
     no_score_because: str | None
     importance: dict[str, float]
 

@@ -61,7 +61,7 @@ def _cluster(vectors: Array, lengths_m: Array, count: int | None, seed: int) -> 
         # A tiny town may have fewer distinct streets than types.
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.simplefilter("ignore", RuntimeWarning)
-        axes = PCA(min(_COMPONENTS, len(sample)), svd_solver="covariance_eigh").fit(vectors[sample])
+        axes = PCA(min(_COMPONENTS, len(sample), vectors.shape[1]), svd_solver="covariance_eigh").fit(vectors[sample])
         points, weights = axes.transform(vectors), lengths_m[sample].clip(1, _MAX_WEIGHT_M)
         means = KMeans(count or _steadiest_count(points[sample], weights), n_init=_STARTS, random_state=seed)
         distances = means.fit(points[sample], sample_weight=weights).transform(points)

@@ -41,7 +41,8 @@ def streets_to_survey(
     free = rows[~np.isin(city.streets[rows], city.streets[labelled])]
     if not len(free):
         raise GarnerError("Every street to choose from has a label already, so there is none to survey.")
-    if not 1 <= count <= (most := min(MAX_STREETS, len(free))):
+    most = min(MAX_STREETS, len(free))
+    if not 1 <= count <= most:
         raise GarnerError(f"The budget is {count:,} streets, and {len(free):,} have no label. Ask for 1 to {most:,}.")
     vectors, candidates = city.vectors, free[: max(_SAMPLE_STREETS, 4 * count)]
     known = labelled[np.unique(city.streets[labelled], return_index=True)[1]]

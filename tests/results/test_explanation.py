@@ -6,7 +6,7 @@ from scipy.spatial.distance import cdist
 
 from garner_ray import GarnerError
 
-KNOWN = ["attributes.highway", "structure.street_m"]
+KNOWN = ["attributes.highway", "attributes.maxspeed_kph"]
 
 
 @pytest.fixture(scope="module")
@@ -17,17 +17,18 @@ def city(two_months):
 @pytest.fixture(scope="module")
 def truth(city):
     inputs = city._city.inputs
-    values = 3 * inputs["attributes.highway=primary"] + 3 * inputs["structure.street_m"].rank(pct=True)
+    values = 3 * inputs["attributes.highway=primary"] + 2 * (inputs["attributes.maxspeed_kph"] == 50)
     noise = np.random.default_rng(0).normal(0, 0.3, len(values))
     return (values + noise).set_axis(city.embeddings()["road_id"])
 
 
 @pytest.mark.parametrize("kind", ["numbers", "classes", "counts"])
 def test_a_label_made_from_two_inputs_is_explained_by_those_two(city, truth, kind):
+    km = city.embeddings()["length_m"].to_numpy() / 1000
     given = {
         "numbers": truth,
-        "classes": pd.cut(truth, [-9, 1.5, 3, 4.5, 9], labels=list("abcd")).astype(str),
-        "counts": pd.Series(np.random.default_rng(0).poisson(np.exp(truth / 1.5)), truth.index),
+        "classes": pd.cut(truth, [-9, 1, 2.5, 4, 9], labels=list("abcd")).astype(str),
+        "counts": pd.Series(np.random.default_rng(0).poisson(np.exp(truth / 1.5) * km), truth.index),
     }[kind]
     why = city.predict(given.sample(frac=0.6, random_state=0), kind=kind).explain()
     assert sorted(why.inputs.index[:2]) == KNOWN

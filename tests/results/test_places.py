@@ -100,7 +100,7 @@ def test_a_gpx_track_and_the_users_own_columns_come_through(garner, two_months, 
     written = gpd.read_file(tmp_path / "homes.gpkg")
     assert (list(written["zip"]), list(written["e0_own"])) == (["00120", "00130"], ["=1", "b"])
     np.testing.assert_allclose(written["e0"], np.stack(city.embed(written.geometry)["embedding"])[:, 0])
-    assert "source" in garner(*where, tmp_path / "homes.csv", "--out", tmp_path / "homes.csv", fails=True).lower()
+    assert "would overwrite" in garner(*where, tmp_path / "homes.csv", "--out", tmp_path / "homes.csv", fails=True)
 
 
 def test_scikit_learn_scores_a_pipeline_on_held_out_districts(city, roads):

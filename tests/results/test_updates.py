@@ -34,8 +34,8 @@ def test_when_a_street_leaves_baltimore_the_vectors_stay_and_diff_names_it(garne
     assert "kept_model_of" in str(garner("run", *where, "--roads", later))
     share = (cosines(before, open_city("baltimore", tmp_path)) > 0.99).mean()
     printed = garner("diff", *where)
-    assert share > 0.9
-    assert printed["share_over_0.99"] == pytest.approx(share, abs=0.01)
+    # The printed share also counts the joined roads, which moved.
+    assert 0.9 < printed["share_over_0.99"] < share < 1
     assert (printed["changes"][0]["change"], printed["changes"][0]["name"]) == ("removed", "Fleet Street")
 
 
@@ -68,7 +68,7 @@ def model_of(store):
 def test_training_again_is_a_choice_that_is_obeyed_once(garner, store):
     kept = model_of(store)
     assert open_city("grid", store).runs()["model"].nunique() == 1
-    assert garner("run", "--store", store, "--retrain")["cities"]["grid"]["stages"]["train"]["ran"]
+    assert garner("run", "--store", store, "--city", "grid", "--retrain")["stages"]["train"]["ran"]
     assert model_of(store) != kept
     assert not garner("run", "--store", store, "--city", "grid")["stages"]["train"]["ran"]
     assert garner("diff", "--store", store, "--since", "jan")["share_over_0.99"] is None
