@@ -8,14 +8,14 @@ from pathlib import Path
 
 from benchmarks.timing import HEADER
 
-_ON_REAL_DATA = ("commands", "decoding", "stages", "areas")
-NAMES = ("commands", "step", "sampling", "decoding", "encoder", "stages", "areas", "knn", "eight_gpus")
+_ON_REAL_DATA = ("commands", "decoding", "stages", "areas", "report")
+NAMES = ("commands", "step", "sampling", "decoding", "encoder", "stages", "areas", "report", "knn", "eight_gpus")
 
 
 def run(name: str, data: Path | None) -> None:
     measure = import_module(f"benchmarks.{name}").measure
     if name in _ON_REAL_DATA and data is None:
-        print(f"The {name} are timed on real data, so they are left out: make bench DATA=FOLDER")
+        print(f"Left out, since it needs real data: {name}. Run: make bench DATA=FOLDER")
         return
     for result in measure(data) if name in _ON_REAL_DATA else measure():
         print(result, flush=True)

@@ -1,99 +1,274 @@
-import shutil
+import base64
+import io
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import geopandas as gpd
 import numpy as np
-import pyarrow as pa
+import pandas as pd
 import pytest
-from playwright.sync_api import sync_playwright
-from scipy.spatial.distance import cdist
+from PIL import Image, ImageColor
 
-from garner_ray.geo.lines import street_numbers
-from garner_ray.report.page import write_report
-from garner_ray.results.embedded import EmbeddedCity
-from tests.made_up import copy_of
-
-HOSTILE = "</script><img src=x onerror=alert(1)><!-- & \u2028 {{ 1 + 1 }}"
-# Without these, Chromium looks up its maker's hosts when it starts.
-OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-quic", "--disable-background-networking", "--no-pings"]
+from garner_ray.cli.main import main
+from garner_ray.stages.train import TRAIN
+from garner_ray.store.city import CityStore
+from tests.made_up import copy_of, picture, table_of
 
 
 @pytest.fixture(scope="module")
-def city(trained, tmp_path_factory):
-    store = copy_of(trained, tmp_path_factory.mktemp("report"))
-    city = EmbeddedCity(store)
-    names = pa.array([f"{name} {HOSTILE}" for name in city.table["name"].to_pylist()])
-    city.table = city.table.set_column(city.table.column_names.index("name"), "name", names)
+def folder(city, markup, tmp_path_factory):
+    """A report with photos, and a prediction as a page and as a table."""
+    folder, roads = tmp_path_factory.mktemp("pages"), city.embeddings()
+    eastwards = roads.geometry.map(lambda line: line.coords[-1][0] > line.coords[0][0])
+    speeds = roads[["road_id"]].assign(speed_kph=30 + 9 * eastwards + roads["length_m"] / 9)
+    speeds[roads["highway"] != "primary"].sample(frac=0.4, random_state=0).to_csv(folder / "speeds.csv", index=False)
+    for command in (
+        ["report", "--own-photos", "--since", "before", "--credit", markup, "--out", folder / "report.html"],
+        ["predict", "--labels", folder / "speeds.csv", "--out", folder / "speeds.html"],
+        ["predict", "--labels", folder / "speeds.csv", "--why", "--out", folder / "speeds.parquet"],
+    ):
+        assert main([*map(str, command), "--store", str(city.store)]) == 0
+    return folder
+
+
+def settle(page):
+    page.wait_for_function("() => !map.isMoving() && map.loaded() && byId('card').ariaBusy !== 'true'")
+
+
+def point_of(page, road):
+    """Bring a road near the middle of the map, and return where its midpoint is on the screen."""
+    middle = list(road.geometry.centroid.coords[0])
+    page.evaluate("([lon, lat]) => void map.jumpTo({center: [lon - 0.0003, lat + 0.0001], zoom: 16})", middle)
+    settle(page)
+    return page.evaluate("middle => Object.values(map.project(middle))", middle)
+
+
+def touch(page, road, screen):
+    (page.touchscreen.tap if screen == "phone" else page.mouse.click)(*point_of(page, road))
+    page.locator("#road-id code").get_by_text(road.road_id, exact=True).wait_for()
+    settle(page)
+    return page.locator("#road-id code").all_inner_texts()
+
+
+def cells(page, key):
+    return page.locator(f"#values tr[data-key='{key}'] td").all_text_contents()
+
+
+def number(text):
+    return float(re.match(r"[-+\d.,e]+", text)[0].replace(",", ""))
+
+
+def test_a_predictions_card_has_the_exported_values_of_each_direction(visit, folder, screen):
+    page, roads = visit(folder / "speeds.html", screen), gpd.read_parquet(folder / "speeds.parquet")
+    by_id, differed = roads.set_index("road_id"), 0
+    groups = roads.groupby([roads["label"].notna(), "outside", "oneway"])
+    assert roads["outside"].any()
+    for road in groups.head(1).itertuples():
+        shown = by_id.loc[touch(page, road, screen)]
+        assert len(shown) == 2 - road.oneway
+        assert (page.text_content("#street"), cells(page, "highway")) == (road.name, [road.highway])
+        for key in ("prediction", "uncertainty", "lower", "upper", "label"):
+            found = [np.nan if text == "unknown" else number(text) for text in cells(page, key)] or [np.nan]
+            np.testing.assert_allclose(np.broadcast_to(found, len(shown)), shown[key].astype(float), rtol=6e-4)
+        assert all(text.endswith(" km/h") for text in cells(page, "prediction"))
+        differed += len(cells(page, "prediction")) == 2
+        assert any(text.startswith("outside") for text in cells(page, "status")) == shown["outside"].any()
+        effects = list(map(number, page.locator("#reasons td:last-child").all_inner_texts()[:3]))
+        np.testing.assert_allclose(effects, shown.iloc[0][["effect_1", "effect_2", "effect_3"]].tolist(), rtol=6e-3)
+        assert f"cover {shown['covered'].iloc[0]:.0%} of the blend" in page.inner_text("#reasons")
+    assert differed
+    assert str(folder) not in (folder / "speeds.html").read_text()
+
+
+def legend(page):
+    rows = "rows => rows.map(row => [row.textContent, row.firstChild.style.background])"
+    return {text: ImageColor.getrgb(colour) for text, colour in page.eval_on_selector_all("#legend li", rows) if colour}
+
+
+def colour_on_screen(page, road):
+    point = point_of(page, road)
+    return Image.open(io.BytesIO(page.screenshot())).convert("RGB").getpixel(tuple(point))
+
+
+def holds(text, value):
+    ends = list(map(float, re.findall(r"-?\d[\d.]*", text)))
+    if text.startswith("under"):
+        return value < ends[0]
+    return value >= ends[0] if text.endswith("or more") else ends[0] <= value <= ends[-1]
+
+
+def colour_by(page, key):
+    before = page.inner_html("#legend")
+    page.select_option("#colour", key)
+    page.wait_for_function("before => byId('legend').innerHTML !== before", arg=before)
+
+
+def test_a_street_is_drawn_in_the_colour_that_the_legend_gives_its_value(visit, folder, city, screen):
+    page, roads = visit(folder / "speeds.html", screen), gpd.read_parquet(folder / "speeds.parquet")
+    roads = roads.join(city._city.inputs).assign(type=city.street_types().roads["type"])
+    roads = roads[roads["oneway"] & ~roads["outside"] & roads["phrases.many_trees"].notna()]
+    for key in ("prediction", "phrases.many_trees", "structure.street_m", "type", "ward"):
+        if key != "prediction":
+            colour_by(page, key)
+        colours = legend(page)
+        assert len(set(colours.values())) == len(colours) > 1
+        for _, road in roads.sort_values(key).iloc[[0, len(roads) // 2, -1]].iterrows():
+            seen = colour_on_screen(page, road.rename({"name": "title"}))
+            text = min(colours, key=lambda text: np.abs(np.subtract(colours[text], seen)).sum())
+            assert text.startswith(str(road[key])) if key in ("type", "ward") else holds(text, road[key]), (key, text)
+    colour_by(page, "embedding")
+    assert "similar vectors. " in page.inner_text("#legend")
+
+
+def test_a_change_is_mapped(visit, folder, city, screen):
+    page, found = visit(folder / "report.html", screen), city.diff("before")
+    assert {"added", "unchanged"} <= set(legend(page))
+    assert "removed" in page.inner_text("#legend")
+    added = next(found[found["change"] == "added"].itertuples())
+    assert colour_on_screen(page, added) == legend(page)["added"]
+    touch(page, added, screen)
+    assert cells(page, "change") == ["added"]
+
+
+def test_a_streets_photos_are_among_its_matches_and_are_those_pictures(visit, folder, city, screen):
+    page, matches = visit(folder / "report.html", screen), table_of(CityStore(str(city.store), "town"), "matches")
+    matches, roads = matches.to_pandas().sort_values("distance_m"), city.embeddings()
+    for road in roads[roads["road_id"].isin(matches["road_id"])][::120].itertuples():
+        touch(page, road, screen)
+        images = page.locator("#photos img").all()
+        nearest = matches["image_id"][matches["road_id"] == road.road_id][:3]
+        assert [image.get_attribute("title") for image in images] == list(nearest)
+        thumbnail = Image.open(io.BytesIO(base64.b64decode(images[0].get_attribute("src").partition(",")[2])))
+        middle = picture(int(nearest.iloc[0])).crop((8, 0, 56, 48)).resize(thumbnail.size)
+        assert np.abs(np.asarray(thumbnail, float) - middle).mean() < 8
+        assert page.locator("#photos figcaption").first.inner_text() == "From photos.csv"
+
+
+def test_look_alikes_are_those_of_search_and_lead_there(visit, folder, city, screen):
+    page, roads = visit(folder / "report.html", screen), city.embeddings()
+    road = next(roads[roads["oneway"]][20:].itertuples())
+    touch(page, road, screen)
+    for away in (0, 1000):
+        page.select_option("#away", str(away))
+        settle(page)
+        buttons, exact = page.locator("#alikes button").all(), city.search(road=road.road_id, min_distance_m=away)
+        listed = city.search(road=road.road_id, top=len(roads), distinct=False).set_index("road_id")
+        listed = listed.loc[[button.get_attribute("title") for button in buttons]]
+        # The page's vectors are quantised, so a near tie may fall the other way.
+        np.testing.assert_allclose(listed["score"][:5], exact["score"][:5], atol=0.01)
+        assert listed["name"].nunique() == len(listed) == 10
+        assert road.name not in set(listed["name"])
+        assert listed["distance_m"].min() >= max(away, 100) - 3
+    agreed = city.compare(road.road_id, listed.index[0], top=3).query("verdict == 'agree'")["description"]
+    assert f"Both: {agreed.iloc[0]}" in buttons[0].inner_text()
+    buttons[0].click()
+    page.locator("#road-id code").get_by_text(listed.index[0], exact=True).wait_for()
+    settle(page)
+    assert page.evaluate("map.getCenter().toArray()") == pytest.approx(
+        listed.geometry.iloc[0].centroid.coords[0], abs=3e-3
+    )
+
+
+def test_a_street_is_found_by_keyboard_and_its_link_opens_the_same_view(visit, folder, screen):
+    page = visit(folder / "report.html", screen)
+    page.fill("#query", "no such street")
+    assert page.inner_text("#found-note") == "No street is found for “no such street”."
+    page.fill("#query", " TOOLON strasse")
+    assert page.locator("#found li").all_inner_texts() == ["Töölön Straße"]
+    page.keyboard.press("ArrowDown")
+    page.keyboard.press("Enter")
+    page.locator("#street:focus").get_by_text("Töölön Straße").wait_for()
+    colour_by(page, "highway")
+    settle(page)
+    view = "[map.getZoom(), ...map.getCenter().toArray()]"
+    other = visit(folder / "report.html", screen, page.evaluate("location.hash"))
+    assert other.evaluate(view) == pytest.approx(page.evaluate(view), abs=0.006)
+    assert other.inner_text("#road-id") == page.inner_text("#road-id")
+    assert other.input_value("#colour") == "highway"
+    card, area = (page.locator(name).bounding_box() for name in ("aside", "#map"))
+    assert card["y"] >= area["y"] + area["height"] - 1 or card["x"] >= area["x"] + area["width"] - 1
+    assert page.evaluate("document.documentElement.scrollWidth") == page.viewport_size["width"]
+
+
+def test_the_map_moves_by_keys_buttons_and_fingers(visit, folder):
+    page = visit(folder / "report.html", "phone")
+
+    def changes(what, act):
+        before = page.evaluate(what)
+        act()
+        page.wait_for_function(f"before => {what} !== before && !map.isMoving()", arg=before)
+        return page.evaluate(what) - before
+
+    def fingers(*steps):
+        session = page.context.new_cdp_session(page)
+        for kind, places in zip(["touchStart", *["touchMove"] * (len(steps) - 1)], steps, strict=True):
+            points = [{"x": x, "y": 200, "id": number} for number, x in enumerate(places)]
+            session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+        session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+    zoom, east, scale = "map.getZoom()", "map.getCenter().lng", page.inner_text(".maplibregl-ctrl-scale")
+    assert changes(zoom, lambda: page.get_by_label("Zoom in").tap()) > 0
+    assert page.inner_text(".maplibregl-ctrl-scale") != scale
+    assert changes(zoom, lambda: fingers((160, 200), (140, 220), (120, 240), (100, 260))) > 0.5
+    assert changes(east, lambda: fingers((250,), (220,), (190,), (160,))) > 0
+    page.focus("canvas")
+    assert changes(east, lambda: page.keyboard.press("ArrowLeft")) < 0
+    assert changes(zoom, lambda: page.keyboard.press("-")) < 0
+    page.keyboard.press("Enter")
+    page.wait_for_selector("#street:focus")
+    page.keyboard.press("Escape")
+    page.wait_for_selector("canvas:focus")
+    assert page.is_hidden("#card")
+
+
+def test_a_base_map_is_fetched_only_once_it_is_switched_on(visit, city, tmp_path):
+    asked = []
+
+    class Tiles(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response(200)
+            self.send_header("Access-Control-Allow-Origin", "*")
+            self.end_headers()
+            Image.new("RGB", (256, 256)).save(self.wfile, "PNG")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Tiles) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        host = f"http://127.0.0.1:{server.server_port}"
+        city.map(base_map=host + "/{z}/{x}/{y}.png").save(tmp_path / "map.html")
+        page = visit(tmp_path / "map.html")
+        assert asked == page.problems == []
+        page.check("#base-map")
+        settle(page)
+        server.shutdown()
+    assert asked
+    assert Image.open(io.BytesIO(page.screenshot())).convert("L").getpixel((5, 400)) < 150
+    page.problems[:] = [problem for problem in page.problems if not str(problem).startswith(host)]
+
+
+def test_a_notebook_shows_the_map_in_a_frame(browser, city, tmp_path):
+    values = pd.Series(7.5, city.embeddings()["road_id"], name="Noise <dB>")
+    (tmp_path / "notebook.html").write_text("<meta charset=utf-8>" + city.map(values)._repr_html_(), "utf-8")
+    page = browser.new_page()
+    page.goto((tmp_path / "notebook.html").as_uri())
+    frame = page.frame_locator("iframe")
+    frame.locator("#legend li").wait_for()
+    frame.locator("#loading").wait_for(state="hidden")
+    assert (frame.locator("h1").inner_text(), frame.locator("#legend").inner_text()) == ("town: Noise <dB>", "7.5")
+    page.close()
+
+
+def test_the_loss_the_evaluation_and_the_credits_stand_beside_it_as_text(garner, visit, trained, markup, tmp_path):
+    store = copy_of(trained, tmp_path)
     result = {"study": "", "method": "embeddings", "task": "speed", "split": "spatial", "metric": "mae"}
-    facts = {"tasks": {"speed": {}, "function": {"skipped": HOSTILE}}, "results": [result | {"mean": 4.321, "sd": 0.1}]}
-    inputs = {"train result": city.trained.content_id}
+    facts = {"tasks": {"speed": {}, "function": {"skipped": markup}}, "results": [result | {"mean": 4.321, "sd": 0.1}]}
+    inputs = {"train result": TRAIN.required(store).content_id}
     manifest = store.stage("train").manifest()
     store.stage("evaluate").publish(manifest.model_copy(update={"inputs": inputs, "facts": facts}))
-    return city
-
-
-@pytest.fixture(scope="module")
-def page(city, tmp_path_factory):
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs chromium on PATH")
-    write_report(city, out := str(tmp_path_factory.mktemp("page") / "report.html"), [HOSTILE])
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-        page = browser.new_context(offline=True).new_page()
-        page.problems = []
-        page.on("console", lambda message: message.type == "error" and page.problems.append(message.text))
-        page.on("request", lambda request: request.url == f"file://{out}" or page.problems.append(request.url))
-        for event in ("pageerror", "dialog"):
-            page.on(event, lambda problem: page.problems.append(problem))
-        page.goto(f"file://{out}")
-        yield page
-        browser.close()
-
-
-def listed(page):
-    return [button.get_attribute("title") for button in page.locator("#alikes button").all()]
-
-
-def test_a_click_on_a_road_shows_its_look_alikes(page, city):
-    rows = np.unique(street_numbers(city.lines), return_index=True)[1]
-    streets = city.roads.iloc[rows].to_crs(3879).set_index("road_id")
-    streets["cosine"] = 1 - cdist(city.vectors[rows], city.vectors[rows[[40]]], "cosine")[:, 0]
-    page.mouse.click(*page.evaluate("toScreen(...middleOf(40))"))
-    assert page.inner_text("#chosen code") == streets.index[40]
-    assert page.text_content("#chosen b") == streets["name"].iloc[40]
-
-    others = streets.drop(streets.index[40])
-    np.testing.assert_allclose(others["cosine"][listed(page)], others["cosine"].nlargest(10), atol=2e-3)
-    page.select_option("#away", "1000")
-    far = others[others.distance(streets.geometry.iloc[40]) >= 1000]
-    np.testing.assert_allclose(far["cosine"][listed(page)], far["cosine"].nlargest(10), atol=2e-3)
-    assert page.problems == []
-
-
-def test_the_map_can_be_coloured_moved_and_searched(page):
-    pictures = set()
-    for colouring in ("cluster", "photos", "embedding"):
-        page.check(f"input[value={colouring}]")
-        pictures.add(page.evaluate("canvas.toDataURL()"))
-    page.click("#zoom-in")
-    assert len(pictures | {page.evaluate("canvas.toDataURL()")}) == 4
-    page.fill("#query", "street 12 <")
-    page.press("#query", "Enter")
-    assert page.text_content("#chosen b") == f"Street 12 {HOSTILE}"
-    assert page.problems == []
-
-
-def test_the_map_is_coloured_by_a_phrase(page, city):
-    page.select_option("#phrase", "many trees")
-    scores = city.inputs["phrases.many_trees"].iloc[np.unique(street_numbers(city.lines), return_index=True)[1]]
-    fifths = np.array(page.evaluate("[...colouring.groups]"))
-    assert ((fifths == 0) == scores.isna()).all()
-    assert all(scores[fifths == low].max() < scores[fifths == low + 1].min() for low in range(1, 5))
-    assert "fits best" in page.inner_text("#legend")
-    assert page.problems == []
-
-
-def test_the_loss_the_evaluation_and_the_credits_stand_beside_it_as_text(page):
+    garner("report", "--store", store.store, "--credit", markup, "--out", tmp_path / "report.html")
+    page = visit(tmp_path / "report.html")
     assert len(page.get_attribute("#loss polyline", "points").split()) == 20
     assert page.locator("td").all_inner_texts() == ["embeddings", "4.32 ± 0.10"]
-    assert f"Roads from roads.gpkg. Images from photos.csv. {HOSTILE}" in page.text_content("footer")
+    assert f"Roads from roads.gpkg. Images from photos.csv. {markup}" in page.text_content("footer")
     assert page.locator("img").count() == 0
-    assert page.problems == []

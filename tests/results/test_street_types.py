@@ -42,7 +42,10 @@ def test_types_hold_from_seed_to_seed_and_are_exported(garner, two_months, tmp_p
 
 
 def test_cities_under_one_model_share_types(garner, two_months, tmp_path):
-    store, streets = shutil.copytree(two_months[0], tmp_path / "store"), street_grid(8, lon=10, lat=50)
+    store, streets = (
+        shutil.copytree(two_months[0], tmp_path / "store"),
+        street_grid(15, lon=10, lat=50, spacing_m=200, seed=1),
+    )
     build_city("other", streets, store=store, settings={"train.model": "grid"})
     where = ["types", "--store", store, "--city", "grid", "--with-city", "other"]
     printed = garner(*where, "--out", tmp_path / "both.parquet")["types"]

@@ -1,0 +1,65 @@
+import base64
+import json
+import re
+import zlib
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from garner_ray import GarnerError
+from garner_ray.report.columns import Column
+
+
+def data_of(path):
+    return json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', path.read_text("utf-8"))[1])
+
+
+def unpacked(text):
+    return zlib.decompress(base64.b64decode(text))
+
+
+def test_own_photos_and_free_text_stay_out_unless_they_are_asked_for(garner, city, tmp_path):
+    where = ["report", "--store", city.store, "--out", out := tmp_path / "map.html"]
+    garner(*where)
+    keys = [column["key"] for column in data_of(out)["columns"]]
+    assert ("ward" in keys, "owner" in keys, data_of(out)["photos"]["thumbnails"]) == (True, False, [])
+    assert str(city.store) not in out.read_text("utf-8")
+    garner(*where, "--own-photos", "--photos-mb", 0.05, "--colour-by", "owner")
+    assert data_of(out)["first"] == "owner"
+    assert 45_000 < sum(map(len, data_of(out)["photos"]["thumbnails"])) <= 50_000
+    assert "This page has" in garner.log
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["report", "--colour-by", "hihgway"], "Did you mean 'highway'"),
+        (["report", "--base-map", "https://example.org/map"], "no address of raster tiles"),
+        (["report", "--photos-mb", "-1"], "from 0 to 200"),
+        (["report", "--own-photos", "--photos-mb", "0"], "has no effect"),
+        (["report", "--since", "never"], "has no run 'never'"),
+    ],
+)
+def test_a_wrong_option_writes_nothing(garner, city, tmp_path, options, message):
+    assert message in garner(*options, "--store", city.store, "--out", tmp_path / "map.html", fails=True)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_maps_option_needs_a_map(garner, city, tmp_path):
+    options = ["--store", city.store, "--credit", "Us", "--out", tmp_path / "types.csv"]
+    assert "--credit is for a map" in garner("types", *options, fails=True)
+    with pytest.raises(GarnerError, match="indexed by this city's road_id"):
+        city.map(pd.Series([1, 2]))
+
+
+@given(st.lists(st.floats(-1e15, 1e15) | st.sampled_from([0, 1, np.nan, np.inf]), min_size=1, max_size=40))
+def test_any_numbers_keep_four_digits_and_get_a_legend(numbers):
+    packed = Column("x", "x", pd.Series(numbers, dtype=float), "group").packed()
+    codes = np.frombuffer(unpacked(packed["codes"]), "u1").reshape(4, -1).T.copy().view("<u4")[:, 0]
+    values = np.array([np.nan, *json.loads(unpacked(packed["distinct"]))])[codes]
+    np.testing.assert_allclose(values, np.where(np.isfinite(numbers), numbers, np.nan), rtol=6e-4, atol=1e-299)
+    assert (np.diff(packed["breaks"]) > 0).all()
+    assert len(packed["colours"]) == (len(packed["breaks"]) + 1) * np.isfinite(numbers).any()
