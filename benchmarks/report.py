@@ -37,7 +37,6 @@ def measure_page(path: Path) -> Iterator[Result]:
             opened_s = time.perf_counter() - started
             yield Result(f"Opening it on a {screen}'s screen", f"{opened_s:.1f} s", "", "", "5 s", opened_s <= 5)
             rates = [_frames_per_second(page, zoom) for zoom in (None, 13, 15)]
-            # Without a GPU, merely filling the screen bounds the frame rate. A map with no streets shows that bound.
             page.evaluate("void map.getSource('streets').setData(NOTHING)")
             empty = _frames_per_second(page, 13)
             for view, rate in zip(("the whole city", "a district", "a few streets"), rates, strict=True):

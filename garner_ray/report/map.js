@@ -31,14 +31,15 @@ const showWhole = (some, options = {}) => map.fitBounds(boundsOf(some), { paddin
 function newMap() {
   const own = ["get", "width"], round = { "line-cap": "round", "line-join": "round" }, dashes = [1.2, 1.2];
   const line = (id, source, paint, more = {}) => ({ id, source, type: "line", paint, ...more });
+  const isSolid = ["!", ["get", "isDashed"]], isMinor = ["<=", ["get", "order"], 1];
   const coloured = { "line-color": ["get", "colour"], "line-width": width(own) };
-  const sources = Object.fromEntries(["streets", "removed", "chosen", "names"].map((id) => [id, { type: "geojson", data: NOTHING, maxzoom: 16 }]));
+  const sources = Object.fromEntries(["streets", "removed", "chosen", "names"].map((id) => [id, { type: "geojson", data: NOTHING, maxzoom: 16, buffer: id === "streets" ? 16 : 128 }]));
   const layers = [
-    { id: "background", type: "background", paint: { "background-color": BACKGROUND } },
     line("named", "chosen", { "line-color": "#ffe98a", "line-width": width(1.5, 4) }, { layout: round, filter: ["==", ["get", "role"], "named"] }),
     line("cased", "streets", { "line-color": "#111", "line-width": width(own, 1.1) }, { filter: ["get", "isCased"] }),
     line("dashed", "streets", { ...coloured, "line-dasharray": dashes }, { filter: ["get", "isDashed"] }),
-    line("streets", "streets", coloured, { filter: ["!", ["get", "isDashed"]] }),
+    line("minor", "streets", { ...coloured, "line-opacity-transition": { duration: 0 } }, { filter: ["all", isSolid, isMinor] }),
+    line("main", "streets", coloured, { filter: ["all", isSolid, ["!", isMinor]] }),
     line("removed", "removed", { "line-color": "#c00021", "line-width": width(2, 1), "line-dasharray": dashes }),
     line("halo", "chosen", { "line-color": "#111", "line-width": 11 }, { layout: round, filter: ["==", ["get", "role"], "chosen"] }),
     line("chosen", "chosen", { "line-color": "#ffe14d", "line-width": 6 }, { layout: round, filter: ["==", ["get", "role"], "chosen"] }),
@@ -62,6 +63,7 @@ function newMap() {
   map.addControl({ onAdd: () => element("div", { className: "maplibregl-ctrl maplibregl-ctrl-group" }, whole) });
   map.addControl(new maplibregl.ScaleControl());
   map.on("moveend", drawNames);
+  draftWhileSlow();
   return map.once("load");
 }
 

@@ -44,7 +44,7 @@ _TOLERANCE_DEGREES = 5e-6
 _CURVE_POINTS = 300
 _OSM_CREDIT = "Roads © OpenStreetMap contributors, under the Open Database Licence (openstreetmap.org/copyright)."
 _OSM_TILES = "https://tile.openstreetmap.org/{z}/{x}/{y}.png"
-_SCRIPTS = ("data.js", "lookalikes.js", "legend.js", "card.js", "map.js", "finding.js", "start.js")
+_SCRIPTS = ("data.js", "lookalikes.js", "legend.js", "card.js", "map.js", "draft.js", "finding.js", "start.js")
 
 
 @dataclass(frozen=True)
