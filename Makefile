@@ -5,7 +5,7 @@ PIP_INSTALL ?= $(if $(UV),$(UV) pip install --python $(BIN)/python --compile-byt
 PINNED := --quiet --constraint constraints.txt
 GPU_PACKAGES := ./cluster/faiss-gpu torch torchvision
 
-.PHONY: install install-dev install-gpu demo test chaos quality recipes uses bench scale lint constraints
+.PHONY: install install-dev install-gpu demo test chaos quality analysis recipes uses bench scale lint constraints
 
 install: .venv/installed
 
@@ -52,6 +52,9 @@ chaos: install-dev
 # DATA is a folder laid out as docs/evaluation.md says.
 quality: install-dev
 	$(BIN)/python -m benchmarks.quality $(DATA)
+
+analysis: install-dev
+	$(BIN)/python -m benchmarks.analysis $(DATA)
 
 recipes: install-dev
 	$(BIN)/python -m benchmarks.recipes $(DATA)

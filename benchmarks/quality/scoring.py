@@ -16,7 +16,7 @@ from garner_ray.arrays import Array
 from garner_ray.geo.cells import cells_at
 
 _FOLDS, _INNER_FOLDS, _REPEATS = 5, 3, 2
-_STREETS, _DRAWS = 50, 12
+STREETS, _DRAWS = 50, 12
 _PENALTIES, _FEW_PENALTIES = np.logspace(-3, 1.5, 10), np.logspace(0, 4.5, 12)
 _TREES = {"learning_rate": 0.06, "min_data_in_leaf": 30, "feature_fraction": 0.2, "max_bin": 63, "verbose": -1}
 
@@ -90,13 +90,20 @@ class Task:
 
         return self._on_new_districts(predict)
 
+    @property
+    def street_rows(self) -> Array:
+        """The row of one labelled road of each street."""
+        return np.asarray(self.rows[self._first_of_street])
+
+    def from_rows(self, features: Array, known_rows: Array, *, forest: bool = False) -> float:
+        """Score a ridge regression, or a random forest, that learns from these roads, on all other streets."""
+        rows, known = self._standardised(features), np.searchsorted(self.rows, known_rows)
+        is_test = ~np.isin(self._streets, self._streets[known])
+        trees = ExtraTreesRegressor(60, min_samples_leaf=2, max_features=0.3, random_state=0)
+        model = (trees if forest else RidgeCV(_FEW_PENALTIES)).fit(rows[known], self._targets[known].squeeze())
+        return float(self._metric(self._targets[is_test].squeeze(), model.predict(rows[is_test])))
+
     def from_few(self, features: Array, *, forest: bool = False) -> float:
-        """Score a ridge regression, or a random forest, that learns from one direction of 50 random streets."""
-        rows, scores = self._standardised(features), []
-        for draw in range(_DRAWS):
-            streets = np.random.default_rng(draw).permutation(len(self._first_of_street))[:_STREETS]
-            known, is_test = self._first_of_street[streets], ~np.isin(self._streets, streets)
-            trees = ExtraTreesRegressor(60, min_samples_leaf=2, max_features=0.3, random_state=0)
-            model = (trees if forest else RidgeCV(_FEW_PENALTIES)).fit(rows[known], self._targets[known].squeeze())
-            scores.append(self._metric(self._targets[is_test].squeeze(), model.predict(rows[is_test])))
-        return fmean(scores)
+        """Return the mean score from the labels of 50 random streets."""
+        draws = (np.random.default_rng(draw).permutation(self.street_rows)[:STREETS] for draw in range(_DRAWS))
+        return fmean(self.from_rows(features, rows, forest=forest) for rows in draws)

@@ -64,7 +64,7 @@ def draw_pictures(city: CityStore) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["image_id", "path", "lon", "lat"])
-    for number, choice in enumerate(rng.choice(len(roads), _PICTURES, replace=False)):
+    for number, choice in enumerate(rng.choice(len(roads), _PICTURES)):
         point = shapely.from_wkb(roads[choice]["geometry"]).interpolate(rng.random(), normalized=True)
         files.write(city.uri(f"drawn-pictures/{number}.jpg"), draw_street(roads[choice], rng))
         writer.writerow([f"drawn-{number}", f"{number}.jpg", point.x, point.y])

@@ -11,8 +11,7 @@ function directionOf(road) {
 }
 
 /** Resolves to the table's parts. It has a cell for each direction only where they differ. */
-async function valueTable(roads, colouring) {
-  const shown = data.columns.filter((column) => column.isOnCard || (column === colouring && !["embedding", "reason_1"].includes(column.key)));
+async function valueTable(roads, shown) {
   const body = element("tbody");
   let anyDiffer = false;
   for (const column of shown) {
@@ -25,6 +24,12 @@ async function valueTable(roads, colouring) {
   }
   const headings = roads.map((road) => element("th", { scope: "col", title: city.ids[road] }, directionOf(road)));
   return [anyDiffer ? element("thead", {}, element("tr", {}, element("th"), ...headings)) : "", body];
+}
+
+/** Returns the columns for the top of the card, and the user's own, which may be many and so are folded away. */
+function cardColumns(colouring) {
+  const isOnTop = (column) => column.isOnCard || (column === colouring && !["embedding", "reason_1"].includes(column.key));
+  return [data.columns.filter(isOnTop), data.columns.filter((column) => column.group === "Your columns" && !isOnTop(column))];
 }
 
 async function reasons(roads) {

@@ -38,11 +38,13 @@ async function choose(road, { moves = false, takesFocus = true } = {}) {
   if (moves) showWhole([lineOf(road)], { maxZoom: Math.max(map.getZoom(), 15.2) });
   card.ariaBusy = "true";
   const roads = [road, ...city.roadsOf[city.streetOf[road]].filter((other) => other !== road)];
-  const parts = await Promise.all([valueTable(roads, state.colouring), reasons(roads), photos(city.streetOf[road])]);
+  const [top, own] = cardColumns(state.colouring);
+  const parts = await Promise.all([valueTable(roads, top), valueTable(roads, own), reasons(roads), photos(city.streetOf[road])]);
   if (call !== calls.choose) return;
   byId("street").textContent = titleOf(road);
   byId("road-id").replaceChildren(...roads.flatMap((one, at) => [at ? " and " : "", element("code", {}, city.ids[one])]));
-  ["values", "reasons", "photos"].forEach((id, at) => byId(id).replaceChildren(...parts[at]));
+  ["values", "own-values", "reasons", "photos"].forEach((id, at) => byId(id).replaceChildren(...parts[at]));
+  byId("own").hidden = !own.length;
   byId("alikes").replaceChildren();
   card.hidden = false;
   if (takesFocus) {

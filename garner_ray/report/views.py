@@ -190,7 +190,7 @@ def own_column(name: str, values: pd.Series) -> Column:
     """Return a column of the user's. Anything but numbers and flags is shown as text."""
     values = values.infer_objects()
     values = values if pd.api.types.is_numeric_dtype(values) else values.map(str, na_action="ignore")
-    return Column(name, name, values, "Your columns", digits=6, is_on_card=True)
+    return Column(name, name, values, "Your columns", digits=6)
 
 
 def of_values(values: pd.Series, city: EmbeddedCity) -> View:
@@ -199,7 +199,7 @@ def of_values(values: pd.Series, city: EmbeddedCity) -> View:
             "The values must be indexed by this city's road_id, once each. Try frame.set_index('road_id')['x']."
         )
     column = own_column(name := str(values.name or "value"), values.reindex(city.roads["road_id"]))
-    return View(name, [replace(column, key=f"given.{name}")])
+    return View(name, [replace(column, key=f"given.{name}", is_on_card=True)])
 
 
 def own_columns(city: EmbeddedCity, asked_for: Sequence[str], taken: Collection[str]) -> Iterator[Column]:
@@ -220,5 +220,8 @@ def input_column(name: str, values: pd.Series, *, is_flag: bool) -> Column:
     if is_flag:
         flags = values.map({1: "yes", 0: "no"})
         return Column(name, _upper(words.text), flags, group, colours={"yes": "#d55e00", "no": FAINT})
-    note = "How well the photos fit the phrase." if kind == "phrases" else "Nearer things count more." * words.is_amount
+    if kind == "phrases":
+        note = "The higher, the better a road's photos fit the phrase."
+        return Column(name, _upper(words.text), values, group, note=note, digits=3, blank="no photos")
+    note = "Nearer things count more." * words.is_amount
     return Column(name, _upper(words.text), values, group, words.unit, note, digits=3)

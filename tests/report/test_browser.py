@@ -129,6 +129,8 @@ def test_a_change_is_mapped(visit, folder, city, screen):
     assert colour_on_screen(page, added) == legend(page)["added"]
     touch(page, added, screen)
     assert cells(page, "change") == ["added"]
+    page.click("#own summary")
+    assert page.locator("#own-values td").all_inner_texts() == ["<b>West</b>"]
 
 
 def test_a_streets_photos_are_among_its_matches_and_are_those_pictures(visit, folder, city, screen):

@@ -138,3 +138,16 @@ def test_a_change_file_is_refused_as_one(tmp_path):
     (path := tmp_path / "a.osc").write_text("<osmChange version='0.6'><create><node id='1'/></create></osmChange>")
     with pytest.raises(GarnerError, match="is an OSM change file"):
         read_roads(RoadSettings(source=str(path)))
+
+
+@pytest.mark.parametrize("highway", ["trail", "residental", "yes", "via_ferrata", "emergency_bay"])
+def test_a_class_that_is_not_known_to_carry_cars_is_left_out_of_the_drive_network_and_counted(
+    garner, tmp_path, highway
+):
+    classes = ["residential", "primary_link", "road", "unclassified;residential", highway]
+    nodes = {number: (24.9 + number / 1000, 60.2 + number % 2 / 1000) for number in range(1, 11)}
+    ways = [([2 * number + 1, 2 * number + 2], {"highway": name}) for number, name in enumerate(classes)]
+    where = ["prepare-roads", "--store", tmp_path, "--city", "a", "--roads", write_osm(tmp_path / "a.osm", nodes, ways)]
+    for network, roads, left_out in (("drive", 8, 1), ("all", 10, 0)):
+        counts = garner(*where, "--network", network)["stages"]["prepare-roads"]["counts"]
+        assert (counts["roads"], counts["ways_of_unknown_class"]) == (roads, left_out)

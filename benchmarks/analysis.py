@@ -1,0 +1,70 @@
+"""On the yardstick's places: what `survey` gains over other choices of 50 streets, and how stable street types are."""
+
+import argparse
+from itertools import combinations
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import pandas as pd
+from sklearn.cluster import KMeans
+from sklearn.metrics import adjusted_rand_score
+
+from benchmarks.quality.scoring import STREETS, Task
+from benchmarks.quality.tasks import OF_CLASSES, PLACES
+from garner_ray import City, build_city
+from garner_ray.arrays import Array
+from garner_ray.printing import markdown_table
+
+_DRAWS, _TYPE_SEEDS = 5, 3
+
+
+def survey_scores(city: City, task: Task) -> dict[str, float]:
+    """Return each way of choosing's mean R². All choose among the streets that have a label."""
+    vectors, ids, streets = city.vectors(), pd.Index(city.embeddings()["road_id"]), task.street_rows
+
+    def near_centres(seed: int) -> Array:
+        distances = KMeans(STREETS, n_init=1, random_state=seed).fit_transform(vectors[streets])
+        return np.asarray(streets[distances.argmin(axis=0)])
+
+    ways = {
+        "Random": lambda seed: np.random.default_rng(seed).permutation(streets)[:STREETS],
+        "Near k-means centres": near_centres,
+        "`survey`": lambda seed: ids.get_indexer(city.survey(STREETS, among=ids[task.rows], seed=seed)["road_id"]),
+    }
+    return {name: fmean(task.from_rows(vectors, way(seed)) for seed in range(_DRAWS)) for name, way in ways.items()}
+
+
+def type_agreement(city: City) -> dict[str, float]:
+    types = [city.street_types(seed=seed).roads["type"] for seed in range(_TYPE_SEEDS)]
+    agreement = fmean(adjusted_rand_score(*pair) for pair in combinations(types, 2))
+    return {"Types": types[0].nunique(), "Adjusted Rand index": agreement}
+
+
+def _print(title: str, found: dict[str, dict[str, float]]) -> None:
+    table = pd.DataFrame(found).T
+    table.loc["Mean"] = table.mean()
+    rows = [[str(name), *(f"{value:.3f}".removesuffix(".000") for value in row)] for name, row in table.iterrows()]
+    print(markdown_table([[title, *table], *rows]), end="\n\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of real data")
+    parser.add_argument("--store", type=lambda path: Path(path).absolute(), default="garner-store/analysis")
+    arguments, surveys, types = parser.parse_args(), {}, {}
+    for name, place in PLACES.items():
+        images = place.images and arguments.data / place.images
+        city = build_city(name, arguments.data / place.roads, images=images, store=arguments.store)
+        roads = city.embeddings().drop(columns="embedding")
+        roads, types[name] = roads.to_crs(roads.estimate_utm_crs()), type_agreement(city)
+        for title, (label, file) in place.tasks.items():
+            if label not in OF_CLASSES:
+                task = Task(roads, label(roads, arguments.data / file), has_classes=False)
+                surveys[f"{name} {title}"] = survey_scores(city, task)
+    _print("R² from 50 streets", surveys)
+    _print("Street types", types)
+
+
+if __name__ == "__main__":
+    main()
