@@ -1,6 +1,7 @@
 """On the yardstick's places: what `survey` gains over other choices of 50 streets, and how stable street types are."""
 
 import argparse
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean
@@ -20,7 +21,7 @@ _DRAWS, _TYPE_SEEDS = 5, 3
 
 
 def survey_scores(city: City, task: Task) -> dict[str, float]:
-    """Return each way of choosing's mean R². All choose among the streets that have a label."""
+    """Return the mean R² for each way of choosing streets, among those that have a label, and for each model."""
     vectors, ids, streets = city.vectors(), pd.Index(city.embeddings()["road_id"]), task.street_rows
 
     def near_centres(seed: int) -> Array:
@@ -29,10 +30,12 @@ def survey_scores(city: City, task: Task) -> dict[str, float]:
 
     ways = {
         "Random": lambda seed: np.random.default_rng(seed).permutation(streets)[:STREETS],
-        "Near k-means centres": near_centres,
-        "`survey`": lambda seed: ids.get_indexer(city.survey(STREETS, among=ids[task.rows], seed=seed)["road_id"]),
+        "k-means": near_centres,
+        "Survey": lambda seed: ids.get_indexer(city.survey(STREETS, among=ids[task.rows], seed=seed)["road_id"]),
     }
-    return {name: fmean(task.from_rows(vectors, way(seed)) for seed in range(_DRAWS)) for name, way in ways.items()}
+    draws = {name: [way(seed) for seed in range(_DRAWS)] for name, way in ways.items()}
+    models = {"ridge": partial(task.from_rows, vectors), "predict": partial(task.from_predict, city)}
+    return {f"{name}, {model}": fmean(map(score, draws[name])) for model, score in models.items() for name in ways}
 
 
 def type_agreement(city: City) -> dict[str, float]:

@@ -12,6 +12,7 @@ from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import RidgeCV
 from sklearn.metrics import r2_score, roc_auc_score
 
+from garner_ray import City
 from garner_ray.arrays import Array
 from garner_ray.geo.cells import cells_at
 
@@ -98,10 +99,19 @@ class Task:
     def from_rows(self, features: Array, known_rows: Array, *, forest: bool = False) -> float:
         """Score a ridge regression, or a random forest, that learns from these roads, on all other streets."""
         rows, known = self._standardised(features), np.searchsorted(self.rows, known_rows)
-        is_test = ~np.isin(self._streets, self._streets[known])
         trees = ExtraTreesRegressor(60, min_samples_leaf=2, max_features=0.3, random_state=0)
         model = (trees if forest else RidgeCV(_FEW_PENALTIES)).fit(rows[known], self._targets[known].squeeze())
-        return float(self._metric(self._targets[is_test].squeeze(), model.predict(rows[is_test])))
+        return self._on_other_streets(model.predict(rows), known)
+
+    def from_predict(self, city: City, known_rows: Array) -> float:
+        """Score `predict`, given the numbers of these roads, on all other streets."""
+        known, ids = np.searchsorted(self.rows, known_rows), city.embeddings()["road_id"]
+        roads = city.predict(pd.Series(self._targets[known, 0], ids[known_rows]), kind="numbers").roads
+        return self._on_other_streets(roads["prediction"].to_numpy()[self.rows], known)
+
+    def _on_other_streets(self, predicted: Array, known: Array) -> float:
+        is_test = ~np.isin(self._streets, self._streets[known])
+        return float(self._metric(self._targets[is_test].squeeze(), predicted[is_test]))
 
     def from_few(self, features: Array, *, forest: bool = False) -> float:
         """Return the mean score from the labels of 50 random streets."""

@@ -23,6 +23,7 @@ _DETOUR, _MIN_PATH_M = 2.5, 400
 _AGAINST_SPEED = 0.4
 # Traces are matched in groups by squares of this size. The library tabulates all short paths of a group's roads.
 _GROUP_M = 5000
+_NOWHERE_M = 1e9
 
 
 def _fixes(line: shapely.LineString) -> Array:
@@ -44,6 +45,9 @@ def _network(lines: Array, rows: Array, junctions: Array, is_oneway: Array) -> A
         network.add_edge(2 * row, start, end, points, 1.0)
         if is_oneway[row]:
             network.add_edge(2 * row + 1, end, start, points[::-1], _AGAINST_SPEED)
+    # The library refuses a network that has no short path, so it gets one, far from every trace.
+    spare = int(junctions.max()) + 1
+    network.add_edge(2 * len(lines), spare, spare + 1, [(_NOWHERE_M, 0), (_NOWHERE_M, 1)], 1.0)
     network.finalize()
     return network
 

@@ -119,7 +119,9 @@ def as_labels(parts: list[pd.DataFrame], unit: float, classes: Sequence[str]) ->
     """Join the blends' predictions, in the labels' own terms. A road that is `outside` has no uncertainty."""
     roads = _in_unit(pd.concat(parts).sort_index(), unit)
     roads.loc[roads["outside"], roads.columns.intersection(INTERVAL_COLUMNS)] = np.nan
-    return roads.assign(prediction=np.array(classes, dtype=object)[roads["prediction"].astype(int)]) if classes else roads
+    return (
+        roads.assign(prediction=np.array(classes, dtype=object)[roads["prediction"].astype(int)]) if classes else roads
+    )
 
 
 def estimate(

@@ -18,7 +18,7 @@ from garner_ray.stages.roads import OWN_SUFFIX
 log = logging.getLogger(__name__)
 
 REACH_M = 250
-"""A point, or a polygon with no road in it, takes the nearest street within this distance."""
+"""A point, or any shape that has no road of its own, takes the nearest street within this distance."""
 MAX_RADIUS_M = 5000
 # Streets that are this much further off than the nearest count too, so both directions and a junction's streets do.
 _TIE_M = 0.01
@@ -66,7 +66,7 @@ def _road_metres(city: EmbeddedCity, shapes: Array, radius_m: float) -> sparse.c
     """Return `[shapes, roads]`: the metres of each road that belong to each shape."""
     parts, owners = _flat_parts(city, shapes, radius_m)
     is_line, is_area = (shapely.get_dimensions(parts) == 1) & (shapely.length(parts) > 0), shapely.area(parts) > 0
-    found, has_road = [pd.DataFrame({"part": owners[:0], "row": owners[:0], "metres": 0.0})], is_line.copy()
+    found, has_road = [pd.DataFrame({"part": owners[:0], "row": owners[:0], "metres": 0.0})], np.zeros(len(parts), dtype=bool)
 
     def add(some: Array, pairs: pd.DataFrame) -> None:
         found.append(pairs.assign(part=some[pairs["part"]]))

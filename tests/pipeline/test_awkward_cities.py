@@ -1,3 +1,5 @@
+import json
+
 import geopandas as gpd
 import numpy as np
 import pandas as pd
@@ -28,6 +30,18 @@ def run(folder, lines, rng, *options, **columns):
     return main(["run", "--store", str(folder), "--city", "c", *sources, "--steps", "2", *options])
 
 
+def check_analyses(city):
+    roads = city.embeddings()
+    assert city.street_types().types["share"].sum() == pytest.approx(1)
+    assert len(city.survey(1)) == 1
+    assert set(city.diff(city)["change"]) == {"unchanged"}
+    assert np.isfinite(np.stack(city.embed(roads.geometry)["embedding"])).all()
+    json.loads(
+        city.map()._page.partition('application/json">')[2].partition("</script>")[0], parse_constant=pytest.fail
+    )
+    assert {"agree", "differ"} <= set(city.search(road=roads["road_id"][0], why=True))
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_an_awkward_network_gives_finite_embeddings_or_a_clear_refusal(tmp_path, capsys, seed):
     rng = np.random.default_rng(seed)
@@ -42,9 +56,10 @@ def test_an_awkward_network_gives_finite_embeddings_or_a_clear_refusal(tmp_path,
             message
         )
     else:
-        vectors = garner_ray.open_city("c", tmp_path).vectors()
-        assert np.isfinite(vectors).all()
-        assert vectors.any()
+        city = garner_ray.open_city("c", tmp_path)
+        assert np.isfinite(city.vectors()).all()
+        assert city.vectors().any()
+        check_analyses(city)
 
 
 @pytest.mark.parametrize("is_one_way", [True, False])

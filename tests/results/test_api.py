@@ -18,8 +18,13 @@ EXAMPLE = Path(__file__).parents[2] / "examples/from_roads_to_a_map.ipynb"
 
 
 def test_the_public_names():
-    assert garner_ray.__all__ == ["City", "GarnerError", "Prediction", "build_city", "open_city"]
-    methods = ["embeddings", "evaluate", "predict", "search", "vectors"]
+    assert garner_ray.__all__ == [
+        "City", "DistrictSplit", "GarnerError", "Prediction", "Predictor", "RoadVectors", "build_city", "open_city",
+    ]  # fmt: skip
+    methods = [
+        "compare", "diff", "embed", "embeddings", "evaluate", "map", "predict", "runs", "search", "street_types",
+        "survey", "vectors",
+    ]  # fmt: skip
     assert [name for name in dir(garner_ray.City) if name[0] != "_"] == methods
 
 
@@ -38,10 +43,12 @@ assert not {"ray", "torch"} & set(sys.modules)
     )
 
 
-def test_the_notebook_goes_from_a_frame_to_a_map(tmp_path):
+def test_the_notebook_goes_through_an_analysts_week(tmp_path):
     notebook = nbformat.read(EXAMPLE, 4)
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
-    assert "image/png" in notebook.cells[-1].outputs[-1].data
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("<iframe" in one.get("text/html", "") for one in shown) == 2
+    assert any("removed" in one.get("text/plain", "") and "Fabianinkatu" in one["text/plain"] for one in shown)
 
 
 def test_a_frame_and_a_graph_give_the_roads_of_their_files_with_their_own_columns(garner, ray_session, tmp_path):
@@ -89,6 +96,20 @@ def test_a_frame_and_a_graph_give_the_roads_of_their_files_with_their_own_column
         lambda city: city.predict({"a": 1}, coverage="90%"),
         lambda city: city.predict(city.embeddings()[["road_id", "length_m"]], without="lane"),
         lambda city: city.evaluate(speeds=5),
+        lambda city: city.diff(5),
+        lambda city: city.survey("ten"),
+        lambda city: city.survey(5, among=3.5),
+        lambda city: city.street_types(with_cities=city),
+        lambda city: city.embed([1, 2]),
+        lambda city: city.embed(None),
+        lambda city: city.embed([]),
+        lambda city: city.embed(city.embeddings()[["name"]]),
+        lambda city: city.embed(city.embeddings(), trace_by="name"),
+        lambda city: city.compare("a", "b"),
+        lambda city: city.runs(colum="lanes"),
+        lambda city: city.map(3),
+        lambda city: city.map().save("map.png"),
+        lambda city: garner_ray.Predictor.load("absent.json"),
     ],
 )
 def test_wrong_arguments_raise_our_error(trained, call, tmp_path, monkeypatch):

@@ -9,7 +9,8 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 
-from garner_ray import DistrictSplit, GarnerError, RoadVectors
+from garner_ray import DistrictSplit, GarnerError, RoadVectors, build_city
+from tests.made_up import street_grid
 
 
 @pytest.fixture(scope="module")
@@ -120,3 +121,13 @@ def test_scikit_learn_scores_a_pipeline_on_held_out_districts(city, roads):
     for wrong in (city.vectors(), homes[:1]):
         with pytest.raises(GarnerError):
             list(DistrictSplit().split(wrong))
+
+
+def test_a_city_on_the_antimeridian_is_whole(tmp_path):
+    city = build_city("fiji", street_grid(7, lon=179.996, lat=-16.8), store=tmp_path)
+    roads = city.embeddings()
+    across = roads[roads.bounds.eval("maxx - minx") > 180]
+    found = city.embed(across.geometry)
+    np.testing.assert_allclose(np.stack(found["embedding"]), np.stack(across["embedding"]), atol=0.01)
+    np.testing.assert_allclose(found["road_length_m"], across["length_m"], rtol=0.01)
+    assert len(across) > 3

@@ -11,6 +11,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import geopandas as gpd
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -39,6 +40,8 @@ def test_an_old_store_opens_whole_and_needs_no_work(garner, store):
     for table in ("roads", "matches", "cells", "graph"):
         name = "graph.npz" if table == "graph" else f"{table}.parquet"
         assert garner("export", "--store", store, "--table", table, "--out", store / name)["rows"] > 0
+    for command in (["report"], ["types"], ["survey", "--budget", 3], ["diff", "--since", "current"]):
+        assert garner(*command, "--store", store, "--out", store / "map.html")["out"]
 
 
 def test_an_old_city_keeps_its_recipe_until_another_is_chosen(garner, ray_session, store):
@@ -87,6 +90,17 @@ def test_a_store_with_a_masked_model_opens_whole_without_its_sources(garner, pro
     shutil.copytree(store / "town", store / "twin", ignore=shutil.ignore_patterns("train"))
     garner("train", "--store", store, "--city", "twin", "--model", "town")
     np.testing.assert_allclose(open_city("twin", store).vectors(), expected["embedding"], atol=1e-5)
+
+
+def test_an_old_masked_model_is_kept_when_its_map_changes(garner, project):
+    store, before = project / "store", open_city("town", project / "store").embeddings()
+    gpd.read_file(project / "roads.geojson")[1:].to_file(project / "later.geojson")
+    garner("run", "--store", store, "--city", "town", "--roads", project / "later.geojson")
+    city = open_city("town", store)
+    assert city.runs()["model"].nunique() == 1
+    assert set(city.diff().query("change == 'removed'")["earlier_road_id"]) == set(before["road_id"]) - set(
+        city.embeddings()["road_id"]
+    )
 
 
 def vectors_of(table):
