@@ -1,9 +1,13 @@
 """Matches routes and GPS traces to roads, with the hidden Markov model of the `fastmm` library (FMM)."""
 
+import os
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +28,20 @@ _AGAINST_SPEED = 0.4
 # Traces are matched in groups by squares of this size. The library tabulates all short paths of a group's roads.
 _GROUP_M = 5000
 _NOWHERE_M = 1e9
+
+
+@contextmanager
+def _without_stdout() -> Iterator[None]:
+    """Drop what the library's C++ code prints, which has no switch and would spoil the output of `--json`."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _fixes(line: shapely.LineString) -> Array:
@@ -68,6 +86,7 @@ def _travelled(network: Any, traces: list[Array], longest_path_m: float) -> Iter
             yield metres
 
 
+@_without_stdout()
 def match_traces(traces: Array, roads: shapely.STRtree, junctions: Array, is_oneway: Array) -> pd.DataFrame:
     """Return the `metres` that each `trace` travels on each road's `row`. All lines are in metres, and have a length.
 

@@ -23,13 +23,15 @@ MAX_RADIUS_M = 5000
 # Streets that are this much further off than the nearest count too, so both directions and a junction's streets do.
 _TIE_M = 0.01
 _BATCH_SHAPES = 2048
+_OUTWARDS = np.array([-1, -1, 1, 1])
 
 
 def _nearest(city: EmbeddedCity, shapes: Array) -> pd.DataFrame:
-    (part, _), distance_m = city.tree.query_nearest(shapes, REACH_M, return_distance=True, all_matches=False)
-    found, rows = city.tree.query(shapes[part], "dwithin", distance=distance_m + _TIE_M)
+    nearest, distance_m = city.tree.query_nearest(shapes, REACH_M, return_distance=True, all_matches=False)
+    found, rows = city.tree.query(shapes[nearest[0]], "dwithin", distance=distance_m + _TIE_M)
+    part, rows = np.unique(np.hstack([nearest, [nearest[0][found], rows]]), axis=1)
     # A point has no length, so it counts as much as a millimetre of road.
-    return pd.DataFrame({"part": part[found], "row": rows, "metres": city.street_shares[rows] / 1000})
+    return pd.DataFrame({"part": part, "row": rows, "metres": city.street_shares[rows] / 1000})
 
 
 def _within(city: EmbeddedCity, polygons: Array) -> pd.DataFrame:
@@ -58,7 +60,8 @@ def _flat_parts(city: EmbeddedCity, shapes: Array, radius_m: float) -> tuple[Arr
     while (shapely.get_type_id(parts) >= shapely.GeometryType.MULTIPOINT).any():
         parts, within = shapely.get_parts(parts, return_index=True)
         owners = owners[within]
-    is_near = shapely.dwithin(parts, shapely.box(*shapely.total_bounds(city.flat_lines)), REACH_M)
+    parts = np.where(shapely.length(parts) == 0, shapely.centroid(parts), parts)
+    is_near = shapely.intersects(parts, shapely.box(*shapely.total_bounds(city.flat_lines) + REACH_M * _OUTWARDS))
     return parts[is_near], owners[is_near]
 
 
@@ -66,7 +69,10 @@ def _road_metres(city: EmbeddedCity, shapes: Array, radius_m: float) -> sparse.c
     """Return `[shapes, roads]`: the metres of each road that belong to each shape."""
     parts, owners = _flat_parts(city, shapes, radius_m)
     is_line, is_area = (shapely.get_dimensions(parts) == 1) & (shapely.length(parts) > 0), shapely.area(parts) > 0
-    found, has_road = [pd.DataFrame({"part": owners[:0], "row": owners[:0], "metres": 0.0})], np.zeros(len(parts), dtype=bool)
+    found, has_road = (
+        [pd.DataFrame({"part": owners[:0], "row": owners[:0], "metres": 0.0})],
+        np.zeros(len(parts), dtype=bool),
+    )
 
     def add(some: Array, pairs: pd.DataFrame) -> None:
         found.append(pairs.assign(part=some[pairs["part"]]))

@@ -59,12 +59,13 @@ def test_a_point_gets_its_nearest_street_or_nothing(city, roads):
         city.embed(pd.DataFrame({"lon": [60.21, 60.22], "lat": [24.91, 24.92]}))
 
 
-def test_a_route_gets_the_roads_of_its_own_direction(city, roads):
+def test_a_route_gets_the_roads_of_its_own_direction(city, roads, capfd):
     paths = list(trips(roads, 12))
     found = city.embed(gpd.GeoSeries([shapely.line_merge(path.union_all(), directed=True) for path in paths], crs=3879))
     for path, row in zip(paths, found.itertuples(), strict=True):
         np.testing.assert_allclose(row.embedding, mean_of(path, path["length_m"]), atol=0.01)
         assert row.road_length_m == pytest.approx(path["length_m"].sum(), rel=0.01)
+    assert capfd.readouterr().out == ""
 
 
 def test_noisy_shuffled_gps_fixes_give_their_trips_vectors(garner, two_months, roads, tmp_path):
