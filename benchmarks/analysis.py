@@ -1,6 +1,7 @@
 """On the yardstick's places: what `survey` gains over other choices of 50 streets, and how stable street types are."""
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -28,7 +29,7 @@ def survey_scores(city: City, task: Task) -> dict[str, float]:
         distances = KMeans(STREETS, n_init=1, random_state=seed).fit_transform(vectors[streets])
         return np.asarray(streets[distances.argmin(axis=0)])
 
-    ways = {
+    ways: dict[str, Callable[[int], Array]] = {
         "Random": lambda seed: np.random.default_rng(seed).permutation(streets)[:STREETS],
         "k-means": near_centres,
         "Survey": lambda seed: ids.get_indexer(city.survey(STREETS, among=ids[task.rows], seed=seed)["road_id"]),

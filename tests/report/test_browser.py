@@ -8,12 +8,14 @@ import geopandas as gpd
 import numpy as np
 import pandas as pd
 import pytest
+import shapely
 from PIL import Image, ImageColor
 
+from garner_ray import build_city
 from garner_ray.cli.main import main
 from garner_ray.stages.train import TRAIN
 from garner_ray.store.city import CityStore
-from tests.made_up import copy_of, picture, table_of
+from tests.made_up import copy_of, picture, street_grid, table_of
 
 
 @pytest.fixture(scope="module")
@@ -274,3 +276,16 @@ def test_the_loss_the_evaluation_and_the_credits_stand_beside_it_as_text(garner,
     assert page.locator("td").all_inner_texts() == ["embeddings", "4.32 ± 0.10"]
     assert f"Roads from roads.gpkg. Images from photos.csv. {markup}" in page.text_content("footer")
     assert page.locator("img").count() == 0
+
+
+def test_downloaded_photos_are_shown_with_their_author_and_licence(visit, services, tiny_clip, tmp_path):
+    streets = street_grid(3)
+    for number, middle in enumerate(shapely.centroid(streets.geometry.values)):
+        services.add_photo(str(number), middle.x, middle.y)
+    settings = {"fetch.source": "panoramax", "fetch.requests_per_s": 5000, "images.encoder": str(tiny_clip)}
+    city = build_city("open", streets, store=tmp_path, settings=settings)
+    city.map().save(tmp_path / "map.html")
+    page, road = visit(tmp_path / "map.html"), next(city.embeddings().itertuples())
+    touch(page, road, "laptop")
+    assert page.locator("#photos img").first.get_attribute("title") == road.name.removeprefix("Street ")
+    assert page.locator("#photos figcaption").first.inner_text() == "ann, Panoramax, CC-BY-SA-4.0"
