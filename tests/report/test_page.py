@@ -1,6 +1,7 @@
 import base64
 import json
 import re
+import shutil
 import zlib
 
 import numpy as np
@@ -9,8 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from garner_ray import GarnerError
+from garner_ray import GarnerError, build_city
 from garner_ray.report.columns import Column
+from tests.made_up import street_grid
 
 
 def data_of(path):
@@ -19,6 +21,12 @@ def data_of(path):
 
 def unpacked(text):
     return zlib.decompress(base64.b64decode(text))
+
+
+def values_of(column):
+    codes = np.frombuffer(unpacked(column["codes"]), "u1").reshape(4, -1).T.copy().view("<u4")[:, 0]
+    distinct = [np.nan, *json.loads(unpacked(column["distinct"]))]
+    return [distinct[code] for code in codes]
 
 
 def test_own_photos_and_free_text_stay_out_unless_they_are_asked_for(garner, city, tmp_path):
@@ -58,8 +66,34 @@ def test_a_maps_option_needs_a_map(garner, city, tmp_path):
 @given(st.lists(st.floats(-1e15, 1e15) | st.sampled_from([0, 1, np.nan, np.inf]), min_size=1, max_size=40))
 def test_any_numbers_keep_four_digits_and_get_a_legend(numbers):
     packed = Column("x", "x", pd.Series(numbers, dtype=float), "group").packed()
-    codes = np.frombuffer(unpacked(packed["codes"]), "u1").reshape(4, -1).T.copy().view("<u4")[:, 0]
-    values = np.array([np.nan, *json.loads(unpacked(packed["distinct"]))])[codes]
+    values = values_of(packed)
     np.testing.assert_allclose(values, np.where(np.isfinite(numbers), numbers, np.nan), rtol=6e-4, atol=1e-299)
     assert (np.diff(packed["breaks"]) > 0).all()
     assert len(packed["colours"]) == (len(packed["breaks"]) + 1) * np.isfinite(numbers).any()
+
+
+@pytest.mark.parametrize("case", ["classes", "a column", "another city", "another city with labels", "a predictor"])
+def test_every_kind_of_prediction_is_mapped_with_its_reasons(garner, city, tmp_path, case):
+    store, roads = shutil.copytree(city.store, tmp_path / "store"), city.embeddings()
+    is_main, labels = roads["highway"] == "primary", tmp_path / "labels.csv"
+    values = is_main.map({True: "busy", False: "calm"}) if case == "classes" else 20 * is_main + roads.index % 7
+    roads[["road_id"]].assign(value=values)[::2].to_csv(labels, index=False)
+    where, options = ["predict", "--store", store, "--city", "town"], ["--labels", labels]
+    if case == "a column":
+        options = ["--column", "maxspeed_kph"]
+    elif case == "a predictor":
+        garner(*where, *options, "--save", tmp_path / "saved.json", "--out", tmp_path / "first.csv")
+        options = ["--predictor", tmp_path / "saved.json"]
+    elif "city" in case:
+        other = build_city("other", street_grid(9, lon=10), store=store, settings={"train.model": "town"}).embeddings()
+        other[["road_id"]].assign(value=other["length_m"] % 9)[::2].to_csv(tmp_path / "other.csv", index=False)
+        options += ["--for-city", "other", *["--for-city-labels", tmp_path / "other.csv"] * ("labels" in case)]
+    garner(*where, *options, "--out", tmp_path / "map.html")
+    garner(*where, *options, "--why", "--out", tmp_path / "table.parquet")
+    table, data = pd.read_parquet(tmp_path / "table.parquet"), data_of(tmp_path / "map.html")
+    shown = {column["key"]: values_of(column) for column in data["columns"]}
+    assert json.loads(unpacked(data["ids"])) == list(table["road_id"])
+    expected = list(table["prediction"])
+    assert shown["prediction"] == (expected if case == "classes" else pytest.approx(expected, rel=6e-4))
+    assert shown["effect_1"] == pytest.approx(list(table["effect_1"]), rel=6e-3)
+    assert table["reason_1"].notna().mean() > 0.9
