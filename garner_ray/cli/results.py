@@ -73,15 +73,15 @@ def _finished_city(arguments: Namespace, stage: AnyStage = GOAL) -> tuple[CitySt
 def checked_out(arguments: Namespace, endings: Sequence[str] = (), option: str = "out") -> str:
     """Return the file that `--out` names, after checking that it may be written and has one of any `endings`."""
     out, given = files.absolute(vars(arguments)[option]), vars(arguments)
-    if endings:
-        from garner_ray.results.export import ending_of
-
-        ending_of(out, endings, option)
     read_now = [(f"--{key}".replace("_", "-"), files.absolute(given[key])) for key in _FILE_OPTIONS if given.get(key)]
     read_now = [("the shapes" if name == "--shapes" else name, uri) for name, uri in read_now]
     settings = config.options()
     read_now += [(name, uri) for name, uri in choices_of(arguments).items() if uri and settings[name].is_file]
     refuse_to_overwrite(f"--{option}", out, store_of(arguments), read_now)
+    if endings:
+        from garner_ray.results.export import ending_of
+
+        ending_of(out, endings, option)
     return written_through(out)
 
 

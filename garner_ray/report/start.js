@@ -93,6 +93,7 @@ async function start() {
   }
   await followAddress();
   listFound();
+  map.triggerRepaint(); // The map may be idle already, and would not say so again.
   await map.once("idle");
   byId("loading").hidden = true;
 }

@@ -140,3 +140,10 @@ def test_runs_are_compared_in_one_table_and_their_losses_go_to_tensorboard(garne
     losses = stored.read_tables(TRAIN.required(stored).losses)["loss"].to_pylist()
     events = EventAccumulator(str(tmp_path / "board/grid/tuned")).Reload().Scalars("loss")
     assert [event.value for event in events] == pytest.approx(losses)
+
+
+def test_going_back_to_earlier_settings_computes_nothing(garner, store):
+    where = ["train", "--store", store, "--city", "grid"]
+    runs = [garner(*where, "--seed", seed)["stages"]["train"]["tasks"]["run"] for seed in (1, 2, 1, 2, 1, 2)]
+    assert runs[0] > 0
+    assert runs[2:] == [0, 0, 0, 0]

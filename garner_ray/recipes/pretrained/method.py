@@ -94,7 +94,8 @@ def fit_city_scale(stage: StageStore, chunks: dict[str, Shards]) -> Receipt:
 
 def _city_network(stage: StageStore, tensors: dict[str, Array], prepared: Receipt) -> CityNetwork:
     """Store the network apart from the rest of a model, so that fitting and embedding share their tasks."""
-    own = {name: tensors[name] for name in tensors if name == CITY_SCALE or not name.startswith(BASIS_PREFIX)}
+    # safetensors loads in a random order, and the first array sets the file's `rows`, which the tasks' keys include.
+    own = {name: tensors[name] for name in sorted(tensors) if name == CITY_SCALE or not name.startswith(BASIS_PREFIX)}
     return CityNetwork(stage.write_arrays("network", **own), prepared.facts)
 
 
@@ -130,9 +131,8 @@ def fit_projection(
         share = _PROJECTION_ROADS / len(cities) / sum(file.rows for file in inputs.roads)
         shared: dict[str, Any] = {"network": network, "share": share if len(cities) > 1 else min(share, 1)}
         files = stored_blocks(there, inputs, prepared, network)
-        samples[name] = combine(there.map("sampling roads", sample_blocks, files, seconds=0.3, **shared)).tables[
-            "sample"
-        ]
+        sampled = combine(there.map("sampling roads", sample_blocks, files, seconds=0.3, **shared))
+        samples[name] = sampled.tables["sample"]
     made = executor.one("fitting the projection", _fit_projection, samples, network=networks[own.name], seed=seed)
     return tensors | own.read_arrays(made.file("projection"))
 
