@@ -23,9 +23,9 @@ STRAY = (
 
 
 def test_every_file_that_a_run_writes_is_known_as_its_own(trained, trained_by_paper):
-    for city in (trained, trained_by_paper):
+    for city, runs in ((trained, []), (trained_by_paper, ["previous.json"])):
         foreign = [path for path in files.walk(city.uri()) if not is_own(path)]
-        assert {Path(path).name for path in foreign} == {"city.json", "manifest.json"}
+        assert {Path(path).name for path in foreign} == {"city.json", "manifest.json", *runs}
 
 
 def test_a_users_manifest_is_not_overwritten(garner, tmp_path):

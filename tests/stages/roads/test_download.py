@@ -44,8 +44,8 @@ def test_a_place_name_becomes_embeddings_through_interrupted_downloads(
     garner, ray_session, services, tiny_clip, tmp_path, monkeypatch
 ):
     everything = read_roads(RoadSettings(source=helsinki_extract()))[0].to_pandas()
-    lines = shapely.from_wkb(everything["geometry"])
-    for number, point in enumerate(shapely.line_interpolate_point(lines[::5], 0.5, normalized=True)):
+    lines = shapely.from_wkb(everything["geometry"].to_numpy())
+    for number, point in enumerate(shapely.line_interpolate_point(lines, [[0.1], [0.9]], normalized=True).ravel()):
         services.add_photo(f"photo-{number}", point.x, point.y, author="=cmd()")
     command = ["run", "--store", tmp_path, "--place", "Kluuvi, Helsinki", "--source", "panoramax"]
     command += ["--encoder", tiny_clip, "--steps", 10, "--set", "fetch.requests_per_s=1000"]
@@ -73,6 +73,7 @@ def test_a_place_name_becomes_embeddings_through_interrupted_downloads(
     services.requests.clear()
     assert not any(stage["ran"] for stage in garner(*command)["stages"].values())
     wider = garner("embed-svi", "--store", tmp_path, "--city", "kluuvi", "--spacing-m", 500)["stages"]
+    assert wider["embed-svi"]["counts"]["images"] < stages["embed-svi"]["counts"]["images"]
     assert (wider["embed-svi"]["counts"]["encoded"], services.requests) == (0, [])
     garner("clean", "--store", tmp_path)
     assert all(map(files.info, table_of(city, "credits")["path"].to_pylist()))
