@@ -93,7 +93,10 @@ def match_traces(traces: Array, roads: shapely.STRtree, junctions: Array, is_one
     `junctions` has each road's start and end, as numbers. A stretch that is far from every road is left out.
     """
     if not find_spec("fastmm"):
-        raise GarnerError("Lines are matched to roads by fastmm, which has no build for this machine. Use x86_64.")
+        raise GarnerError(
+            "Lines are matched to roads by fastmm, which needs Linux x86_64 and Python 3.11 or 3.12. Elsewhere, "
+            "--radius-m 20 takes the roads along each line, in both directions."
+        )
     fixes, found = list(map(_fixes, traces)), []
     steps_m = np.array([np.linalg.norm(np.diff(one, axis=0), axis=1).max() for one in fixes])
     squares = shapely.get_coordinates(shapely.centroid(traces)) // _GROUP_M
