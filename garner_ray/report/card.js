@@ -51,7 +51,7 @@ async function reasons(roads) {
   const like = await read("like", road), other = roads[1];
   if (like !== null) {
     const label = valueText(columns.get("label"), await read("label", like));
-    note.append(" The most similar labelled street is ", element("button", { onclick: () => choose(like, { moves: true }) }, titleOf(like)), `, with ${label}.`);
+    note.append(" The most similar labelled street is ", element("button", { onclick: () => choose(like, { moves: true }) }, titleOf(like)), `, whose label is ${label}.`);
   }
   if (other !== undefined) note.append(" ", element("button", { onclick: () => choose(other) }, `See the reasons ${directionOf(other)}`), ".");
   return [element("h3", {}, other === undefined ? "Why" : `Why, ${directionOf(road)}`), table, note];
