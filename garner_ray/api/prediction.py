@@ -50,7 +50,7 @@ class Prediction(Predicted):
     ) -> Map:  # fmt: skip
         """Return the prediction's map, which a notebook shows and `save` writes as one HTML file."""
         options = PageOptions((), listed(credits), own_photos, photos_mb, base_map)
-        return Map(self.fit.of.city, views.of_prediction(self), options)
+        return Map(self.fit.of.city, views.of_prediction(self, self.explain()), options)
 
     def _repr_html_(self) -> str:
         return self.map()._repr_html_()

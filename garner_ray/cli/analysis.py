@@ -5,9 +5,9 @@ from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
 from garner_ray.cli.parser import stored_city
-from garner_ray.cli.results import checked_out, embedded_city, page_options, printable, write_table_or_map
+from garner_ray.cli.results import checked_out, embedded_city, page_options, records_table, write_table_or_map
 from garner_ray.errors import GarnerError
-from garner_ray.printing import Summary, markdown_table
+from garner_ray.printing import Summary
 from garner_ray.stages.train import TRAIN
 from garner_ray.store import files, runs
 
@@ -28,8 +28,7 @@ def _records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
 def _table(frame: "pd.DataFrame", *names: str) -> str:
     """Return those of the named columns that the frame has, for the terminal."""
     formats = {name: _FORMATS.get(name.partition("_in_")[0], "{}") for name in names if name in frame}
-    rows = _records(frame[list(formats)])
-    return markdown_table([list(formats), *([printable(row[name], formats[name]) for name in formats] for row in rows)])
+    return records_table(_records(frame[list(formats)]), formats)
 
 
 def _summary(data: dict[str, Any], paragraphs: list[str], out: str) -> Summary:
@@ -38,7 +37,7 @@ def _summary(data: dict[str, Any], paragraphs: list[str], out: str) -> Summary:
 
 def diff(arguments: Namespace) -> Summary:
     from garner_ray.report.views import of_changes
-    from garner_ray.results.changes import changed_streets, changes, count_changes, moved_streets
+    from garner_ray.results.changes import changed_streets, changes, count_changes, counts_text, moved_streets
     from garner_ray.results.embedded import EmbeddedCity
 
     city, top, since = embedded_city(arguments), arguments.top, arguments.since
@@ -51,8 +50,7 @@ def diff(arguments: Namespace) -> Summary:
     streets, moved, counts = changed_streets(found)[:top], moved_streets(found)[:top], count_changes(found)
     cosines = found.drop_duplicates("road_id")["cosine"].dropna()
     steady = float((cosines > 0.99).mean()) if len(cosines) else None
-    summary = ", ".join(f"{count:,} {change}" for change, count in counts.items() if count)
-    lines = [f"{city.store.name}, since the run {since}: {summary}"]
+    lines = [f"{city.store.name}, since the run {since}: {counts_text(counts)}"]
     if len(streets):
         lines.append(_table(streets, "change", "name", "roads", "length_m", "road_id", "edits"))
     if steady is not None:

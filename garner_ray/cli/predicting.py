@@ -66,15 +66,17 @@ def predict(arguments: Namespace) -> Summary:
     prediction = _prediction(arguments, city)
     roads, lines, labelled = prediction.roads, list(_report(prediction)), int(prediction.roads["label"].count())
     data: dict[str, object] = {"kind": prediction.kind, "labelled": labelled, "rows": len(roads), "out": out}
-    if arguments.why:
-        why = prediction.explain()
+    why = prediction.explain() if arguments.why else None
+    if why:
         roads = before_own_columns(roads, why.roads.drop(columns="road_id"))
         data |= {"reasons": why.inputs.to_dict(), "covered": why.covered}
         main = ", ".join(f"{name} {score_text(effect)}" for name, effect in why.inputs[:5].items()) or "none"
         lines.append(
             f"The inputs with the largest mean effect: {main}. Named inputs cover {why.covered:.0%} of the blend."
         )
-    write_table_or_map(mapped, roads, "predictions", lambda: of_prediction(prediction), out, options)
+    write_table_or_map(
+        mapped, roads, "predictions", lambda: of_prediction(prediction, why or prediction.explain()), out, options
+    )
     if saved:
         prediction.predictor().save(saved)
         lines.append(f"Saved the predictor to {saved}")

@@ -130,9 +130,14 @@ def export(arguments: Namespace) -> Summary:
     return Summary(data, f"Wrote {what} to {out}")
 
 
-def printable(value: Any, template: str) -> str:
+def _printable(value: Any, template: str) -> str:
     """Format a value without control characters, so that a street's name cannot move the terminal's cursor."""
     return "" if value is None else "".join(c if c.isprintable() else " " for c in template.format(value))
+
+
+def records_table(records: list[dict[str, Any]], formats: dict[str, str]) -> str:
+    rows = [[_printable(record[name], template) for name, template in formats.items()] for record in records]
+    return markdown_table([list(formats), *rows])
 
 
 def search(arguments: Namespace) -> Summary:
@@ -155,8 +160,7 @@ def search(arguments: Namespace) -> Summary:
     located = found[[*built_in, "name", "highway"]].assign(lon=lon, lat=lat)
     shown = {name: template for name, template in _SEARCH_COLUMN_FORMATS.items() if name in located}
     results = json.loads(located[list(shown)].to_json(orient="records"))
-    rows = [[printable(result[name], template) for name, template in shown.items()] for result in results]
-    text = markdown_table([list(shown), *rows]) if rows else "No road lies that far away."
+    text = records_table(results, shown) if results else "No road lies that far away."
     return Summary({"city": city.store.name, "results": results}, text)
 
 

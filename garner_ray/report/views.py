@@ -15,9 +15,9 @@ from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.probes.labels import SPEED_COLUMNS
 from garner_ray.report.columns import CLASS_COLOURS, FAINT, Column
-from garner_ray.results.changes import CHANGES, count_changes
+from garner_ray.results.changes import CHANGES, count_changes, counts_text
 from garner_ray.results.embedded import EmbeddedCity
-from garner_ray.results.explanation import REASONS, explain
+from garner_ray.results.explanation import REASONS, Explanation
 from garner_ray.results.predict import Predicted, score_line
 from garner_ray.results.street_types import StreetTypes
 from garner_ray.results.traits import Traits
@@ -73,9 +73,8 @@ def of_types(found: StreetTypes, city: EmbeddedCity) -> View:
     return View("street types", [column])
 
 
-def _reason_columns(predicted: Predicted, unit: str) -> Iterator[Column]:
+def _reason_columns(predicted: Predicted, why: Explanation, unit: str) -> Iterator[Column]:
     """Yield the columns from which a street's card explains its prediction."""
-    why = explain(predicted.fit, predicted.roads["prediction"], np.arange(len(predicted.roads)))
     words = {name: _upper(wording(name).text if "." in name else name) for name in why.inputs.index}
     units = {name: wording(name).unit for name in why.inputs.index if "." in name}
     for rank in range(1, REASONS + 1):
@@ -100,7 +99,8 @@ def _subject_and_unit(predicted: Predicted) -> tuple[str, str]:
     return _LABEL_NAMES.get(name, predicted.fit.name.replace("_", " ")), unit * (predicted.kind == "numbers")
 
 
-def of_prediction(predicted: Predicted) -> View:
+def of_prediction(predicted: Predicted, why: Explanation) -> View:
+    """`why` must explain every road."""
     roads, is_class, (what, unit) = predicted.roads, predicted.kind == "classes", _subject_and_unit(predicted)
     colours = {}
     if is_class:
@@ -116,7 +116,7 @@ def of_prediction(predicted: Predicted) -> View:
         *(column(end, f"{end.title()} bound", roads[end], group="", unit=unit) for end in ends),
         column("label", "Label", roads["label"], unit=unit, colours=colours, blank="no label"),
         column("status", "Label status", status, colours=_STATUS_COLOURS, captions=captions),
-        *_reason_columns(predicted, unit),
+        *_reason_columns(predicted, why, unit),
     ]
     # The prediction's warnings stay off the page, which may be shared: they name the user's folders.
     counts = status.value_counts()
@@ -144,8 +144,7 @@ def of_changes(found: gpd.GeoDataFrame, city: EmbeddedCity, since: str) -> View:
     if roads["cosine"].notna().any():
         note = "1 less the cosine between a road's vectors, before and after."
         columns.append(column("moved", "Vector moved", (1 - roads["cosine"]).round(4), "Change", note=note))
-    counts = count_changes(found)
-    summary = ", ".join(f"{count:,} {change}" for change, count in counts.items() if count)
+    summary = counts_text(count_changes(found))
     removed = list(found.geometry[found["change"] == "removed"])
     return View("changes", columns, [f"Roads since the run “{since}”: {summary}."], removed)
 

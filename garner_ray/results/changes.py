@@ -147,3 +147,7 @@ def moved_streets(found: pd.DataFrame) -> pd.DataFrame:
     moved = kept[(kept["cosine"] < _UNMOVED_COSINE) | (kept["inputs_moved"] != "")]
     moved = moved.sort_values(["cosine", "input_shift"], ascending=[True, False])
     return moved[~moved["name"].fillna(moved["road_id"]).duplicated()]
+
+
+def counts_text(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {change}" for change, count in counts.items() if count)

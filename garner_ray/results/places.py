@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 
 import geopandas as gpd
 import numpy as np
@@ -68,22 +69,16 @@ def _flat_parts(city: EmbeddedCity, shapes: Array, radius_m: float) -> tuple[Arr
 def _road_metres(city: EmbeddedCity, shapes: Array, radius_m: float) -> sparse.csr_array:
     """Return `[shapes, roads]`: the metres of each road that belong to each shape."""
     parts, owners = _flat_parts(city, shapes, radius_m)
-    is_line, is_area = (shapely.get_dimensions(parts) == 1) & (shapely.length(parts) > 0), shapely.area(parts) > 0
-    found, has_road = (
-        [pd.DataFrame({"part": owners[:0], "row": owners[:0], "metres": 0.0})],
-        np.zeros(len(parts), dtype=bool),
-    )
+    lines, areas = np.flatnonzero(shapely.get_dimensions(parts) == 1), np.flatnonzero(shapely.area(parts) > 0)
 
-    def add(some: Array, pairs: pd.DataFrame) -> None:
-        found.append(pairs.assign(part=some[pairs["part"]]))
-        has_road[found[-1]["part"]] = True
+    def roads_of(some: Array, find: Callable[[EmbeddedCity, Array], pd.DataFrame]) -> pd.DataFrame:
+        pairs = find(city, parts[some])
+        return pairs.assign(part=some[pairs["part"]])
 
-    if is_line.any():
-        add(np.flatnonzero(is_line), _along(city, parts[is_line]))
-    for some in np.array_split(np.flatnonzero(is_area), is_area.sum() // _BATCH_SHAPES + 1):
-        add(some, _within(city, parts[some]))
-    add(np.flatnonzero(~has_road), _nearest(city, parts[~has_road]))
-    pairs = pd.concat(found)
+    found = [roads_of(lines, _along)] if len(lines) else []
+    found += [roads_of(some, _within) for some in np.array_split(areas, len(areas) // _BATCH_SHAPES + 1)]
+    roadless = np.setdiff1d(np.arange(len(parts)), pd.concat(found)["part"])
+    pairs = pd.concat([*found, roads_of(roadless, _nearest)])
     cells = owners[pairs["part"]], pairs["row"]
     return sparse.csr_array((pairs["metres"].to_numpy(np.float32), cells), shape=(len(shapes), len(city.table)))
 

@@ -1,7 +1,9 @@
 """Parses search queries: roads by id or along a route, and batches of queries from a folder or a table."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import geopandas as gpd
@@ -20,7 +22,7 @@ from garner_ray.tables import columns
 from garner_ray.tables.layers import in_degrees, read_layer
 from garner_ray.tables.read import cell_text, is_layer, read_chunks
 from garner_ray.tables.rows import Reading
-from garner_ray.tables.shapes import as_shapes
+from garner_ray.tables.shapes import as_shapes, read_shapes
 
 Query = dict[str, Any]
 """One keyword argument of `City.search`: a `road`, a `photo` or a `text`."""
@@ -46,14 +48,21 @@ def _table(uri: str, spellings: Collection[str], needs: str) -> pd.DataFrame:
     return pa.concat_tables(read_chunks(uri, reading)).to_pandas()
 
 
+@contextmanager
+def _road_file(given: str | os.PathLike[str]) -> Iterator[tuple[Path, str, pd.DataFrame | None]]:
+    """Yield a local copy of a file of roads, its URI, and its table if that has a column of `road_id`s."""
+    if not files.exists(uri := files.absolute(os.fspath(given))):
+        raise GarnerError(f"{uri} does not exist. Check the path.")
+    with files.local_copy(uri) as path:
+        table = None if is_layer(path, uri) else _table(uri, ["roadid", *columns.GEOMETRY], "road_id or geometry")
+        yield path, uri, table if table is not None and "roadid" in table else None
+
+
 def rows_of_route(city: EmbeddedCity, route: object) -> Array:
     """Return the rows of the roads along a route, given as lines or as a file of lines or of `road_id`s."""
     if isinstance(route, str | os.PathLike):
-        if not files.exists(uri := files.absolute(os.fspath(route))):
-            raise GarnerError(f"{uri} does not exist. Check the path.")
-        with files.local_copy(uri) as path:
-            table = None if is_layer(path, uri) else _table(uri, ["roadid", *columns.GEOMETRY], "road_id or geometry")
-            if table is not None and "roadid" in table:
+        with _road_file(route) as (path, uri, table):
+            if table is not None:
                 return rows_of_roads(city, table["roadid"].dropna())
             route = read_layer(path, label=uri, shape="LineString")
     if isinstance(route, gpd.GeoDataFrame | gpd.GeoSeries):
@@ -69,11 +78,8 @@ def rows_of_route(city: EmbeddedCity, route: object) -> Array:
 def rows_among(city: EmbeddedCity, given: object) -> Array:
     """Return the rows of some roads, given by `road_id` in a list, a frame or a file, or as polygons around them."""
     if isinstance(given, str | os.PathLike):
-        if not files.exists(uri := files.absolute(os.fspath(given))):
-            raise GarnerError(f"{uri} does not exist. Check the path.")
-        with files.local_copy(uri) as path:
-            table = None if is_layer(path, uri) else _table(uri, ["roadid", *columns.GEOMETRY], "road_id or geometry")
-        given = table if table is not None and "roadid" in table else as_shapes(uri)
+        with _road_file(given) as (path, uri, table):
+            given = read_shapes(path, uri) if table is None else table
     if isinstance(given, pd.DataFrame) and "roadid" in (
         plain := pd.DataFrame(given).rename(columns=columns.plain_name)
     ):

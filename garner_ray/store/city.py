@@ -129,7 +129,8 @@ class CityStore:
         return (self.read_table(file).replace_schema_metadata() for file in shards)
 
     def read_arrays(self, file: StoredFile) -> dict[str, Array]:
-        return safetensors.numpy.load(self.read_bytes(file))
+        """Return the arrays by name, sorted. safetensors gives a random order, which would reach the keys of tasks."""
+        return dict(sorted(safetensors.numpy.load(self.read_bytes(file)).items()))
 
     def read_tables(self, shards: Sequence[StoredFile], columns: Sequence[str] | None = None) -> pa.Table:
         return pa.concat_tables([self.read_table(file, columns) for file in shards])

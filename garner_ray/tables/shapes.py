@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 
 import geopandas as gpd
 import numpy as np
@@ -24,20 +25,21 @@ _TIME = ("timestamp", "time", "datetime", "timeutc", "recordedat", "ts", "t", "s
 _GPX_LAYERS = {b"<trk": "tracks", b"<rte": "routes", b"<wpt": "waypoints"}
 
 
-def _read_file(uri: str, layer: str | None, encoding: str | None) -> gpd.GeoDataFrame:
-    if not files.exists(uri):
-        raise GarnerError(f"{uri} does not exist. Check the path.")
-    with files.local_copy(uri) as path:
-        if layer is None and path.suffix.lower() == ".gpx":  # GDAL lists all five layers, also the empty ones.
-            text = path.read_bytes()
-            layer = next((name for tag, name in _GPX_LAYERS.items() if tag in text), None)
-        return read_layer(path, label=uri, shape=None, layer=layer, setting="--layer", encoding=encoding)
+def read_shapes(path: Path, uri: str, layer: str | None = None, encoding: str | None = None) -> gpd.GeoDataFrame:
+    """Read shapes of any kind from `path`, a local copy of the file `uri`."""
+    if layer is None and path.suffix.lower() == ".gpx":  # GDAL lists all five layers, also the empty ones.
+        text = path.read_bytes()
+        layer = next((name for tag, name in _GPX_LAYERS.items() if tag in text), None)
+    return read_layer(path, label=uri, shape=None, layer=layer, setting="--layer", encoding=encoding)
 
 
 def as_shapes(given: object, layer: str | None = None, encoding: str | None = None) -> gpd.GeoDataFrame:
     """Return a row for each row or shape that is given, with its index. Shapes without a CRS are in degrees."""
     if isinstance(given, str | os.PathLike):
-        return _read_file(files.absolute(os.fspath(given)), layer, encoding)
+        if not files.exists(uri := files.absolute(os.fspath(given))):
+            raise GarnerError(f"{uri} does not exist. Check the path.")
+        with files.local_copy(uri) as path:
+            return read_shapes(path, uri, layer, encoding)
     if layer or encoding:
         raise GarnerError("layer and encoding apply to a file, and these shapes are in memory. Leave them out.")
     if isinstance(given, gpd.GeoSeries):

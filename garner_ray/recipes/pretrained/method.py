@@ -94,8 +94,7 @@ def fit_city_scale(stage: StageStore, chunks: dict[str, Shards]) -> Receipt:
 
 def _city_network(stage: StageStore, tensors: dict[str, Array], prepared: Receipt) -> CityNetwork:
     """Store the network apart from the rest of a model, so that fitting and embedding share their tasks."""
-    # safetensors loads in a random order, and the first array sets the file's `rows`, which the tasks' keys include.
-    own = {name: tensors[name] for name in sorted(tensors) if name == CITY_SCALE or not name.startswith(BASIS_PREFIX)}
+    own = {name: tensors[name] for name in tensors if name == CITY_SCALE or not name.startswith(BASIS_PREFIX)}
     return CityNetwork(stage.write_arrays("network", **own), prepared.facts)
 
 

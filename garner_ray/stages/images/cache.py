@@ -153,3 +153,8 @@ def _send_records(stage: StageStore, records: list[tuple[int, Receipt]], *, coun
 def send_cache(executor: Executor, records: list[Receipt], count: int, run: str) -> list[Inbox]:
     batches = batched_by_rows(enumerate(records), lambda numbered: photos_of(numbered[1]).rows, parts.PART_ROWS)
     return executor.shuffle("sorting known photos", _send_records, batches, count=count, run=run)[0]
+
+
+def encoder_group(encoder_id: str | None) -> str:
+    """Return the name under which an encoder's vectors are cached."""
+    return f"encoded-{fingerprint(encoder_id)}"

@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 
 from garner_ray.stages.images import Images
 from garner_ray.stages.images.batches import read_photo
-from garner_ray.stages.images.cache import PhotoCache, photos_of
+from garner_ray.stages.images.cache import PhotoCache, encoder_group, photos_of
 from garner_ray.store import files
 from garner_ray.store.city import StageStore
-from garner_ray.store.manifest import checksum, fingerprint
+from garner_ray.store.manifest import checksum
 from garner_ray.vision.pictures import BadPictureError
 
 # A photo that has moved with its source is looked for this many folders below that.
@@ -22,7 +22,7 @@ class Originals:
     def __init__(self, stage: StageStore, images: Images, image_ids: Collection[str], source: str | None) -> None:
         """`source` is where the city's folder or table of photos is now."""
         wanted, found = pa.array(image_ids, pa.string()), []
-        for record in PhotoCache(stage, f"encoded-{fingerprint(images.encoder_id)}").records():
+        for record in PhotoCache(stage, encoder_group(images.encoder_id)).records():
             photos = stage.city.read_table(photos_of(record), ["image_id", "path", "checksum", "is_panorama"])
             is_in_use = any(file in images.vectors for file in record.tables.get("vectors", []))
             found.append(photos.filter(pc.is_in(photos["image_id"], wanted)).to_pandas().assign(is_in_use=is_in_use))

@@ -9,7 +9,7 @@ from garner_ray.execution.executor import Executor
 from garner_ray.stages.images import ImageSettings
 from garner_ray.stages.images import catalog as rules
 from garner_ray.stages.images.additions import added_photos, are_unrelated
-from garner_ray.stages.images.cache import PhotoCache, check_photos, is_old, pack_batches
+from garner_ray.stages.images.cache import PhotoCache, check_photos, encoder_group, is_old, pack_batches
 from garner_ray.stages.images.encoding import encode_photos
 from garner_ray.stages.images.index import write_index
 from garner_ray.stages.images.moves import FOLDER_RECEIPTS, reuse_renamed, with_earlier_folders
@@ -157,7 +157,7 @@ def embed_svi(
     name, identity = (vectors.encoder, vectors.encoder) if vectors else (settings.encoder, source_ids["encoder"])
     if identity is None:
         raise GarnerError(f"--encoder {name} holds no model. Check the path, or put the folder back.")
-    group = IMPORTED if vectors else f"encoded-{fingerprint(identity)}"
+    group = IMPORTED if vectors else encoder_group(identity)
     # A hash of all that decides a photo's outcome, apart from its row and its file. Of a table's path only the folder
     # counts, since fetch-svi names its table after its content.
     source = replace(catalog.source, uri=files.parent(settings.source))

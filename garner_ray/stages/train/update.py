@@ -64,7 +64,7 @@ def _has_other_photo_vectors(run: Run, manifest: Manifest) -> bool:
     return now.shape != then.shape or bool(np.linalg.norm(now - then) > _MAX_MEAN_SHIFT * np.linalg.norm(then))
 
 
-def _why_unfit(run: Run, manifest: Manifest, before: Trained) -> str | None:
+def _why_unfit(run: Run, manifest: Manifest, before: Trained, fitted_to: dict[str, int]) -> str | None:
     """Return why the earlier model does not suit the city as it is now, or None if it does."""
     roads, graphs = run.result(ROADS), run.result(GRAPHS)
     if _has_other_photo_vectors(run, manifest):
@@ -76,7 +76,6 @@ def _why_unfit(run: Run, manifest: Manifest, before: Trained) -> str | None:
         now = {name.partition("=")[0] for part in run.result(INPUTS).columns for name in part.names}
         if changed := sorted(name for name in then ^ now if not name.startswith("phrases.")):
             return f"the input {changed[0]} has {'come' if changed[0] in now else 'gone'}"
-    fitted_to = manifest.facts.get("fitted_to") or sizes(before.roads, before.pooled)
     for what, count in sizes(roads.roads, graphs.pooled).items():
         if count > _MAX_GROWTH * fitted_to[what]:
             return f"there are {count:,} {what}, and it was fitted to {fitted_to[what]:,}"
@@ -89,22 +88,20 @@ def model_to_keep(run: Run) -> tuple[TrainedModel, Receipt] | None:
     manifest, settings = run.executor.stage.manifest(), run.settings.of(TRAIN)
     if manifest is None or settings.retrain or settings.from_scratch or manifest.version != TRAIN.code_version(run):
         return None
-    before, read = (
-        Trained.of(manifest),
-        {f"{need.name} result": run.result(need).content_id for need in TRAIN.needs(run)},
-    )
+    before = Trained.of(manifest)
+    fitted_to = manifest.facts.get("fitted_to") or sizes(before.roads, before.pooled)
+    read = {f"{need.name} result": run.result(need).content_id for need in TRAIN.needs(run)}
     is_repair = (read | run.source_ids).items() <= manifest.inputs.items() and not before.kept_since
     if is_repair or not _has_same_settings(run, manifest):
         return None
     try:
         run.city.read_bytes(before.model[0])  # Reading verifies the checksum.
-        reason = _why_unfit(run, manifest, before)
+        reason = _why_unfit(run, manifest, before, fitted_to)
     except DamagedFileError as error:
         reason = f"{error.uri} is missing or damaged"
     if reason:
         log.warning(f"The earlier model is not kept, and so every vector moves: {reason}")
         return None
-    facts = {"kept_since": before.kept_since or manifest.finished_at}
+    facts = {"kept_since": before.kept_since or manifest.finished_at, "fitted_to": fitted_to}
     kept = Receipt(tables={"losses": before.losses} if before.losses else {}, facts=facts)
-    kept.facts["fitted_to"] = manifest.facts.get("fitted_to") or sizes(before.roads, before.pooled)
     return read_model_file(run.city.uri(before.model[0].path)), kept
