@@ -67,7 +67,12 @@ def _parse_pairs(given: Any) -> Any:
     texts = _split_commas(given)
     if any(isinstance(text, str) and "=" not in text for text in texts):
         raise ValueError("Write each as NAME=VALUE")
-    return [tuple(map(str.strip, text.rsplit("=", 1))) if isinstance(text, str) else text for text in texts]
+    listed = [tuple(map(str.strip, text.rsplit("=", 1))) if isinstance(text, str) else text for text in texts]
+    values: dict[str, str] = {}
+    for name, value in listed:
+        if values.setdefault(name, value) != value:
+            raise ValueError(f"It gives {name} two values, {values[name]!r} and {value!r}. Give one")
+    return listed
 
 
 Pairs = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_parse_pairs)]

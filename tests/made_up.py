@@ -94,7 +94,14 @@ def town_options(town, encoder):
     ]
 
 
-def write_tiny_clip(folder, seed=0):
+def last_of_each(options):
+    """Options that are all a flag and a value. A later one replaces an earlier one of its flag or its `--set` key."""
+    pairs = zip(options[::2], map(str, options[1::2]), strict=True)
+    kept = {(flag, value.partition("=")[0] if flag == "--set" else ""): (flag, value) for flag, value in pairs}
+    return [word for pair in kept.values() for word in pair]
+
+
+def write_tiny_clip(folder, seed=0, vocab_size=49408):
     """Untrained weights, saved as a user's own open_clip folder would be."""
     import open_clip
     import safetensors.torch
@@ -103,7 +110,7 @@ def write_tiny_clip(folder, seed=0):
     config = {
         "embed_dim": 16,
         "vision_cfg": {"image_size": 32, "layers": 1, "width": 32, "head_width": 16, "patch_size": 8},
-        "text_cfg": {"context_length": 16, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 1},
+        "text_cfg": {"context_length": 16, "vocab_size": vocab_size, "width": 16, "heads": 2, "layers": 1},
     }
     torch.manual_seed(seed)
     safetensors.torch.save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")

@@ -26,21 +26,23 @@ from garner_ray.report.page import PageOptions
 from garner_ray.report.views import View
 from garner_ray.results.changes import changes
 from garner_ray.results.embedded import EmbeddedCity, before_own_columns
-from garner_ray.results.in_memory import as_file, run_up_to
+from garner_ray.results.in_memory import as_file
 from garner_ray.results.places import embed_shapes, with_shapes_columns
 from garner_ray.results.predict import CityFeatures, predict
-from garner_ray.results.queries import read_queries, rows_among, rows_of_roads, rows_of_route
+from garner_ray.results.queries import read_located_photos, read_queries, rows_among, rows_of_roads, rows_of_route
 from garner_ray.results.run_table import held_out_scores, run_table
 from garner_ray.results.search import Search, UnusablePhotoError
+from garner_ray.results.staleness import warn_if_outdated
 from garner_ray.results.street_types import StreetTypes, street_types
 from garner_ray.results.survey import labelled_rows, streets_to_survey
+from garner_ray.stages.declaration import Setup
 from garner_ray.stages.evaluate import EVALUATE, Evaluation
 from garner_ray.stages.fetch import FETCH
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.roads import ROADS
-from garner_ray.stages.train import TRAIN
 from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore, default_store, existing_city
+from garner_ray.studies import StudyPipeline
 from garner_ray.tables.columns import plain_name
 from garner_ray.tables.read import cell_text
 from garner_ray.tables.shapes import as_shapes, as_traces
@@ -87,6 +89,7 @@ class City:
         min_distance_m: float = 0,
         distinct: bool = True,
         why: bool = False,
+        calibrate: File | pd.DataFrame | None = None,
     ) -> gpd.GeoDataFrame:
         """Return the `top` roads for one kind of query, best first, one for each place unless `distinct` is false.
 
@@ -94,6 +97,7 @@ class City:
         `photo` is a file, and `text` needs a CLIP encoder. Both look among the roads that have photos.
         `queries` is a folder of photos, or a table with a `path`, a `road_id` or a `text` in each row.
         With `why`, the results for one road say in what they `agree` with it, and in what they `differ`.
+        `calibrate` is a table of photos like the queries, with `path`, `lon` and `lat`. It gives a `confidence`.
         """
         if why and (road is None or len(rows_of_roads(self._city, road)) > 1):
             raise GarnerError("--why compares the results with one road. Give one --road, or leave it out.")
@@ -104,7 +108,10 @@ class City:
         if photo is not None and files.is_folder(files.absolute(os.fspath(photo))):
             queries = photo
         if queries is not None:
-            return self._search_each(queries, top=top, min_distance_m=min_distance_m, distinct=distinct)
+            located = None if calibrate is None else read_located_photos(calibrate)
+            return self._search_each(queries, located, top=top, min_distance_m=min_distance_m, distinct=distinct)
+        if calibrate is not None and photo is None:
+            raise GarnerError("--calibrate gives a confidence to a search by photo. Leave it out.")
         if road is not None or route is not None:
             rows = rows_of_route(self._city, route) if road is None else rows_of_roads(self._city, road)
             found = self._search.like_roads(rows, top, min_distance_m, distinct=distinct)
@@ -115,17 +122,19 @@ class City:
         if min_distance_m:
             raise GarnerError("A least distance is measured from a road. Leave it out, or search by road.")
         if photo is not None:
-            return self._search.like_photo(os.fspath(photo), top, distinct=distinct)
+            confidence = None if calibrate is None else self._search.calibrated(read_located_photos(calibrate))
+            return self._search.like_photo(os.fspath(photo), top, confidence, distinct=distinct)
         return self._search.like_text(text or "", top, distinct=distinct)
 
-    def _search_each(self, queries: object, **options: Any) -> gpd.GeoDataFrame:
+    def _search_each(self, queries: object, located: pd.DataFrame | None, **options: Any) -> gpd.GeoDataFrame:
         found = []
         for name, query in read_queries(queries):
             try:
-                roads = self.search(**query, **options).rename(columns={"query": "query_own", "rank": "rank_own"})
+                roads = self.search(**query, **options, calibrate=located)
             except UnusablePhotoError as error:
                 log.warning(f"Left out: {error}")
                 continue
+            roads = roads.rename(columns={"query": "query_own", "rank": "rank_own"})
             roads.insert(0, "query", name)
             roads.insert(1, "rank", np.arange(1, len(roads) + 1))
             found.append(roads)
@@ -159,10 +168,8 @@ class City:
         With `for_city`, which must have this city's model, it predicts that city's roads instead. There are scores
         and intervals only if `for_city_labels` labels some of those roads.
         """
-        if kind not in ("auto", "classes", "numbers", "counts") or not 0 < coverage < 1:
-            raise GarnerError(
-                "The kind must be auto, classes, numbers or counts, and the coverage between 0 and 1, as 0.9 is."
-            )
+        if not 0 < coverage < 1:
+            raise GarnerError(f"The coverage is {coverage:g}. It must lie between 0 and 1, as 0.9 does.")
         if not isinstance(for_city, City | None):
             raise GarnerError(f"for_city is {for_city!r:.60}. It must be a City, from open_city.")
         if for_city is None and for_city_labels is not None:
@@ -175,10 +182,9 @@ class City:
         other, local = for_city._features if for_city else None, None
         if for_city and for_city_labels is not None:
             local = for_city._read_labels(for_city_labels, "for_city_labels", column, kind, encoding)
-        codes = [text for text in map(cell_text, listed(unknown)) if text]
         predicted = predict(
             self._features, given, source, kind, coverage,
-            without=withheld, unknown=codes, per_km=per_km, title=column, other=other, other_labels=local,
+            without=withheld, unknown=_codes(unknown), per_km=per_km, title=column, other=other, other_labels=local,
         )  # fmt: skip
         return Prediction(**vars(predicted))
 
@@ -222,7 +228,8 @@ class City:
     @checked
     def survey(
         self, budget: int, labels: "Labels | None" = None, *, column: str | None = None, among: Any = None,
-        encoding: str | None = None, seed: int = 0,
+        kind: Literal["auto", "classes", "numbers", "counts"] = "auto",
+        unknown: str | float | Collection[str | float] = (), encoding: str | None = None, seed: int = 0,
     ) -> gpd.GeoDataFrame:  # fmt: skip
         """Return the `budget` streets whose labels would teach the most, best first, with one road of each.
 
@@ -231,9 +238,10 @@ class City:
         """
         labelled: Array = np.arange(0)
         if labels is not None or column:
-            labelled = labelled_rows(
-                self._city.lines, *self._read_labels(labels, "the labels", column, "auto", encoding)
-            )
+            given, source = self._read_labels(labels, "the labels", column, kind, encoding)
+            labelled = labelled_rows(self._city.lines, given, source, kind, _codes(unknown))
+        elif kind != "auto" or _codes(unknown) or encoding:
+            raise GarnerError("--kind, --unknown and --encoding describe labels. Give --labels, or leave them out.")
         rows = None if among is None else rows_among(self._city, among)
         return streets_to_survey(self._city, budget, labelled, rows, _seed(seed))
 
@@ -291,6 +299,8 @@ class City:
         self, labels: "Labels | None", source: str, column: str | None, kind: str, encoding: str | None
     ) -> tuple[reading.Labels, str]:
         """Return the labels on this city's roads, and their name in messages: their path, or else `source`."""
+        if kind not in ("auto", "classes", "numbers", "counts"):
+            raise GarnerError(f"The kind is {kind!r}. It must be auto, classes, numbers or counts.")
         if labels is None:
             return self._road_column(column)
         wanted, usual = column and plain_name(column), ["label", *reading.FUNCTION_COLUMNS, *reading.SPEED_COLUMNS]
@@ -322,16 +332,20 @@ class City:
         settings: Mapping[str, Any] | None = None,
     ) -> pd.DataFrame:
         """Run `garner evaluate`, and return the `mean` and `sd` of each task, method, split and metric."""
-        if self._city.run not in (None, runs.CURRENT):
-            raise GarnerError("evaluate scores the latest run. Open the city without run=, or use runs(labels).")
-        store, given = self._city.store, {"function": function, "speeds": speeds, "queries": queries}
+        store, run = self._city.store, self._city.run
+        given = {"function": function, "speeds": speeds, "queries": queries}
         chosen = {EVALUATE.key(name): as_file(store, name, one) for name, one in given.items() if one is not None}
-        evaluation = Evaluation.of(run_up_to(store, EVALUATE, config.checked({**(settings or {}), **chosen})))
-        self.__init__(EmbeddedCity(store))  # type: ignore[misc]  # The settings may have trained it again.
+        with StudyPipeline() as pipeline:
+            evaluation = Evaluation.of(pipeline.evaluate(store, config.checked({**(settings or {}), **chosen}), run))
+        self.__init__(EmbeddedCity(store, run=run))  # type: ignore[misc]  # The settings may have trained it again.
         if not evaluation.results:
             reasons = "; ".join(f"{task}, because {facts['skipped']}" for task, facts in evaluation.tasks.items())
             raise GarnerError(f"Every task was skipped: {reasons}.")
         return pd.DataFrame(evaluation.results)
+
+
+def _codes(unknown: object) -> list[str]:
+    return [text for text in map(cell_text, listed(unknown)) if text]
 
 
 def _seed(seed: int) -> int:
@@ -346,8 +360,14 @@ def _store(store: File | None) -> str:
 
 @checked
 def open_city(name: str, store: File | None = None, *, run: str | None = None) -> City:
-    """Open a trained city, or a named `run` of it. `store` defaults to `$GARNER_STORE` or else `./garner-store`."""
-    return City(EmbeddedCity(existing_city(_store(store), name), run=run))
+    """Open a trained city, or a named `run` of it. `store` defaults to `$GARNER_STORE` or else `./garner-store`.
+
+    It logs a warning if the city's sources or settings have changed since its latest result was made.
+    """
+    city = EmbeddedCity(existing_city(_store(store), name), run=run)
+    if run in (None, runs.CURRENT):
+        warn_if_outdated(GOAL, Setup(city.store, city.present_settings))
+    return City(city)
 
 
 @checked
@@ -368,13 +388,10 @@ def build_city(
     """
     city, given = CityStore(_store(store), name), ((ROADS, roads), (IMAGES, images))
     choices = config.checked(dict(settings or {}))
-    if run is not None:
-        runs.check_new_name(city.stage(TRAIN.name), run)
     sources = {stage.key("source"): as_file(city, stage.name, one) for stage, one in given if one is not None}
     choices |= config.checked(sources)
     if not any((config.remembered(city) | choices).get(stage.key("source")) for stage in (IMAGES, FETCH)):
         choices.setdefault(IMAGES.key("enabled"), False)
-    manifest = run_up_to(city, GOAL, choices)
-    if run is not None:
-        runs.keep_run(city.stage(TRAIN.name), run, manifest)
+    with StudyPipeline() as pipeline:
+        pipeline.run(city, GOAL, choices, keep_as=run)
     return City(EmbeddedCity(city))

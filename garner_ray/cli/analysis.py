@@ -8,6 +8,7 @@ from garner_ray.cli.parser import stored_city
 from garner_ray.cli.results import checked_out, embedded_city, page_options, records_table, write_table_or_map
 from garner_ray.errors import GarnerError
 from garner_ray.printing import Summary
+from garner_ray.stages.evaluate import EVALUATE
 from garner_ray.stages.train import TRAIN
 from garner_ray.store import files, runs
 
@@ -55,9 +56,12 @@ def diff(arguments: Namespace) -> Summary:
         lines.append(_table(streets, "change", "name", "roads", "length_m", "road_id", "edits"))
     if steady is not None:
         lines.append(f"{steady:.1%} of the roads that remain keep a cosine over 0.99.")
+    if reason := found.attrs["no_cosine_because"]:
+        lines.append(reason)
     if len(moved):
         lines += ["These moved most:", _table(moved, "name", "road_id", "cosine", "inputs_moved")]
     data = {"city": city.store.name, "since": since, "counts": counts, "share_over_0.99": steady}
+    data["no_cosine_because"] = reason
     return _summary(data | {"changes": _records(streets), "moved": _records(moved)}, lines, out)
 
 
@@ -71,6 +75,8 @@ def list_runs(arguments: Namespace) -> Summary:
     options = {name: value for name in ("column", "kind", "encoding", "unknown") if (value := vars(arguments)[name])}
     if arguments.remove is not None:
         runs.remove_run(city.stage(TRAIN.name), arguments.remove)
+        if runs.is_taken(scores := city.stage(EVALUATE.name), arguments.remove):
+            runs.remove_run(scores, arguments.remove)
         lines.append(f"Removed the run {arguments.remove}. `garner clean` frees its files.")
     if arguments.tensorboard:
         names = write_tensorboard(city, folder := files.absolute(arguments.tensorboard))
@@ -118,6 +124,7 @@ def survey(arguments: Namespace) -> Summary:
     city = embedded_city(arguments)
     out, options = page_options(arguments, city)
     given = {name: vars(arguments)[name] for name in ("column", "among", "encoding", "seed")}
+    given |= {name: value for name in ("kind", "unknown") if (value := vars(arguments)[name])}
     found = City(city).survey(arguments.budget, arguments.labels, **given)
     if out:
         write_table_or_map(city, found, "survey", lambda: of_survey(found, city), out, options)

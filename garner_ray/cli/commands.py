@@ -4,7 +4,6 @@ import logging
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import astuple
 from typing import Any
 
 from garner_ray.cli import analysis, predicting, pretraining, results
@@ -16,7 +15,7 @@ from garner_ray.pipeline.running import Outcome, Outcomes
 from garner_ray.printing import Summary
 from garner_ray.recipes import PAPER
 from garner_ray.results.protection import resolved, sources_of_store
-from garner_ray.settings import RUNTIME
+from garner_ray.settings import RUNTIME, Choices
 from garner_ray.stages.declaration import AnyStage
 from garner_ray.stages.evaluate import EVALUATE
 from garner_ray.stages.images import IMAGES
@@ -27,7 +26,7 @@ from garner_ray.store.city import CityStore
 from garner_ray.store.claim import claimed, holder
 from garner_ray.store.cleaning import unused_files
 from garner_ray.store.manifest import Manifest
-from garner_ray.studies import StudyPipeline
+from garner_ray.studies import READ_FOR_A_RUN, StudyPipeline
 
 log = logging.getLogger(__name__)
 
@@ -107,13 +106,13 @@ def _run(arguments: Namespace) -> Summary:
     choices, last, run_name = choices_of(arguments), arguments.last, vars(arguments).get("run")
 
     def run_city(city: CityStore) -> Summary:
-        if run_name is not None:
-            runs.check_new_name(city.stage(TRAIN.name), run_name)
-        outcomes = pipeline.run(city, last, choices)
-        if run_name is not None:
-            runs.keep_run(city.stage(TRAIN.name), run_name, outcomes[TRAIN].manifest)
-            log.info(f"Kept the result as the run {run_name}")
-        return _summary_of_run(city, outcomes)
+        if last is not EVALUATE:
+            return _summary_of_run(city, pipeline.run(city, last, choices, keep_as=run_name))
+        if run_name in (None, runs.CURRENT):
+            return _summary_of_run(city, pipeline.run(city, last, choices))
+        # A config file serves all commands, so its settings of other stages are no mistake.
+        own = {name: value for name, value in choices.items() if name.startswith(READ_FOR_A_RUN)}
+        return _summary_of_run(city, {last: Outcome(pipeline.evaluate(city, own, run_name), ran=True)})
 
     def run_if_it_applies(city: CityStore) -> Summary | None:
         if last.applies_to(setup_of(city, arguments)):
@@ -165,7 +164,9 @@ def _evaluate(arguments: Namespace) -> Summary:
 def _paper_tables(arguments: Namespace) -> Summary:
     from garner_ray.cli.release import import_release, release_cities
 
-    done, paper = [], {TRAIN.key("recipe"): PAPER.name, EVALUATE.key("studies"): ["baselines", "ablations"]}
+    done = []
+    paper: Choices = {TRAIN.key("recipe"): PAPER.name, EVALUATE.key("studies"): ["baselines", "ablations"]}
+    paper[EVALUATE.key("whole_labels")] = False  # The published figures are of splits by road.
     with StudyPipeline() as pipeline:
         for folder in release_cities(arguments.release, arguments.city):
             city = CityStore(store_of(arguments), f"{folder.name}-release")
@@ -197,8 +198,10 @@ def _clean(arguments: Namespace) -> Summary:
     def clean(city: CityStore) -> Summary:
         with claimed(city, wait_s=setup_of(city, arguments).settings.of(RUNTIME).wait_s):
             unfinished = [stage.name for stage, state in _states(city, arguments).items() if state.name != "done"]
-            unused = unused_files(city, [stage.name for stage in STAGES], unfinished)
-            unneeded, kept = (unused.leftovers | unused.vectors, {}) if arguments.drop_vectors else astuple(unused)
+            unfinished += [TRAIN.pretraining_folder] if TRAIN.has_unfinished_pretraining(city) else []
+            unused = unused_files(city, [*(stage.name for stage in STAGES), TRAIN.pretraining_folder], unfinished)
+            unneeded = unused.leftovers | (unused.vectors if arguments.drop_vectors else {})
+            unneeded |= unused.models if arguments.drop_models else {}
             # Keep any file of the store that a city uses as a source, such as an earlier model.
             chosen = {resolved(source) for _, source in sources_of_store(city.store)}
             unneeded = {path: size for path, size in unneeded.items() if resolved(city.uri(path)) not in chosen}
@@ -206,8 +209,12 @@ def _clean(arguments: Namespace) -> Summary:
                 files.remove(city.uri(path))
         lines = [f"{city.name}: {'would remove' if arguments.dry_run else 'removed'} {_size_text(unneeded)}"]
         lines += [f"  {city.uri(path)}" for path in unneeded if arguments.dry_run]
-        if kept:
-            lines.append(f"Image vectors that are not in use stay ({_size_text(kept)}). --drop-vectors removes them.")
+        if unused.vectors and not arguments.drop_vectors:
+            size = _size_text(unused.vectors)
+            lines.append(f"Image vectors that are not in use stay ({size}). --drop-vectors removes them.")
+        if unused.models and not arguments.drop_models:
+            size = _size_text(unused.models)
+            lines.append(f"Earlier models stay ({size}), since a saved predictor may need one. See --drop-models.")
         totals = {"city": city.name, "files": len(unneeded), "bytes": sum(unneeded.values())}
         data = totals | {"removed": not arguments.dry_run, "paths": list(map(city.uri, unneeded))}
         return Summary(data, "\n".join(lines))

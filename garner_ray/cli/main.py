@@ -39,11 +39,11 @@ def _logging_to_stderr() -> Iterator[None]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Return 0 on success, 2 for a problem that the message explains, and 130 when interrupted."""
-    arguments = parse(sys.argv[1:] if argv is None else argv)
     # `ray job stop` sends SIGTERM, and a shell starts background jobs with SIGINT ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
+        arguments = parse(sys.argv[1:] if argv is None else argv)
         with _logging_to_stderr():
             refuse_unread(arguments)
             summary = run_command(arguments)

@@ -37,6 +37,21 @@ _PRETRAIN_HELP = {
 _INSPECT_HELP = {ROADS.key(name): "as for prepare-roads" for name in ("bbox", "boundary", "network", "fields", "codes")}
 
 
+class _StoreOnce(argparse.Action):
+    """Stores an option's value, and refuses a second one where argparse would keep only the last."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: Namespace, values: Any, option_string: str | None = None
+    ) -> None:
+        given = vars(namespace).setdefault("given_once", {})
+        if given.setdefault(self.dest, values) != values:
+            raise GarnerError(
+                f"{option_string} takes one value, and is given as {given[self.dest]} and as {values}. Run the "
+                "command once for each."
+            )
+        setattr(namespace, self.dest, values)
+
+
 def _literals(annotation: Any) -> list[str]:
     """Return the values of any `Literal` within a type."""
     return [word for part in get_args(annotation) for word in ([part] if isinstance(part, str) else _literals(part))]
@@ -70,6 +85,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for action in (None, "store"):
+            command.register("action", action, _StoreOnce)
         command.add_argument("--city", metavar="NAME", help="the city's name in the store")
         command.add_argument("--store", metavar="URI", help=_STORE_HELP)
         command.add_argument("--config", metavar="FILE", help="read settings from this TOML file")
@@ -87,6 +104,7 @@ def build_parser() -> argparse.ArgumentParser:
         for stage in STAGES[: STAGES.index(last) + 1]:
             _add_settings(command, stage)
     evaluate = commands.choices[EVALUATE.command]
+    evaluate.add_argument("--run", metavar="NAME", help="score this named run, and not the latest")
     evaluate.add_argument("--plot", metavar="FILE", help="plot the parameter sweeps to a .png, .svg or .pdf file")
     tables = add("paper-tables", "import the authors' data release, and score every method of the paper on it")
     tables.add_argument("--release", metavar="DIR", required=True, help="the folder that holds singapore/ and nyc/")
@@ -108,6 +126,7 @@ def build_parser() -> argparse.ArgumentParser:
     clean = add("clean", "remove the working files and earlier results that garner-ray no longer needs")
     clean.add_argument("--dry-run", action="store_true", help="list the files to remove, but keep them")
     clean.add_argument("--drop-vectors", action="store_true", help="also remove the image vectors that are not in use")
+    clean.add_argument("--drop-models", action="store_true", help="also remove the models that no run uses")
     add_result_commands(add)
     return parser
 

@@ -79,7 +79,11 @@ def predict(arguments: Namespace) -> Summary:
     )
     if saved:
         prediction.predictor().save(saved)
-        lines.append(f"Saved the predictor to {saved}")
+        data["saved"] = {"path": saved, "holds_labels": labelled}
+        lines.append(
+            f"Saved the predictor to {saved}. It holds your {labelled:,} labels and where they lie: share it only as "
+            "you would those."
+        )
     data |= {"scores": prediction.scores, "no_score_because": prediction.no_score_because}
     data |= {"comparison": json.loads(prediction.comparison.to_json(orient="records", double_precision=15))}
     data |= {"importance": prediction.importance, "warnings": prediction.warnings}

@@ -12,11 +12,14 @@ from garner_ray.pipeline.running import Pipeline
 from garner_ray.printing import Summary
 from garner_ray.recipes import PRETRAINING
 from garner_ray.settings import RUNTIME, Choices
+from garner_ray.stages.declaration import Setup
 from garner_ray.stages.images import IMAGES
+from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS
-from garner_ray.stages.train import TRAIN
+from garner_ray.stages.train import TRAIN, Trained
 from garner_ray.store import files
 from garner_ray.store.city import CityStore, existing_city
+from garner_ray.store.manifest import Manifest
 
 # An extract with fewer roads to drive on is also read as a cycling network, which adds service roads and paths.
 _CYCLING_BELOW_ROADS = 10_000
@@ -33,6 +36,15 @@ def _city_of_map(pipeline: Pipeline, store: str, uri: str, network: str, machine
     return city
 
 
+def _train_apart(pipeline: Pipeline, host: CityStore, settings: Choices, machines: Choices) -> Manifest:
+    """Train with these settings alone. The host keeps its own model and settings, and only holds the working files."""
+    outcomes = pipeline.run(host, INPUTS, machines)
+    results = {stage.name: stage.result.of(outcome.manifest) for stage, outcome in outcomes.items()}
+    sources = {name: value for name, value in config.remembered(host).items() if not name.startswith(TRAIN.key(""))}
+    setup = Setup(host, config.resolve(sources | settings | machines), results)
+    return pipeline.run_apart(TRAIN, setup, TRAIN.pretraining_folder)
+
+
 def pretrain(arguments: Namespace) -> Summary:
     store, out, choices = store_of(arguments), checked_out(arguments, [".safetensors"]), choices_of(arguments)
     machines = {name: value for name, value in choices.items() if name.startswith(RUNTIME.key(""))}
@@ -46,18 +58,18 @@ def pretrain(arguments: Namespace) -> Summary:
             own.append(city := _city_of_map(pipeline, store, uri, "drive", machines))
             if len(ROADS.required(city)) < _CYCLING_BELOW_ROADS:
                 own.append(_city_of_map(pipeline, store, uri, "bike", machines))
-        # One city holds the run's checkpoints and gets its model, so it must not be one whose model the user needs.
         names = list(dict.fromkeys(city.name for city in (*own, *cities)))
         host = CityStore(store, arguments.city or names[0])
-        if host.name not in names or not (own or arguments.city):
-            raise GarnerError("Name one of these cities with --city. It holds the run, and its model is replaced.")
-        settings = {TRAIN.key(name): value for name, value in PRETRAINING.items()}
+        if host.name not in names:
+            raise GarnerError(f"--city chooses which of the cities holds the checkpoints: {', '.join(names)}.")
+        settings: Choices = {TRAIN.key(name): value for name, value in PRETRAINING.items()}
         settings[TRAIN.key("with_cities")] = [name for name in names if name != host.name]
-        chosen = {
+        settings |= {
             name: value for name, value in choices.items() if name.startswith(TRAIN.key("")) and value is not None
         }
-        counts = pipeline.run(host, TRAIN, config.checked(settings | chosen) | machines)[TRAIN].manifest.counts
-    files.write(out, TRAIN.network_alone(host))
+        manifest = _train_apart(pipeline, host, config.checked(settings), machines)
+    counts = manifest.counts
+    files.write(out, TRAIN.network_alone(host, Trained.of(manifest)))
     roads = sum(len(ROADS.required(CityStore(store, name))) for name in names)
     text = f"Trained on {roads:,} roads of {len(names)} networks for {counts['steps']:,} steps.\nWrote {out}"
     return Summary({"out": out, "cities": names, "roads": roads, "counts": counts}, text)

@@ -23,13 +23,12 @@ def _add_map_options(command: ArgumentParser) -> None:
     page.add_argument("--base-map", metavar="URL", help="raster tiles for the page's switch (default: OpenStreetMap's)")
 
 
-def _add_label_options(command: ArgumentParser, meaning: str, *, with_values: bool = True) -> None:
+def _add_label_options(command: ArgumentParser, meaning: str) -> None:
     command.add_argument("--labels", metavar="FILE", help=f"{meaning}: a table, polygons, lines or events")
     command.add_argument("--column", metavar="NAME", help=f"{COLUMN_HELP}; without --labels, a column of the roads")
     command.add_argument("--encoding", metavar="NAME", help="text encoding of the labels' file, such as cp1250")
-    if with_values:
-        command.add_argument("--kind", choices=["auto", "classes", "numbers", "counts"], help=_KIND_HELP)
-        command.add_argument("--unknown", metavar="CODE", action="append", help="a label that means no value")
+    command.add_argument("--kind", choices=["auto", "classes", "numbers", "counts"], help=_KIND_HELP)
+    command.add_argument("--unknown", metavar="CODE", action="append", help="a label that means no value")
 
 
 def _add_uses(add: Add) -> None:
@@ -50,13 +49,14 @@ def _add_uses(add: Add) -> None:
     search.add_argument("--min-distance-m", type=float, default=0, metavar="M", help="least distance from --road")
     search.add_argument("--no-distinct", dest="distinct", action="store_false", help="allow several hits per place")
     search.add_argument("--why", action="store_true", help="say in what each result agrees with --road, and differs")
+    search.add_argument("--calibrate", metavar="TABLE", help="located photos like the queries, to give a confidence")
     search.add_argument("--out", metavar="FILE", help="also write the results to a .parquet, .gpkg or .csv file")
 
     predict = add("predict", "predict a class, a number or a count for every road, from labels on a few")
     _add_label_options(predict, "known labels")
     predict.add_argument("--out", metavar="FILE", required=True, help=f"the file to write: {_TABLE_OR_MAP}")
     predict.add_argument("--why", action="store_true", help="add each road's main reasons, and like labelled roads")
-    predict.add_argument("--save", metavar="FILE", help="also write the fitted predictor to a .json file")
+    predict.add_argument("--save", metavar="FILE", help="write the predictor, which holds the labels, to a .json file")
     predict.add_argument("--predictor", metavar="FILE", help="apply a saved predictor, in place of --labels")
     predict.add_argument("--per-km", action="store_true", help="give counts of events as rates for each kilometre")
     predict.add_argument("--coverage", type=float, metavar="P", help="interval coverage (default: 0.9)")
@@ -87,7 +87,7 @@ def _add_analyses(add: Add) -> None:
 
     survey = add("survey", "choose the streets whose labels would teach the most")
     survey.add_argument("--budget", type=int, required=True, metavar="N", help="how many streets to choose")
-    _add_label_options(survey, "the labels so far", with_values=False)
+    _add_label_options(survey, "the labels so far")
     survey.add_argument("--among", metavar="FILE", help="choose only from these: a table of road_id, or polygons")
 
     for command in (types, survey):

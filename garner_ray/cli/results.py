@@ -26,7 +26,18 @@ if TYPE_CHECKING:
 HEADLINE_METRICS = {"function": "auroc", "speed": "mae", "retrieval": "mrr"}
 _SWEEP_AXIS_LABELS = {"neighbours": "k, similar roads", "negative-degree": "degree of the negative graph"}
 
-_FILE_OPTIONS = ("config", "labels", "for_city_labels", "photo", "queries", "route", "predictor", "among", "shapes")
+_FILE_OPTIONS = (
+    "config",
+    "labels",
+    "for_city_labels",
+    "photo",
+    "queries",
+    "route",
+    "predictor",
+    "among",
+    "shapes",
+    "calibrate",
+)
 _PAGE_OPTIONS = ("colour_by", "credits", "own_photos", "photos_mb", "base_map")
 
 _SEARCH_COLUMN_FORMATS = {
@@ -64,9 +75,10 @@ def plot_sweeps(summary: dict[str, Any], out: str) -> None:
 
 def _finished_city(arguments: Namespace, stage: AnyStage = GOAL) -> tuple[CityStore, str | None]:
     """Return the city, and the reason why the stage's result is out of date, or None if it is current."""
-    stage.required(city := stored_city(arguments))
+    city = stored_city(arguments)
     if arguments.run not in (None, runs.CURRENT):  # A named run is meant to stay as it was.
         return city, None
+    stage.required(city)
     return city, warn_if_outdated(stage, setup_of(city, arguments))
 
 
@@ -151,7 +163,7 @@ def search(arguments: Namespace) -> Summary:
     found = City(city).search(
         road=arguments.road, route=arguments.route, photo=arguments.photo, text=arguments.text,
         queries=arguments.queries, top=arguments.top, min_distance_m=arguments.min_distance_m,
-        distinct=arguments.distinct, why=arguments.why,
+        distinct=arguments.distinct, why=arguments.why, calibrate=arguments.calibrate,
     )  # fmt: skip
     if out:
         write_frame(found, out, "search")
@@ -160,6 +172,8 @@ def search(arguments: Namespace) -> Summary:
     located = found[[*built_in, "name", "highway"]].assign(lon=lon, lat=lat)
     shown = {name: template for name, template in _SEARCH_COLUMN_FORMATS.items() if name in located}
     results = json.loads(located[list(shown)].to_json(orient="records"))
+    if not arguments.calibrate:
+        shown.pop("confidence", None)
     text = records_table(results, shown) if results else "No road lies that far away."
     return Summary({"city": city.store.name, "results": results}, text)
 

@@ -12,6 +12,8 @@ from garner_ray.stages.images import IMAGES
 from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
+from garner_ray.store import runs
+from garner_ray.studies import READ_FOR_A_RUN
 
 _FINISHED_CITY_COMMANDS = (
     "export", "search", "predict", "report", "clean", "diff", "runs", "compare", "types", "survey", "embed",
@@ -76,6 +78,8 @@ def refuse_unread(arguments: Namespace) -> None:
         refuse_unused(config.resolve(typed), None, typed)
     elif arguments.command == "pretrain":
         _refuse(arguments, _from_command_line(arguments), _READ_BY_PRETRAIN)
+    elif arguments.command == EVALUATE.command and arguments.run not in (None, runs.CURRENT):
+        _refuse(arguments, _from_command_line(arguments), READ_FOR_A_RUN, f" of the run {arguments.run}")
     elif "last" in arguments and arguments.last is not EVALUATE:
         # A later stage's setting is accepted if the city remembers it for that stage's next run.
         kept = tuple(name for name, how in config.options().items() if how.is_remembered)

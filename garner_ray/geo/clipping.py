@@ -2,6 +2,7 @@
 
 import numpy as np
 import shapely
+from pyproj import Proj
 
 from garner_ray.arrays import Array, rank_within
 
@@ -11,11 +12,23 @@ Window = tuple[float, float, float, float]
 _MAX_VERTICES = 40
 # About 0.1 mm. Halving cannot separate vertices that coincide.
 _MIN_SIDE_DEG = 1e-9
+# An edge of this length bends by a few centimetres.
+_LONGEST_EDGE_DEG = 0.01
 
 
 def nearest_longitudes(lon_lat: Array, lon: float) -> Array:
     """Return the `[points, 2]` coordinates, with each longitude moved by whole turns to within 180° of `lon`."""
     return np.column_stack([lon_lat[:, 0] + 360 * np.round((lon - lon_lat[:, 0]) / 360), lon_lat[:, 1]])
+
+
+def window_of(lon_lat: Array, margin_m: float) -> Window:
+    """Return a window that holds the `[points, 2]` coordinates, and all that lies within `margin_m` of them."""
+    lon_lat = nearest_longitudes(lon_lat, lon_lat[0, 0])
+    west, south = lon_lat.min(axis=0).tolist()
+    east, north = lon_lat.max(axis=0).tolist()
+    margin = margin_m / 111_000
+    wide = float(margin / np.cos(np.radians(max(-south, north))))
+    return west - wide, max(south - margin, -90), east + wide, min(north + margin, 90)
 
 
 def window_longitudes(lon_lat: Array, window: Window) -> Array:
@@ -83,6 +96,18 @@ def clipped_parts(shapes: Array, dimension: int, window: Window) -> tuple[Array,
         parts[sticks_out] = shapely.clip_by_rect(parts[sticks_out], *window)
     parts, whose = simple_parts(parts, dimension)
     return parts, owners[whose]
+
+
+def polygons_on_plane(shapes: Array, lines: Array, plane: Proj, reach_m: float) -> tuple[Array, Array]:
+    """Return the shapes' polygons in metres, as far as they lie within reach of the lines, and each one's shape.
+
+    An edge that is straight in degrees bends on the plane, and the far side of the Earth has no place on it. So the
+    polygons are clipped, and their long edges get more vertices, before they are projected.
+    """
+    window = window_of(shapely.get_coordinates(lines), 2 * reach_m)
+    polygons, owners = clipped_parts(shapely.force_2d(shapes), 2, window)
+    polygons = shapely.segmentize(polygons, _LONGEST_EDGE_DEG)
+    return repaired(shapely.transform(polygons, plane, interleaved=False)), owners
 
 
 def cut_polygons(polygons: Array) -> tuple[Array, Array]:

@@ -103,6 +103,8 @@ def from_assignments(assignments: list[str]) -> Choices:
         _check_name(name)
         section, _, field = name.partition(".")
         is_list = getattr(defaults[section], field) == ()
+        if not is_list and choices.get(name, value or None) != (value or None):
+            raise GarnerError(f"--set gives {name} two values, {choices[name] or ''!r} and {value!r}. Give one.")
         choices[name] = [*(choices.get(name) or []), value] if value and is_list else value or None
     return checked(choices)
 

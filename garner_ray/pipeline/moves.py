@@ -64,6 +64,11 @@ def _counterpart(path: str, then: str, now: str) -> str:
     return new_bucket + posixpath.normpath(f"{new_key}/{relative}").rstrip("/")
 
 
+def whereabouts(path: str, then: str | None, city: CityStore) -> list[str]:
+    """Return the places where a recorded path may be, given the city's folder `then`: beside the city, or as it was."""
+    return list(dict.fromkeys([_counterpart(path, then or city.uri(), city.uri()), path]))
+
+
 def _folders_above(uri: str) -> list[str]:
     """Return the URI's ancestor folders, nearest first."""
     bucket, key = _split_bucket(uri)

@@ -2,11 +2,13 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
+from typing import TypeVar
 
 from garner_ray.errors import DamagedFileError, GarnerError
 from garner_ray.pipeline import GOAL, STAGES, config
@@ -18,10 +20,10 @@ from garner_ray.runtime.connection import connect
 from garner_ray.runtime.executor import LostWorkError, executor_for, find_capacity
 from garner_ray.settings import RUNTIME, Choices
 from garner_ray.stages.declaration import AnyStage, Run, Setup, require_file
-from garner_ray.stages.train import TRAIN
+from garner_ray.stages.train import TRAIN, with_record
 from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore, discard_if_damaged
-from garner_ray.store.claim import claimed, holder
+from garner_ray.store.claim import all_claimed, claimed, holder
 from garner_ray.store.manifest import Manifest, Receipt, fingerprint
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ _LIBRARIES = (
     "osmium", "pillow", "transformers",
 )  # fmt: skip
 _MAX_REPAIRS = 20
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -105,14 +108,34 @@ def _usable_manifest(stage: AnyStage, state: State, asked_for: list[AnyStage]) -
     return state.manifest if state.name == "done" and not is_stale else None
 
 
+def _with_repairs(work: Callable[[], T]) -> T:
+    """Call `work` again whenever it loses a machine or meets a damaged file. It resumes from what is stored."""
+    for _ in range(_MAX_REPAIRS):
+        try:
+            return work()
+        except LostWorkError:
+            log.warning("Work was lost with a machine; going on from what is stored")
+        except DamagedFileError as error:
+            if not error.uri or not discard_if_damaged(error.uri):
+                raise
+            log.warning(f"{error.uri} is damaged; making it again")
+    return work()
+
+
 class Pipeline(ExitStack):
     """Runs stages. As a context manager, it keeps one connection to Ray for any number of cities."""
 
     _current_stage: AnyStage
     """The stage to blame if an error is raised now."""
 
-    def run(self, city: CityStore, last: AnyStage, given: Choices) -> Outcomes:
-        """Bring `last` and the stages that it needs up to date. The city adds `given` to its remembered choices."""
+    def run(self, city: CityStore, last: AnyStage, given: Choices, *, keep_as: str | None = None) -> Outcomes:
+        """Bring `last` and the stages that it needs up to date. The city adds `given` to its remembered choices.
+
+        `keep_as` makes the trained result a named run. A name that another result has is refused before any work.
+        """
+        trained = city.stage(TRAIN.name)
+        if keep_as is not None:
+            runs.check_new_name(trained, keep_as)
         _record_move(city)
         before = config.remembered(city)
         choices = config.with_implied(city, before, given)
@@ -120,29 +143,52 @@ class Pipeline(ExitStack):
         asked_for, machines = _validate(setup, last, choices), setup.settings.of(RUNTIME)
         states: dict[AnyStage, State] = {}
         outcomes: Outcomes = {}
+        other_cities = []
         for stage in stages_for(last, setup):
-            for other_city in TRAIN.other_cities(setup) if stage is TRAIN else ():
-                self.run(other_city, TRAIN.needs(setup)[-1], {RUNTIME.key(name): value for name, value in machines})
+            if stage is TRAIN:
+                other_cities = self._prepare_other_cities(setup)
             states[stage] = stage_state(stage, setup, states)
             if manifest := _usable_manifest(stage, states[stage], asked_for):
                 outcomes[stage] = Outcome(manifest, ran=False, missing=states[stage].missing)
-        if len(outcomes) == len(states) and config.to_remember(before | choices) == before:
+        if keep_as is not None:
+            runs.refuse_if_taken(trained, keep_as, outcomes[TRAIN].manifest if TRAIN in outcomes else None)
+        is_named = keep_as is None or runs.is_taken(trained, keep_as)
+        if len(outcomes) == len(states) and config.to_remember(before | choices) == before and is_named:
             return outcomes
-        with claimed(city, wait_s=machines.wait_s):
+        # Training on other cities writes its working files into their folders.
+        with all_claimed([city, *other_cities], wait_s=machines.wait_s):
             # Read the record again: another run may have changed it while this one waited.
             if config.has_unrecorded_move(city):
                 config.record_move(city)
+            TRAIN.record_earlier_runs(city)
             before, outcomes, self._current_stage = config.remembered(city), {}, last
             choices = config.with_implied(city, before, given)
             setup = Setup(city, config.resolve(before | choices))
             log_list_changes(before, before | choices)
             config.remember(city, before | choices)
             try:
-                self._run_with_repairs(setup, last, asked_for, outcomes)
+                _with_repairs(lambda: self._run_stale(Setup(city, setup.settings), last, asked_for, outcomes, keep_as))
             except Exception:  # Ctrl-C keeps the choices, so that a run without options resumes.
                 _forget_failed(setup, self._current_stage, before, choices)
                 raise
         return outcomes
+
+    def run_apart(self, stage: AnyStage, setup: Setup, folder: str) -> Manifest:
+        """Run one stage on the results in `setup`, with its files in the city's `folder`, and return its manifest.
+
+        The manifest is not published and no setting is remembered, so the city stays as it was.
+        """
+        other_cities = self._prepare_other_cities(setup) if stage is TRAIN else []
+        with all_claimed([setup.city, *other_cities], wait_s=setup.settings.of(RUNTIME).wait_s):
+            return _with_repairs(lambda: self._run_stage(stage, setup, [stage], folder))
+
+    def _prepare_other_cities(self, setup: Setup) -> list[CityStore]:
+        """Bring the inputs of the other cities that the model is trained on up to date, and return those cities."""
+        machines = {RUNTIME.key(name): value for name, value in setup.settings.of(RUNTIME)}
+        cities = TRAIN.other_cities(setup)
+        for city in cities:
+            self.run(city, TRAIN.needs(setup)[-1], machines)
+        return cities
 
     def work(self, stage: AnyStage, run: Run) -> Receipt:
         return stage.run(run)
@@ -151,38 +197,33 @@ class Pipeline(ExitStack):
         """Connect to Ray until the pipeline closes. Later calls reuse the connection."""
         self.enter_context(connect())
 
-    def _run_with_repairs(self, setup: Setup, last: AnyStage, asked_for: list[AnyStage], outcomes: Outcomes) -> None:
-        for repairs in range(_MAX_REPAIRS + 1):
-            try:
-                return self._run_stale(Setup(setup.city, setup.settings), last, asked_for, outcomes)
-            except LostWorkError:
-                if repairs == _MAX_REPAIRS:
-                    raise
-                log.warning("Work was lost with a machine; going on from what is stored")
-            except DamagedFileError as error:
-                if not error.uri or repairs == _MAX_REPAIRS or not discard_if_damaged(error.uri):
-                    raise
-                log.warning(f"{error.uri} is damaged; making it again")
-        return None
-
-    def _run_stale(self, setup: Setup, last: AnyStage, asked_for: list[AnyStage], outcomes: Outcomes) -> None:
+    def _run_stale(
+        self, setup: Setup, last: AnyStage, asked_for: list[AnyStage], outcomes: Outcomes, keep_as: str | None
+    ) -> None:
         stages = stages_for(last, setup)
         for place, stage in enumerate(stages):
             self._current_stage = stage
             state, store = stage_state(stage, setup, {}), setup.city.stage(stage.name)
-            if manifest := _usable_manifest(stage, state, asked_for):
+            manifest = _usable_manifest(stage, state, asked_for)
+            if stage is TRAIN and keep_as is not None:
+                runs.refuse_if_taken(store, keep_as, manifest)
+            if manifest:
                 outcomes.setdefault(stage, Outcome(manifest, ran=False, missing=state.missing))
                 if manifest.sources != (sources := stage.sources(setup)):  # The sources have moved.
                     store.publish(manifest.model_copy(update={"sources": sources}))
             else:
                 log.info(f"{stage.command}: {setup.city.name}" + (f" ({state.why})" if state.why else ""))
-                manifest = self._run_stage(stage, setup, stages[place:], outcomes)
+                manifest = self._run_stage(stage, setup, stages[place:], stage.name)
                 if stage is TRAIN:
+                    manifest = with_record(setup.city, manifest, stages_for(TRAIN, setup)[:-1])
                     runs.keep_previous(store, manifest)
                 store.publish(manifest)
                 outcomes[stage], setup.results[stage.name] = Outcome(manifest, ran=True), stage.result.of(manifest)
+            if stage is TRAIN and keep_as is not None:
+                runs.write_run(store, keep_as, with_record(setup.city, manifest, stages_for(TRAIN, setup)[:-1]))
+                log.info(f"Kept the result as the run {keep_as}")
 
-    def _run_stage(self, stage: AnyStage, setup: Setup, remaining: list[AnyStage], earlier: Outcomes) -> Manifest:
+    def _run_stage(self, stage: AnyStage, setup: Setup, remaining: list[AnyStage], folder: str) -> Manifest:
         shared_files, source_ids = stage.files_for_workers(setup), stage.source_ids(setup)
         machines, version = setup.settings.of(RUNTIME), stage.code_version(setup)
         capacity, started = find_capacity(machines, self._connect), time.monotonic()
@@ -190,11 +231,12 @@ class Pipeline(ExitStack):
             self._current_stage = TRAIN
             TRAIN.check_workers(setup, capacity)
             self._current_stage = stage
-        with executor_for(setup.city.stage(stage.name), capacity, machines, self._connect, shared_files) as executor:
+        with executor_for(setup.city.stage(folder), capacity, machines, self._connect, shared_files) as executor:
             run = Run(**vars(setup), executor=replace(executor, version=version), source_ids=source_ids)
             made = self.work(stage, run)
         inputs = stored_inputs(stage, setup) | source_ids
-        kept = [earlier[need].manifest for need in stage.needs(setup) if stage.keeps_earlier_tables]
+        needs = stage.needs(setup) if stage.keeps_earlier_tables else []
+        kept = filter(None, (setup.city.stage(need.name).manifest() for need in needs))
         return Manifest(
             **dict(made),
             stage=stage.name,

@@ -14,6 +14,7 @@ from garner_ray.arrays import Array
 from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.members import FOLDS
 from garner_ray.probes.ridge import group_folds
+from garner_ray.probes.units import keep_together
 
 # With fewer labelled segments on shared ways than this, the gap of segments is merged into that of streets.
 _MIN_SEGMENTS = 50
@@ -59,16 +60,18 @@ def labelled_districts(features: RoadFeatures, rows: Array) -> Array:
     return np.where(is_fringe, districts[is_core][nearest], districts)
 
 
-def _across_districts(features: RoadFeatures, rows: Array, districts: Array, is_far: Array, distance_m: Array) -> Gap:
-    count, others = len(np.unique(districts)), len(np.setdiff1d(features.districts[is_far], districts))
-    is_remote = is_far & (distance_m > _reach_m(features.places[rows], districts))
+def _across_districts(
+    features: RoadFeatures, rows: Array, districts: Array, groups: Array, is_far: Array, distance_m: Array
+) -> Gap:
+    count, others = len(np.unique(groups)), len(np.setdiff1d(features.districts[is_far], districts))
+    is_remote = is_far & (distance_m > _reach_m(features.places[rows], groups))
     if count < min(MIN_DISTRICTS, others):
         why = f"the labels lie in {count} districts, and it takes {MIN_DISTRICTS} to speak for {others:,} others"
     elif 2 * is_remote.sum() > is_far.sum() and others > MIN_DISTRICTS:
         why = "the labels lie in one part of the city, and most other districts are far from it"
     else:
-        return Gap(districts, is_far, is_remote)
-    return Gap(districts, is_far, is_far, why)
+        return Gap(groups, is_far, is_remote)
+    return Gap(groups, is_far, is_far, why)
 
 
 def _within_districts(features: RoadFeatures, rows: Array, ways: Array, is_query: Array) -> dict[str, Gap]:
@@ -86,25 +89,32 @@ def _within_districts(features: RoadFeatures, rows: Array, ways: Array, is_query
     return {"streets": across_streets, "ways": Gap(ways, is_query & is_on_street, nowhere)}
 
 
-def find_gaps(features: RoadFeatures, rows: Array, *, use_nearby: bool) -> dict[str, Gap]:
-    """Return the gaps by name, widest first. `rows` are the labelled roads. Every road lies across exactly one gap."""
+def find_gaps(features: RoadFeatures, rows: Array, units: Array | None, *, use_nearby: bool) -> dict[str, Gap]:
+    """Return the gaps by name, widest first. Every road lies across exactly one gap.
+
+    `rows` are the labelled roads. Those that share one of the `units` carry one label, and are held out together.
+    """
     labelled, districts = features.take(rows), labelled_districts(features, rows)
-    segments_of_way = pd.Series(labelled.segments).groupby(labelled.ways).transform("nunique")
+    units = labelled.segments if units is None else units
+    segments = keep_together(labelled.segments, units)
+    segments_of_way = pd.Series(segments).groupby(labelled.ways).transform("nunique")
     is_on_way = np.isin(features.ways, labelled.ways) & use_nearby & ((segments_of_way > 1).sum() >= _MIN_SEGMENTS)
     is_on_way[rows] = False
-    streets = labelled.ways if len(set(labelled.ways)) > 1 else labelled.segments
+    choices = (keep_together(labelled.ways, units), segments, labelled.segments)
+    streets = next(groups for groups in choices if len(set(groups)) > 1)
     distance_m, nowhere = KDTree(labelled.places).query(features.places)[0], np.zeros(len(features), dtype=bool)
     # A road far from every label counts as in another district, even if its own district has labels.
     reach_m = _reach_m(labelled.places, streets)
     is_far = ~np.isin(features.districts, districts) | (distance_m > reach_m)
     is_far &= ~is_on_way
     is_far[rows] = False
-    if len(set(districts)) > 1:
-        gaps = {"districts": _across_districts(features, rows, districts, is_far, distance_m)}
+    groups = keep_together(districts, labelled.ways, units)
+    if len(set(groups)) > 1:
+        gaps = {"districts": _across_districts(features, rows, districts, groups, is_far, distance_m)}
     else:
         gaps = {"districts": Gap(streets, is_far, is_far, "the labels all lie in one district")}
     gaps |= _within_districts(features, rows, streets, ~is_far & ~is_on_way)
-    gaps |= {"segments": Gap(labelled.segments, is_on_way, nowhere)} if is_on_way.any() else {}
+    gaps |= {"segments": Gap(segments, is_on_way, nowhere)} if is_on_way.any() else {}
     is_survey_complete = (~is_far).sum() < 2 * len(rows)
     if not (gaps["districts"].no_score_because and is_far.any() and is_survey_complete):
         return gaps

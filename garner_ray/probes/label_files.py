@@ -49,15 +49,15 @@ def label_reading(label: str, encoding: str | None = None) -> Reading:
     return Reading(label, lambda names: bool(keys_of(names)), f"{NEEDS}; or a column of WKT", encoding=encoding)
 
 
-def osm_labels(uri: str, roads: pa.Table) -> Labels | None:
+def osm_labels(uri: str | None, roads: pa.Table) -> Labels | None:
     """Return land-use labels from the OSM file at `uri`, or None if it is not an OSM file."""
-    if not files.info(uri):
+    if uri is None or not files.info(uri):
         return None
     with files.local_copy(uri) as path:
         if not is_osm(file_format := sniff(path, uri)):
             return None
         with reading_osm(uri), as_plain_osm(path, file_format, uri) as plain:
-            return Labels(label_by_polygons(road_lines(roads), *osm_land_use(*plain)), "landuse", 0)
+            return label_by_polygons(road_lines(roads), *osm_land_use(*plain), "landuse")
 
 
 def _is_osm_file(path: Path, uri: str) -> bool:
@@ -66,14 +66,14 @@ def _is_osm_file(path: Path, uri: str) -> bool:
 
 def _read_rows(path: Path, uri: str, encoding: str | None) -> pd.DataFrame | pa.Table:
     """Return a file's rows: as a frame if they have shapes or a GIS format, and otherwise as a table of text."""
-    with unpacked(path, uri) as path:
-        if is_layer(path, uri):
-            frame = read_rows(path, label=uri, shape="Polygon", encoding=encoding)
+    with unpacked(path, uri) as inner:
+        if is_layer(inner, uri):
+            frame = read_rows(inner, label=uri, shape="Polygon", encoding=encoding)
             for note in frame.attrs.get("notes", ()):
                 log.warning(note)
             return frame
-        table = pa.concat_tables(table_chunks(path, label_reading(uri, encoding)))
-        text, prj = as_frame(table), sidecar(path, ".prj")
+        table = pa.concat_tables(table_chunks(inner, label_reading(uri, encoding)))
+        text, prj = as_frame(table), sidecar(inner, ".prj")
         if keys_of(table.column_names) and not prj and geometry_column(text) is None:
             return table
         try:

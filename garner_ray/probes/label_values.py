@@ -13,11 +13,15 @@ from garner_ray.probes.labels import Labels
 from garner_ray.tables.numbers import NotANumberError, ParsedColumn, parse_column, read_classes
 from garner_ray.tables.unknown import REAL_PREFIX, describe_unknown
 
-__all__ = ["NotANumberError", "are_numbers", "as_classes", "as_numbers"]
+__all__ = ["NoKnownLabelError", "NotANumberError", "are_numbers", "as_classes", "as_numbers"]
 
 log = logging.getLogger(__name__)
 
 _OPTION = "--unknown="
+
+
+class NoKnownLabelError(GarnerError):
+    """Every label stands for "unknown"."""
 
 
 def _parsed(labels: Labels, unknown: Collection[str]) -> ParsedColumn:
@@ -27,7 +31,7 @@ def _parsed(labels: Labels, unknown: Collection[str]) -> ParsedColumn:
 def _known(values: pd.Series, left_out: Counter[str], labels: Labels, label: str, option: str) -> pd.Series:
     """Return the values that are not NA, and log the counts of the others, which are `left_out`."""
     if (known := values.dropna()).empty:
-        raise GarnerError(
+        raise NoKnownLabelError(
             f"{label}: the column {labels.column} has no value for any road, only {labels.values.iloc[0]!r} and the "
             "like. Fill it in, or choose another column."
         )

@@ -13,6 +13,7 @@ import shapely
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.geo.along import roads_along
+from garner_ray.geo.clipping import polygons_on_plane
 from garner_ray.geo.lines import local_plane, measure, road_lines, street_numbers
 from garner_ray.probes.label_columns import EVENTS
 from garner_ray.probes.label_columns import value_column as value_column
@@ -36,23 +37,6 @@ SPEED_COLUMNS = (
 )  # fmt: skip
 
 
-def label_by_polygons(lines: Array, polygons: Array, values: Array) -> "pd.Series[str]":
-    """Return labels by road row. Five points along a road each take the nearest polygon, and three must agree."""
-    if not len(polygons):
-        return pd.Series(dtype=str)
-    plane = local_plane(lines)
-    # In one orientation, so that both directions of a street are sampled at the same points.
-    lines = shapely.transform(shapely.normalize(lines), plane, interleaved=False)
-    polygons = shapely.transform(polygons, plane, interleaved=False)
-    points = shapely.line_interpolate_point(lines[:, None], _SAMPLES, normalized=True).ravel()
-    point, polygon = shapely.STRtree(polygons).query_nearest(points, max_distance=_REACH_M)
-    # Where polygons overlap, the smallest is the most specific.
-    votes = pd.DataFrame({"point": point, "area": shapely.area(polygons)[polygon], "value": values[polygon]})
-    votes = votes.sort_values(["area", "value"]).drop_duplicates("point")
-    counts = votes.assign(row=votes["point"] // len(_SAMPLES)).groupby(["row", "value"]).size()
-    return counts[counts > len(_SAMPLES) / 2].reset_index().set_index("row")["value"]
-
-
 @dataclass(frozen=True)
 class Labels:
     values: pd.Series
@@ -66,6 +50,26 @@ class Labels:
     """Where each row of a table of points or of events lies."""
     is_road_column: bool = False
     """Whether the labels are a column of the city's own roads."""
+    entries: pd.Series | None = None
+    """The row or the shape of the user's that each label came from, indexed by road row."""
+
+
+def label_by_polygons(lines: Array, polygons: Array, values: Array, column: str) -> Labels:
+    """Label roads by polygons. Five points along a road each take the nearest polygon, and three must agree."""
+    plane = local_plane(lines)
+    parts, owners = polygons_on_plane(polygons, lines, plane, _REACH_M)
+    # In one orientation, so that both directions of a street are sampled at the same points.
+    lines = shapely.transform(shapely.normalize(lines), plane, interleaved=False)
+    points = shapely.line_interpolate_point(lines[:, None], _SAMPLES, normalized=True).ravel()
+    point, part = shapely.STRtree(parts).query_nearest(points, max_distance=_REACH_M)
+    polygon = owners[part]
+    # Where polygons overlap, the smallest is the most specific.
+    votes = pd.DataFrame({"point": point, "area": shapely.area(polygons)[polygon], "value": values[polygon]})
+    votes = votes.assign(polygon=polygon, row=point // len(_SAMPLES))
+    votes = votes.sort_values(["area", "value"]).drop_duplicates("point")
+    counts = votes.groupby(["row", "value"])["polygon"].agg(["size", "first"])
+    chosen = counts[counts["size"] > len(_SAMPLES) / 2].reset_index().set_index("row")
+    return Labels(chosen["value"], column, 0, entries=chosen["first"])
 
 
 def attributes(frame: gpd.GeoDataFrame) -> dict[str, Hashable]:
@@ -100,14 +104,15 @@ def from_shapes(frame: gpd.GeoDataFrame, label: str, roads: pa.Table, spellings:
     values = frame[names[column]][frame.geom_type.str.endswith(shape, na=False)].dropna().astype(object).map(cell_text)
     shapes, lines = np.array(frame.geometry[(values := values.dropna()).index].values), road_lines(roads)
     if shape == "Polygon":
-        return Labels(label_by_polygons(lines, shapes, values.to_numpy()), column, 0)
+        return label_by_polygons(lines, shapes, values.to_numpy(), column)
     pairs = roads_along(lines, shapes)
     if others := {plain: name for plain, name in names.items() if plain != column}:
         pairs = in_named_direction(pairs, _text_table(frame.loc[values.index], others), roads, label)
     # A road has a pair for each of its sampled points, so a line's count is shared among roads by those.
     shares = 1 / pairs.groupby("entry")["row"].transform("size").to_numpy()
     unmatched = len(values) - pairs["entry"].nunique()
-    return Labels(values.take(pairs["entry"]).set_axis(pairs["row"]), column, unmatched, shares)
+    entries = pairs["entry"].set_axis(pairs["row"])
+    return Labels(values.take(pairs["entry"]).set_axis(pairs["row"]), column, unmatched, shares, entries=entries)
 
 
 def _shares(pairs: pd.DataFrame, roads: pa.Table) -> Array:
@@ -135,7 +140,8 @@ def from_table(table: pa.Table, label: str, roads: pa.Table, spellings: Collecti
         _, lon, lat = measure(road_lines(roads))
         lon_lat = lon[pairs["row"]], lat[pairs["row"]]
     shares = _shares(pairs, roads)[values.notna().to_numpy()]
-    return Labels(values.dropna(), column, len(table) - pairs["entry"].nunique(), shares, lon_lat)
+    entries = pairs["entry"].set_axis(pairs["row"])[values.notna().to_numpy()]
+    return Labels(values.dropna(), column, len(table) - pairs["entry"].nunique(), shares, lon_lat, entries=entries)
 
 
 def not_empty(labels: Labels, label: str) -> Labels:

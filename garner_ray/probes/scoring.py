@@ -78,6 +78,8 @@ class LabelTask:
     districts: Array
     classes: tuple[str, ...] = ()
     fit: Fit = fit_probe
+    units: Array | None = None
+    """An id that is shared by the roads which no split may part. If None, a random split takes each road alone."""
 
     @property
     def targets(self) -> Array:
@@ -96,8 +98,10 @@ class LabelTask:
         features = vectors[self.rows]
         if split == "spatial":
             return self.measure(cross_val_predict(features, self.targets, self.districts, repeat, self.fit))
-        test = np.random.default_rng(repeat).permutation(len(features)) < len(features) // 5
-        probe = self.fit(features[~test], self.targets[~test], np.arange((~test).sum()))
+        units = np.arange(len(features)) if self.units is None else self.units
+        folds = group_folds(units, 5, np.random.default_rng(repeat))
+        test = folds == folds.min()
+        probe = self.fit(features[~test], self.targets[~test], units[~test])
         return self.measure(probe(features[test]), test)
 
 

@@ -68,7 +68,7 @@ def check_options(city: EmbeddedCity, options: PageOptions) -> None:
     _tile_host(options.base_map or _OSM_TILES)
     if not 0 <= options.photos_mb <= 200:
         raise GarnerError(f"--photos-mb is {options.photos_mb:g}. It must be from 0 to 200.")
-    images = IMAGES.finished(city.store)
+    images = city.trained.earlier(IMAGES)
     if options.own_photos and not (city.trained.matches and images and images.source and options.photos_mb):
         raise GarnerError(
             f"--own-photos has no effect: {city.store.name} has no photo files, or they have no room. Leave it out."
@@ -127,9 +127,12 @@ def map_data(city: EmbeddedCity, view: View, options: PageOptions) -> dict[str, 
     needed = [*view.columns, *([] if has_types else views.of_types(street_types([city]), city).columns)]
     needed += [views.embedding_column(components, traits), *views.road_columns(city)]
     taken = {column.key for column in needed}
-    further = [*views.own_columns(city, options.colour_by, taken), *_input_columns(city, traits)]
-    chosen = _chosen_keys(options.colour_by, [*needed, *further])
-    packed = [column.packed() for column in (*needed, *(column for column in further if column.key in chosen))]
+    further = list(_input_columns(city, traits))
+    # A column that only came with the user's map may hold anything, such as owners' phone numbers.
+    on_request = list(views.own_columns(city, taken)) if options.colour_by else []
+    chosen = _chosen_keys(options.colour_by, [*needed, *on_request, *further])
+    asked_for = [column for column in (*on_request, *further) if column.key in chosen]
+    packed = [column.packed() for column in (*needed, *asked_for)]
     room = max(_DATA_BYTES - len(json.dumps([data, packed])), _LEAST_COLUMN_BYTES)
     further = [column for column in further if column.key not in chosen]
     while further and (room := room - len(json.dumps(one := further[0].packed()))) >= 0:
@@ -158,22 +161,24 @@ def _loss_curve(city: EmbeddedCity) -> dict[str, Any] | None:
 
 def _evaluation(city: EmbeddedCity) -> dict[str, Any] | None:
     """Return each task's score rows or why it was skipped, or None unless these very embeddings were evaluated."""
-    if (evaluation := EVALUATE.of_embeddings(city.store, city.trained.content_id)) is None:
+    if (evaluation := EVALUATE.of_embeddings(city.store, city.trained.content_id, city.run)) is None:
         return None
     return {TITLES[task]: facts.get("skipped") or evaluation.rows(task) for task, facts in evaluation.tasks.items()}
 
 
 def _credits(city: EmbeddedCity) -> list[str]:
-    chosen, roads, fetched, credits = city.settings, ROADS.finished(city.store), FETCH.finished(city.store), []
+    """Return the credits of what the run itself was made from, whatever the city's sources are today."""
+    trained, credits = city.trained, []
+    roads, fetched = trained.earlier(ROADS), trained.earlier(FETCH)
     if roads and roads.segments_outside_the_network is not None:
         credits.append("Roads from the Overture Maps Foundation.")
     if len(city.table["osm_way_ids"].combine_chunks().flatten()):
         credits.append(_OSM_CREDIT)
-    elif source := chosen.of(ROADS).source:
+    elif source := trained.source(ROADS):
         credits.append(f"Roads from {PurePosixPath(source).name}.")
-    if city.has_photos and chosen.of(FETCH).source and fetched:
+    if fetched:
         credits.append(f"Photos by the contributors of {fetched.service}, under {', '.join(fetched.licences)}.")
-    elif city.has_photos and (source := chosen.of(GRAPHS).road_vectors or chosen.of(IMAGES).source):
+    elif source := trained.source(GRAPHS, "road_vectors") or trained.source(IMAGES):
         credits.append(f"Images from {PurePosixPath(source).name}.")
     return credits
 

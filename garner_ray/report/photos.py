@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from garner_ray.pipeline.moves import whereabouts
 from garner_ray.report.packing import pack_json
 from garner_ray.results.embedded import EmbeddedCity
 from garner_ray.stages.fetch import FETCH
@@ -68,27 +69,36 @@ def _thumbnails(
 
 
 def _credits(city: EmbeddedCity, ids: list[str]) -> list[str]:
-    fetched = FETCH.finished(city.store) if city.settings.of(FETCH).source else None
+    fetched = city.trained.earlier(FETCH)
     if fetched is None:
-        return [f"From {PurePosixPath(city.settings.of(IMAGES).source or 'your photos').name}"] * len(ids)
+        return [f"From {PurePosixPath(city.trained.source(IMAGES) or 'your photos').name}"] * len(ids)
     photos = city.store.read_tables(fetched.photos, ["image_id", "author", "licence"]).to_pandas()
     photos = photos.drop_duplicates("image_id").set_index("image_id").reindex(ids).fillna("")
     return [", ".join(filter(None, (author, fetched.service, licence))) for author, licence in photos.to_numpy()]
 
 
+def _places_of_photos(city: EmbeddedCity) -> list[str]:
+    """Return where to look for photos that have moved. A file is used only if it has the bytes that were encoded."""
+    if city.trained.earlier(FETCH):
+        return [city.store.uri("photos")]
+    recorded, present = city.trained.source(IMAGES), city.present_settings.of(IMAGES).source
+    places = whereabouts(recorded, city.trained.city_folder, city.store) if recorded else []
+    return list(dict.fromkeys([*places, present] if present else places))
+
+
 def packed_photos(city: EmbeddedCity, budget: int, *, own_photos: bool) -> dict[str, Any]:
     """Return the `thumbnails`, a packed `index` of their ids, credits and streets, and a `note` on those left out."""
-    images, none = IMAGES.finished(city.store), {"thumbnails": [], "index": pack_json({"streets": {}})}
+    images, none = city.trained.earlier(IMAGES), {"thumbnails": [], "index": pack_json({"streets": {}})}
     if not (images and images.source and city.trained.matches and budget):
         return none | {"note": ""}
-    if not (own_photos or city.settings.of(FETCH).source):
+    if not (own_photos or city.trained.earlier(FETCH)):
         return none | {
             "note": "Your own photos are left out of this page, since it may be shared. --own-photos adds them."
         }
     nearest = _nearest(city)
     ids = nearest["image_id"].drop_duplicates().tolist()
     wanted = ids[: budget // _LEAST_THUMBNAIL_BYTES]
-    found, unread = _thumbnails(wanted, IMAGES.originals(city.store, images, wanted, city.settings), budget)
+    found, unread = _thumbnails(wanted, IMAGES.originals(city.store, images, wanted, _places_of_photos(city)), budget)
     note = f"This page has {len(found):,} of the {len(ids):,} photos that are nearest to a street." * (
         len(found) < len(ids)
     )

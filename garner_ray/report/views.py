@@ -40,7 +40,6 @@ _LABEL_NAMES = dict.fromkeys(SPEED_COLUMNS, "speed") | {"maxspeedkph": "speed li
 # The embedding's colours run from dark to light, and from blue to orange, which colour-blind readers tell apart.
 _CORNERS = np.array([[[8, 40, 110], [120, 35, 10]], [[80, 180, 240], [250, 175, 50]]]) / 255
 _HUES, _SHADES = 6, 4
-_MAX_OWN_CLASSES = 30
 _SAMPLE_ROADS = 20_000
 
 
@@ -146,7 +145,8 @@ def of_changes(found: gpd.GeoDataFrame, city: EmbeddedCity, since: str) -> View:
         columns.append(column("moved", "Vector moved", (1 - roads["cosine"]).round(4), "Change", note=note))
     summary = counts_text(count_changes(found))
     removed = list(found.geometry[found["change"] == "removed"])
-    return View("changes", columns, [f"Roads since the run “{since}”: {summary}."], removed)
+    sentences = [f"Roads since the run “{since}”: {summary}.", found.attrs["no_cosine_because"]]
+    return View("changes", columns, list(filter(None, sentences)), removed)
 
 
 def embedding_column(components: Array, traits: Traits) -> Column:
@@ -201,16 +201,11 @@ def of_values(values: pd.Series, city: EmbeddedCity) -> View:
     return View(name, [replace(column, key=f"given.{name}", is_on_card=True)])
 
 
-def own_columns(city: EmbeddedCity, asked_for: Sequence[str], taken: Collection[str]) -> Iterator[Column]:
-    """Yield the columns that came with the user's map. Free text, which may name people, only where it is asked for."""
-    for name in (name for name in city.roads if name not in ROAD_COLUMNS):
-        column = own_column(name + OWN_SUFFIX * (name in taken), city.roads[name])
-        if (
-            column.has_numbers
-            or 0 < column.values.nunique() <= min(_MAX_OWN_CLASSES, len(city.roads) / 4)
-            or name in asked_for
-        ):
-            yield column
+def own_columns(city: EmbeddedCity, taken: Collection[str]) -> Iterator[Column]:
+    """Yield the columns that came with the user's map. One whose name is `taken` gets a suffix."""
+    for name in city.roads:
+        if name not in ROAD_COLUMNS:
+            yield own_column(name + OWN_SUFFIX if name in taken else name, city.roads[name])
 
 
 def input_column(name: str, values: pd.Series, *, is_flag: bool) -> Column:

@@ -9,6 +9,7 @@ import shapely
 
 from garner_ray.arrays import Array, rank_within, unit_rows
 from garner_ray.geo.along import directions_at
+from garner_ray.results.comparability import compare
 from garner_ray.results.embedded import EmbeddedCity
 from garner_ray.results.road_features import named_inputs
 from garner_ray.results.traits import Traits
@@ -76,13 +77,11 @@ def _edits(now: EmbeddedCity, then: EmbeddedCity, pairs: pd.DataFrame, is_redraw
     return texts.str.removeprefix("; ")
 
 
-def _movement(now: EmbeddedCity, then: EmbeddedCity, pairs: pd.DataFrame) -> pd.DataFrame:
+def _movement(now: EmbeddedCity, then: EmbeddedCity, pairs: pd.DataFrame, *, is_comparable: bool) -> pd.DataFrame:
     """Return each pair's `cosine`, how far its inputs moved in standard deviations, and the inputs that moved most."""
     inputs = named_inputs(then)
     before = Traits(inputs[inputs.columns.intersection(named_inputs(now).columns)])
     after, parts = Traits(named_inputs(now), before), []
-    if not (is_comparable := now.trained.model[0].path == then.trained.model[0].path):
-        log.warning("The two runs have different models, so there is no cosine. Roads are ranked by their inputs")
     for new, old in (
         some.T for some in np.array_split(pairs[["new", "old"]].to_numpy(), len(pairs) // _BATCH_ROADS + 1)
     ):
@@ -98,6 +97,16 @@ def _movement(now: EmbeddedCity, then: EmbeddedCity, pairs: pd.DataFrame) -> pd.
             pd.DataFrame({"cosine": cosine, "input_shift": np.linalg.norm(moves, axis=1), "inputs_moved": texts})
         )
     return pd.concat(parts).set_axis(pairs.index)
+
+
+def why_no_cosine(now: EmbeddedCity, then: EmbeddedCity) -> str | None:
+    """Return why a cosine would not measure how far a road has moved between two runs, or None if it would."""
+    comparison = compare(now.vector_space, then.vector_space, same_place=True)
+    if comparison.differences:
+        return f"The inputs have changed across the city, so there is no cosine: {comparison.differences_text}."
+    if not comparison.has_same_model:
+        return "The two runs have different models, so there is no cosine."
+    return None
 
 
 def changes(now: EmbeddedCity, then: EmbeddedCity) -> gpd.GeoDataFrame:
@@ -116,13 +125,17 @@ def changes(now: EmbeddedCity, then: EmbeddedCity) -> gpd.GeoDataFrame:
     change = pd.Series(np.where(pairs["new"] < 0, "removed", "added"), dtype=object)
     change[both.index] = np.select(kinds, CHANGES[2:-1], CHANGES[-1])
     found = pd.DataFrame({"road_id": ids[0], "earlier_road_id": ids[1], "change": change, "share": pairs["share"]})
-    found = found.assign(edits=edits).join(_movement(now, then, both))
+    if reason := why_no_cosine(now, then):
+        log.warning(f"{reason} Roads are ranked by their inputs")
+    found = found.assign(edits=edits).join(_movement(now, then, both, is_comparable=reason is None))
     # A road that has gone is described as it was.
     shown = pd.concat([city.roads[["name", "highway", "length_m", "geometry"]] for city in (now, then)])
     shown = shown.take(np.where(pairs["new"] < 0, len(now.table) + pairs["old"], pairs["new"])).reset_index(drop=True)
     found = gpd.GeoDataFrame(pd.concat([found, shown], axis=1)).assign(rank=change.map(CHANGES.index))
     found = found.sort_values(["rank", "cosine", "input_shift", "length_m"], ascending=[True, True, False, False])
-    return found.drop(columns="rank").reset_index(drop=True)
+    found = found.drop(columns="rank").reset_index(drop=True)
+    found.attrs["no_cosine_because"] = reason
+    return found
 
 
 def count_changes(found: pd.DataFrame) -> dict[str, int]:

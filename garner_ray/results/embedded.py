@@ -14,12 +14,15 @@ from scipy import sparse
 from garner_ray.arrays import Array, vector_matrix
 from garner_ray.errors import GarnerError
 from garner_ray.geo.lines import local_plane, road_lines, street_numbers
+from garner_ray.network.profile import profile_inputs
 from garner_ray.network.sharded import shard_starts
 from garner_ray.pipeline import config
 from garner_ray.recipes import recipe_named
+from garner_ray.results.comparability import VectorSpace
 from garner_ray.settings import Choices, Settings
-from garner_ray.stages.roads import OWN_SUFFIX
+from garner_ray.stages.roads import OWN_SUFFIX, ROADS
 from garner_ray.stages.train import TRAIN
+from garner_ray.store import runs
 from garner_ray.store.city import CityStore
 
 
@@ -47,10 +50,14 @@ class EmbeddedCity:
     """A trained city. Each table and array is read when first needed, and all list the roads in the same order."""
 
     def __init__(self, store: CityStore, choices: Choices | None = None, run: str | None = None) -> None:
-        self.store, self.run, self.trained, self._choices = store, run, TRAIN.named(store, run), choices or {}
+        self.trained = TRAIN.named(store, run)
+        self.store = runs.store_of_run(store.stage(TRAIN.name), run)
+        self.run = run
+        self._choices = choices or {}
 
     @cached_property
-    def settings(self) -> Settings:
+    def present_settings(self) -> Settings:
+        """The city's settings today. They may say where a file has moved to, but never what the run was made from."""
         return config.resolve(config.remembered(self.store) | self._choices)
 
     @cached_property
@@ -124,29 +131,19 @@ class EmbeddedCity:
         """The numbers that the embeddings were made from. None for a recipe that has no table of inputs."""
         if not self.trained.input_names:
             return None
-        names = pd.Series(self.store.read_tables(self.trained.input_names)["name"].to_pylist())
-        names = names[~names.str.fullmatch(r"photos\.e\d+")]
-        tables = [
-            pa.concat_tables(self.store.read_table(file, list(some)) for file in self.trained.input_values[kind])
-            for kind, some in names.groupby(names.str.partition(".")[0], sort=False)
-        ]
+        parts = [part for part in self.trained.input_columns(self.store) if part.form != "vector"]
+        tables = [self.store.read_tables(part.shards, part.names) for part in parts]
         return pd.concat([table.to_pandas() for table in tables], axis=1)
 
-    @property
-    def vector_space(self) -> str:
-        """An id that cities with comparable vectors share. Photos and layers are fitted to each city alone."""
-        card = self.trained.card
-        if "network" in card and set(card.get("kinds", ())) <= recipe_named(card["recipe"]).shared_kinds:
-            return str(card["network"])
-        return self.trained.model[0].path
-
-    def require_comparable(self, vector_space: str, owner: str) -> None:
-        """Raise an error unless these vectors are in the `vector_space` of the city named `owner`."""
-        if self.vector_space != vector_space:
-            raise GarnerError(
-                f"{self.store.name} and {owner} have different models, so their vectors cannot be compared. "
-                f"Run: garner train {self.store.options()} --model {owner}"
-            )
+    @cached_property
+    def vector_space(self) -> VectorSpace:
+        trained, card = self.trained, self.trained.card
+        model = trained.model[0].path
+        # Photos and layers are fitted to each city alone.
+        is_shared = "network" in card and set(card.get("kinds", ())) <= recipe_named(card["recipe"]).shared_kinds
+        network = trained.settings.get(ROADS.key("network"), ROADS.settings().network)
+        inputs = profile_inputs(self.store, trained.roads, trained.input_columns(self.store), trained.pooled, network)
+        return VectorSpace(self.store.name, model, str(card["network"]) if is_shared else model, inputs)
 
     def rows_of(self, road_ids: Iterable[str]) -> Array:
         asked = pd.Index(road_ids, dtype=object)

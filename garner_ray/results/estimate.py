@@ -133,7 +133,7 @@ def estimate(
     """
     are_counts = isinstance(task, poisson.CountTask)
     cross_validate = poisson.cross_validate if are_counts else blend.cross_validate
-    gaps = find_gaps(features, task.rows, use_nearby=use_nearby)
+    gaps = find_gaps(features, task.rows, task.units, use_nearby=use_nearby)
     is_labelled = np.isin(np.arange(len(features)), task.rows)
     low, high = (0, np.inf) if are_counts else label_range(task.labels, features.segments[task.rows])
     # The models' tolerances assume values near 1. Dividing by a power of two loses no precision.

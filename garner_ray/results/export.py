@@ -29,8 +29,12 @@ from garner_ray.results import exported_tables
 from garner_ray.results.embedded import EmbeddedCity
 from garner_ray.results.geopackage import OUR_DESCRIPTION, copy_other_layers
 from garner_ray.results.in_memory import storable
+from garner_ray.stages.declaration import AnyStage, Result
+from garner_ray.stages.graphs import GRAPHS, Graphs
+from garner_ray.stages.inputs import INPUTS, Inputs
+from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
-from garner_ray.store import files
+from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore
 
 # SQLite allows 2,000 columns.
@@ -132,18 +136,20 @@ def write_shards(shards: Iterable[pa.Table], out: str, name: str) -> int:
             rows += len(shard)
             yield shard
 
+    tables = counted()
+    first = next(tables)
     with files.writing(out) as path:
         if write is _write_geopackage:
-            copy_other_layers(out, name, path)
-        write(path, counted(), name)
+            copy_other_layers(out, name, first.column_names, path)
+        write(path, chain([first], tables), name)
     return rows
 
 
 def write_frame(frame: gpd.GeoDataFrame, out: str, name: str) -> int:
     has_vectors = "embedding" in frame
     plain = frame.drop(columns=["embedding"] * has_vectors).to_wkb()
-    for name in plain.columns[plain.dtypes.map(pd.api.types.is_object_dtype)]:
-        plain[name] = storable(plain[name])
+    for column in plain.columns[plain.dtypes.map(pd.api.types.is_object_dtype)]:
+        plain[column] = storable(plain[column])
     table = pa.Table.from_pandas(plain, preserve_index=False).replace_schema_metadata()
     if has_vectors:
         table = table.append_column("embedding", vector_column(np.stack(frame["embedding"].tolist())))
@@ -199,13 +205,32 @@ def _export_graph(city: EmbeddedCity, out: str) -> int:
     return len(city.vectors)
 
 
-def table_shards(city: CityStore, table: str) -> Iterator[pa.Table]:
+def _result_of_run(city: CityStore, run: str, stage: AnyStage) -> Result:
+    """Return as much of the stage's result as its exports read, as it was when a named run was made."""
+    trained = TRAIN.named(city, run)
+    # The runs of every release name these tables.
+    if stage is TRAIN or stage is ROADS:
+        return trained
+    if stage is GRAPHS:
+        return Graphs.model_construct(matches=trained.matches or None)
+    if stage is INPUTS and trained.input_names:
+        return Inputs.model_construct(roads=trained.roads, columns=trained.input_columns(city))
+    result: Result | None = trained.earlier(stage)
+    if result is None:
+        raise GarnerError(f"The run {run} has no result of {stage.command} on record. Leave out --run.")
+    return result
+
+
+def table_shards(city: CityStore, table: str, run: str | None = None) -> Iterator[pa.Table]:
+    """Yield the shards of an exported table: the city's latest, or the one that a named `run` was made with."""
     stage = exported_tables()[table]
-    return stage.exports()[table](city, stage.required(city))
+    result = stage.required(city) if run is None else _result_of_run(city, run, stage)
+    return stage.exports()[table](city, result)
 
 
 def export(city: CityStore, table: str, out: str, resolution: int | None, run: str | None = None) -> int:
     """Write one of the city's tables, or its cells, graph or model, to `out`, and return the number of rows."""
+    city = runs.store_of_run(city.stage(TRAIN.name), run)
     if table == "cells":
         cells = cell_means(EmbeddedCity(city, run=run), _CELL_RESOLUTION if resolution is None else resolution)
         return write_shards([cells], out, table)
@@ -217,9 +242,4 @@ def export(city: CityStore, table: str, out: str, resolution: int | None, run: s
         return 0
     if table == "graph":
         return _export_graph(EmbeddedCity(city, run=run), out)
-    if run is None:
-        return write_shards(table_shards(city, table), out, table)
-    trained = TRAIN.named(city, run)
-    if table not in (of_run := {"embeddings": trained.with_roads(city), "roads": city.each_table(trained.roads)}):
-        raise GarnerError(f"A run keeps its embeddings, roads, cells, graph and model. Leave out --run for {table}.")
-    return write_shards(of_run[table], out, table)
+    return write_shards(table_shards(city, table, run), out, table)

@@ -11,23 +11,39 @@ from garner_ray.store import files
 OUR_DESCRIPTION = "Written by garner-ray"
 
 
-def _descriptions(path: Path) -> dict[str, str]:
-    """Return every layer's description by its lower-case name, rasters included, or {} if it is no GeoPackage."""
+def _is_misnamed_copy(database: sqlite3.Connection, name: str, columns: list[str]) -> bool:
+    """Whether a layer of ours holds the same kind of result, under one of its columns' names, as one release wrote."""
+    stored = [column for (column,) in database.execute("SELECT name FROM pragma_table_info(?)", [name])]
+    attributes = [column for column in stored if column not in ("fid", "geom")]
+    leading = [column for column in columns if column != "geometry"][:2]
+    return name in ("geometry", *map(str.lower, attributes)) and attributes[:2] == leading
+
+
+def _descriptions(path: Path, columns: list[str]) -> dict[str, str]:
+    """Return every layer's description by its lower-case name, rasters included, or {} if it is no GeoPackage.
+
+    A misnamed copy of the result with these `columns` is left out, so that it is replaced too.
+    """
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as database:
-            return dict(database.execute("SELECT lower(table_name), description FROM gpkg_contents"))
+            layers = database.execute("SELECT lower(table_name), description FROM gpkg_contents").fetchall()
+            return {
+                name: description
+                for name, description in layers
+                if description != OUR_DESCRIPTION or not _is_misnamed_copy(database, name, columns)
+            }
     except sqlite3.DatabaseError:
         return {}
 
 
-def copy_other_layers(out: str, layer: str, path: Path) -> None:
+def copy_other_layers(out: str, layer: str, columns: list[str], path: Path) -> None:
     """Copy the existing `out` to `path` if it has layers besides `layer`, so that writing `layer` keeps them."""
     if not files.info(out):
         return
     if any(map(files.info, (f"{out}-wal", f"{out}-journal"))):
         raise GarnerError(f"{out} is open in another program, such as QGIS. Close it, or give --out another file.")
     with files.local_copy(out) as existing:
-        layers = _descriptions(existing)
+        layers = _descriptions(existing, columns)
         if not layers.keys() - {layer}:
             return
         if layers.get(layer, OUR_DESCRIPTION) != OUR_DESCRIPTION:

@@ -12,11 +12,9 @@ import pyarrow.parquet as pq
 
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline.moves import GIVEN_FOLDER
-from garner_ray.settings import Choices
-from garner_ray.stages.declaration import AnyStage
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
-from garner_ray.store.manifest import Manifest, checksum
+from garner_ray.store.manifest import checksum
 from garner_ray.tables import columns
 
 
@@ -99,10 +97,3 @@ def as_file(city: CityStore, name: str, given: object) -> str:
     if not files.info(uri := city.uri(f"{GIVEN_FOLDER}/{name}-{checksum(data)}.{ending}")):
         files.write(uri, data)
     return uri
-
-
-def run_up_to(city: CityStore, last: AnyStage, choices: Choices) -> Manifest:
-    from garner_ray.studies import StudyPipeline
-
-    with StudyPipeline() as pipeline:
-        return pipeline.run(city, last, choices)[last].manifest

@@ -1,4 +1,4 @@
-"""Finds the city's photos that are most like a query photo, and the probability that each shows the right place."""
+"""Finds the city's photos that are most like a query photo."""
 
 import logging
 import sqlite3
@@ -6,17 +6,12 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import minimize
-from scipy.special import expit, log_expit
 
 from garner_ray.arrays import Array, unit_rows, vector_matrix
-from garner_ray.errors import GarnerError
 from garner_ray.geo.lines import measure
 from garner_ray.geo.nearby import to_ecef
 from garner_ray.results.embedded import EmbeddedCity
@@ -28,11 +23,9 @@ log = logging.getLogger(__name__)
 COMPONENTS = 256
 PLACE_M = 50  # Photos within this distance show the same place.
 _OWN_WEIGHT = 0.5  # A photo's score mixes its own cosine with the mean cosine of its road's photos.
-_COPY_COSINE = 0.95  # Above this, a photo is a copy of the query, and its own cosine is its score.
+COPY_COSINE = 0.95  # Above this, a photo is a copy of the query, and its own cosine is its score.
 _WHITENING_PACKS, _WHITENING_ROADS = 8, 20_000
-_TRIALS, _MIN_TRIALS, _RUNNERS_UP, _CANDIDATES = 300, 20, 20, 1024
-# A calibration trial hides the photos this near to its query, which are often the frames just before and after it.
-_HIDDEN_M = 25
+RUNNERS_UP, _CANDIDATES = 20, 1024
 # `road` is the row of the photo's nearest road, and `place` is in metres from the Earth's centre.
 _PHOTO = np.dtype([("pack", "i4"), ("number", "i4"), ("road", "i8"), ("place", "f8", 3), ("score", "f4")])
 
@@ -90,11 +83,10 @@ def _fit_whitening(batches: Iterable[Array]) -> tuple[Array, Array]:
     return mean.astype("f4"), (directions / np.sqrt(variances + variances.mean() + 1e-12)).astype("f4")
 
 
-def _confidence_features(scores: Array, best_scores: Array) -> Array:
-    """Return each score's lead over the runners-up, whether it is first, and a 1. Another camera changes none."""
-    rest = best_scores[1:_RUNNERS_UP]
-    lead = np.arcsinh((scores - rest.mean()) / max(rest.std(), 1e-6)) if len(rest) > 1 else 0 * scores
-    return np.column_stack([lead, np.arange(len(scores)) == 0, np.ones(len(scores))])
+def _lead(scores: Array, best_scores: Array) -> Array:
+    """Return how far each score lies above the runners-up, in their standard deviations, compressed by asinh."""
+    rest = best_scores[1:RUNNERS_UP]
+    return np.arcsinh((scores - rest.mean()) / max(rest.std(), 1e-6)) if len(rest) > 1 else 0 * scores
 
 
 def _distances_m(photos: Array, other: Array) -> Array:
@@ -112,17 +104,14 @@ class PhotoIndex:
     def __init__(self, city: EmbeddedCity) -> None:
         self._file, self._road_count = tempfile.TemporaryFile(), len(city.lines)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        images = IMAGES.finished(city.store)
-        if images and city.trained.matches and images.encoder_id == city.trained.encoder_id:
+        if images := city.trained.earlier(IMAGES):
             with closing(sqlite3.connect("")) as database:  # A temporary database on disk, for a join beyond memory.
-                if not (shards := _join(database, city, images)):
-                    name, options = city.store.name, city.store.options()
-                    raise GarnerError(f"All of {name}'s photos have changed. Run: garner run {options}")
+                shards = _join(database, city, images)
                 sample = _read_packs(database, city, images, shards[:: len(shards) // _WHITENING_PACKS + 1])
                 self._mean, self._projection = _fit_whitening(pack.vectors for pack in sample)
                 self._layouts = list(map(self._append, _read_packs(database, city, images, shards)))
             return
-        log.warning(f"The store no longer has the photos that {city.store.name} was trained on: roads' means are used")
+        log.warning(f"This run of {city.store.name} has no single photos on record, so its roads' means are searched")
         roads, column = city.pooled("embedding")
         means, matches = vector_matrix(column), np.column_stack([np.arange(len(roads)), roads])
         self._mean, self._projection = _fit_whitening([means[:: len(means) // _WHITENING_ROADS + 1]])
@@ -144,27 +133,25 @@ class PhotoIndex:
         arrays = (np.memmap(self._file, dtype, "r", offset, shape) for dtype, offset, shape in self._layouts[pack])
         return _Pack(*map(np.asarray, arrays))
 
-    def _scored(self, query: Array, hidden: Array | None) -> Iterator[Array]:
-        """Yield each pack's photos with their scores, except those near the photo `hidden`."""
+    def _scored(self, query: Array) -> Iterator[Array]:
+        """Yield each pack's photos with their scores."""
         sums, counts = np.zeros((2, self._road_count), np.float32)
         # A road's photos may lie in several packs, so the cosines wait in a file until every road's mean is known.
         with tempfile.TemporaryFile() as cosines:
             for pack in map(self._load, range(len(self._layouts))):
                 own, (numbers, roads) = pack.vectors @ query, pack.matches.T
-                if hidden is not None:
-                    own[_distances_m(pack.photos, hidden) <= _HIDDEN_M] = np.nan
-                np.add.at(sums, roads, np.nan_to_num(own)[numbers])
-                np.add.at(counts, roads, np.isfinite(own).astype(np.float32)[numbers])
+                np.add.at(sums, roads, own[numbers])
+                np.add.at(counts, roads, np.float32(1))
                 cosines.write(own.tobytes())
             cosines.seek(0)
             for pack in map(self._load, range(len(self._layouts))):
                 own = np.frombuffer(cosines.read(4 * len(pack.ids)), np.float32)
-                photos, own = pack.photos.compress(np.isfinite(own)), own[np.isfinite(own)]
+                photos = pack.photos.copy()
                 mixed = _OWN_WEIGHT * own + (1 - _OWN_WEIGHT) * sums[photos["road"]] / counts[photos["road"]]
-                photos["score"] = np.where(own > _COPY_COSINE, own, mixed)
+                photos["score"] = np.where(own > COPY_COSINE, own, mixed)
                 yield photos
 
-    def _best(self, query: Array, count: int, apart_m: float, hidden: Array | None = None) -> Array:
+    def _best(self, query: Array, count: int, apart_m: float) -> Array:
         """Return the `count` best photos that lie on different roads and `apart_m` apart, from a running top k."""
         found: Array = np.empty(0, _PHOTO)
         limit = max(8 * count, _CANDIDATES)
@@ -174,7 +161,7 @@ class PhotoIndex:
 
         while True:
             best = found[:0]
-            for photos in self._scored(query, hidden):
+            for photos in self._scored(query):
                 for better in found:
                     photos = photos.compress(~_is_duplicate(photos, better, apart_m))
                 best = np.concatenate([best, photos.take(top_k(photos["score"], limit))])
@@ -184,35 +171,11 @@ class PhotoIndex:
             if len(found) == count or len(best) < limit:
                 return found
 
-    def _trial_photos(self) -> list[tuple[int, int]]:
-        """Return the pack and the number of some random photos. They are shuffled in a file, to spare memory."""
-        starts = np.cumsum([0, *(len(self._load(pack).ids) for pack in range(len(self._layouts)))])
-        with tempfile.TemporaryFile() as file:
-            for start, stop in pairwise(starts):
-                np.arange(start, stop).tofile(file)
-            np.random.default_rng(0).shuffle(order := np.asarray(np.memmap(file, np.int64)))
-        packs = np.searchsorted(starts, order[:_TRIALS], side="right") - 1
-        return list(zip(packs, order[:_TRIALS] - starts[packs], strict=True))
-
-    @cached_property
-    def _calibration(self) -> Array | None:
-        """Logistic weights from `_confidence_features` to a match being right, with the city's photos as queries."""
-        features, is_right = [], []
-        for pack, number in ((self._load(pack), number) for pack, number in self._trial_photos()):
-            found = self._best(pack.vectors[number], _RUNNERS_UP, PLACE_M, hidden=pack.photos[number])
-            features.append(_confidence_features(found["score"], found["score"]))
-            is_right.append(_distances_m(found, pack.photos[number]) <= PLACE_M + _HIDDEN_M / 2)
-        if len(features) < _MIN_TRIALS:
-            return None
-        design, sign = np.concatenate(features), 2.0 * np.concatenate(is_right) - 1
-        return np.asarray(minimize(lambda fit: fit @ fit / 20 - log_expit(sign * (design @ fit)).sum(), [0, 0, 0]).x)
-
     def search(self, query: Array, top: int, *, distinct: bool) -> pd.DataFrame:
-        """Return the `row` of each road found, with its `score`, its `confidence` and the `image_id` that matched."""
+        """Return each found road's `row`, `score`, the score's `lead` over the runners-up, and matching `image_id`."""
         query = self._whiten(query[None])[0]
-        places = self._best(query, max(top, _RUNNERS_UP), PLACE_M)
+        places = self._best(query, max(top, RUNNERS_UP), PLACE_M)
         found = places[:top] if distinct else self._best(query, top, apart_m=0)
-        features, scores = _confidence_features(found["score"], places["score"]), found["score"].astype(float)
-        confidence = np.nan if self._calibration is None else expit(features @ self._calibration)
+        lead, scores = _lead(found["score"], places["score"]), found["score"].astype(float)
         ids = [self._load(photo["pack"]).ids[photo["number"]].decode() or None for photo in found]
-        return pd.DataFrame({"row": found["road"], "score": scores, "confidence": confidence, "image_id": ids})
+        return pd.DataFrame({"row": found["road"], "score": scores, "lead": lead, "image_id": ids})

@@ -12,6 +12,7 @@ from scipy import sparse
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
+from garner_ray.geo.clipping import polygons_on_plane, simple_parts
 from garner_ray.geo.traces import match_traces
 from garner_ray.results.embedded import EmbeddedCity
 from garner_ray.stages.roads import OWN_SUFFIX
@@ -53,13 +54,24 @@ def _along(city: EmbeddedCity, lines: Array) -> pd.DataFrame:
 
 def _flat_parts(city: EmbeddedCity, shapes: Array, radius_m: float) -> tuple[Array, Array]:
     """Return the simple parts of the shapes, in metres, and the shape of each. Only those near the city are kept."""
-    flat = shapely.transform(shapely.force_2d(shapes), city.plane, interleaved=False)
-    flat[~np.isfinite(shapely.bounds(flat)).all(axis=1)] = None
-    is_invalid = (shapely.get_dimensions(flat) == 2) & ~shapely.is_valid(flat)
-    flat[is_invalid] = shapely.make_valid(flat[is_invalid], method="structure")
-    parts, owners = shapely.buffer(flat, radius_m) if radius_m else flat, np.arange(len(flat))
-    while (shapely.get_type_id(parts) >= shapely.GeometryType.MULTIPOINT).any():
-        parts, within = shapely.get_parts(parts, return_index=True)
+    polygons, owners = polygons_on_plane(shapes, city.lines, city.plane, REACH_M + radius_m)
+    groups = [(polygons, owners)]
+    for dimension in (0, 1):
+        parts, owners = simple_parts(shapely.force_2d(shapes), dimension)
+        groups.append((shapely.transform(parts, city.plane, interleaved=False), owners))
+    # A polygon without an area, such as the box around one point, still says where it is.
+    is_sliver = (shapely.get_dimensions(shapes) == 2) & (shapely.area(shapes) == 0) & ~shapely.is_empty(shapes)
+    slivers = np.setdiff1d(np.flatnonzero(is_sliver), groups[0][1])
+    groups.append((shapely.transform(shapely.centroid(shapes[slivers]), city.plane, interleaved=False), slivers))
+    parts, owners = map(np.concatenate, zip(*groups, strict=True))
+    is_placed = np.isfinite(shapely.bounds(parts)).all(axis=1)
+    parts, owners = parts[is_placed], owners[is_placed]
+    if radius_m and len(parts):
+        # A shape's parts grow together, so that a road near two of them counts once.
+        order = np.argsort(owners, kind="stable")
+        owners, numbers = np.unique(owners[order], return_inverse=True)
+        grown = shapely.buffer(shapely.geometrycollections(parts[order], indices=numbers), radius_m)
+        parts, within = simple_parts(grown, 2)
         owners = owners[within]
     parts = np.where(shapely.length(parts) == 0, shapely.centroid(parts), parts)
     is_near = shapely.intersects(parts, shapely.box(*shapely.total_bounds(city.flat_lines) + REACH_M * _OUTWARDS))

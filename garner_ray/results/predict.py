@@ -20,11 +20,21 @@ from garner_ray.probes.label_columns import EVENTS
 from garner_ray.probes.labels import Labels
 from garner_ray.probes.members import MEAN
 from garner_ray.probes.scoring import LabelTask
+from garner_ray.probes.units import label_units
 from garner_ray.recipes import default_recipe
 from garner_ray.results import targets
+from garner_ray.results.comparability import compare
 from garner_ray.results.embedded import EmbeddedCity, with_columns
 from garner_ray.results.estimate import INTERVAL_COLUMNS, Estimate, Model, estimate
-from garner_ray.results.road_features import NEARBY, Axes, gather_features, named_inputs, stack_cities, withhold
+from garner_ray.results.road_features import (
+    NEARBY,
+    Axes,
+    gather_features,
+    named_inputs,
+    stack_cities,
+    withhold,
+    without_unshared,
+)
 from garner_ray.results.targets import Kind
 from garner_ray.results.traits import Traits
 
@@ -82,10 +92,10 @@ def score_line(predicted: Predicted) -> str:
 
 
 def _from_other_city(
-    source: RoadFeatures, given: pd.Series, target: RoadFeatures, kind: Kind, road_column: str
+    source: RoadFeatures, given: pd.Series, target: RoadFeatures, kind: Kind, road_column: str, unshared: list[str]
 ) -> Estimate:
     """Predict the `target` city from the `source` city's labels, without scores or intervals: none can be measured."""
-    both = stack_cities(source.take(given.index.to_numpy(np.int64)), target)
+    both = without_unshared(stack_cities(source.take(given.index.to_numpy(np.int64)), target), unshared)
     task = targets.task_of(both, given.reset_index(drop=True), kind)
     found = estimate(both, task, DEFAULT_COVERAGE, use_nearby=False, road_column=road_column)
     roads = found.roads[len(given) :].reset_index(drop=True).assign(gap="cities", outside=True)
@@ -102,7 +112,13 @@ def _from_other_city(
 
 
 def _with_transferred(
-    source: RoadFeatures, given: pd.Series, target: RoadFeatures, local: pd.Series, kind: Kind, road_column: str
+    source: RoadFeatures,
+    given: pd.Series,
+    target: RoadFeatures,
+    local: pd.Series,
+    kind: Kind,
+    road_column: str,
+    unshared: list[str],
 ) -> RoadFeatures:
     """Return the `target` city's features, with the prediction from the `source` city's labels added to them."""
     # Where two cities overlap, the source's labels would give away the target's held-out ones.
@@ -112,11 +128,23 @@ def _with_transferred(
             "The two cities' labels lie in the same districts, so the first city's add nothing. "
             "Predict the second city from its own labels, without --for-city."
         )
-    predicted = _from_other_city(source, given, target, kind, road_column).roads["prediction"]
+    predicted = _from_other_city(source, given, target, kind, road_column, unshared).roads["prediction"]
     if kind == "counts":  # A Poisson regression is linear in the log of the rate.
         return replace(target, transferred=np.log(predicted / poisson.exposure(target)).to_numpy(np.float32)[:, None])
     columns = pd.get_dummies(predicted) if kind == "classes" else (predicted.to_frame() - given.mean()) / given.std()
     return replace(target, transferred=columns.to_numpy(np.float32))
+
+
+def _unshared_inputs(source: EmbeddedCity, target: EmbeddedCity, warnings: list[str]) -> list[str]:
+    """Return the inputs that labels cannot be carried over by, and add a warning if there are any."""
+    comparison = compare(target.vector_space, source.vector_space)
+    comparison.require_same_kind_of_city(target.store)
+    if comparison.differences:
+        warnings.append(
+            f"The inputs of {target.store.name} and {source.store.name} differ: {comparison.differences_text}. The "
+            "labels are carried over by the inputs that they share, and without the embedding."
+        )
+    return comparison.unshared
 
 
 def _leak_warnings(city: EmbeddedCity, found: Estimate) -> Iterator[str]:
@@ -222,22 +250,24 @@ def predict(
             warnings.append(f"{labels.unmatched:,} rows of {source} name no road of {name}, and are left out.")
         return targets.checked_values(of.features, of.city.lines, labels, source, kind, unknown)
 
-    if other:
-        other.city.require_comparable(own.city.vector_space, own.city.store.name)
+    unshared = _unshared_inputs(own.city, other.city, warnings) if other else []
     given, cities = values(own, labels, source), [own, other] if other else [own]
     first, *rest = withhold([one.features for one in cities], without)
     features, city = rest[0] if rest else first, cities[-1].city
     with threadpool_limits(1):  # NumPy's threads spin while they wait. The folds run in parallel instead.
         if other and not other_labels:
             why = f"no road of {city.store.name} has a label to measure on. Give some with --for-city-labels"
-            found = replace(_from_other_city(first, given, features, kind, road_column), no_score_because=why)
+            found = replace(_from_other_city(first, given, features, kind, road_column, unshared), no_score_because=why)
             task, shown = targets.task_of(first, given, kind), given[:0]
             warnings += [*_leak_warnings(own.city, found), f"There is no score and no uncertainty: {why}."]
         else:
             if other and other_labels:
                 local = values(other, *other_labels)
-                features, given = _with_transferred(first, given, features, local, kind, road_column), local
-            task, shown = targets.task_of(features, given, kind), given
+                features = _with_transferred(first, given, features, local, kind, road_column, unshared)
+                given, labels = local, other_labels[0]
+            names = pd.factorize(city.roads["name"])[0]
+            units = label_units(city.lines, features.segments, features.ways, names, given, labels.entries)
+            task, shown = targets.task_of(features, given, kind, units), given
             found = estimate(features, task, coverage, use_nearby=NEARBY not in without, road_column=road_column)
             warnings += [*_leak_warnings(city, found), *_reach_warnings(found)]
 

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import STAGES, config
+from garner_ray.pipeline.moves import paths_in, whereabouts
 from garner_ray.stages.declaration import Setup
 from garner_ray.stages.images import IMAGES, PHOTO_ENDINGS, is_tar
-from garner_ray.store import files
+from garner_ray.stages.train import TRAIN, Trained
+from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore, list_cities
-from garner_ray.store.ownership import is_own
+from garner_ray.store.ownership import is_own, is_record_or_source
 
 _ANY_WRITE_BIT = 0o222
 # A folder of photos may hold anything else too. Every file of any other source's folder is a part of it.
@@ -23,8 +25,18 @@ def resolved(uri: str) -> str:
     return uri if files.is_s3(uri) else os.path.realpath(uri)
 
 
+def _sources_of_runs(city: CityStore) -> Iterator[tuple[str, str]]:
+    """Yield a description and a path for each source that one of the city's runs was made from."""
+    for run, manifest in runs.all_runs(city.stage(TRAIN.name)).items():
+        for made in (manifest, *manifest.made_from.values()):
+            for path in paths_in(made.sources):
+                is_photos = made.stage == IMAGES.name and path == made.sources["source"]
+                what = f"{city.name}'s run {run}, which reads it as {'--images' if is_photos else 'a source'}"
+                yield from ((what, place) for place in whereabouts(path, manifest.city_folder, city))
+
+
 def sources_of_store(store: str) -> Iterator[tuple[str, str]]:
-    """Yield a description and a path for each source of each city: both those now chosen and those last read."""
+    """Yield a description and a path for each source of each city: those now chosen, last read or of a run."""
     for name in list_cities(store):
         with suppress(GarnerError):  # A damaged city must not stop the work on another.
             city = CityStore(store, name)
@@ -39,6 +51,7 @@ def sources_of_store(store: str) -> Iterator[tuple[str, str]]:
                     if uri and uri.startswith(("/", "s3://")):
                         option = chosen.options().get(setting)
                         yield f"{name}'s {option.flag if option and option.flag else setting}", uri
+            yield from _sources_of_runs(city)
 
 
 def is_part_of(uri: str, what: str, source: str) -> bool:
@@ -53,8 +66,10 @@ def is_part_of(uri: str, what: str, source: str) -> bool:
 
 
 def _listed_photos(city: CityStore) -> Iterator[tuple[str, str]]:
-    images = IMAGES.finished(city)
-    for shard in city.each_table(images.watched or [] if images else []):
+    results = [IMAGES.finished(city)]
+    results += [Trained.of(run).earlier(IMAGES) for run in runs.all_runs(city.stage(TRAIN.name)).values()]
+    watched = dict.fromkeys(file for images in results if images for file in images.watched or [])
+    for shard in city.each_table(list(watched)):
         yield from ((f"a photo of {city.name}", path) for path in shard["path"].to_pylist())
 
 
@@ -70,7 +85,7 @@ def refuse_to_overwrite(option: str, out: str, store: str, read_now: Iterable[tu
         if is_part_of(out, what, source):
             raise GarnerError(f"{option} {out} would overwrite {what}, {source}. {advice}")
     below_city = resolved(out).removeprefix(f"{resolved(store)}/").partition("/")[2]
-    if resolved(out).startswith(f"{resolved(store)}/") and is_own(below_city):
+    if resolved(out).startswith(f"{resolved(store)}/") and (is_own(below_city) or is_record_or_source(below_city)):
         raise GarnerError(f"{option} {out} would overwrite one of the store's own files. {advice}")
     if not files.is_s3(out) and not (Path(out).stat().st_mode & _ANY_WRITE_BIT and os.access(out, os.W_OK)):
         raise GarnerError(f"{option} {out} is read-only. Make it writable, or give {option} another file.")

@@ -1,5 +1,6 @@
 """Parses search queries: roads by id or along a route, and batches of queries from a folder or a table."""
 
+import logging
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ from garner_ray.tables.layers import in_degrees, read_layer
 from garner_ray.tables.read import cell_text, is_layer, read_chunks
 from garner_ray.tables.rows import Reading
 from garner_ray.tables.shapes import as_shapes, read_shapes
+
+log = logging.getLogger(__name__)
 
 Query = dict[str, Any]
 """One keyword argument of `City.search`: a `road`, a `photo` or a `text`."""
@@ -93,18 +96,40 @@ def rows_among(city: EmbeddedCity, given: object) -> Array:
     return rows
 
 
+def _query_table(given: object) -> tuple[pd.DataFrame, str]:
+    """Return the rows of a folder, a table or a frame of queries, and the folder that their paths start from."""
+    if isinstance(given, pd.DataFrame):
+        return pd.DataFrame(given).rename(columns=columns.plain_name).astype(object), "."
+    if not isinstance(given, str | os.PathLike):
+        raise GarnerError(f"queries is {given!r:.60}. Give a folder of photos, or a table with {_NEEDS}.")
+    if files.is_folder(uri := files.absolute(os.fspath(given))):
+        paths = sorted(path for path, _ in list_photos(uri))
+        return pd.DataFrame({"path": paths, "query": [path.removeprefix(f"{uri}/") for path in paths]}), "."
+    return _table(uri, [name for names in _KINDS.values() for name in names], _NEEDS), files.parent(uri)
+
+
+def _photo_path(written: str, folder: str) -> str:
+    return files.absolute(written.replace("\\", "/"), folder)
+
+
+def read_located_photos(given: object) -> pd.DataFrame:
+    """Return the `path`, `lon` and `lat` of each photo in a table or a frame."""
+    table, folder = _query_table(given)
+    path, lon, lat = (columns.find(table.columns, names) for names in (columns.PHOTO_PATH, columns.LON, columns.LAT))
+    if not (path and lon and lat):
+        raise GarnerError(f"--calibrate takes a table with path, lon and lat, and this has {', '.join(table.columns)}.")
+    text = table[[path, lon, lat]].dropna(subset=path).map(cell_text, na_action="ignore")
+    photos = pd.DataFrame({"path": [_photo_path(written, folder) for written in text[path]]})
+    for name, column in (("lon", lon), ("lat", lat)):
+        photos[name] = columns.degrees(pa.chunked_array([pa.array(text[column], pa.string(), from_pandas=True)]))
+    if lacking := photos.isna().any(axis=1).sum():
+        log.warning(f"{lacking:,} photos have no position, and are left out of the calibration")
+    return photos.dropna()
+
+
 def read_queries(given: object) -> list[tuple[str, Query]]:
     """Return the named queries in a folder, table or frame. Rows of roads that share a name form one query."""
-    folder = "."
-    if isinstance(given, pd.DataFrame):
-        table = pd.DataFrame(given).rename(columns=columns.plain_name).astype(object)
-    elif not isinstance(given, str | os.PathLike):
-        raise GarnerError(f"queries is {given!r:.60}. Give a folder of photos, or a table with {_NEEDS}.")
-    elif files.is_folder(uri := files.absolute(os.fspath(given))):
-        paths = sorted(path for path, _ in list_photos(uri))
-        table = pd.DataFrame({"path": paths, "query": [path.removeprefix(f"{uri}/") for path in paths]})
-    else:
-        table, folder = _table(uri, [name for names in _KINDS.values() for name in names], _NEEDS), files.parent(uri)
+    table, folder = _query_table(given)
     kinds = {kind: name for kind, names in _KINDS.items() if (name := columns.find(table.columns, names))}
     if len(kinds) != 1:
         raise GarnerError(f"The queries need exactly one of the columns {_NEEDS}, and have {', '.join(table.columns)}.")
@@ -115,5 +140,5 @@ def read_queries(given: object) -> list[tuple[str, Query]]:
     names = table[columns.find(table.columns, _NAME) or column].reindex(values.index).fillna(values).map(cell_text)
     if kind == "road":
         return [(name, {kind: list(ids)}) for name, ids in values.groupby(names, sort=False)]
-    values = values.map(lambda path: files.absolute(path.replace("\\", "/"), folder)) if kind == "photo" else values
+    values = values.map(lambda path: _photo_path(path, folder)) if kind == "photo" else values
     return [(name, {kind: value}) for name, value in zip(names, values, strict=True)]

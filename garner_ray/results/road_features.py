@@ -6,8 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 import shapely
 
 from garner_ray.arrays import Array, vector_matrix
@@ -15,11 +13,11 @@ from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.geo.lines import measure, plane_at
 from garner_ray.geo.nearby import to_ecef
 from garner_ray.network.columns import leaks_road_class, matches_name
-from garner_ray.network.matrices import connected_components
 from garner_ray.network.streets import headings
 from garner_ray.probes.features import RoadFeatures
 from garner_ray.probes.scoring import road_districts
 from garner_ray.probes.stored import StoredArray
+from garner_ray.probes.units import road_ways, streets_in_districts
 from garner_ray.results.embedded import EmbeddedCity
 
 EMBEDDING, NEARBY = "embedding", "nearby"
@@ -63,16 +61,6 @@ def _photos(city: EmbeddedCity, directions: Array) -> pd.DataFrame:
     return components.reindex(range(len(city.table))).add_prefix("photos.component_")
 
 
-def _ways(roads: pa.Table, segments: Array, streets: Array, districts: Array) -> Array:
-    """Return an id for each road that is shared along an OSM way, or else along a street within one district."""
-    ids = roads["osm_way_ids"].combine_chunks()
-    owners, ways = pc.list_parent_indices(ids).to_numpy(), pc.list_flatten(ids).to_numpy(zero_copy_only=False)
-    bare = np.setdiff1d(np.arange(len(roads)), owners)
-    stand_ins = pd.MultiIndex.from_arrays([streets[bare], districts[bare]]).factorize()[0] if len(bare) else bare
-    others = len(roads) + np.unique(np.concatenate([ways, -1 - stand_ins]), return_inverse=True)[1]
-    return np.asarray(connected_components(others.max() + 1, segments[np.append(owners, bare)], others)[segments])
-
-
 def gather_features(city: EmbeddedCity, axes: Axes) -> RoadFeatures:
     lengths_m, lon, lat = measure(city.lines)
     inputs = city.inputs
@@ -87,8 +75,8 @@ def gather_features(city: EmbeddedCity, axes: Axes) -> RoadFeatures:
     columns = pd.concat(parts, axis=1).drop(columns=["position.lon", "position.lat"], errors="ignore")
     segments, districts = city.streets, road_districts(city.table)
     names = pd.factorize(city.roads["name"])[0]
-    streets = np.where(names < 0, -1 - segments, names)
-    ways, bearings = _ways(city.table, segments, streets, districts), np.radians(headings(city.lines)[:, 0])
+    ways = road_ways(city.table["osm_way_ids"], segments, streets_in_districts(names, segments, districts))
+    bearings = np.radians(headings(city.lines)[:, 0])
     is_class_known = any(matches_name(name, "attributes.highway") for name in columns)
     return RoadFeatures(
         vectors=city.vectors,
@@ -122,6 +110,13 @@ def drop_columns(features: RoadFeatures, columns: Collection[str], *, embedding:
         features = replace(features, road_classes=0 * features.road_classes)
     features = features.keeping([column for column in features.names if column not in dropped])
     return replace(features, vectors=features.vectors[:, :0]) if dropped or embedding else features
+
+
+def without_unshared(features: RoadFeatures, names: Sequence[str]) -> RoadFeatures:
+    """Drop the named inputs, which another city lacks, and the embedding if there are any. Some may be absent."""
+    columns = [column for column in features.names if any(matches_name(column, name) for name in names)]
+    columns += [column for column in features.names if "photos" in names and column.startswith("phrases.")]
+    return drop_columns(features, columns, embedding=bool(names))
 
 
 def withhold(cities: list[RoadFeatures], names: Sequence[str]) -> list[RoadFeatures]:

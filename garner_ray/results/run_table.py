@@ -23,8 +23,7 @@ _EVENTS_FILE = "events.out.tfevents.garner"
 def manifests(city: CityStore) -> dict[str, Manifest]:
     """Return the city's runs by name, oldest first."""
     TRAIN.required(city)
-    stage = city.stage(TRAIN.name)
-    found = {name: runs.read_run(stage, name) for name in (*runs.run_names(stage), runs.CURRENT)}
+    found = runs.all_runs(city.stage(TRAIN.name))
     return dict(sorted(found.items(), key=lambda run: run[1].finished_at))
 
 
@@ -70,6 +69,6 @@ def write_tensorboard(city: CityStore, folder: str) -> list[str]:
     if not trained:
         raise GarnerError(f"No run of {city.name} has trained, so there are no losses. --steps N trains one.")
     for name, shards in trained.items():
-        losses = city.read_tables(shards)["loss"].to_pylist()
+        losses = runs.store_of_run(city.stage(TRAIN.name), name).read_tables(shards)["loss"].to_pylist()
         files.write(f"{folder}/{city.name}/{name}/{_EVENTS_FILE}", events_file(losses))
     return list(trained)

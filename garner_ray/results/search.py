@@ -1,5 +1,6 @@
 """Finds the roads that are most like some other roads, a photo or a text."""
 
+import logging
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -10,16 +11,20 @@ import shapely
 
 from garner_ray.arrays import Array, unit_rows, vector_matrix
 from garner_ray.errors import GarnerError
+from garner_ray.results.confidence import MIN_PHOTOS, Confidence
 from garner_ray.results.embedded import EmbeddedCity, with_columns
-from garner_ray.results.photo_index import PhotoIndex
+from garner_ray.results.photo_index import COPY_COSINE, PLACE_M, RUNNERS_UP, PhotoIndex
 from garner_ray.results.ranking import top_k, top_k_distinct
 from garner_ray.stages.images import IMAGES
 from garner_ray.store import files
+from garner_ray.store.manifest import fingerprint
 from garner_ray.vision.pictures import MAX_FILE_BYTES, BadPictureError, decode
 
 if TYPE_CHECKING:
     from garner_ray.vision.encoders import Encoder
     from garner_ray.vision.weights import TextEncoder
+
+log = logging.getLogger(__name__)
 
 SAME_PLACE_M = 100
 
@@ -33,6 +38,7 @@ class Search:
 
     def __init__(self, city: EmbeddedCity) -> None:
         self._city = city
+        self._confidences: dict[str, Confidence] = {}
 
     def _found(self, found: pd.DataFrame) -> gpd.GeoDataFrame:
         return with_columns(self._city.roads.take(found["row"]).reset_index(drop=True), found.drop(columns="row"))
@@ -87,7 +93,7 @@ class Search:
         city, trained = self._city.store, self._city.trained
         if trained.encoder is None:
             raise GarnerError(f"{city.name} was built without photos, so it can be searched by road alone.")
-        if name := IMAGES.loadable_encoder(self._city.settings, trained.encoder, trained.encoder_id):
+        if name := IMAGES.loadable_encoder(self._city.present_settings, trained.encoder, trained.encoder_id):
             return name
         if trained.encoder == trained.encoder_id:
             raise GarnerError(
@@ -123,7 +129,7 @@ class Search:
     def _photos(self) -> PhotoIndex:
         return PhotoIndex(self._city)
 
-    def like_photo(self, path: str, top: int, *, distinct: bool) -> gpd.GeoDataFrame:
+    def _search_photo(self, path: str, top: int, *, distinct: bool) -> pd.DataFrame:
         try:
             data = files.read(files.absolute(path), limit=MAX_FILE_BYTES)
             pixels = decode(data, self._encoder.framing)
@@ -131,7 +137,42 @@ class Search:
             reason = "missing file" if isinstance(error, FileNotFoundError) else error
             raise UnusablePhotoError(f"Cannot use the photo {path}: {reason}. Check the path and the file.") from None
         query = self._encoder.encode(pixels, [len(pixels)])[0]
-        return self._found(self._photos.search(query, top, distinct=distinct))
+        return self._photos.search(query, top, distinct=distinct)
+
+    def calibrated(self, photos: pd.DataFrame) -> Confidence:
+        """Fit the confidence to photos with a `path`, `lon` and `lat`. A road within `PLACE_M` of one is right."""
+        key = fingerprint(photos.to_numpy().tolist())
+        if key in self._confidences:
+            return self._confidences[key]
+        places = shapely.points(np.column_stack(self._city.plane(photos["lon"].to_numpy(), photos["lat"].to_numpy())))
+        if not len(self._city.tree.query(places, "dwithin", distance=PLACE_M)[0]):
+            raise GarnerError(
+                f"No photo of --calibrate lies near a road of {self._city.store.name}. Check that longitude and "
+                "latitude are not swapped."
+            )
+        searches = []
+        for path, place in zip(photos["path"], places, strict=True):
+            try:
+                found = self._search_photo(path, RUNNERS_UP, distinct=True)
+            except UnusablePhotoError as error:
+                log.warning(f"Left out of the calibration: {error}")
+                continue
+            if found["score"][0] <= COPY_COSINE:  # A photo that the city has would only find itself.
+                is_right = shapely.dwithin(self._city.flat_lines[found["row"]], place, PLACE_M)
+                searches.append(found.assign(is_right=is_right))
+        if len(searches) < MIN_PHOTOS:
+            raise GarnerError(
+                f"--calibrate takes {MIN_PHOTOS} photos with positions that are not among the city's own, and has "
+                f"{len(searches)}. Give more, or leave it out."
+            )
+        self._confidences[key] = Confidence.fit(searches)
+        return self._confidences[key]
+
+    def like_photo(self, path: str, top: int, confidence: Confidence | None, *, distinct: bool) -> gpd.GeoDataFrame:
+        """Rank roads by how well their photos match. Their `confidence` is NaN unless one is given."""
+        found = self._search_photo(path, top, distinct=distinct)
+        found["lead"] = confidence(found) if confidence else np.nan
+        return self._found(found.rename(columns={"lead": "confidence"}))
 
     def like_text(self, text: str, top: int, *, distinct: bool) -> gpd.GeoDataFrame:
         if not text.strip():

@@ -5,7 +5,7 @@ import logging
 from garner_ray.errors import GarnerError, first_line
 from garner_ray.pipeline.freshness import State, stage_state, stages_for, why_outdated
 from garner_ray.stages.declaration import AnyStage, Setup
-from garner_ray.stages.images import IMAGES, MOST_FILES_CHECKED
+from garner_ray.stages.images import IMAGES
 from garner_ray.store import files
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def warn_if_outdated(stage: AnyStage, setup: Setup) -> str | None:
     """Log and return the reason, if the stage's result no longer follows from the city's settings and sources."""
     city, images = setup.city, IMAGES.finished(setup.city)
     why, unchecked = why_outdated(stage, Setup(city, setup.settings)), ""
-    if not why and images and images.watched and len(images) > MOST_FILES_CHECKED:
+    if not why and images and not images.is_quick_to_check(city):
         unchecked = f"it has {len(images):,} photos"
     elif not why:
         try:

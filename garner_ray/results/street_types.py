@@ -16,6 +16,7 @@ from threadpoolctl import threadpool_limits
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
+from garner_ray.results.comparability import compare
 from garner_ray.results.embedded import EmbeddedCity, with_columns
 from garner_ray.results.road_features import named_inputs
 from garner_ray.results.traits import NOTABLE, Traits
@@ -99,8 +100,8 @@ def _typical(roads: pd.DataFrame) -> pd.DataFrame:
 
 def street_types(cities: Sequence[EmbeddedCity], count: int | None = None, seed: int = 0) -> StreetTypes:
     """Cluster the cities' streets by k-means on their leading components. Both directions of a street get one type."""
-    for other in cities[1:]:
-        other.require_comparable(cities[0].vector_space, cities[0].store.name)
+    for first, second in combinations(cities, 2):
+        compare(second.vector_space, first.vector_space).require_comparable(second.store)
     starts = np.cumsum([0, *(city.streets.max() + 1 for city in cities)])
     if count is not None and not 2 <= count <= min(MAX_TYPES, starts[-1]):
         raise GarnerError(f"The number of types is {count}. It must be from 2 to {min(MAX_TYPES, starts[-1])}.")

@@ -1,6 +1,8 @@
 """Chooses the streets to survey next."""
 
 import logging
+from collections.abc import Collection
+from typing import Literal
 
 import geopandas as gpd
 import numpy as np
@@ -9,10 +11,10 @@ import pandas as pd
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.probes.design import most_informative
-from garner_ray.probes.events import covered_roads
-from garner_ray.probes.label_columns import EVENTS
+from garner_ray.probes.label_values import NoKnownLabelError
 from garner_ray.probes.labels import Labels
 from garner_ray.results.embedded import EmbeddedCity, with_columns
+from garner_ray.results.targets import Kind, kind_of, known_values
 
 log = logging.getLogger(__name__)
 
@@ -20,16 +22,18 @@ MAX_STREETS = 2000
 _SAMPLE_STREETS = 4000
 
 
-def labelled_rows(lines: Array, labels: Labels, source: str) -> Array:
-    """Return the roads that have a label. Events also label the roads without any, in the area that they cover."""
-    rows = np.unique(labels.values.index.to_numpy(np.int64))
+def labelled_rows(
+    lines: Array, labels: Labels, source: str, kind: Literal["auto"] | Kind, unknown: Collection[str]
+) -> Array:
+    """Return the roads that `predict` would take as labelled. A value that means "unknown" labels none."""
     if labels.unmatched:
         log.warning(f"{labels.unmatched:,} rows of {source} name no road of the city, and are left out.")
-    return (
-        np.flatnonzero(covered_roads(lines, *labels.lon_lat, rows))
-        if labels.column == EVENTS and labels.lon_lat
-        else rows
-    )
+    try:
+        known = known_values(lines, labels, source, kind_of(labels, unknown) if kind == "auto" else kind, unknown)
+    except NoKnownLabelError:  # A survey sheet that is still empty.
+        log.info(f"No road has a value in {source} yet")
+        return np.arange(0)
+    return np.asarray(known.index, np.int64)
 
 
 def streets_to_survey(

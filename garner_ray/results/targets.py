@@ -78,6 +78,11 @@ def _values(labels: reading.Labels, source: str, kind: Kind, unknown: Collection
         raise GarnerError(f"{error} If the values are names, or bands such as 0-10, add --kind classes.") from None
 
 
+def known_values(lines: Array, labels: reading.Labels, source: str, kind: Kind, unknown: Collection[str]) -> pd.Series:
+    """Return one label for each road that has a known one, indexed by its row."""
+    return _counts(labels, source, lines, unknown) if kind == "counts" else _values(labels, source, kind, unknown)
+
+
 def count_streets(features: RoadFeatures, rows: Array) -> int:
     return len(np.unique(features.segments[rows]))
 
@@ -86,7 +91,7 @@ def checked_values(
     features: RoadFeatures, lines: Array, labels: reading.Labels, source: str, kind: Kind, unknown: Collection[str]
 ) -> pd.Series:
     """Return one label for each labelled road, indexed by its row. Raise an error if they are too few or uniform."""
-    given = _counts(labels, source, lines, unknown) if kind == "counts" else _values(labels, source, kind, unknown)
+    given = known_values(lines, labels, source, kind, unknown)
     if (
         kind == "counts"
         and (count := count_streets(features, given.index[given > 0].to_numpy())) < MIN_LABELLED_STREETS
@@ -107,11 +112,11 @@ def checked_values(
     return given
 
 
-def task_of(features: RoadFeatures, given: pd.Series, kind: Kind) -> LabelTask:
+def task_of(features: RoadFeatures, given: pd.Series, kind: Kind, units: Array | None = None) -> LabelTask:
     rows = given.index.to_numpy(np.int64)
     if kind == "counts":
         return CountTask(rows, given.to_numpy(), features.districts[rows], km=exposure(features)[rows])
     if kind == "numbers":
-        return LabelTask(rows, given.to_numpy(), features.districts[rows])
+        return LabelTask(rows, given.to_numpy(), features.districts[rows], units=units)
     numbers, names = pd.factorize(given, sort=True)
-    return LabelTask(rows, numbers, features.districts[rows], tuple(names))
+    return LabelTask(rows, numbers, features.districts[rows], tuple(names), units=units)

@@ -1,5 +1,7 @@
 """Runs a stream as a Ray Data pipeline: tasks for the plain steps, and a pool of actors for the one with a model."""
 
+import copy
+import gc
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import ray.data
 
+from garner_ray.errors import find_garner_error
 from garner_ray.execution.capacity import Workers
 from garner_ray.execution.executor import Step
 from garner_ray.runtime.tasks import node_name
@@ -54,6 +57,14 @@ def _add_step(dataset: ray.data.Dataset, step: Step) -> ray.data.Dataset:
     )
 
 
+def _rows_of_pipeline(items: list[dict[str, Any]], steps: Sequence[Step]) -> Iterator[dict[str, Any]]:
+    dataset: ray.data.Dataset = ray.data.from_items(items, override_num_blocks=len(items))
+    for step in steps:
+        dataset = _add_step(dataset, step)
+    for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        yield from pa.table(batch).to_pylist()
+
+
 def run_pipeline(
     items: list[dict[str, Any]], steps: Sequence[Step], item_bytes: int, cpus: float, models: Workers
 ) -> Iterator[dict[str, Any]]:
@@ -69,9 +80,14 @@ def run_pipeline(
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     for first in range(0, len(items), _ITEMS_IN_A_PIPELINE):
-        some = items[first : first + _ITEMS_IN_A_PIPELINE]
-        dataset: ray.data.Dataset = ray.data.from_items(some, override_num_blocks=len(some))
-        for step in steps:
-            dataset = _add_step(dataset, step)
-        for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-            yield from pa.table(batch).to_pylist()
+        try:
+            yield from _rows_of_pipeline(items[first : first + _ITEMS_IN_A_PIPELINE], steps)
+            continue
+        except Exception as raised:
+            if (error := find_garner_error(raised)) is None:
+                raise
+            error = copy.copy(error)
+        # Ray ends the actors only once nothing refers to them, and the first error's traceback does. They would keep
+        # their CPUs and GPUs from all later work in this process.
+        gc.collect()
+        raise error

@@ -11,8 +11,8 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import psutil
@@ -102,3 +102,12 @@ def claimed(city: CityStore, *, wait_s: float) -> Iterator[None]:
         # A claim that cannot be removed expires by itself.
         with suppress(GarnerError), files.without_retries():
             files.remove(city.uri(path))
+
+
+@contextmanager
+def all_claimed(cities: Iterable[CityStore], *, wait_s: float) -> Iterator[None]:
+    """Claim several cities, in the order of their names, so that no two runs each wait for the other."""
+    with ExitStack() as claims:
+        for city in sorted(set(cities), key=lambda one: one.name):
+            claims.enter_context(claimed(city, wait_s=wait_s))
+        yield

@@ -9,6 +9,7 @@ from garner_ray.store.manifest import Receipt
 from garner_ray.store.ownership import is_own
 
 _VECTOR_RECEIPTS, _VECTOR_FILES = "encoded-", "images/vectors-"
+_MODEL_FILES = "train/model-"
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Unused:
     leftovers: dict[str, int]
     vectors: dict[str, int]
     """Packs of image vectors, with their receipts. Their photos or their encoder may be gone by now."""
+    models: dict[str, int]
+    """Finished models. A predictor that was saved anywhere may need one."""
 
 
 def _receipted_files(stage: StageStore, named: set[str], *, unfinished: bool) -> tuple[set[str], set[str]]:
@@ -37,12 +40,12 @@ def _receipted_files(stage: StageStore, named: set[str], *, unfinished: bool) ->
 
 def unused_files(city: CityStore, stages: Collection[str], unfinished: Collection[str]) -> Unused:
     """Return the files that no manifest or named run needs. An `unfinished` stage keeps the tasks that it has done."""
-    named, unused = set(), Unused({}, {})
+    named, unused = set(), Unused({}, {}, {})
     for stage in stages:
         store = city.stage(stage)
         kept = [runs.read_run(store, name) for name in runs.run_names(store) if name != runs.PREVIOUS]
         for manifest in filter(None, [store.manifest(), *kept]):
-            named |= {file.path for shards in (manifest.files(), *manifest.earlier_tables.values()) for file in shards}
+            named |= {file.path for file in manifest.needed_files()}
         if previous := files.info(city.uri(path := runs.run_path(store, runs.PREVIOUS))):
             unused.leftovers[path] = previous.size
     for stage in stages:
@@ -51,6 +54,10 @@ def unused_files(city: CityStore, stages: Collection[str], unfinished: Collectio
         for name, found in files.walk(city.uri(stage)).items():
             path = f"{stage}/{name}"
             if is_own(path) and not (path in named or path in needed or path.startswith(resumed_from)):
-                is_vectors = path in packs or path.startswith(_VECTOR_FILES)
-                (unused.vectors if is_vectors else unused.leftovers)[path] = found.size
+                if path in packs or path.startswith(_VECTOR_FILES):
+                    unused.vectors[path] = found.size
+                elif path.startswith(_MODEL_FILES):
+                    unused.models[path] = found.size
+                else:
+                    unused.leftovers[path] = found.size
     return unused

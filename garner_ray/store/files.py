@@ -11,11 +11,13 @@ import shutil
 import stat
 import tempfile
 import uuid
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
@@ -33,6 +35,8 @@ T = TypeVar("T")
 THREADS = 16
 _PERMANENT_S3_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError)
 _S3_READ_AHEAD_BYTES = 8 << 20
+# A page of a listing costs about as much as asking for ten objects one by one.
+_PAGE_KEYS, _FEWEST_FILES_A_PAGE = 1000, 10
 # Overviews and a mosaic's tiles can be gigabytes. Beyond this, size and time stand for content, to keep `status` quick.
 _MOST_HASHED_COMPANION_BYTES = 32 << 20
 _retries = ContextVar("retries", default=True)
@@ -47,7 +51,7 @@ class FileInfo:
 
 def in_threads(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
     """Return `function(item)` for each item, with enough calls at once to hide the latency of S3 or a network disk."""
-    with ThreadPoolExecutor(THREADS) as pool:
+    with ThreadPoolExecutor(THREADS, initializer=_retries.set, initargs=(_retries.get(),)) as pool:
         return list(pool.map(function, items))
 
 
@@ -250,6 +254,48 @@ def info(uri: str) -> FileInfo | None:
         return FileInfo(status.st_size, str(status.st_mtime_ns)) if stat.S_ISREG(status.st_mode) else None
     except (OSError, ValueError):
         return None
+
+
+def _list_from(bucket: str, keys: list[str], after: str, s3: Any) -> dict[str, Any] | None:
+    """Return a page of the listing around some sorted keys, or None if the bucket refuses listings."""
+    request = {"Bucket": bucket, "Prefix": posixpath.commonprefix(keys), "StartAfter": max(after, keys[0][:-1])}
+    try:
+        return dict(s3.call_s3("list_objects_v2", **request))
+    except PermissionError:
+        return None
+
+
+def _listed_infos(uris: list[str]) -> dict[str, FileInfo | None]:
+    """Look up some sorted objects of one bucket in its listing, for as long as each page settles several of them."""
+    bucket = uris[0].split("/")[2]
+    keys = [uri.removeprefix(f"s3://{bucket}/") for uri in uris]
+    found: dict[str, FileInfo | None] = {}
+    last_key = ""
+    with suppress(FileNotFoundError):
+        while keys and (page := _call(uris[0], functools.partial(_list_from, bucket, keys, last_key))):
+            listed = {one["Key"]: FileInfo(one["Size"], str(one.get("ETag", ""))) for one in page.get("Contents", [])}
+            last_key = max(listed, default=last_key)
+            settled = bisect_right(keys, last_key) if page.get("IsTruncated") else len(keys)
+            found |= {f"s3://{bucket}/{key}": listed.get(key) for key in keys[:settled]}
+            keys = keys[settled:]
+            if settled < _FEWEST_FILES_A_PAGE:
+                break
+    return found
+
+
+def infos(uris: Iterable[str]) -> dict[str, FileInfo | None]:
+    """Return `info` for many files. On S3, a listing gives up to a thousand of them for one request."""
+    wanted = sorted(set(uris))
+    batches = []
+    for _, of_bucket in groupby(filter(is_s3, wanted), lambda uri: uri.split("/")[2]):
+        objects = list(of_bucket)
+        batches += [objects[start : start + _PAGE_KEYS] for start in range(0, len(objects), _PAGE_KEYS)]
+    found = {uri: file for listed in in_threads(_listed_infos, batches) for uri, file in listed.items()}
+    rest = [uri for uri in wanted if uri not in found]
+    shares = [rest[first::THREADS] for first in range(THREADS)]
+    for looked_up in in_threads(lambda some: {uri: info(uri) for uri in some}, shares):
+        found |= looked_up
+    return found
 
 
 def is_folder(uri: str) -> bool:

@@ -76,3 +76,12 @@ class Manifest(Receipt):
     """Where the sources among the `inputs` were last found."""
     earlier_tables: dict[str, list[StoredFile]] = Field(default={}, alias="uses")
     """Earlier stages' tables that this result is read with, so that it stays whole while they are redone."""
+    made_from: "dict[str, Manifest]" = {}
+    """The manifests of all the earlier stages, by name, as they were when this result was made."""
+    city_folder: str | None = None
+    """Where the city's folder was then. The paths in `made_from` are found from it if the project has moved."""
+
+    def needed_files(self) -> list[StoredFile]:
+        """Return the result's own files, and all those of earlier stages that it is read with."""
+        earlier = [file for shards in self.earlier_tables.values() for file in shards]
+        return [*self.files(), *earlier, *(file for one in self.made_from.values() for file in one.files())]

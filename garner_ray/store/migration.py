@@ -1,7 +1,8 @@
 """Upgrades a manifest of an earlier release as it is loaded. The stored file is not changed.
 
-Two upgrades need the user's files, and so cannot be made here: `stages/images/review.py` finds vectors that must be
-made again, and `pipeline/moves.py` finds the sources of a store that was moved before it had anchors.
+Three upgrades need other files, and so cannot be made here: `stages/images/review.py` finds vectors that must be
+made again, `stages/train/record.py` finds what a result was made from, and `pipeline/moves.py` finds the sources of a
+store that was moved before it had anchors.
 """
 
 from typing import Any
@@ -18,6 +19,8 @@ def migrate(manifest: dict[str, Any]) -> dict[str, Any]:
             facts.setdefault("place_packs", [list(range(len(tables["vectors"])))] * len(tables["places"]))
         case "graphs":
             inputs.setdefault("road_vectors", inputs.get("source"))
+    for earlier in manifest.get("made_from", {}).values():
+        migrate(earlier)
     # A model file counts by its content, and its path was recorded too.
     if (model := inputs.get("model") or "").endswith(".safetensors") or "/" in model:
         inputs["model"] = "a file"

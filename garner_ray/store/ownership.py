@@ -14,6 +14,9 @@ _UNFINISHED_WRITE = rf"(?:[^/]+/)*\.partial-{_HASH}(?:\.\w+)?"
 _WORKING_FOLDER = rf"(?:scratch/(?:{_HASH}/)?)*"
 _LOOSE_FOLDER = rf"loose/encoded-{_HASH}/{_HASH}/"
 _OWN = re.compile(rf"{_WORKING_FOLDER}(?:{_DATA}|{_RECEIPT}|{_LOSSES})|{_LOOSE_FOLDER}{_DATA}|{_UNFINISHED_WRITE}")
+_RECORD_OR_SOURCE = re.compile(
+    rf"city\.json|[^/]+/manifest\.json|[^/]+/runs/[^/]+\.json|photos/.+\.jpg|given/[^/]+-{_HASH}\.\w+"
+)
 
 
 def is_own(path: str) -> bool:
@@ -22,6 +25,11 @@ def is_own(path: str) -> bool:
     Every such name holds a hash, or lies among the receipts, so a user's file does not get one by chance.
     """
     return bool(_OWN.fullmatch(path.partition("/")[2]))
+
+
+def is_record_or_source(path: str) -> bool:
+    """Whether a path below a city is one of its JSON records, a downloaded photo, or data that was given in Python."""
+    return bool(_RECORD_OR_SOURCE.fullmatch(path))
 
 
 def remove_own_files(city_folder: str, below: str) -> None:

@@ -1,18 +1,46 @@
 """Named runs: copies of a stage's manifest. A manifest's files never change, so the copy keeps a whole result."""
 
 import re
+from dataclasses import dataclass
 
 from pydantic import ValidationError
 
 from garner_ray.errors import DamagedFileError, GarnerError, did_you_mean
 from garner_ray.store import files
-from garner_ray.store.city import StageStore
-from garner_ray.store.manifest import Manifest
+from garner_ray.store.city import CityStore, StageStore
+from garner_ray.store.manifest import Manifest, StoredFile
 from garner_ray.store.migration import migrate
 
 CURRENT, PREVIOUS = "current", "previous"
 """The names that the latest result, and the one that it replaced, always have."""
 _NAME = re.compile(r"\w[\w.-]{0,63}")
+
+
+@dataclass(frozen=True)
+class RunStore(CityStore):
+    """A city, as it is read for a named run. Running the city again does not restore such a run's own files."""
+
+    run: str
+    own_paths: frozenset[str]
+    """The run's files that the city's current result does not share."""
+
+    def damage(self, file: StoredFile, problem: str) -> DamagedFileError:
+        if file.path not in self.own_paths:
+            return super().damage(file, problem)
+        return DamagedFileError(
+            f"{self.uri(file.path)} is {problem}. It belongs to the run {self.run}, which no command makes again. "
+            f"Restore it from a copy of the store, or give it up: garner runs {self.options()} --remove {self.run}"
+        )
+
+
+def store_of_run(stage: StageStore, name: str | None) -> CityStore:
+    """Return the store to read one of the stage's runs through. None is the current run."""
+    city = CityStore(stage.city.store, stage.city.name)
+    if name is None or name == CURRENT:
+        return city
+    current = stage.manifest()
+    own = set(read_run(stage, name).needed_files()) - set(current.needed_files() if current else [])
+    return RunStore(city.store, city.name, name, frozenset(file.path for file in own))
 
 
 def run_path(stage: StageStore, name: str) -> str:
@@ -54,21 +82,37 @@ def _is_same(one: Manifest, other: Manifest) -> bool:
     return (one.tables, one.earlier_tables) == (other.tables, other.earlier_tables)
 
 
-def keep_run(stage: StageStore, name: str, manifest: Manifest) -> None:
-    """Keep a result under a name, unless another result has that name."""
-    if files.info(stage.city.uri(path := run_path(stage, name))) and not _is_same(read_run(stage, name), manifest):
-        options = stage.city.options()
+def is_taken(stage: StageStore, name: str) -> bool:
+    return files.info(stage.city.uri(run_path(stage, name))) is not None
+
+
+def refuse_if_taken(stage: StageStore, name: str, result: Manifest | None) -> None:
+    """Raise an error if the name belongs to another result. `result` is None if it is yet to be made."""
+    if is_taken(stage, name) and not (result and _is_same(read_run(stage, name), result)):
         raise GarnerError(
-            f"The run has finished, but an earlier one is named {name!r}, and is kept. Name the new one with "
-            f"`garner train {options} --run OTHER`, or first free the name: garner runs {options} --remove {name}"
+            f"An earlier run is named {name!r}, and is kept, so nothing was trained. Give --run another name, or "
+            f"first free this one: garner runs {stage.city.options()} --remove {name}"
         )
-    stage.city.write_json(path, manifest.model_dump(by_alias=True))
+
+
+def write_run(stage: StageStore, name: str, manifest: Manifest) -> None:
+    """Record a result under a name, in place of any other."""
+    if name == CURRENT:
+        stage.publish(manifest)
+    else:
+        stage.city.write_json(run_path(stage, name), manifest.model_dump(by_alias=True))
+
+
+def all_runs(stage: StageStore) -> dict[str, Manifest]:
+    """Return the named results, the previous one and the current one, by name."""
+    current = [CURRENT] if stage.manifest() else []
+    return {name: read_run(stage, name) for name in (*run_names(stage), *current)}
 
 
 def keep_previous(stage: StageStore, replacement: Manifest) -> None:
     """Keep the stage's result as `PREVIOUS`, if the result that is about to replace it differs."""
     if (manifest := stage.manifest()) and not _is_same(manifest, replacement):
-        stage.city.write_json(run_path(stage, PREVIOUS), manifest.model_dump(by_alias=True))
+        write_run(stage, PREVIOUS, manifest)
 
 
 def remove_run(stage: StageStore, name: str) -> None:

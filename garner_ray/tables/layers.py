@@ -192,13 +192,13 @@ def _read(
     path: Path, label: str, shape: Shape, layer: str | None, setting: str, bounds: Bounds | None, encoding: str | None
 ) -> Any:
     """Return a GeoDataFrame in the file's own CRS, or a DataFrame if the file has no shapes or coordinates."""
-    with _explaining_errors(label), unpacked(path, label, layer) as path:
-        if parts := geoparquet.find_parts(path, label):
+    with _explaining_errors(label), unpacked(path, label, layer) as inner:
+        if parts := geoparquet.find_parts(inner, label):
             return pd.concat([_read_parquet_file(part, label, bounds) for part in parts])
-        if _is_plain_table(path, label):
-            return _read_table(path, label, layer, encoding, bounds)
-        frame = _read_with_gdal(_choose_layer(path, label, shape, layer, setting), label, encoding, bounds)
-        return frame if isinstance(frame, gpd.GeoDataFrame) else with_geometry(frame, label, sidecar(path, ".prj"))
+        if _is_plain_table(inner, label):
+            return _read_table(inner, label, layer, encoding, bounds)
+        frame = _read_with_gdal(_choose_layer(inner, label, shape, layer, setting), label, encoding, bounds)
+        return frame if isinstance(frame, gpd.GeoDataFrame) else with_geometry(frame, label, sidecar(inner, ".prj"))
 
 
 def _checked(frame: Any, label: str, shape: Shape) -> gpd.GeoDataFrame:
@@ -267,13 +267,13 @@ def _gdal_batches(
 def _batches(
     path: Path, label: str, shape: Shape, layer: str | None, encoding: str | None, is_wanted: Callable[[str], bool]
 ) -> Iterator[gpd.GeoDataFrame]:
-    with unpacked(path, label, layer) as path:
-        if parts := geoparquet.find_parts(path, label):
+    with unpacked(path, label, layer) as inner:
+        if parts := geoparquet.find_parts(inner, label):
             yield from (batch for part in parts for batch in geoparquet.read_batches(part, label, is_wanted))
-        elif _is_plain_table(path, label):
-            yield from _table_batches(path, label, layer, encoding, [])
+        elif _is_plain_table(inner, label):
+            yield from _table_batches(inner, label, layer, encoding, [])
         else:
-            yield from _gdal_batches(_choose_layer(path, label, shape, layer, ""), label, encoding, is_wanted)
+            yield from _gdal_batches(_choose_layer(inner, label, shape, layer, ""), label, encoding, is_wanted)
 
 
 def scan_layer(

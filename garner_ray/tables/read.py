@@ -143,21 +143,21 @@ def _from_parquet(uri: str, reading: Reading, row_groups: Sequence[int] | None =
 
 def is_layer(path: Path, label: str) -> bool:
     """Whether a file or a folder is of a GIS format, which GDAL or GeoPandas reads, rather than a plain table."""
-    with unpacked(path, label) as path:
-        if path.is_dir() or path.name.lower().endswith((*_LAYER_ENDINGS, ".tar.gz")):
+    with unpacked(path, label) as inner:
+        if inner.is_dir() or inner.name.lower().endswith((*_LAYER_ENDINGS, ".tar.gz")):
             return True
-        if (file_format := sniff(path, label)) == "parquet":
+        if (file_format := sniff(inner, label)) == "parquet":
             with suppress(pa.ArrowException, OSError):
-                return b"geo" in (pq.read_schema(path).metadata or {})
+                return b"geo" in (pq.read_schema(inner).metadata or {})
             return False
         if file_format == "zip":
-            return not is_workbook(path, label)
-        start = files.read(str(path), limit=4096)
-        if re.match(rb"\W*\{", start) or path.suffix.lower() in _TEXT_ENDINGS:
+            return not is_workbook(inner, label)
+        start = files.read(str(inner), limit=4096)
+        if re.match(rb"\W*\{", start) or inner.suffix.lower() in _TEXT_ENDINGS:
             return bool(_JSON_LAYER.search(start))
         from garner_ray.tables.layers import gdal_opens
 
-        return gdal_opens(path, label)
+        return gdal_opens(inner, label)
 
 
 def sidecar(path: Path, ending: str) -> Path | None:
@@ -209,14 +209,16 @@ def _with_positions(chunk: pa.Table, reading: Reading, prj: Path | None = None) 
 
 def local_chunks(path: Path, reading: Reading) -> Iterator[pa.Table]:
     """Yield the wanted columns of a table or a GIS layer in batches, under plain names. Shapes give `lon` and `lat`."""
-    with unpacked(path, reading.label) as path:
-        if not is_layer(path, reading.label):
-            yield from (_with_positions(chunk, reading, sidecar(path, ".prj")) for chunk in table_chunks(path, reading))
+    with unpacked(path, reading.label) as inner:
+        if not is_layer(inner, reading.label):
+            yield from (
+                _with_positions(chunk, reading, sidecar(inner, ".prj")) for chunk in table_chunks(inner, reading)
+            )
             return
         from garner_ray.tables.geometry import with_lon_lat
         from garner_ray.tables.layers import read_rows
 
-        frame = read_rows(path, label=reading.label, shape="Point", encoding=reading.encoding)
+        frame = read_rows(inner, label=reading.label, shape="Point", encoding=reading.encoding)
         for note in frame.attrs.get("notes", ()):
             reading.warn(note)
         yield frame_as_text(with_lon_lat(frame) if hasattr(frame, "crs") else frame, reading)

@@ -1,5 +1,6 @@
 """Loads a pretrained encoder by name. It never falls back on random weights or on another model."""
 
+import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -108,20 +109,33 @@ def _library(name: str) -> str:
     return "open_clip" if is_architecture or not owner else "transformers"
 
 
+def _lacks_tokens(folder: str) -> bool:
+    """Whether an open_clip folder's text tower has fewer tokens than open_clip's own tokenizer gives it."""
+    from open_clip.tokenizer import SimpleTokenizer
+
+    text = json.loads(Path(folder, "open_clip_config.json").read_bytes())["model_cfg"].get("text_cfg", {})
+    if text.get("hf_tokenizer_name") or "vocab_size" not in text:
+        return False
+    return bool(text["vocab_size"] < SimpleTokenizer().vocab_size)
+
+
 def has_text_tower(name: str) -> bool:
-    """Whether `TextEncoder` can load the encoder. No weights are read to find out."""
+    """Whether `TextEncoder` can load the encoder and read any text. No weights are read to find out."""
     with _loading(name):
         library = _library(name)
-        return library == "open_clip" or (library == "transformers" and hugging_face.reads_text(name))
+        if library == "open_clip":
+            return not (Path(name).is_dir() and _lacks_tokens(name))
+        return library == "transformers" and hugging_face.reads_text(name)
 
 
 class TextEncoder:
     """Encodes text into the space of the photo vectors, with the text tower of a CLIP or SigLIP model."""
 
     def __init__(self, name: str) -> None:
+        self._name = name
         self._encode: Callable[[str], Any]
         with _loading(name):
-            if (library := _library(name)) == "open_clip":
+            if (library := _library(name)) == "open_clip" and has_text_tower(name):
                 import open_clip
 
                 clip, architecture = load_open_clip(name)
@@ -137,7 +151,13 @@ class TextEncoder:
 
     @torch.inference_mode()
     def encode(self, text: str) -> Array:
-        return np.asarray(self._encode(text).float())
+        try:
+            return np.asarray(self._encode(text).float())
+        except (IndexError, RuntimeError, ValueError) as error:
+            raise GarnerError(
+                f"The text tower of {self._name} does not fit its tokenizer: {first_line(error)}. Mend the model, or "
+                "do without text: add --without phrases."
+            ) from None
 
 
 def _framing(name: str, preprocess: dict[str, Any]) -> Framing:

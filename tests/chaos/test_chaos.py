@@ -18,7 +18,7 @@ import pytest
 from cluster.local import LocalCluster, stop_tree
 from garner_ray.store import files
 from garner_ray.store.city import LOOSE, CityStore
-from tests.made_up import TWO_WORKERS, copy_of, table_of, town_options, write_town
+from tests.made_up import TWO_WORKERS, copy_of, last_of_each, table_of, town_options, write_town
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(900)]
 
@@ -41,7 +41,7 @@ def options(tiny_clip, tmp_path_factory):
 class Run:
     def __init__(self, store, options, environment=None, command="run"):
         self.city = CityStore(str(store), "town")
-        line = [sys.executable, "-m", "garner_ray", command, "--json", "--store", str(store), *options]
+        line = [sys.executable, "-m", "garner_ray", command, "--json", "--store", str(store), *last_of_each(options)]
         self.process = subprocess.Popen(
             line, env=os.environ | (environment or {}), text=True, stdout=-1, stderr=-1, start_new_session=True
         )

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -6,7 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from garner_ray.cli.parser import choices_of, parse
+from garner_ray import GarnerError
+from garner_ray.cli.parser import build_parser, choices_of, parse
 from garner_ray.pipeline.config import to_remember, with_implied
 from garner_ray.store.city import CityStore
 from tests.made_up import copy_of, town_options
@@ -112,3 +114,32 @@ def test_old_embeddings_stay_whole_while_the_roads_are_redone(garner, trained, t
 def test_mistakes_exit_with_2_and_write_nothing(garner, tmp_path, arguments, message):
     assert message in garner(*arguments, "--store", tmp_path, fails=True)
     assert not list(tmp_path.iterdir())
+
+
+def test_every_option_obeys_or_refuses_a_second_value():
+    commands = next(action for action in build_parser()._actions if action.dest == "command").choices
+    checked = 0
+    for name, command in commands.items():
+        for action in (action for action in command._actions if action.option_strings and action.nargs != 0):
+            values = list(action.choices or ["1", "2"])[:2]
+            words = [word for value in values for word in (action.option_strings[0], value)]
+            command.required, command.error = False, lambda message: None  # Other options may be missing.
+            try:
+                found = vars(command.parse_known_args(words)[0])[action.dest]
+            except GarnerError as error:
+                found = str(error)
+            assert all(value in found for value in values), (name, words)
+            checked += 1
+    assert checked > 300
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["export", "--city", "a", "--city", "b", "--out", "x.csv"],
+        ["run", "--city", "a", "--set", "train.seed=1", "--set", "train.seed=2"],
+        ["run", "--city", "a", "--road-field", "name=A", "--road-field", "name=B"],
+    ],
+)
+def test_two_values_for_one_choice_are_refused(garner, tmp_path, words):
+    assert re.search("takes one value|two values", garner(*words, "--store", tmp_path, fails=True))

@@ -17,7 +17,7 @@ from garner_ray.arrays import vector_matrix
 from garner_ray.store.city import CityStore
 from tests.cluster.jobs import submit
 from tests.flaky_s3 import FlakyS3
-from tests.made_up import TWO_WORKERS, table_of, town_options
+from tests.made_up import TWO_WORKERS, last_of_each, table_of, town_options
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(900)]
 
@@ -86,7 +86,7 @@ def encoding(cluster, s3, tiny_clip):
     remembered = ["--set", f"images.shard_photos={BATCH_PHOTOS}"]
     for flag, value in zip(options[2::2], options[3::2], strict=True):
         remembered[:0] = ["--set", f"{settings[flag]}={value}"] if flag in settings else [flag, value]
-    code, log = submit(cluster, "--", "jobs/prepare_roads.py", "--city", "nyc", *remembered)
+    code, log = submit(cluster, "--", "jobs/prepare_roads.py", "--city", "nyc", *last_of_each(remembered))
     assert (code, gpu_nodes(cluster)) == (0, {}), log
 
     asked, halfway, killed = Counter(), threading.Event(), threading.Event()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from garner_ray.store.city import CityStore
-from tests.made_up import copy_of, table_of, town_options
+from tests.made_up import copy_of, last_of_each, table_of, town_options
 
 
 def shard_path(city, stage, table, number=1):
@@ -40,7 +40,13 @@ def test_a_lost_pack_of_vectors_is_encoded_again_alone_even_after_cleaning(
     monkeypatch.setattr("garner_ray.stages.images.parts.PACK_PHOTOS", 32)
     city = CityStore(str(tmp_path), "town")
     on_ray = ["--set", "runtime.ray=always"]  # No other test sends several packs through Ray Data.
-    garner("run", "--store", tmp_path, *town_options(town, tiny_clip), "--workers", 1, "--steps", 0, *on_ray)
+    garner(
+        "run",
+        "--store",
+        tmp_path,
+        *last_of_each([*town_options(town, tiny_clip), "--workers", 1, "--steps", 0]),
+        *on_ray,
+    )
     garner("clean", "--store", tmp_path)
     packs = city.stage("images").manifest().tables["vectors"]
     assert sorted(pack.rows for pack in packs) == [24, 32, 32, 32]

@@ -64,7 +64,7 @@ def test_a_multiscale_city_keeps_its_model_when_its_map_changes(garner, tmp_path
     store = unpack_release("format-1", tmp_path)
     before = open_city("town", store).embeddings()
     model = TRAIN.required(CityStore(str(store), "town")).model
-    before[["u", "v", "highway", "geometry"]][2:].assign(oneway=True).to_file(tmp_path / "later.gpkg")
+    before[["u", "v", "highway", "maxspeed_kph", "geometry"]][2:].assign(oneway=True).to_file(tmp_path / "later.gpkg")
     assert garner("run", "--store", store, "--city", "town", "--roads", tmp_path / "later.gpkg")["kept_model_of"]
     assert TRAIN.required(CityStore(str(store), "town")).model == model
     assert len(open_city("town", store).vectors()) == len(before) - 2

@@ -1,6 +1,7 @@
 """The default without photos: its network, its projection, the shipped model, and `garner pretrain`."""
 
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -197,7 +198,8 @@ def test_pretraining_reads_tags_routes_and_land_use(pretraining):
 def test_a_city_starts_from_a_network_of_your_own(garner, pretraining, two_towns, tmp_path):
     file = pretraining / "model.safetensors"
     assert read_model_file(str(file)).card["cities"] == ["east-drive", "east-bike", "west-drive", "west-bike"]
-    assert CityStore(str(pretraining / "store"), "east-drive").stage("train").manifest().counts["workers"] == 2
+    (fitted,) = CityStore(str(pretraining / "store"), "east-drive").stage("pretrain").receipts("fit")
+    assert fitted.counts["workers"] == 2
     copy_of(CityStore(str(two_towns), "north"), tmp_path)
     garner("train", "--store", tmp_path, "--pretrained", file, "--city", "north")
     own = weights_of(tmp_path, "north")
@@ -208,8 +210,14 @@ def test_a_city_starts_from_a_network_of_your_own(garner, pretraining, two_towns
 
 
 def test_pretraining_changes_no_city_of_the_users(garner, two_towns, tmp_path):
-    out = ["--store", two_towns, "--out", tmp_path / "model.safetensors"]
-    assert "its model is replaced" in garner("pretrain", "north", "south", *out, fails=True)
+    store = shutil.copytree(two_towns, tmp_path / "store")
+    out = ["--store", store, "--out", tmp_path / "model.safetensors"]
+    records = {path: path.read_bytes() for path in (*store.glob("*/city.json"), *store.glob("*/*/manifest.json"))}
+    assert garner("pretrain", "north", "south", "--city", "south", "--steps", 3, *out)["cities"] == ["north", "south"]
+    assert {path: path.read_bytes() for path in records} == records
+    assert read_model_file(str(tmp_path / "model.safetensors")).card["cities"] == ["south", "north"]
+    garner("clean", "--store", store)
+    assert not list(store.glob("*/pretrain/*.safetensors"))
     assert "does not exist" in garner("pretrain", "maps/absent.osm.pbf", *out, fails=True)
 
 

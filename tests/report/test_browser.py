@@ -25,9 +25,11 @@ def folder(city, markup, tmp_path_factory):
     eastwards = roads.geometry.map(lambda line: line.coords[-1][0] > line.coords[0][0])
     speeds = roads[["road_id"]].assign(speed_kph=30 + 9 * eastwards + roads["length_m"] / 9)
     speeds[roads["highway"] != "primary"].sample(frac=0.4, random_state=0).to_csv(folder / "speeds.csv", index=False)
+    of_report = ["--colour-by", "change", "--colour-by", "ward", "--credit", markup]
+    of_prediction = ["--colour-by", "prediction", "--colour-by", "ward"]
     for command in (
-        ["report", "--own-photos", "--since", "before", "--credit", markup, "--out", folder / "report.html"],
-        ["predict", "--labels", folder / "speeds.csv", "--out", folder / "speeds.html"],
+        ["report", "--own-photos", "--since", "before", *of_report, "--out", folder / "report.html"],
+        ["predict", "--labels", folder / "speeds.csv", *of_prediction, "--out", folder / "speeds.html"],
         ["predict", "--labels", folder / "speeds.csv", "--why", "--out", folder / "speeds.parquet"],
     ):
         assert main([*map(str, command), "--store", str(city.store)]) == 0

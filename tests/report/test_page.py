@@ -1,8 +1,6 @@
-import base64
 import json
 import re
 import shutil
-import zlib
 
 import numpy as np
 import pandas as pd
@@ -13,30 +11,18 @@ from hypothesis import strategies as st
 from garner_ray import GarnerError, build_city
 from garner_ray.report.columns import Column
 from tests.made_up import street_grid
+from tests.pages import data_of, text_of, unpacked, values_of
 
 
-def data_of(path):
-    return json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', path.read_text("utf-8"))[1])
-
-
-def unpacked(text):
-    return zlib.decompress(base64.b64decode(text))
-
-
-def values_of(column):
-    codes = np.frombuffer(unpacked(column["codes"]), "u1").reshape(4, -1).T.copy().view("<u4")[:, 0]
-    distinct = [np.nan, *json.loads(unpacked(column["distinct"]))]
-    return [distinct[code] for code in codes]
-
-
-def test_own_photos_and_free_text_stay_out_unless_they_are_asked_for(garner, city, tmp_path):
+def test_own_photos_and_columns_stay_out_unless_they_are_asked_for(garner, city, tmp_path):
     where = ["report", "--store", city.store, "--out", out := tmp_path / "map.html"]
     garner(*where)
     keys = [column["key"] for column in data_of(out)["columns"]]
-    assert ("ward" in keys, "owner" in keys, data_of(out)["photos"]["thumbnails"]) == (True, False, [])
+    assert ("ward" in keys, "owner" in keys, data_of(out)["photos"]["thumbnails"]) == (False, False, [])
+    assert not re.search("Resident|West", text_of(out))
     assert str(city.store) not in out.read_text("utf-8")
     garner(*where, "--own-photos", "--photos-mb", 0.05, "--colour-by", "owner")
-    assert data_of(out)["first"] == "owner"
+    assert (data_of(out)["first"], "Resident 12" in text_of(out), "West" in text_of(out)) == ("owner", True, False)
     assert 45_000 < sum(map(len, data_of(out)["photos"]["thumbnails"])) <= 50_000
     assert "This page has" in garner.log
 

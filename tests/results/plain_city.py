@@ -11,6 +11,7 @@ import shapely
 
 from garner_ray.geo.lines import measure
 from garner_ray.probes.labels import labels_by_id
+from garner_ray.results.comparability import VectorSpace
 from garner_ray.results.embedded import EmbeddedCity, as_frame
 from garner_ray.results.predict import CityFeatures, predict
 from tests.made_up import street_grid
@@ -21,7 +22,7 @@ class PlainCity(EmbeddedCity):
 
     inputs, has_photos, for_predict = None, False, cached_property(CityFeatures)
     store = SimpleNamespace(name="grid", options=lambda: "--city grid")
-    trained = SimpleNamespace(model=[SimpleNamespace(path="one model")], card={})
+    vector_space = VectorSpace("grid", "one model", "one model", None)
 
     def __init__(self, side=60, **place):
         streets, rng = street_grid(side, **place), np.random.default_rng(0)

@@ -104,3 +104,18 @@ def test_text_in_a_csv_stays_text_and_is_read_back(tmp_path):
 def test_a_wrong_export_leaves_no_file(export, tmp_path, arguments, message):
     assert message in export(*arguments, fails=True)
     assert not list(tmp_path.iterdir())
+
+
+def test_results_share_a_geopackage_each_in_its_own_layer(garner, two_months, tmp_path):
+    where, out = ["--store", two_months[0], "--out", tmp_path / "results.gpkg"], tmp_path / "results.gpkg"
+    roads = two_months[2].embeddings()
+    # One release named every layer `geometry`, beside the `predictions` of the release before.
+    stale = roads[["road_id"]].assign(prediction=-1.0).set_geometry(roads.geometry)
+    stale.to_file(out, layer="predictions")
+    stale.to_file(out, layer="geometry", DESCRIPTION="Written by garner-ray")
+    garner("predict", *where, "--column", "maxspeed_kph")
+    assert gpd.read_file(out)["prediction"].min() > 0
+    garner("survey", *where, "--budget", 3)
+    garner("search", *where, "--road", roads["road_id"][0])
+    rows = {name: len(gpd.read_file(out, layer=name)) for name in gpd.list_layers(out)["name"]}
+    assert rows == {"predictions": len(roads), "survey": 3, "search": 10}

@@ -16,7 +16,7 @@ from garner_ray.store.city import CityStore
 ROADS = 60
 
 
-def city_of(folder, monkeypatch, packs, pack_photos, dim=24):
+def city_of(folder, packs, pack_photos, dim=24):
     """Roads 33 m apart in a row. Each photo matches the two nearest, except every seventh, which matches none."""
     rng, store, count = np.random.default_rng(0), CityStore(str(folder), "row"), packs * pack_photos
     along, (shard, row) = rng.uniform(0, ROADS - 1, count), np.divmod(rng.permutation(count), pack_photos)
@@ -34,9 +34,8 @@ def city_of(folder, monkeypatch, packs, pack_photos, dim=24):
 
     tables = (pa.table({"embedding": vector_column(v)}) for v in np.split(vectors[np.lexsort([row, shard])], packs))
     packed = [store.stage("any").write_table("vectors", table) for table in tables]
-    images = SimpleNamespace(places=stored(photos), vectors=packed, encoder_id="one")
-    monkeypatch.setattr(photo_index.IMAGES, "finished", lambda _: images)
-    trained = SimpleNamespace(matches=stored(matches.reset_index(drop=True)), encoder_id="one")
+    images = SimpleNamespace(places=stored(photos), vectors=packed)
+    trained = SimpleNamespace(matches=stored(matches.reset_index(drop=True)), earlier=lambda _: images)
     city = SimpleNamespace(store=store, trained=trained, lines=range(ROADS), rows_of=lambda ids: np.array(ids, int))
     return city, photos.assign(vector=list(vectors)), matches
 
@@ -61,8 +60,7 @@ def brute_force(photos, matches, query, apart_m):
 @pytest.mark.parametrize("candidates", [1, 1024])
 def test_photo_search_equals_brute_force(tmp_path, monkeypatch, candidates):
     monkeypatch.setattr(photo_index, "_CANDIDATES", candidates)  # With few, a search takes several rounds.
-    monkeypatch.setattr(photo_index, "_TRIALS", 20)
-    city, photos, matches = city_of(tmp_path, monkeypatch, packs=5, pack_photos=300)
+    city, photos, matches = city_of(tmp_path, packs=5, pack_photos=300)
     index = PhotoIndex(city)
     for query in (photos["vector"][0], photos["vector"][1], np.ones(24, "f4")):
         for distinct, apart_m in ((True, 50), (False, 0)):
@@ -76,11 +74,10 @@ def test_photo_search_equals_brute_force(tmp_path, monkeypatch, candidates):
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_photos(tmp_path, monkeypatch):
-    monkeypatch.setattr(photo_index, "_TRIALS", 2)
     monkeypatch.setattr(photo_index, "_WHITENING_PACKS", 2)
     peaks = []
     for packs in (3, 31):
-        city, *_ = city_of(tmp_path, monkeypatch, packs, pack_photos=1000, dim=64)
+        city, *_ = city_of(tmp_path, packs, pack_photos=1000, dim=64)
         tracemalloc.start()
         PhotoIndex(city).search(np.ones(64, "f4"), 10, distinct=True)
         peaks.append(tracemalloc.get_traced_memory()[1])

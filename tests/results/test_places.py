@@ -132,3 +132,20 @@ def test_a_city_on_the_antimeridian_is_whole(tmp_path):
     np.testing.assert_allclose(np.stack(found["embedding"]), np.stack(across["embedding"]), atol=0.01)
     np.testing.assert_allclose(found["road_length_m"], across["length_m"], rtol=0.01)
     assert len(across) > 3
+
+
+@pytest.mark.parametrize("half_deg", [0.1, 0.75, 20, 360])
+def test_a_box_of_any_size_holds_the_roads_that_lie_in_it(two_months, half_deg):
+    city = two_months[2]
+    roads = city.embeddings()
+    west, south, _, north = roads.total_bounds
+    # An edge along a parallel bends away from the roads, so put it just past them, and then through them.
+    for edge in (south - 1e-4, (south + north) / 2):
+        box = shapely.box(max(west - half_deg, -180), edge, min(west + half_deg, 180), min(edge + half_deg, 90))
+        for shape in (box, shapely.GeometryCollection([box])):
+            assert city.embed([shape])["roads"][0] == roads.intersects(box).sum()
+    assert city.embed([shapely.box(-180, -90, 180, 90)], radius_m=100)["roads"][0] == len(roads)
+    labels = gpd.GeoDataFrame({"class": ["north"]}, geometry=[box], crs=4326)
+    unlabelled = city.survey(50, labels)
+    assert not unlabelled.within(box).any()
+    assert unlabelled.bounds["miny"].max() > edge - 0.004

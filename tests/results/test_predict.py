@@ -35,7 +35,8 @@ def test_intervals_cover_what_they_claim_and_widen_with_the_noise(plain_city, co
     error = (hidden["prediction"] - hidden["truth"]).abs().mean()
     assert result.scores["mae"] - margin == pytest.approx(error, rel=0.1)
     assert 0 < margin < 0.15 * error
-    labels, folds = truth[given], spatial_folds(road_districts(plain_city.table)[given], 0)
+    districts = pd.Series(road_districts(plain_city.table)[given]).groupby(plain_city.ways[given])
+    labels, folds = truth[given], spatial_folds(districts.transform(lambda of_way: of_way.mode()[0]).to_numpy(), 0)
     errors = np.concatenate([np.abs(labels[test] - labels[~test].mean()) for test in folds])
     assert result.scores["baseline_mae"] - margin == pytest.approx(errors.mean(), rel=1e-4)
 
@@ -108,7 +109,7 @@ def test_another_city_with_the_same_model_gets_the_same_answers(garner, trained,
 
 def test_the_baseline_has_not_seen_the_held_out_district_either():
     city = PlainCity(14)
-    is_west = np.arange(len(city.table)) < len(city.table) / 2
+    is_west = city.ways < city.ways.max() / 2
     cells = np.where(is_west, *city.roads["h3"].iloc[[0, -1]])
     city.table = city.table.drop_columns("h3").append_column("h3", [cells.tolist()])
     result = predicted(city, np.where(is_west, 10.0, 30.0), np.s_[::2])

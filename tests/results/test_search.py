@@ -1,21 +1,18 @@
 import shutil
-from types import SimpleNamespace
 
 import geopandas as gpd
 import numpy as np
 import open_clip
 import pandas as pd
-import pyarrow as pa
 import pytest
 import shapely
 import torch
+from PIL import Image
 from scipy.spatial.distance import cdist, pdist
 from sklearn.metrics import roc_auc_score
 
 from garner_ray import GarnerError, open_city
-from garner_ray.arrays import vector_column
-from garner_ray.results.photo_index import PhotoIndex
-from tests.made_up import copy_of, table_of
+from tests.made_up import copy_of, picture, table_of
 
 
 @pytest.fixture(scope="module")
@@ -86,28 +83,32 @@ def test_a_training_photo_finds_itself_first_and_then_other_places(garner, city,
     assert [row["road_id"] for row in results] == list(found[found["query"] == "003"]["road_id"])
 
 
-def test_confidence_is_the_share_of_matches_that_are_right():
-    rng = np.random.default_rng(0)
-    # Four photos of each place, at the corners of a square of 28 m.
-    corners = [(0.01 * place + x, y) for place in range(300) for x in (0, 2.5e-4) for y in (0, 2.5e-4)]
-    looks = rng.normal(size=(300, 32))
+@pytest.mark.slow
+def test_a_confidence_is_given_only_from_photos_like_the_queries(garner, city, trained, town, tmp_path):
+    assert city.search(photo=town / "photos/3.png")["confidence"].isna().all()
+    where = ["search", "--store", trained.store, "--photo", town / "photos/3.png"]
+    assert "not among the city's own" in garner(*where, "--calibrate", town / "photos.csv", fails=True)
 
-    def photos_of(places):
-        return (looks[places] + rng.uniform(0.3, 1.8, (len(places), 1)) * rng.normal(size=(len(places), 32))).astype(
-            "f4"
+    swapped = pd.read_csv(town / "photos.csv").rename(columns={"lon": "lat", "lat": "lon"})
+    with pytest.raises(GarnerError, match="not swapped"):
+        city.search(photo=town / "photos/3.png", calibrate=swapped)
+
+    # Another camera: each of the town's pictures again, mixed with more or less of a strange one.
+    photos, rng = pd.read_csv(town / "photos.csv"), np.random.default_rng(0)
+    photos = pd.concat([photos] * 4, ignore_index=True)
+    for number, row in photos.iterrows():
+        Image.blend(picture(row["image_id"]), picture(1000 + number), rng.uniform(0.3, 0.6)).save(
+            tmp_path / f"{number}.png"
         )
-
-    rows = np.arange(1200)
-    city = SimpleNamespace(
-        store=SimpleNamespace(name="line", stage=lambda _: SimpleNamespace(manifest=lambda: None)),
-        pooled=lambda _: (rows, pa.chunked_array([vector_column(photos_of(rows // 4))])),
-        lines=shapely.linestrings([[(x, y), (x, y + 1e-5)] for x, y in corners]),
-    )
-    index = PhotoIndex(city)
-    found = pd.concat(index.search(query, 1, distinct=True) for query in photos_of(rows // 4))
-    is_right = found["row"].to_numpy() // 4 == rows // 4
-    assert roc_auc_score(is_right, found["confidence"]) > 0.8
-    assert found["confidence"].mean() == pytest.approx(is_right.mean(), abs=0.1)
+    photos = photos.assign(image_id=photos.index, path=[f"{number}.png" for number in photos.index])
+    photos[:240].to_csv(tmp_path / "known.csv", index=False)
+    photos[240:].to_csv(tmp_path / "asked.csv", index=False)
+    found = city.search(queries=tmp_path / "asked.csv", calibrate=tmp_path / "known.csv", top=1).to_crs(3879)
+    places = gpd.GeoSeries.from_xy(photos["lon"], photos["lat"], crs=4326)[240:].to_crs(3879)
+    is_right = found.distance(places, align=False) <= 50
+    assert 0.1 < is_right.mean() < 0.9
+    assert found["confidence"].mean() == pytest.approx(is_right.mean(), abs=0.08)
+    assert roc_auc_score(is_right, found["confidence"]) > 0.6
 
 
 def test_text_search_equals_open_clip_over_the_mean_photo_of_each_road(city, trained, tiny_clip):

@@ -66,3 +66,16 @@ def test_among_takes_ids_or_polygons_in_memory_or_in_files(two_months, tmp_path)
     for budget, among in ((0, None), (10_000, None), (5, shapely.box(0, 0, 1, 1)), (5, ["no such road"])):
         with pytest.raises(GarnerError):
             city.survey(budget, among=among)
+
+
+def test_a_value_that_means_unknown_is_no_label(garner, two_months, tmp_path):
+    roads = two_months[2].embeddings()
+    is_open = roads["name"].isin(roads["name"].unique()[:6])
+    codes = roads["name"].map(dict(zip(roads["name"].unique()[:6], ["NA", "-9999", "77"] * 2, strict=True)))
+    values = codes.where(is_open, (roads.index % 9).astype(str))
+    roads[["road_id"]].assign(value=values).to_csv(tmp_path / "labels.csv", index=False)
+    command = ["survey", "--store", two_months[0], "--labels", tmp_path / "labels.csv"]
+    for options, count in (([], 4), (["--unknown", 77], 6)):
+        found = garner(*command, *options, "--budget", count)["streets"]
+        assert {street["name"] for street in found} <= set(roads["name"][is_open])
+        assert f"{count} have no label" in garner(*command, *options, "--budget", count + 1, fails=True)

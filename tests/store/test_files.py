@@ -86,3 +86,17 @@ def test_no_credential_reaches_a_message(flaky, bucket):
 def test_a_missing_bucket_is_named(s3_server):
     with pytest.raises(GarnerError, match="bucket does not exist"):
         files.write("s3://no-such-bucket/file", b"")
+
+
+def test_many_objects_are_looked_up_in_few_requests(bucket, tmp_path, monkeypatch):
+    names = [f"{folder}/{number}" for folder in ("a", "é") for number in range(40)]
+    files.in_threads(lambda name: files.write(f"{bucket}/{name}", name.encode()), names)
+    (tmp_path / "local").write_text("here")
+    absent = [f"{bucket}/a/1.5", f"{bucket}/z", f"{bucket}-gone/a", str(tmp_path / "gone")]
+    for some in (names, names[::30]):
+        uris = [*(f"{bucket}/{name}" for name in some), str(tmp_path / "local"), *absent]
+        expected, asked, info = {uri: files.info(uri) for uri in uris}, [], files.info
+        with monkeypatch.context() as patch:
+            patch.setattr(files, "info", lambda uri, asked=asked, info=info: asked.append(uri) or info(uri))
+            assert files.infos(uris) == expected
+        assert len(asked) == 3

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,11 +10,13 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+from garner_ray import open_city
 from garner_ray.cli.main import main
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
 from garner_ray.store.ownership import is_own
 from tests.made_up import picture, street_grid, table_of, write_tiny_clip
+from tests.pages import data_of, text_of
 
 STRAY = (
     "notes.txt", "data/town/notes.txt", "data/town/roads/survey.parquet", "data/town/train/model.safetensors",
@@ -45,7 +48,7 @@ class Project:
         self.root, self.encoders, self.rng, self.count = root, encoders, np.random.default_rng(seed), 0
         self.vectors = {}
         """The first encoder's, by the photo's longitude."""
-        self.mine = {}
+        self.mine, self.map = {}, "data/town/roads/map.gpkg"
         for name in STRAY:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_text(json.dumps({"name": name}))
@@ -114,7 +117,74 @@ class Project:
         self.garner("clean")
 
     def export_over_the_map(self):
-        self.garner("export", "--table", "roads", "--out", self.root / "data/town/roads/map.gpkg", code=2)
+        self.garner("export", "--table", "roads", "--out", self.root / self.map, code=2)
+
+
+class TrainedProject(Project):
+    """A project that is also trained, updated and shared. It knows what its named runs and predictors must say."""
+
+    def __init__(self, root, encoders, seed):
+        super().__init__(root, encoders, seed)
+        self.answers, self.predictions, self.maps = {}, {}, {}
+        picture(1).save(root / "query.png")
+        self.update_the_map()
+
+    def run(self, *options):
+        self.garner("run", "--encoder", self.encoders[0], "--steps", 2, *options)
+
+    def update_the_map(self):
+        streets = street_grid(6).drop(self.rng.integers(40))
+        self.map = f"map-{self.rng.integers(10**6)}.gpkg"
+        streets.assign(owner="Secret Owner", phone=5550123 + streets.index).to_file(self.root / self.map)
+        self.run("--roads", self.root / self.map)
+
+    def train_again(self):
+        self.run("--seed", self.rng.integers(10**6))
+
+    def answers_of(self, run):
+        """The run's vectors, its tables, and what it finds and predicts."""
+        city = open_city("town", self.root / "data", run=run)
+        found = [city.vectors().tobytes(), city.search(photo=self.root / "query.png").to_json()]
+        for table in ("inputs", "phrases", "images", "matches"):
+            self.garner("export", "--run", run, "--table", table, "--out", self.root / "table.csv")
+            found.append((self.root / "table.csv").read_bytes())
+        return found
+
+    def name_a_run(self):
+        self.run("--run", name := f"run-{len(self.answers)}")
+        self.answers[name], self.maps[name] = self.answers_of(name), self.map
+
+    def take_a_name_again(self):
+        manifest = (self.root / "data/town/train/manifest.json").read_bytes()
+        self.garner("run", "--run", self.pick(self.answers), "--seed", 10**6, code=2)
+        assert (self.root / "data/town/train/manifest.json").read_bytes() == manifest
+
+    def export_over_a_runs_map(self):
+        self.garner("export", "--out", self.root / self.maps[self.pick(self.maps)], code=2)
+
+    def save_a_predictor(self):
+        self.run()
+        city = open_city("town", self.root / "data")
+        roads = city.embeddings().set_index("road_id")
+        name = f"predictor-{len(self.predictions)}.json"
+        city.predict(roads["length_m"][::2] % 7).predictor().save(self.root / name)
+        self.predictions[name] = json.loads((self.root / name).read_text())["model"]
+
+    def drop_vectors(self):
+        self.check_vectors()
+        self.garner("clean", "--drop-vectors")
+
+    def share_a_page(self):
+        command = [["report"], ["types"], ["survey", "--budget", 3], ["diff", "--since", "run-0"]][self.rng.integers(4)]
+        self.garner(*command, "--run", self.pick([*self.answers, "current"]), "--out", page := self.root / "page.html")
+        assert not re.search("Secret Owner|555012|owner|phone", text_of(page).partition("</style>")[2])
+        assert data_of(page)["photos"]["thumbnails"] == []
+
+    def check_results(self):
+        assert {name: self.answers_of(name) for name in self.answers} == self.answers
+        for name, model in self.predictions.items():
+            self.garner("run", "--encoder", self.encoders[0], "--model", self.root / "data/town" / model)
+            self.garner("predict", "--predictor", self.root / name, "--out", self.root / "predicted.csv")
 
 
 @pytest.fixture(scope="module")
@@ -122,15 +192,26 @@ def encoders(tiny_clip, tmp_path_factory):
     return [tiny_clip, write_tiny_clip(tmp_path_factory.mktemp("other"), seed=1)]
 
 
-@pytest.mark.parametrize("seed", range(4))
+STEPS = ["add_photo", "delete_photo", "rename_photos", "move", "try_another_encoder", "change_the_graphs", "clean"]
+STEPS_WITH_RESULTS = [
+    "update_the_map", "train_again", "name_a_run", "take_a_name_again", "export_over_a_runs_map", "save_a_predictor",
+    "drop_vectors", "share_a_page", "share_a_page",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("seed", "is_trained"), [(0, False), (1, False), (2, True), (3, True)])
 @pytest.mark.quick(1)
-def test_nothing_is_lost_in_any_order_of_commands(tmp_path, encoders, seed):
-    project = Project(tmp_path / "project", encoders, seed)
-    steps = ["add_photo", "delete_photo", "rename_photos", "move", "try_another_encoder", "change_the_graphs", "clean"]
-    for step in project.rng.permutation([*steps, *steps, "export_over_the_map"]):
+def test_nothing_is_lost_or_leaked_in_any_order_of_commands(tmp_path, encoders, seed, is_trained):
+    project = (TrainedProject if is_trained else Project)(tmp_path / "project", encoders, seed)
+    steps = project.rng.permutation([*STEPS, *(STEPS_WITH_RESULTS if is_trained else STEPS), "export_over_the_map"])
+    if is_trained:
+        steps = ["name_a_run", *steps, "train_again", "drop_vectors"]
+    for step in steps:
         getattr(project, step)()
         project.check_files()
     project.check_vectors()
+    if is_trained:
+        project.check_results()
 
 
 def test_clean_lists_what_would_go_and_drops_vectors_only_when_asked(garner, tmp_path, encoders, capsys):

@@ -17,6 +17,7 @@ from garner_ray.stages.images import Images
 from garner_ray.stages.inputs import INPUTS, Codes
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
+from garner_ray.store import runs
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Receipt, Shards
 
@@ -42,7 +43,9 @@ class EvaluateSettings(Section):
     study_steps: int | None = Field(default=None, ge=1)
     """The number of training steps for the paper's recipe in studies, to shorten them."""
     random_splits: int = Field(default=30, ge=0)
-    """The number of random 80/20 train/test splits, as in the paper."""
+    """The number of random 80/20 train/test splits."""
+    whole_labels: bool = True
+    """Whether the roads that carry one label, such as a way's, stay on one side of a split. The paper's do not."""
     spatial_splits: int = Field(default=3, ge=1)
     """The number of repeats of five-fold cross-validation over districts."""
 
@@ -103,7 +106,7 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
     summary = "score the embeddings on road function, traffic speed and photo retrieval"
     headline = ("{methods} methods on {tasks} of 3 tasks",)
     is_optional = True
-    version = 4
+    version = 5
 
     def run(self, run: Run) -> Receipt:
         """Score the embeddings and the simple baselines. `garner_ray.studies` adds methods that need a stage run."""
@@ -138,10 +141,14 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
         settings = setup.settings.of(self)
         return settings.files() | {"map": None if settings.function else ROADS.map_file(setup)}
 
-    def of_embeddings(self, city: CityStore, content_id: str) -> Evaluation | None:
-        """Return the city's evaluation if it scored the embeddings with this `content_id`, and otherwise None."""
-        manifest = city.stage(self.name).manifest()
-        return Evaluation.of(manifest) if manifest and manifest.inputs[f"{TRAIN.name} result"] == content_id else None
+    def of_embeddings(self, city: CityStore, content_id: str, run: str | None) -> Evaluation | None:
+        """Return the evaluation of the embeddings with this `content_id`: that of their `run`, or else the city's."""
+        store = city.stage(self.name)
+        kept = runs.read_run(store, run) if run and runs.is_taken(store, run) else None
+        for manifest in filter(None, (kept, store.manifest())):
+            if manifest.inputs[f"{TRAIN.name} result"] == content_id:
+                return Evaluation.of(manifest)
+        return None
 
     def details(self, result: Evaluation, *, ran: bool) -> Summary:
         sections = [

@@ -11,11 +11,12 @@ from scipy import sparse
 from garner_ray.arrays import Array, vector_matrix
 from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import HALO_RESOLUTION, cell_numbers, cells_at
-from garner_ray.geo.lines import road_lines
+from garner_ray.geo.lines import road_lines, street_numbers
 from garner_ray.geo.matching import RoadMatcher
 from garner_ray.probes import label_files, label_values, scoring
 from garner_ray.probes import labels as reading
 from garner_ray.probes.scoring import SPATIAL_FOLDS, Photos, road_districts
+from garner_ray.probes.units import keep_together, label_units, road_ways, streets_in_districts
 from garner_ray.stages.images import Images
 from garner_ray.stages.inputs import Codes
 from garner_ray.store.city import CityStore, StageStore
@@ -36,13 +37,26 @@ def _store(stage: StageStore, arrays: dict[str, Array], facts: dict[str, Any]) -
     return Receipt(tables={"truth": [stage.write_arrays("truth", **arrays)]}, facts=facts)
 
 
-def _store_labels(stage: StageStore, values: pd.Series, districts: Array, facts: dict[str, Any]) -> Receipt:
+def _splits(roads: pa.Table, given: pd.Series, labels: reading.Labels, *, whole_labels: bool) -> pd.DataFrame:
+    """Return each labelled road's group in spatial splits (`districts`) and in random ones (`units`), by its row."""
+    rows, districts = given.index.to_numpy(np.int64), road_districts(roads)
+    if not whole_labels:
+        return pd.DataFrame({"districts": districts[rows], "units": np.arange(len(rows))}, rows)
+    lines = road_lines(roads)
+    segments, names = street_numbers(lines), pd.factorize(roads["name"].to_pandas())[0]
+    ways = road_ways(roads["osm_way_ids"], segments, streets_in_districts(names, segments, districts))
+    units = label_units(lines, segments, ways, names, given, labels.entries)
+    groups = {"districts": keep_together(districts[rows], ways[rows], units), "units": keep_together(ways[rows], units)}
+    return pd.DataFrame(groups, rows)
+
+
+def _store_labels(stage: StageStore, values: pd.Series, splits: pd.DataFrame, facts: dict[str, Any]) -> Receipt:
     rows = values.index.to_numpy(np.int64)
-    count = len(np.unique(districts[rows]))
+    count = splits["districts"][rows].nunique()
     if len(rows) < _MIN_LABELLED_ROADS or count < SPATIAL_FOLDS:
         needed = f"{_MIN_LABELLED_ROADS} in {SPATIAL_FOLDS}"
         return skipped(f"{len(rows):,} roads in {count} districts have labels; it takes {needed}")
-    arrays = {"rows": rows, "labels": values.to_numpy(), "districts": districts[rows]}
+    arrays = {"rows": rows, "labels": values.to_numpy()} | {name: splits[name][rows].to_numpy() for name in splits}
     return _store(stage, arrays, {"roads": len(rows), "districts": count} | facts)
 
 
@@ -56,7 +70,15 @@ def _left_out(labels: reading.Labels, values: pd.Series) -> dict[str, int]:
 
 @task("function_truth")
 def function_truth(
-    stage: StageStore, source: str, *, source_id: str, encoding: str | None, unknown: Codes, is_map: bool, roads: Shards
+    stage: StageStore,
+    source: str,
+    *,
+    source_id: str,
+    encoding: str | None,
+    unknown: Codes,
+    is_map: bool,
+    roads: Shards,
+    whole_labels: bool,
 ) -> Receipt:
     """Store the road function labels. `source` is the user's labels or, if `is_map`, the roads' own map file."""
     table = stage.city.read_tables(roads)
@@ -65,26 +87,34 @@ def function_truth(
     else:
         labels = label_files.read_labels(source, table, reading.FUNCTION_COLUMNS, encoding)
     if labels is None or not len(labels.values):
-        return skipped("the roads' file has no OSM land use; give --function")
+        return skipped("the roads' file has no OSM land use, or is not at hand; give --function")
     classes = label_values.as_classes(labels, source, unknown=unknown, option=_UNKNOWN_OPTION)
-    districts = road_districts(table)
-    spread = pd.Series(districts[classes.index], classes.index).groupby(classes).agg(["size", "nunique"])
+    splits = _splits(table, classes, labels, whole_labels=whole_labels)
+    spread = splits["districts"].groupby(classes).agg(["size", "nunique"])
     is_common = (spread["size"] >= MIN_CLASS_ROADS) & (spread["nunique"] >= MIN_CLASS_DISTRICTS)
     if is_common.sum() < 2:
         return skipped(f"fewer than two classes have {MIN_CLASS_ROADS} roads in {MIN_CLASS_DISTRICTS} districts")
     numbers = classes.map({name: number for number, name in enumerate(spread.index[is_common])}).dropna()
     facts = {"classes": spread["size"][is_common].to_dict(), "rare_classes": spread["size"][~is_common].to_dict()}
-    return _store_labels(stage, numbers.astype(np.int64), districts, facts | _left_out(labels, classes))
+    return _store_labels(stage, numbers.astype(np.int64), splits, facts | _left_out(labels, classes))
 
 
 @task("speed_truth")
 def speed_truth(
-    stage: StageStore, source: str, *, source_id: str, encoding: str | None, unknown: Codes, roads: Shards
+    stage: StageStore,
+    source: str,
+    *,
+    source_id: str,
+    encoding: str | None,
+    unknown: Codes,
+    roads: Shards,
+    whole_labels: bool,
 ) -> Receipt:
     table = stage.city.read_tables(roads)
     labels = label_files.read_labels(source, table, reading.SPEED_COLUMNS, encoding)
     speeds = label_values.as_numbers(labels, source, above=0, unknown=unknown, option=_UNKNOWN_OPTION)
-    return _store_labels(stage, speeds, road_districts(table), _left_out(labels, speeds))
+    splits = _splits(table, speeds, labels, whole_labels=whole_labels)
+    return _store_labels(stage, speeds, splits, _left_out(labels, speeds))
 
 
 def _photo_arrays(city: CityStore, images: Images, matcher: RoadMatcher) -> dict[str, Array]:
@@ -130,7 +160,7 @@ def load_task(city: CityStore, truth: Receipt) -> scoring.Task:
     arrays = city.read_arrays(truth.file("truth"))
     if "candidates" not in arrays:
         classes = tuple(truth.facts.get("classes", ()))
-        return scoring.LabelTask(arrays["rows"], arrays["labels"], arrays["districts"], classes)
+        return scoring.LabelTask(arrays["rows"], arrays["labels"], arrays["districts"], classes, units=arrays["units"])
 
     def photos(side: str) -> Photos:
         vectors, photo, road = (arrays[f"{side}_{name}"] for name in ("vectors", "photo", "road"))

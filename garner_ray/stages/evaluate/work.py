@@ -48,8 +48,13 @@ def ground_truths(run: Run, queries: Images | None) -> dict[str, Receipt]:
     chosen, sources = run.settings.of(EVALUATE), EVALUATE.sources(run)
 
     def labelled(label: str, truth: Task, name: str, **more: Any) -> Receipt:
-        given = {"source_id": run.source_ids[name], "encoding": chosen.encoding, "roads": run.result(ROADS).roads}
-        return run.executor.one(label, truth, sources[name], unknown=chosen.unknown, **given, **more)
+        given: dict[str, Any] = {
+            "source_id": run.source_ids[name],
+            "encoding": chosen.encoding,
+            "roads": run.result(ROADS).roads,
+        }
+        given |= {"unknown": chosen.unknown, "whole_labels": chosen.whole_labels}
+        return run.executor.one(label, truth, sources[name], **given, **more)
 
     name = "function" if chosen.function else "map"
     function = labelled("labelling road function", ground_truth.function_truth, name, is_map=not chosen.function)

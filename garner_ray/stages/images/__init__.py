@@ -30,6 +30,8 @@ from garner_ray.store.manifest import Receipt, Shards
 PAPER_ENCODER = "ViT-L-14-quickgelu/openai"
 MOST_FILES_CHECKED = 100_000
 """The most photo files that the driver checks for changes, in about a second. Beyond that, a run's workers do it."""
+_MOST_OBJECTS_CHECKED = 10_000
+"""The same for photos on S3."""
 _EXPORT_BATCH_ROWS = 4096
 
 
@@ -67,11 +69,28 @@ class Images(Result, frozen=True):
     revision: int = REVISION
     source: str | None = None
     watched: Shards | None = None
+    watches_s3: bool = False
+    """Whether `watched` includes files on S3, which earlier releases left out."""
     listed_folder: str | None = None
     cache_tables = ("source_rows", "source_listing", "keys")
 
     def __len__(self) -> int:
         return sum(file.rows for file in self.places)
+
+    @property
+    def has_unwatched_files(self) -> bool:
+        """Whether `watched` lacks some of the photos' files."""
+        if self.watches_s3 or self.watched is None or is_tar(self.source or ""):
+            return False
+        count = sum(file.rows for file in self.watched)
+        return not count and files.is_s3(self.listed_folder) if self.listed_folder else count < len(self)
+
+    def is_quick_to_check(self, city: CityStore) -> bool:
+        """Whether the driver can check the photos' files for changes in about a second."""
+        count = sum(file.rows for file in self.watched or [])
+        if not self.watched or not _MOST_OBJECTS_CHECKED < count <= MOST_FILES_CHECKED:
+            return count <= MOST_FILES_CHECKED
+        return not any(map(files.is_s3, city.read_table(self.watched[0], ["path"])["path"].to_pylist()))
 
     def with_vectors(self, city: CityStore) -> Iterator[pa.Table]:
         """Yield tables of the photos' ids, positions and vectors, in H3 order."""
@@ -140,10 +159,12 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
             return None
         if self._source_uri(setup) != result.source:  # The same table in another folder names other files.
             return Staleness("changed", "photos changed")
-        if folder and files.is_s3(folder):
-            # S3 has no empty folders: one whose photos have all been deleted is gone, and has nothing new.
-            return Staleness("incomplete") if files.is_folder(folder) else None
-        if (count := sum(file.rows for file in watched)) > MOST_FILES_CHECKED:
+        if FETCH.applies_to(setup) and files.is_s3(city.store):  # Downloads never change, and the check is slow.
+            return None
+        if result.has_unwatched_files:
+            return Staleness("changed", "its photos on S3 have no versions yet") if self._can_encode(setup) else None
+        if not result.is_quick_to_check(city):
+            count = sum(file.rows for file in watched)
             return Staleness("unchecked", f"only a run checks its {count:,} files") if self._can_encode(setup) else None
         keep_deleted = setup.settings.of(self).keep_deleted
         if folder:
@@ -177,13 +198,15 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
         return None
 
     def originals(
-        self, city: CityStore, result: Images, image_ids: Sequence[str], settings: Settings
+        self, city: CityStore, result: Images, image_ids: Sequence[str], sources: Sequence[str]
     ) -> Callable[[str], tuple[bytes, bool | None] | None]:
-        """Return a function from an id to the photo's bytes and whether it is a panorama, or None if it is gone."""
+        """Return a function from an id to the photo's bytes and whether it is a panorama, or None if it is gone.
+
+        `sources` are the places where the photos' folder or table may be now.
+        """
         from garner_ray.stages.images.originals import Originals
 
-        source = city.uri("photos") if settings.of(FETCH).source else settings.of(self).source
-        return Originals(city.stage(self.name), result, image_ids, source).read
+        return Originals(city.stage(self.name), result, image_ids, sources).read
 
     def is_turned_off(self, setup: Setup) -> bool:
         """Whether the settings say to use no photos."""

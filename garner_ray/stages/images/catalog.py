@@ -16,7 +16,7 @@ from garner_ray.errors import GarnerError
 from garner_ray.geo.cells import cells_at
 from garner_ray.stages.images.batches import BATCH_SCHEMA
 from garner_ray.stages.images.names import is_made_from_a_photo, point_of, stems
-from garner_ray.stages.images.sources import PHOTO_ENDINGS, photo_version
+from garner_ray.stages.images.sources import PHOTO_ENDINGS, photo_versions
 from garner_ray.store import files
 from garner_ray.store.manifest import Receipt
 from garner_ray.tables import columns
@@ -82,7 +82,7 @@ def _resolve(path: str, folder: str) -> str:
 
 def find_by_path(rows: pd.DataFrame, folder: str) -> pd.DataFrame:
     paths = rows["path"].map(lambda path: _resolve(path, folder), na_action="ignore")
-    return rows.assign(path=paths, version=paths.map(photo_version, na_action="ignore"))
+    return rows.assign(path=paths, version=paths.map(photo_versions(paths.dropna()).get, na_action="ignore"))
 
 
 def _unambiguous(name: str, found: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:

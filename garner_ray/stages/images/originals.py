@@ -1,8 +1,9 @@
 """Finds the file of a photo that was encoded, so that it can be shown."""
 
+from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -19,32 +20,35 @@ _MAX_DEPTH = 5
 
 
 class Originals:
-    def __init__(self, stage: StageStore, images: Images, image_ids: Collection[str], source: str | None) -> None:
-        """`source` is where the city's folder or table of photos is now."""
-        wanted, found = pa.array(image_ids, pa.string()), []
-        for record in PhotoCache(stage, encoder_group(images.encoder_id)).records():
-            photos = stage.city.read_table(photos_of(record), ["image_id", "path", "checksum", "is_panorama"])
-            is_in_use = any(file in images.vectors for file in record.tables.get("vectors", []))
-            found.append(photos.filter(pc.is_in(photos["image_id"], wanted)).to_pandas().assign(is_in_use=is_in_use))
-        self._known = (
-            pd.concat(found[::-1]).set_index("image_id").sort_index(kind="stable") if found else pd.DataFrame()
-        )
-        self._folder = source and (source if files.is_folder(source) else files.parent(source))
+    """Reads the files of some of a result's photos."""
+
+    def __init__(self, stage: StageStore, images: Images, image_ids: Collection[str], sources: Collection[str]) -> None:
+        """`sources` are the places where the folder or the table of the photos may be now."""
+        is_wanted = pc.field("image_id").isin(pa.array(image_ids, pa.string()))
+        places = pa.concat_tables(shard.filter(is_wanted) for shard in stage.city.each_table(images.places))
+        vector_of = {row["image_id"]: (images.vectors[row["shard"]], row["row"]) for row in places.to_pylist()}
+        self._paths: dict[str, list[str]] = defaultdict(list)
+        self._encoded: dict[str, tuple[str, bool | None]] = {}
+        for record in reversed(PhotoCache(stage, encoder_group(images.encoder_id)).records()):
+            vectors = record.file("vectors") if "vectors" in record.tables else None
+            for photo in stage.city.read_table(photos_of(record)).filter(is_wanted).to_pylist():
+                if photo["path"]:
+                    self._paths[photo["image_id"]].append(photo["path"])
+                # An id may have named other photos before or since, and only one of them gave this result's vector.
+                if vector_of.get(photo["image_id"]) == (vectors, photo["row"]):
+                    self._encoded[photo["image_id"]] = photo["checksum"], photo["is_panorama"]
+        self._folders = [source if files.is_folder(source) else files.parent(source) for source in sources]
 
     def read(self, image_id: str) -> tuple[bytes, bool | None] | None:
         """Return the bytes that were encoded and the table's `is_pano`, or None if no file has those bytes."""
-        if image_id not in self._known.index:
+        if image_id not in self._encoded:
             return None
-        known = self._known.loc[[image_id]].dropna(subset="path")
-        used, parts = known[known["is_in_use"]], [path.split("/") for path in known["path"]]
-        moved = [
-            "/".join([self._folder, *one[-depth:]]) for one in parts for depth in range(1, _MAX_DEPTH) if self._folder
-        ]
-        for path in dict.fromkeys([*known["path"], *moved]):
-            try:
-                data = read_photo(path)
-            except BadPictureError:
-                continue
-            if len(same := used[used["checksum"] == checksum(data)]):
-                return data, None if pd.isna(flag := same["is_panorama"].iloc[0]) else bool(flag)
+        encoded_checksum, is_panorama = self._encoded[image_id]
+        paths = self._paths[image_id]
+        endings = ["/".join(path.split("/")[-depth:]) for path in paths for depth in range(1, _MAX_DEPTH)]
+        moved = [f"{folder}/{ending}" for folder in self._folders for ending in endings]
+        for path in dict.fromkeys([*paths, *moved]):
+            with suppress(BadPictureError):
+                if checksum(data := read_photo(path)) == encoded_checksum:
+                    return data, is_panorama
         return None

@@ -185,7 +185,7 @@ class Plan:
 def _send_rows(
     stage: StageStore, batch: tuple[int, Shards], *, source: Source, area: list[int], stride: int, count: int, run: str
 ) -> Receipt:
-    """Check a batch of rows, and send them to their parts by id. `run` makes each run look at local files again."""
+    """Check a batch of rows, and send them to their parts by id. `run` makes each run look at the files again."""
     first_line, shards = batch
     rows = parts.as_frame(stage.city.read_tables(shards))
     rows["line"] = rows.get("line", first_line + np.arange(len(rows)))
@@ -216,10 +216,8 @@ def _keys(rows: pa.Table, listing: pa.Table, cache: pa.Table) -> pa.Table:
 
 
 def _watched(photos: pd.DataFrame) -> pd.DataFrame:
-    """Return the files that a later run checks for changes: all local ones, and those on S3 that could not be read."""
-    photos = photos[photos["path"].notna()]
-    is_local = ~photos["path"].str.startswith("s3://")
-    return photos[is_local | photos["reason"].isin(TRANSIENT_REASONS)].sort_values("path")
+    """Return the files that a later run checks for changes."""
+    return photos[photos["path"].notna()].sort_values("path")
 
 
 def _orphaned(cache: pd.DataFrame, photos: pd.DataFrame) -> pd.DataFrame:
@@ -287,7 +285,7 @@ class Planner:
         count = parts.part_count(catalog.rows, listing, list(map(photos_of, cache.records())))
         first_lines = np.cumsum([0, *map(parts.row_count, batches)]).tolist()
         numbered, stride = zip(first_lines, batches, strict=False), max(1, first_lines[-1] // _SAMPLED_POSITIONS)
-        shared: dict[str, Any] = {"source": source, "area": area, "run": "" if files.is_s3(source.uri) else run}
+        shared: dict[str, Any] = {"source": source, "area": area, "run": run}
         self._rows, self.sample = executor.shuffle(
             "sorting photos", _send_rows, numbered, count=count, stride=stride, **shared
         )

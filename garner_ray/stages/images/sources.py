@@ -1,6 +1,6 @@
 """Finds photos and encoders, and detects whether they have changed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -23,7 +23,6 @@ ENCODER_KEY = "garner.encoder"
 UNKNOWN_ENCODER = "precomputed"
 REVISION = 2
 """The revision of the method that turns a photo into a vector. `review.py` finds what revision 1 got wrong."""
-_MISSING_CHECKED_ON_S3 = 32
 
 
 def is_tar(uri: str) -> bool:
@@ -41,12 +40,9 @@ def list_photos(folder: str) -> Iterator[tuple[str, str]]:
             yield f"{folder}/{name}", version_of(found)
 
 
-def photo_version(path: str) -> str | None:
-    """Return a file's version, or None if it is missing. An S3 object is assumed to exist and never to change."""
-    if files.is_s3(path):
-        return ""
-    found = files.info(path)
-    return version_of(found) if found else None
+def photo_versions(paths: Iterable[str]) -> dict[str, str | None]:
+    """Return each file's version by its path, or None if it is missing."""
+    return {path: version_of(found) if found else None for path, found in files.infos(paths).items()}
 
 
 def encoder_id(name: str) -> str | None:
@@ -59,20 +55,14 @@ def encoder_id(name: str) -> str | None:
 
 def watched_files_changed(city: CityStore, watched: StoredFile, *, ignore_deleted: bool = False) -> bool:
     """Whether a file in this shard of a result's `watched` table was replaced, found again or deleted."""
-    listed = list(zip(*city.read_table(watched).to_pydict().values(), strict=True))
-    # Of the objects on S3, only those that could not be read are watched.
-    unread = [path for path, version in listed if files.is_s3(path) and not version][:_MISSING_CHECKED_ON_S3]
-
-    def have_changed(some: list[tuple[str, str | None]]) -> bool:
-        found = ((photo_version(path), then) for path, then in some if not files.is_s3(path))
-        return any(now != then and (now or not ignore_deleted) for now, then in found)
-
-    shares = (listed[first :: files.THREADS] for first in range(files.THREADS))
-    return any(files.in_threads(files.info, unread)) or any(files.in_threads(have_changed, shares))
+    listed = city.read_table(watched).to_pydict()
+    now = photo_versions(listed["path"])
+    pairs = zip(listed["path"], listed["version"], strict=True)
+    return any(now[path] != then and (now[path] or not ignore_deleted) for path, then in pairs)
 
 
 def folder_changed(city: CityStore, folder: str, watched: Shards, *, ignore_deleted: bool) -> bool:
-    """Whether a local folder's photos differ from those that a result has listed."""
+    """Whether a folder's photos differ from those that a result has listed."""
     then = {file for shard in city.each_table(watched) for file in zip(*shard.to_pydict().values(), strict=True)}
     now = set(islice(list_photos(folder), len(then) + 1))
     return not now <= then if ignore_deleted else now != then

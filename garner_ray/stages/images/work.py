@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from garner_ray.errors import GarnerError, first_line
 from garner_ray.execution.executor import Executor
-from garner_ray.stages.images import ImageSettings
+from garner_ray.stages.images import Images, ImageSettings
 from garner_ray.stages.images import catalog as rules
 from garner_ray.stages.images.additions import added_photos, are_unrelated
 from garner_ray.stages.images.cache import PhotoCache, check_photos, encoder_group, is_old, pack_batches
@@ -126,10 +126,10 @@ def _describe_source(result: Receipt, catalog: Catalog) -> None:
     if source.kind == "vectors":
         del result.tables["watched"]
         return
-    result.facts |= {"source": source.uri, "revision": REVISION}
+    result.facts |= {"source": source.uri, "revision": REVISION, "watches_s3": True}
     if source.folder:
         result.facts["listed_folder"] = source.folder
-        result.tables["watched"] = [] if files.is_s3(source.folder) else catalog.listing
+        result.tables["watched"] = catalog.listing
 
 
 def _report_changes(result: Receipt, last: Manifest | None) -> None:
@@ -162,7 +162,8 @@ def embed_svi(
     # counts, since fetch-svi names its table after its content.
     source = replace(catalog.source, uri=files.parent(settings.source))
     rules_id = fingerprint(source, group, settings.keep_deleted, road_area, REVISION, executor.version)
-    result = this_run.add_photos(last, catalog, group) if last and last.facts.get("rules_id") == rules_id else None
+    is_extended = last and last.facts.get("rules_id") == rules_id and not Images.of(last).has_unwatched_files
+    result = this_run.add_photos(last, catalog, group) if last and is_extended else None
     result = result or this_run.embed_all(catalog, group, name, identity)
     _describe_source(result, catalog)
     _report_changes(result, last)

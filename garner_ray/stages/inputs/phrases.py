@@ -1,5 +1,6 @@
 """The `phrases` kind of input: how well each road's photos fit phrases such as `shops and restaurants`."""
 
+import logging
 import re
 
 import numpy as np
@@ -17,6 +18,8 @@ from garner_ray.stages.roads import ROADS
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, StoredFile
 from garner_ray.vision.phrases import SHIPPED_ENCODERS, STREET_PHRASES, phrase_directions, reads_text
+
+log = logging.getLogger(__name__)
 
 
 def column_name(phrase: str) -> str:
@@ -50,6 +53,8 @@ def _text_encoder(run: Run, own: tuple[str, ...]) -> str | None:
     if own:
         cause = f"{graphs.encoder} cannot read text, or is not at hand" if graphs.encoder else "the city has no photos"
         raise GarnerError(f"--phrase needs photos from a CLIP encoder, such as {SHIPPED_ENCODERS[0]}, and {cause}.")
+    if name and IMAGES.sources(run)["encoder"]:
+        log.info(f"There are no phrases, since {name} cannot read text")
     return None
 
 

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from garner_ray.arrays import Array
 from garner_ray.geo.cells import cells_at
-from garner_ray.geo.clipping import Window, nearest_longitudes
+from garner_ray.geo.clipping import Window, nearest_longitudes, window_of
 from garner_ray.geo.lines import road_lines
 from garner_ray.geo.nearby import CUBES_IN_A_RADIUS, distinct_cubes, points_along, sums_near, to_lon_lat
 from garner_ray.network.matrices import row_means
@@ -47,10 +47,7 @@ def window_around(city: CityStore, roads: Shards) -> Window:
         first_lon = lon_lat[0, 0] if first_lon is None else first_lon
         lon_lat = nearest_longitudes(lon_lat, first_lon)
         corners += [lon_lat.min(axis=0), lon_lat.max(axis=0)]
-    (west, south), (east, north) = np.min(corners, axis=0), np.max(corners, axis=0)
-    margin = 2 * max(RADII_M) / 111_000
-    wide = margin / np.cos(np.radians(max(-south, north)))
-    return float(west - wide), max(float(south - margin), -90), float(east + wide), min(float(north + margin), 90)
+    return window_of(np.array(corners), 2 * max(RADII_M))
 
 
 def bounds_around(city: CityStore, roads: Shards) -> tuple[float, float, float, float] | None:

@@ -96,10 +96,10 @@ def read_osm(
     """Read the network's ways, with the further tags in `keys`. With `bounds`, only ways with a node within them."""
     with (
         reading_osm(label),
-        as_plain_osm(path, file_format, label) as (path, file_format),
+        as_plain_osm(path, file_format, label) as (plain, plain_format),
         tempfile.TemporaryDirectory(prefix="garner-crop-") as folder,
     ):
-        file = osmium.io.File(crop_osm(path, file_format, bounds, Path(folder)) if bounds else path, "pbf")
+        file = osmium.io.File(crop_osm(plain, plain_format, bounds, Path(folder)) if bounds else plain, "pbf")
         ways = _read_ways(file, network, keys)
         _refuse_absent_keys(file, ways, label, network)
         return ways

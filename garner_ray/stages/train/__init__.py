@@ -1,8 +1,10 @@
 """train: fits a recipe's model, and embeds every road."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import Any, Self
 
 import pyarrow as pa
@@ -10,27 +12,35 @@ from pydantic import AliasPath, Field
 
 from garner_ray.errors import GarnerError
 from garner_ray.execution.capacity import Capacity
+from garner_ray.network.columns import Columns
 from garner_ray.printing import Summary
 from garner_ray.recipes import default_recipe, is_of_network, recipe_named
 from garner_ray.recipes.declaration import Recipe
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.settings import Choices, Settings
-from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, Staleness, require_file
+from garner_ray.stages.declaration import AnyStage, Exports, R, Result, Run, Setup, Stage, Staleness, require_file
 from garner_ray.stages.graphs import GRAPHS, Graphs
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.inputs import INPUTS, Inputs
 from garner_ray.stages.roads import ROADS, Roads
+from garner_ray.stages.train.checkpoints import is_under_way
 from garner_ray.stages.train.description import describe_training, is_untrained
 from garner_ray.stages.train.model_file import HUB_PREFIX, TrainedModel, located, model_bytes, read_model_file
 from garner_ray.stages.train.progress import stored_progress
+from garner_ray.stages.train.record import with_record, with_recovered_record
 from garner_ray.stages.train.settings import TrainSettings, is_model_file
 from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore, existing_city
 from garner_ray.store.manifest import Manifest, Receipt, Shards, fingerprint
 
-__all__ = ["TRAIN", "TrainSettings", "Trained", "city_inputs", "is_untrained"]
+__all__ = ["TRAIN", "TrainSettings", "Trained", "city_inputs", "is_untrained", "with_record"]
 
 log = logging.getLogger(__name__)
+
+
+def _kind_of_input(name: str) -> tuple[str, bool]:
+    """Return a column's kind, and whether it is a value of the photos' vector."""
+    return name.partition(".")[0], bool(re.fullmatch(r"photos\.e\d+", name))
 
 
 class Trained(Result, frozen=True):
@@ -54,12 +64,40 @@ class Trained(Result, frozen=True):
     input_names: Shards = Field(default=[], validation_alias="names")
     input_values: dict[str, Shards] = {}
     """The tables of input columns, by kind of input."""
+    settings: dict[str, Any] = {}
+    """The settings that shaped the result, by dotted name."""
+    made_from: dict[str, Manifest] = {}
+    city_folder: str | None = None
 
     @classmethod
     def of(cls, made: Receipt) -> Self:
         earlier = made.earlier_tables if isinstance(made, Manifest) else {}
         values = {name.removesuffix(" values"): shards for name, shards in earlier.items() if name.endswith(" values")}
-        return super().of(made).model_copy(update={"input_values": values, "is_untrained": is_untrained(made)})
+        further: dict[str, Any] = {"input_values": values, "is_untrained": is_untrained(made)}
+        if isinstance(made, Manifest):
+            further |= {"made_from": made.made_from, "city_folder": made.city_folder}
+        return super().of(made).model_copy(update=further)
+
+    def earlier(self, stage: Stage[Any, R]) -> R | None:
+        """Return the result of an earlier stage that this one was made from, or None if none is on record."""
+        manifest = self.made_from.get(stage.name)
+        return stage.result.of(manifest) if manifest else None
+
+    def source(self, stage: AnyStage, name: str = "source") -> str | None:
+        """Return the path from which an earlier stage read one of its sources for this result, if it is on record."""
+        manifest = self.made_from.get(stage.name)
+        return manifest.sources.get(name) if manifest else None
+
+    def input_columns(self, city: CityStore) -> list[Columns]:
+        """Return the columns of the inputs, by kind. Their `form` tells only vectors from the rest."""
+        names = city.read_tables(self.input_names)["name"].to_pylist() if self.input_names else []
+        parts = []
+        for (kind, is_vector), some in groupby(names, _kind_of_input):
+            if is_vector:
+                parts.append(Columns(kind=kind, form="vector", names=list(some), shards=self.pooled or []))
+            else:
+                parts.append(Columns(kind=kind, form="road", names=list(some), shards=self.input_values[kind]))
+        return parts
 
     def with_roads(self, city: CityStore) -> Iterator[pa.Table]:
         for roads, vectors in zip(self.roads, self.embeddings, strict=True):
@@ -102,6 +140,8 @@ class Train(Stage[TrainSettings, Trained]):
         ("train.with_cities", "train.recipe", "train.steps", "train.seed", "train.pretrained"),
     )
     keeps_earlier_tables = True
+    pretraining_folder = "pretrain"
+    """The folder of a city that holds the working files of `pretrain`, apart from those of the city's own model."""
 
     def run(self, run: Run) -> Receipt:
         from garner_ray.stages.train.work import train
@@ -227,31 +267,47 @@ class Train(Stage[TrainSettings, Trained]):
             raise GarnerError(f"{path} is a model of the {start.card['recipe']} recipe. Give it as --model.")
         return start
 
-    def network_alone(self, city: CityStore) -> bytes:
-        """Return the city's network as a model file that other cities can start from."""
-        model = self.read_model(city.store, city.name)
+    def network_alone(self, city: CityStore, result: Trained) -> bytes:
+        """Return a result's network as a model file that other cities can start from."""
+        model = read_model_file(city.uri(result.model[0].path))
         network = {name: values for name, values in model.tensors().items() if is_of_network(name)}
-        return model_bytes(network, model.card | {"is_network_alone": True})
+        card = {name: value for name, value in model.card.items() if name != "inputs"}  # It reads none of the user's.
+        return model_bytes(network, card | {"is_network_alone": True})
 
     def named(self, city: CityStore, run: str | None) -> Trained:
         """Return the result that is kept under a name, or else the latest."""
-        return self.required(city) if run is None else Trained.of(runs.read_run(city.stage(self.name), run))
+        if run is None:
+            self.required(city)
+        manifest = runs.read_run(city.stage(self.name), runs.CURRENT if run is None else run)
+        return Trained.of(with_recovered_record(city, manifest))
+
+    def record_earlier_runs(self, city: CityStore) -> None:
+        """Give the runs of an earlier release their records, before a stage replaces a result that they used."""
+        store = city.stage(self.name)
+        for name in (*runs.run_names(store), runs.CURRENT):
+            with suppress(GarnerError):  # A damaged record is reported when it is used.
+                if not (manifest := runs.read_run(store, name)).city_folder:
+                    runs.write_run(store, name, with_recovered_record(city, manifest))
 
     def facts_to_show(self, manifest: Manifest) -> dict[str, Any]:
         return describe_training(manifest)
 
     def progress(self, city: CityStore) -> Summary | None:
-        if (now := stored_progress(city.stage(self.name))) is None:
+        now = stored_progress(city.stage(self.name)) or stored_progress(city.stage(self.pretraining_folder))
+        if now is None:
             return None
         workers = f"{now.workers} worker{'' if now.workers == 1 else 's'}"
         text = f"training the {now.recipe} recipe on {workers}: step {now.step:,} of {now.steps:,}, {now.note}"
         return Summary({"training": now.model_dump()}, text)
 
+    def has_unfinished_pretraining(self, city: CityStore) -> bool:
+        return is_under_way(city.stage(self.pretraining_folder))
+
     def details(self, result: Trained, *, ran: bool) -> Summary | None:
         if not (ran and result.kept_since):
             return None
         text = (
-            f"Kept the model of {result.kept_since[:10]} and its scaling, so unchanged roads keep their vectors. "
+            f"Kept the model of {result.kept_since[:10]} and its scaling, so vectors move only where inputs did. "
             "`garner diff` shows what changed, and --retrain makes a new model."
         )
         return Summary({"kept_model_of": result.kept_since}, text)

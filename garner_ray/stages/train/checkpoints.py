@@ -11,6 +11,11 @@ from garner_ray.store.manifest import Receipt
 _UNDER_WAY, _FINISHED = "checkpoints", "finished"
 
 
+def is_under_way(stage: StageStore) -> bool:
+    """Whether the folder holds checkpoints of a run that has not ended."""
+    return bool(stage.receipt_keys(_UNDER_WAY))
+
+
 @dataclass(frozen=True)
 class Checkpoints:
     stage: StageStore

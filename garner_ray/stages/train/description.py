@@ -7,7 +7,11 @@ from garner_ray.store.manifest import Receipt
 
 def is_untrained(made: Receipt) -> bool:
     """Whether the model's weights are those that it had before its first step."""
-    return made.counts.get("kept_step", made.counts.get("steps")) == 0 or bool(made.facts["model"].get("is_untrained"))
+    counts = made.counts
+    # Earlier releases counted the weights from before the first step as step 1, or as 0 if there was a validation set.
+    if "best_step" in counts and counts["best_step"] <= 1 < counts["steps"]:
+        return True
+    return counts.get("kept_step", counts.get("steps")) == 0 or bool(made.facts["model"].get("is_untrained"))
 
 
 def _in_words(made: Receipt) -> str:

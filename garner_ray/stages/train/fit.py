@@ -93,7 +93,7 @@ class Job:
 def store_model(
     stage: StageStore, job: Job, model: RecipeModel, weights: dict[str, torch.Tensor], *, is_untrained: bool = False
 ) -> Receipt:
-    """Store a model file with `weights`, and return its receipt, whose `model` fact is the model's card."""
+    """Store a model with `weights` as a working file, and return its receipt, whose `model` fact is its card."""
     settings = job.settings
     card: dict[str, Any] = {"format_version": FORMAT_VERSION, "recipe": settings.recipe, "shape": asdict(model.shape)}
     card |= job.card() | {"ablation": settings.ablation, "cities": [stage.city.name, *job.others]}
@@ -105,7 +105,7 @@ def store_model(
     if "basis" in job.prepared.tables:
         basis = stage.city.read_arrays(job.prepared.file("basis"))
         tensors |= {BASIS_PREFIX + name: values for name, values in basis.items()}
-    file = stage.write_bytes("model", model_bytes(tensors, card), extension="safetensors")
+    file = stage.write_bytes("weights", model_bytes(tensors, card), extension="safetensors")
     return Receipt(tables={"model": [file]}, facts={"model": card})
 
 

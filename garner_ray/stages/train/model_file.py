@@ -101,4 +101,7 @@ def require_known_kinds(model: dict[str, Any], ours: dict[str, Any], owner: str,
     if new := ",".join(sorted(given - known)):
         raise GarnerError(f"{owner} was trained without {new}, which {city} has. Add --without {new}.")
     if lacking := ", ".join(sorted(known - given)):
-        log.warning(f"{owner} was trained with {lacking}, which {city} lacks: its roads count as average in that")
+        log.warning(
+            f"{owner} was trained with {lacking}, which {city} lacks: its roads count as average in that, and "
+            "its vectors do not compare with those of a city that has it"
+        )

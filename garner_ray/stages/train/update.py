@@ -1,19 +1,19 @@
-"""Decides whether a city whose sources have changed keeps its model, so that its vectors stay where they were."""
+"""Decides whether a model fits a city: its own after an update, so that its vectors stay put, or a given one."""
 
 import logging
 from typing import Any
 
-import numpy as np
-
-from garner_ray.arrays import vector_matrix
-from garner_ray.errors import DamagedFileError
+from garner_ray.errors import DamagedFileError, GarnerError
 from garner_ray.execution.tasks import task
-from garner_ray.probes.scoring import road_districts
+from garner_ray.network.columns import Columns
+from garner_ray.network.profile import BUILT_IN_KINDS, InputProfile, differences, profile_inputs, unseen_columns
 from garner_ray.stages.declaration import Run, Setup
 from garner_ray.stages.graphs import GRAPHS
+from garner_ray.stages.images import UNKNOWN_ENCODER
 from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN, Trained
+from garner_ray.stages.train.footprint import Footprint
 from garner_ray.stages.train.model_file import TrainedModel, read_model_file
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Manifest, Receipt, Shards
@@ -22,10 +22,8 @@ log = logging.getLogger(__name__)
 
 # A model is kept while the roads, and those with photos, are at most this many times those that it was fitted to.
 _MAX_GROWTH = 2
-# It is kept while at least this share of the roads lie in districts that had roads before.
+# It is kept while at least this share of the roads lie in H3 cells that had roads then.
 _MIN_KNOWN_SHARE = 0.5
-# A table does not name its encoder. Another encoder's mean vector lies further off than this share of its length.
-_MAX_MEAN_SHIFT = 0.3
 
 
 def chosen_settings(setup: Setup) -> dict[str, Any]:
@@ -38,10 +36,55 @@ def sizes(roads: Shards, pooled: Shards | None) -> dict[str, int]:
     return {"roads": sum(file.rows for file in roads), "roads with photos": sum(file.rows for file in pooled or [])}
 
 
-@task("share_in_known_districts")
-def share_in_known_districts(stage: StageStore, roads: Shards, *, before: Shards) -> Receipt:
-    now, then = (road_districts(stage.city.read_tables(shards, ["h3"])) for shards in (roads, before))
-    return Receipt(counts={"share": float(np.isin(now, then).mean())})
+@task("describe_city")
+def describe_city(
+    stage: StageStore, roads: Shards, *, columns: list[Columns], pooled: Shards | None, network: str
+) -> Receipt:
+    """Store a city's footprint, and return it with the profile of its inputs."""
+    footprint = stage.write_arrays("footprint", **vars(Footprint.of(stage.city, roads, pooled)))
+    profile = profile_inputs(stage.city, roads, columns, pooled, network)
+    return Receipt(tables={"fitted_footprint": [footprint]}, facts={"fitted_inputs": profile.model_dump()})
+
+
+def _described_now(run: Run) -> Receipt:
+    shared: dict[str, Any] = {"pooled": run.result(GRAPHS).pooled, "network": run.settings.of(ROADS).network}
+    shared["columns"] = run.result(INPUTS).columns if INPUTS in TRAIN.needs(run) else []
+    return run.executor.one("describing the city", describe_city, run.result(ROADS).roads, **shared)
+
+
+def own_inputs_for_card(run: Run) -> dict[str, Any]:
+    """Return the entry with which a new model's card records the user's own inputs, if it is of one city with some."""
+    # A study's variants have no sections for the earlier stages, and their models are not kept.
+    has_inputs = ROADS.name in run.settings and INPUTS in TRAIN.needs(run)
+    has_own = has_inputs and any(part.kind not in BUILT_IN_KINDS for part in run.result(INPUTS).columns)
+    if not has_own or run.settings.of(TRAIN).with_cities:
+        return {}
+    return {"inputs": _described_now(run).facts["fitted_inputs"]}
+
+
+def require_seen_columns(run: Run, card: dict[str, Any], owner: str) -> None:
+    """Raise an error if a given model is blind to a column of the user's, as to one that is in another unit."""
+    if "inputs" not in card:
+        return
+    present = InputProfile.model_validate(_described_now(run).facts["fitted_inputs"])
+    if found := unseen_columns(present, InputProfile.model_validate(card["inputs"])):
+        raise GarnerError(
+            f"The inputs of {run.city.name} are unlike those that {owner} was fitted to: {found[0].text}. Give them "
+            f"the same unit and classes, or add --without {found[0].without[0]}."
+        )
+
+
+def _fitted_city(run: Run, manifest: Manifest, before: Trained) -> Receipt:
+    """Describe the city that the model was fitted to. Every update hands that on, so small changes add up."""
+    if "fitted_inputs" in manifest.facts:
+        tables = {"fitted_footprint": manifest.tables["fitted_footprint"]}
+        described = Receipt(tables=tables, facts={"fitted_inputs": manifest.facts["fitted_inputs"]})
+    else:
+        shared: dict[str, Any] = {"pooled": before.pooled, "network": run.settings.of(ROADS).network}
+        columns = before.input_columns(run.city)
+        described = run.executor.one("describing the last run", describe_city, before.roads, columns=columns, **shared)
+    described.facts["fitted_to"] = manifest.facts.get("fitted_to") or sizes(before.roads, before.pooled)
+    return described
 
 
 def _has_same_settings(run: Run, manifest: Manifest) -> bool:
@@ -54,33 +97,25 @@ def _has_same_settings(run: Run, manifest: Manifest) -> bool:
     return is_same and not (has_other_start or manifest.inputs.get("model"))
 
 
-def _has_other_photo_vectors(run: Run, manifest: Manifest) -> bool:
-    graphs = run.result(GRAPHS)
-    if graphs.encoder_id != manifest.facts["encoder_id"]:
-        return True
-    if not (graphs.pooled_mean and (before := manifest.earlier_tables.get("pooled_mean"))):
-        return False
-    now, then = (vector_matrix(run.city.read_tables(one)["embedding"]) for one in (graphs.pooled_mean, before))
-    return now.shape != then.shape or bool(np.linalg.norm(now - then) > _MAX_MEAN_SHIFT * np.linalg.norm(then))
-
-
-def _why_unfit(run: Run, manifest: Manifest, before: Trained, fitted_to: dict[str, int]) -> str | None:
+def _why_unfit(run: Run, before: Trained, fitted: Receipt) -> str | None:
     """Return why the earlier model does not suit the city as it is now, or None if it does."""
     roads, graphs = run.result(ROADS), run.result(GRAPHS)
-    if _has_other_photo_vectors(run, manifest):
-        return "the photos' vectors are of another kind"
     if roads.vocabulary != before.card["vocabulary"]:
         return "the roads have other attributes"
-    if before.input_names:
-        then = {name.partition("=")[0] for name in run.city.read_tables(before.input_names)["name"].to_pylist()}
-        now = {name.partition("=")[0] for part in run.result(INPUTS).columns for name in part.names}
-        if changed := sorted(name for name in then ^ now if not name.startswith("phrases.")):
-            return f"the input {changed[0]} has {'come' if changed[0] in now else 'gone'}"
+    present = _described_now(run)
+    now, then = (Footprint(**run.city.read_arrays(one.file("fitted_footprint"))) for one in (present, fitted))
+    is_encoder_known = graphs.encoder_id != UNKNOWN_ENCODER
+    if graphs.encoder_id != before.encoder_id or now.has_other_photo_vectors(then, is_encoder_known=is_encoder_known):
+        return "the photos' vectors are of another kind"
     for what, count in sizes(roads.roads, graphs.pooled).items():
-        if count > _MAX_GROWTH * fitted_to[what]:
-            return f"there are {count:,} {what}, and it was fitted to {fitted_to[what]:,}"
-    known = run.executor.one("comparing the maps", share_in_known_districts, roads.roads, before=before.roads)
-    return "most roads lie in other districts" if known.counts["share"] < _MIN_KNOWN_SHARE else None
+        if count > _MAX_GROWTH * fitted.facts["fitted_to"][what]:
+            return f"there are {count:,} {what}, and it was fitted to {fitted.facts['fitted_to'][what]:,}"
+    if now.share_within(then) < _MIN_KNOWN_SHARE:
+        return "most roads lie in other districts than it was fitted to"
+    profiles = (InputProfile.model_validate(one.facts["fitted_inputs"]) for one in (present, fitted))
+    if found := differences(*profiles, same_place=True):
+        return f"the inputs are unlike those that it was fitted to: {found[0].text}"
+    return None
 
 
 def model_to_keep(run: Run) -> tuple[TrainedModel, Receipt] | None:
@@ -90,19 +125,19 @@ def model_to_keep(run: Run) -> tuple[TrainedModel, Receipt] | None:
     if manifest is None or wants_new or manifest.version != TRAIN.code_version(run):
         return None
     before = Trained.of(manifest)
-    fitted_to = manifest.facts.get("fitted_to") or sizes(before.roads, before.pooled)
     read = {f"{need.name} result": run.result(need).content_id for need in TRAIN.needs(run)}
     is_repair = (read | run.source_ids).items() <= manifest.inputs.items() and not before.kept_since
     if (is_repair and not TRAIN.recipe(run).is_retired) or not _has_same_settings(run, manifest):
         return None
     try:
         run.city.read_bytes(before.model[0])  # Reading verifies the checksum.
-        reason = _why_unfit(run, manifest, before, fitted_to)
+        fitted = _fitted_city(run, manifest, before)
+        reason = _why_unfit(run, before, fitted)
     except DamagedFileError as error:
         reason = f"{error.uri} is missing or damaged"
     if reason:
         log.warning(f"The earlier model is not kept, and so every vector moves: {reason}")
         return None
-    facts = {"kept_since": before.kept_since or manifest.finished_at, "fitted_to": fitted_to}
-    kept = Receipt(tables={"losses": before.losses} if before.losses else {}, facts=facts)
+    facts = fitted.facts | {"kept_since": before.kept_since or manifest.finished_at}
+    kept = Receipt(tables=fitted.tables | ({"losses": before.losses} if before.losses else {}), facts=facts)
     return read_model_file(run.city.uri(before.model[0].path)), kept

@@ -4,6 +4,7 @@ import logging
 import shlex
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -21,7 +22,7 @@ from garner_ray.stages.train.checkpoints import Checkpoints
 from garner_ray.stages.train.fit import Job, fit, store_model
 from garner_ray.stages.train.model_file import model_bytes, require_known_kinds, require_same_inputs
 from garner_ray.stages.train.progress import forget_progress, tensorboard_folder
-from garner_ray.stages.train.update import chosen_settings, model_to_keep
+from garner_ray.stages.train.update import chosen_settings, model_to_keep, own_inputs_for_card, require_seen_columns
 from garner_ray.store.manifest import Receipt, combine, fingerprint
 
 log = logging.getLogger(__name__)
@@ -120,19 +121,18 @@ def _new_job(run: Run, inputs: CityInputs) -> Job:
     return replace(jobs.pop(run.city.name), others=jobs, start=start)
 
 
-def _completed(executor: Executor, job: Job, fitted: Receipt) -> Receipt:
-    """Return `fitted` with a model file that also holds whatever the recipe fits after training."""
+def _completed(executor: Executor, job: Job, fitted: Receipt, for_card: dict[str, Any]) -> Receipt:
+    """Return `fitted` with the finished model file, which also holds whatever the recipe fits after training."""
     city, model_file = executor.stage.city, fitted.file("model")
     cities = {name: (one.inputs, one.prepared) for name, one in ({city.name: job} | job.others).items()}
     further = job.recipe.load().after_training(executor, model_file, cities, job.settings.of_recipe)
-    if not further:
-        return fitted
-    data = model_bytes(city.read_arrays(model_file) | further, fitted.facts["model"])
+    card = fitted.facts["model"] | for_card
+    data = model_bytes(city.read_arrays(model_file) | further, card)
     tables = fitted.tables | {"model": [executor.stage.write_bytes("model", data, extension="safetensors")]}
-    return fitted.model_copy(update={"tables": tables})
+    return fitted.model_copy(update={"tables": tables, "facts": fitted.facts | {"model": card}})
 
 
-def _make_model(executor: Executor, job: Job) -> Receipt:
+def _make_model(executor: Executor, job: Job, for_card: dict[str, Any]) -> Receipt:
     """Return the receipt of the job's model, which is trained unless it starts from a network that needs no tuning."""
     if job.settings.steps == 0:
         log.info("With 0 steps the model is untrained: its weights are random. Leave out --steps for the best vectors")
@@ -141,7 +141,7 @@ def _make_model(executor: Executor, job: Job) -> Receipt:
     else:
         model = job.new_model()
         fitted = store_model(executor.stage, job, model, model.state_dict())
-    return _completed(executor, job, fitted)
+    return _completed(executor, job, fitted, for_card)
 
 
 def train(run: Run) -> Receipt:
@@ -160,6 +160,7 @@ def train(run: Run) -> Receipt:
         if settings.model:
             require_known_kinds(given.card, inputs.card(), f"The model {settings.model}", run.city.name)
             require_same_inputs(given.card, inputs.card(), f"The model {settings.model}", run.city.name)
+            require_seen_columns(run, given.card, f"the model {settings.model}")
         log.info(f"Embedding with the model of {', '.join(given.card['cities'])}, without training")
         prepared = recipe.load().prepare(executor, inputs, given.basis)
         model_file = executor.stage.write_bytes("model", given.data, extension="safetensors")
@@ -170,7 +171,7 @@ def train(run: Run) -> Receipt:
             raise TRAIN.retired(run)
         inputs = city_inputs(roads, graphs, settings.ablation, columns, recipe)
         job = _new_job(run, inputs)
-        prepared, fitted = job.prepared, _make_model(executor, job)
+        prepared, fitted = job.prepared, _make_model(executor, job, own_inputs_for_card(run))
     embedded = recipe.load().embed(executor, inputs, prepared, fitted)
     result = combine([fitted, kept[1] if kept else Receipt(), embedded])
     result.counts["embeddings"] = len(roads)

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import ray
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -16,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from garner_ray.errors import GarnerError
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
-from tests.made_up import copy_of, picture, table_of, write_csv, write_located_photo, write_tiny_clip
+from tests.made_up import copy_of, picture, table_of, write_csv, write_located_photo, write_tiny_clip, write_town
 
 
 def vectors_by_id(city):
@@ -150,6 +151,8 @@ def test_an_error_inside_the_pipeline_is_a_message(garner, ray_session, town, tm
     options = ["--store", tmp_path / "store", "--city", "c", "--images", town / "photos.csv", "--encoder", broken]
     options += ["--set", "runtime.ray=always"]
     assert "gives values that are not finite" in garner("embed-svi", *options, fails=True)
+    # The encoder has ended, so a task that needs every CPU can run.
+    assert ray.get(ray.remote(num_cpus=ray.cluster_resources()["CPU"])(lambda: "ran").remote(), timeout=60) == "ran"
 
 
 def test_photos_listed_from_s3_leave_the_city_up_to_date(garner, tiny_clip, tmp_path, bucket):
@@ -167,7 +170,7 @@ def test_photos_listed_from_s3_leave_the_city_up_to_date(garner, tiny_clip, tmp_
 
 
 def test_reading_a_city_of_many_photos_looks_at_no_source(garner, trained, town, tmp_path, monkeypatch):
-    monkeypatch.setattr("garner_ray.results.staleness.MOST_FILES_CHECKED", 100)
+    monkeypatch.setattr("garner_ray.stages.images.MOST_FILES_CHECKED", 100)
 
     def guarded(function):
         def call(path, *arguments, **named):
@@ -211,3 +214,48 @@ def test_many_files_are_checked_by_a_run_and_not_by_status(garner, town, tiny_cl
     state = garner("status", *where)["stages"]["embed-svi"]
     assert (state["state"], state["why"]) == ("done", "only a run checks its 120 files")
     assert garner("build-graphs", *where)["stages"]["embed-svi"]["counts"]["encoded"] == 1
+
+
+@pytest.mark.parametrize("source", ["photos.csv", "photos"])
+def test_a_photo_that_changes_on_s3_gets_a_new_vector(garner, tiny_clip, tmp_path, bucket, source):
+    def upload(number, seed):
+        write_located_photo(tmp_path / "photo.jpg", seed)
+        files.write(f"{bucket}/photos/{number}.jpg", (tmp_path / "photo.jpg").read_bytes())
+
+    for number in range(3):
+        upload(number, number)
+    rows = [{"image_id": f"{n}.jpg", "path": f"photos/{n}.jpg", "lon": -70.26, "lat": -33.5} for n in range(3)]
+    files.write(f"{bucket}/photos.csv", write_csv(tmp_path / "photos.csv", rows).read_bytes())
+    where, city = ["--store", tmp_path, "--city", "town"], CityStore(str(tmp_path), "town")
+    garner("embed-svi", *where, "--images", f"{bucket}/{source}", "--encoder", tiny_clip)
+    before = table_of(city, "images").to_pylist()
+    upload(1, 99)
+    assert garner("status", *where)["stages"]["embed-svi"]["why"] == "photos changed"
+    assert garner("embed-svi", *where)["stages"]["embed-svi"]["counts"]["encoded"] == 1
+    assert [row["image_id"] for row in table_of(city, "images").to_pylist() if row not in before] == ["1.jpg"]
+
+
+def test_photos_on_s3_that_a_release_did_not_watch_are_checked_once(garner, tiny_clip, tmp_path, bucket):
+    write_town(tmp_path, side=3, photos=3)
+    for path in (tmp_path / "photos.csv", *tmp_path.glob("photos/*")):
+        files.write(f"{bucket}/{path.relative_to(tmp_path)}", path.read_bytes())
+    where, stage = ["embed-svi", "--store", tmp_path, "--city", "c"], CityStore(str(tmp_path), "c").stage("images")
+    garner(*where, "--images", f"{bucket}/photos.csv", "--encoder", tiny_clip)
+    manifest = stage.manifest()
+    manifest.tables["watched"] = []
+    del manifest.facts["watches_s3"]
+    stage.publish(manifest)
+    files.write(f"{bucket}/photos/1.png", (tmp_path / "photos/2.png").read_bytes())
+    assert garner(*where)["stages"]["embed-svi"]["counts"]["encoded"] == 1
+    assert not garner(*where)["stages"]["embed-svi"]["ran"]
+
+
+def test_an_encoder_whose_text_tower_lacks_tokens_runs_without_phrases(garner, tmp_path):
+    (encoder := tmp_path / "clip").mkdir()
+    write_tiny_clip(encoder, vocab_size=100)
+    write_town(tmp_path, side=4, photos=6)
+    where = ["--store", tmp_path / "store", "--city", "town", "--roads", tmp_path / "roads.gpkg"]
+    where += ["--images", tmp_path / "photos.csv", "--encoder", encoder]
+    garner("compute-inputs", *where)
+    assert "no phrases" in garner.log
+    assert "cannot read text" in garner("compute-inputs", *where, "--phrase", "trees", fails=True)

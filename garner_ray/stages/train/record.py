@@ -1,0 +1,40 @@
+"""Records which results of the earlier stages a trained result was made from, so that it outlives their reruns."""
+
+from collections.abc import Iterable
+
+from garner_ray.stages.declaration import AnyStage
+from garner_ray.stages.fetch import FETCH
+from garner_ray.stages.graphs import GRAPHS
+from garner_ray.stages.images import IMAGES
+from garner_ray.stages.inputs import INPUTS
+from garner_ray.stages.roads import ROADS
+from garner_ray.store.city import CityStore
+from garner_ray.store.manifest import Manifest
+
+
+def with_record(city: CityStore, manifest: Manifest, stages: Iterable[AnyStage]) -> Manifest:
+    """Return the manifest with the present results of `stages` as those that it was made from."""
+    made_from = {}
+    for stage in stages:
+        if earlier := city.stage(stage.name).manifest():
+            tables = {name: shards for name, shards in earlier.tables.items() if name not in stage.result.cache_tables}
+            made_from[stage.name] = earlier.model_copy(update={"tables": tables})
+    return manifest.model_copy(update={"made_from": made_from, "city_folder": city.uri()})
+
+
+def with_recovered_record(city: CityStore, manifest: Manifest) -> Manifest:
+    """Give a manifest of an earlier release, which has no record, those present results that it provably used."""
+    if manifest.city_folder:
+        return manifest
+    used, readers = [], [manifest]
+    for stage in (INPUTS, GRAPHS, IMAGES, FETCH, ROADS):
+        if (present := city.stage(stage.name).manifest()) is None:
+            continue
+        content_id = stage.result.of(present).content_id
+        is_named = any(reader.inputs.get(f"{stage.name} result") == content_id for reader in readers)
+        # Photos that were ready before the run, and are still the city's, are the run's whatever became of its graphs.
+        has_photos = "matches" in manifest.earlier_tables
+        if is_named or (stage is IMAGES and has_photos and present.finished_at < manifest.finished_at):
+            used.append(stage)
+            readers.append(present)
+    return with_record(city, manifest, used)
