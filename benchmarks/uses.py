@@ -9,7 +9,9 @@ from pathlib import Path
 
 import geopandas as gpd
 import h3
+import numpy as np
 import pandas as pd
+import shapely
 from sklearn.metrics import mean_poisson_deviance, roc_auc_score
 
 import garner_ray
@@ -34,7 +36,11 @@ def _london(pipeline: StudyPipeline, store: str, data: Path, encoder: str) -> di
     pipeline.run(CityStore(store, name), TRAIN, sources | {"images.encoder": encoder, "train.steps": 0})
     city, queries = garner_ray.open_city(name, store), pd.read_csv(data / "london/queries.csv", index_col="image_id")
     places = gpd.GeoSeries.from_xy(queries["lon"], queries["lat"], crs=4326).to_crs(27700)
-    found = city.search(queries=data / "london/queries.csv").to_crs(27700)
+    # Each half of the queries gets its confidence from the other. The halves lie west and east of each other.
+    table = queries.assign(path=[str(data / "london" / path) for path in queries["path"]]).sort_values("lon")
+    halves = table[: len(table) // 2].reset_index(), table[len(table) // 2 :].reset_index()
+    found = pd.concat(city.search(queries=asked, calibrate=known) for asked, known in (halves, halves[::-1]))
+    found = found.reset_index(drop=True).to_crs(27700)
     found["is_right"] = found.distance(places[found["query"]], align=False) <= 50
     first = found[found["rank"] == 1]
     is_sure = first["confidence"] >= 0.5
@@ -176,6 +182,48 @@ def leaks(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
     ]
 
 
+def random_labels(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
+    """A random value for each of Seattle's ways, which nothing can predict. Ten seeds, and no margin."""
+    city = _built(pipeline, store, "seattle", data / "seattle/city.osm.pbf")
+    ways, gains = city.embeddings()["osm_way_ids"].explode().unique(), []
+    for seed in range(10):
+        labels = pd.DataFrame({"way_id": ways, "value": np.random.default_rng(seed).normal(50, 10, len(ways))})
+        scores = city.predict(labels).comparison
+        errors = scores.assign(mae=scores["mae"] - scores["margin"]).pivot(index="gap", columns="method", values="mae")
+        gains.append(1 - errors["predict"] / errors["the mean"])
+    found = pd.DataFrame(gains)
+    rows = [[f"Held-out {gap}", f"{found[gap].mean():.1%}", f"{found[gap].max():.1%}"] for gap in found]
+    return [["Random labels by way", "Mean gain over the mean", "Largest"], *rows]
+
+
+def drift(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
+    """A predictor of synthetic labels that follow a layer of zones in Seattle, after the layer's values have grown."""
+    folder = Path(store).with_name(f"{Path(store).name}-inputs")
+    folder.mkdir(exist_ok=True)
+    source, rng = data / "seattle/city.osm.pbf", np.random.default_rng(0)
+    roads = _built(pipeline, store, "seattle", source).embeddings().set_index("road_id")
+    loads = pd.Series(rng.uniform(10, 50, roads["h3"].nunique()), roads["h3"].unique())
+    outlines = [shapely.Polygon(np.array(h3.cell_to_boundary(cell))[:, ::-1]) for cell in loads.index]
+    truth = roads["h3"].map(loads) + rng.normal(0, 3, len(roads))
+
+    def with_layer(factor: float) -> garner_ray.City:
+        file = folder / f"zones-{factor}.parquet"
+        gpd.GeoDataFrame({"load": factor * loads.to_numpy()}, geometry=outlines, crs=4326).to_parquet(file)
+        return _built(pipeline, store, "zones", source, {"inputs.layers": [f"zones={file}"]})
+
+    is_given = _drawn(_units(roads)["districts"], 0.7, 0)
+    predictor, rows = with_layer(1).predict(truth[is_given]).predictor(), []
+    for factor in (1, 1.02, 1.05, 1.2, 1.6):
+        result = predictor.predict(with_layer(factor))
+        found = result.roads.set_index("road_id").assign(truth=truth)[~is_given]
+        rows.append([f"× {factor}", f"{(found['prediction'] - found['truth']).abs().mean():.2f}", "None", "None"])
+        if result.scores:
+            claimed = found.dropna(subset="uncertainty")
+            held = claimed["truth"].between(claimed["lower"], claimed["upper"]).mean()
+            rows[-1][2:] = f"{result.scores['mae']:.2f}", f"{held:.0%}"
+    return [["The layer's values", "Real MAE", "Printed MAE", "Interval coverage"], *rows]
+
+
 def for_city(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
     """Seattle's speeds from Manhattan's, from a few of its own, and from both."""
     city = _built(pipeline, store, "manhattan", data / "manhattan/roads.gpkg")
@@ -215,7 +263,10 @@ def across(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
 
 
 def main() -> None:
-    measures = {measure.__name__: measure for measure in (search, predict, events, leaks, for_city, across)}
+    measures = {
+        measure.__name__: measure
+        for measure in (search, predict, events, leaks, random_labels, drift, for_city, across)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of real data")
     parser.add_argument("--only", choices=measures, nargs="+", default=measures)
