@@ -212,6 +212,7 @@ def test_a_city_starts_from_a_network_of_your_own(garner, pretraining, two_towns
 def test_pretraining_changes_no_city_of_the_users(garner, two_towns, tmp_path):
     store = shutil.copytree(two_towns, tmp_path / "store")
     out = ["--store", store, "--out", tmp_path / "model.safetensors"]
+    garner("run", "--store", store)  # The store is a copy, and records where its sources are now.
     records = {path: path.read_bytes() for path in (*store.glob("*/city.json"), *store.glob("*/*/manifest.json"))}
     assert garner("pretrain", "north", "south", "--city", "south", "--steps", 3, *out)["cities"] == ["north", "south"]
     assert {path: path.read_bytes() for path in records} == records

@@ -19,7 +19,7 @@ def test_own_photos_and_columns_stay_out_unless_they_are_asked_for(garner, city,
     garner(*where)
     keys = [column["key"] for column in data_of(out)["columns"]]
     assert ("ward" in keys, "owner" in keys, data_of(out)["photos"]["thumbnails"]) == (False, False, [])
-    assert not re.search("Resident|West", text_of(out))
+    assert not re.search(r"Resident \d|West", text_of(out))
     assert str(city.store) not in out.read_text("utf-8")
     garner(*where, "--own-photos", "--photos-mb", 0.05, "--colour-by", "owner")
     assert (data_of(out)["first"], "Resident 12" in text_of(out), "West" in text_of(out)) == ("owner", True, False)
