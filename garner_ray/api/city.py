@@ -365,7 +365,7 @@ def open_city(name: str, store: File | None = None, *, run: str | None = None) -
     It logs a warning if the city's sources or settings have changed since its latest result was made.
     """
     city = EmbeddedCity(existing_city(_store(store), name), run=run)
-    if run in (None, runs.CURRENT):
+    if not runs.is_named(run):
         warn_if_outdated(GOAL, Setup(city.store, city.present_settings))
     return City(city)
 

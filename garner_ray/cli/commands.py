@@ -108,7 +108,7 @@ def _run(arguments: Namespace) -> Summary:
     def run_city(city: CityStore) -> Summary:
         if last is not EVALUATE:
             return _summary_of_run(city, pipeline.run(city, last, choices, keep_as=run_name))
-        if run_name in (None, runs.CURRENT):
+        if not runs.is_named(run_name):
             return _summary_of_run(city, pipeline.run(city, last, choices))
         # A config file serves all commands, so its settings of other stages are no mistake.
         own = {name: value for name, value in choices.items() if name.startswith(READ_FOR_A_RUN)}

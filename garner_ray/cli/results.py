@@ -76,7 +76,7 @@ def plot_sweeps(summary: dict[str, Any], out: str) -> None:
 def _finished_city(arguments: Namespace, stage: AnyStage = GOAL) -> tuple[CityStore, str | None]:
     """Return the city, and the reason why the stage's result is out of date, or None if it is current."""
     city = stored_city(arguments)
-    if arguments.run not in (None, runs.CURRENT):  # A named run is meant to stay as it was.
+    if runs.is_named(arguments.run):  # A named run is meant to stay as it was.
         return city, None
     stage.required(city)
     return city, warn_if_outdated(stage, setup_of(city, arguments))

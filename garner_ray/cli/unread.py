@@ -78,7 +78,7 @@ def refuse_unread(arguments: Namespace) -> None:
         refuse_unused(config.resolve(typed), None, typed)
     elif arguments.command == "pretrain":
         _refuse(arguments, _from_command_line(arguments), _READ_BY_PRETRAIN)
-    elif arguments.command == EVALUATE.command and arguments.run not in (None, runs.CURRENT):
+    elif arguments.command == EVALUATE.command and runs.is_named(arguments.run):
         _refuse(arguments, _from_command_line(arguments), READ_FOR_A_RUN, f" of the run {arguments.run}")
     elif "last" in arguments and arguments.last is not EVALUATE:
         # A later stage's setting is accepted if the city remembers it for that stage's next run.

@@ -134,11 +134,13 @@ def profile_inputs(
     built_m2 = 0.0
     for part in columns:
         if part.kind == "surroundings":
-            if others := list(filter(_OTHER_SURROUNDINGS.fullmatch, part.names)):
-                coverage["surroundings"] = (_sampled(city, part.shards, others)[0] > 0).any(axis=1).mean()
-            if _BUILT_AREA in part.names:
-                areas_m2 = _sampled(city, part.shards, [_BUILT_AREA])[0][_BUILT_AREA]
-                coverage["buildings"], built_m2 = (areas_m2 > 0).mean(), areas_m2.mean()
+            others = list(filter(_OTHER_SURROUNDINGS.fullmatch, part.names))
+            if not (names := [name for name in part.names if name in others or name == _BUILT_AREA]):
+                continue
+            sample, _ = _sampled(city, part.shards, names)
+            coverage["surroundings"] = (sample[others] > 0).any(axis=1).mean()
+            if _BUILT_AREA in sample:
+                coverage["buildings"], built_m2 = (sample[_BUILT_AREA] > 0).mean(), sample[_BUILT_AREA].mean()
         elif part.kind not in BUILT_IN_KINDS:
             sample, varies = _sampled(city, part.shards, part.names)
             own |= {name: ColumnProfile.of(sample[name], varies=bool(varies[name])) for name in part.names}

@@ -152,8 +152,8 @@ class Pipeline(ExitStack):
                 outcomes[stage] = Outcome(manifest, ran=False, missing=states[stage].missing)
         if keep_as is not None:
             runs.refuse_if_taken(trained, keep_as, outcomes[TRAIN].manifest if TRAIN in outcomes else None)
-        is_named = keep_as is None or runs.is_taken(trained, keep_as)
-        if len(outcomes) == len(states) and config.to_remember(before | choices) == before and is_named:
+        has_its_name = keep_as is None or runs.is_taken(trained, keep_as)
+        if len(outcomes) == len(states) and config.to_remember(before | choices) == before and has_its_name:
             return outcomes
         # Training on other cities writes its working files into their folders.
         with all_claimed([city, *other_cities], wait_s=machines.wait_s):

@@ -99,7 +99,7 @@ def _movement(now: EmbeddedCity, then: EmbeddedCity, pairs: pd.DataFrame, *, is_
     return pd.concat(parts).set_axis(pairs.index)
 
 
-def why_no_cosine(now: EmbeddedCity, then: EmbeddedCity) -> str | None:
+def _why_no_cosine(now: EmbeddedCity, then: EmbeddedCity) -> str | None:
     """Return why a cosine would not measure how far a road has moved between two runs, or None if it would."""
     comparison = compare(now.vector_space, then.vector_space, same_place=True)
     if comparison.differences:
@@ -125,7 +125,7 @@ def changes(now: EmbeddedCity, then: EmbeddedCity) -> gpd.GeoDataFrame:
     change = pd.Series(np.where(pairs["new"] < 0, "removed", "added"), dtype=object)
     change[both.index] = np.select(kinds, CHANGES[2:-1], CHANGES[-1])
     found = pd.DataFrame({"road_id": ids[0], "earlier_road_id": ids[1], "change": change, "share": pairs["share"]})
-    if reason := why_no_cosine(now, then):
+    if reason := _why_no_cosine(now, then):
         log.warning(f"{reason} Roads are ranked by their inputs")
     found = found.assign(edits=edits).join(_movement(now, then, both, is_comparable=reason is None))
     # A road that has gone is described as it was.

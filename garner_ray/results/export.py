@@ -230,16 +230,16 @@ def table_shards(city: CityStore, table: str, run: str | None = None) -> Iterato
 
 def export(city: CityStore, table: str, out: str, resolution: int | None, run: str | None = None) -> int:
     """Write one of the city's tables, or its cells, graph or model, to `out`, and return the number of rows."""
-    city = runs.store_of_run(city.stage(TRAIN.name), run)
     if table == "cells":
         cells = cell_means(EmbeddedCity(city, run=run), _CELL_RESOLUTION if resolution is None else resolution)
         return write_shards([cells], out, table)
     if resolution is not None:
         raise GarnerError(f"--resolution is that of --table cells. Leave it out for --table {table}.")
+    if table == "graph":
+        return _export_graph(EmbeddedCity(city, run=run), out)
+    city = runs.store_of_run(city.stage(TRAIN.name), run)
     if table == "model":
         ending_of(out, (".safetensors",))
         files.write(out, city.read_bytes(TRAIN.named(city, run).model[0]))
         return 0
-    if table == "graph":
-        return _export_graph(EmbeddedCity(city, run=run), out)
     return write_shards(table_shards(city, table, run), out, table)

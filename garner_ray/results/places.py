@@ -55,9 +55,9 @@ def _along(city: EmbeddedCity, lines: Array) -> pd.DataFrame:
 def _flat_parts(city: EmbeddedCity, shapes: Array, radius_m: float) -> tuple[Array, Array]:
     """Return the simple parts of the shapes, in metres, and the shape of each. Only those near the city are kept."""
     polygons, owners = polygons_on_plane(shapes, city.lines, city.plane, REACH_M + radius_m)
-    groups = [(polygons, owners)]
+    groups, without_heights = [(polygons, owners)], shapely.force_2d(shapes)
     for dimension in (0, 1):
-        parts, owners = simple_parts(shapely.force_2d(shapes), dimension)
+        parts, owners = simple_parts(without_heights, dimension)
         groups.append((shapely.transform(parts, city.plane, interleaved=False), owners))
     # A polygon without an area, such as the box around one point, still says where it is.
     is_sliver = (shapely.get_dimensions(shapes) == 2) & (shapely.area(shapes) == 0) & ~shapely.is_empty(shapes)

@@ -230,10 +230,11 @@ def _require_readable(predictor: SavedPredictor, city: EmbeddedCity, comparison:
     for difference in comparison.differences:
         is_read = any(matches_name(column, one) for column in portable.names for one in difference.without)
         if is_read or portable.reads_vectors or not difference.without:
-            withheld = f"--without {','.join(comparison.unshared)}"
+            withheld = ",".join(comparison.unshared)
+            where = f"a city built with --without {withheld}" if difference.without else "this city"
             raise GarnerError(
                 f"The inputs of {name} are unlike those that the predictor was fitted to: {difference.text}. "
-                f"Fit it again, on {f'a city built with {withheld}' if difference.without else 'this city'}."
+                f"Fit it again, on {where}."
             )
 
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from pydantic import ValidationError
 
@@ -33,10 +34,15 @@ class RunStore(CityStore):
         )
 
 
+def is_named(run: str | None) -> TypeGuard[str]:
+    """Whether `run` names a kept result, and not the city's current one."""
+    return run not in (None, CURRENT)
+
+
 def store_of_run(stage: StageStore, name: str | None) -> CityStore:
     """Return the store to read one of the stage's runs through. None is the current run."""
     city = CityStore(stage.city.store, stage.city.name)
-    if name is None or name == CURRENT:
+    if not is_named(name):
         return city
     current = stage.manifest()
     own = set(read_run(stage, name).needed_files()) - set(current.needed_files() if current else [])

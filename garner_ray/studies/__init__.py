@@ -28,7 +28,7 @@ class StudyPipeline(Pipeline):
 
     def evaluate(self, city: CityStore, choices: Choices, run: str | None = None) -> Manifest:
         """Evaluate the city, after bringing it up to date; or a named `run` as it was, which keeps the scores."""
-        if run is None or run == runs.CURRENT:
+        if not runs.is_named(run):
             return self.run(city, EVALUATE, choices)[EVALUATE].manifest
         if others := [name for name, value in choices.items() if value and not name.startswith(READ_FOR_A_RUN)]:
             raise GarnerError(f"{config.display_name(others[0])} has no effect on the run {run}. Leave it out.")
