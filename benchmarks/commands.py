@@ -17,7 +17,7 @@ from garner_ray.stages.roads import ROADS
 from garner_ray.store.city import CityStore
 
 _BARE_RAY = """
-from garner_ray.runtime.connection import connect
+from garner_ray.execution.ray.connection import connect
 import torch
 with connect():
     import ray

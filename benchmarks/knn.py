@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.synthetic import clustered_vectors
 from benchmarks.timing import Result, faster
-from garner_ray.network.nearest import IndexShard, nearest_lists, train_centroids
+from garner_ray.graphs.nearest import IndexShard, nearest_lists, train_centroids
 from garner_ray.stages.graphs import knn as approximate
 from garner_ray.stages.graphs.similarity import k_nearest
 

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from garner_ray.evaluation.studies import StudyPipeline
 from garner_ray.pipeline import config
 from garner_ray.printing import markdown_table
-from garner_ray.probes import METRIC_NAMES
+from garner_ray.probes.metrics import METRIC_NAMES
 from garner_ray.settings import Choices
 from garner_ray.stages.evaluate import EVALUATE, format_score
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
-from garner_ray.studies import StudyPipeline
 
 ROADS_ALONE = {"images.enabled": False}
 CITIES: dict[str, Choices] = {

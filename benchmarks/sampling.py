@@ -11,7 +11,7 @@ from scipy import sparse
 
 from benchmarks.timing import Result, faster, seconds, within
 from garner_ray.devices import keep_freed_memory
-from garner_ray.network.matrices import normalise, with_self_loops
+from garner_ray.graphs.matrices import normalise, with_self_loops
 from garner_ray.recipes.loop import STEPS_BETWEEN_LOSS_READS, prefetched
 from garner_ray.recipes.paper.model import Batch
 from garner_ray.recipes.paper.sampling import SubgraphSampler

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import Result, faster, seconds, within
-from garner_ray.network.diffusion import diffuse
-from garner_ray.network.sharded import ShardedGraph
+from garner_ray.graphs.diffusion import diffuse
+from garner_ray.graphs.sharded import ShardedGraph
 from garner_ray.pipeline import config
 from garner_ray.pipeline.running import Pipeline
 from garner_ray.recipes.paper import PAPER

@@ -113,7 +113,7 @@ def measure(parts: int) -> Iterator[dict[str, Counter[str]]]:
     with (
         tempfile.TemporaryDirectory() as folder,
         patch("garner_ray.store.files._s3", lambda: s3),
-        patch("garner_ray.runtime.executor._SECONDS_WORTH_RAY", np.inf),
+        patch("garner_ray.execution.ray.executor._SECONDS_WORTH_RAY", np.inf),
         patch.object(InProcessExecutor, "run_each", by_group),
         patch.multiple("garner_ray.stages.images.parts", PART_ROWS=PART_PHOTOS, PACK_PHOTOS=PACK_PHOTOS),
         patch("garner_ray.stages.images.index.PLACES_ROWS", PLACES_ROWS),

@@ -17,13 +17,13 @@ from sklearn.metrics import mean_poisson_deviance, roc_auc_score
 import garner_ray
 from benchmarks.encoder import RESNET, SMALL_CLIP
 from benchmarks.timing import seconds
+from garner_ray.evaluation.studies import StudyPipeline
 from garner_ray.pipeline import config
 from garner_ray.printing import markdown_table
 from garner_ray.settings import Choices
 from garner_ray.stages.evaluate import EVALUATE
 from garner_ray.stages.train import TRAIN
 from garner_ray.store.city import CityStore
-from garner_ray.studies import StudyPipeline
 
 ROADS_ALONE = {"images.enabled": False}
 _CLAIMS = ["Labels", "Error on all", "Claimed for", "Error there", "Printed", "Worst ratio", "In the interval (least)"]

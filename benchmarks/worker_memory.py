@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from garner_ray.network.columns import Columns
-from garner_ray.network.sharded import Features
+from garner_ray.columns.named import Columns
+from garner_ray.graphs.sharded import Features
 from garner_ray.printing import markdown_table
 from garner_ray.recipes.garner import GARNER
 from garner_ray.recipes.garner.features import ENCODED_COMPONENTS

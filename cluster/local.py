@@ -20,7 +20,7 @@ from typing import Any, Self
 
 import psutil
 
-from garner_ray.runtime.connection import LOOPBACK_ONLY, private_home
+from garner_ray.execution.ray.connection import LOOPBACK_ONLY, private_home
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 # The names under which Ray's fake node provider knows the head.

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from garner_ray.runtime.connection import LOOPBACK_ONLY, connect
-from garner_ray.runtime.executor import _SECONDS_WORTH_RAY
+from garner_ray.execution.ray.connection import LOOPBACK_ONLY, connect
+from garner_ray.execution.ray.executor import _SECONDS_WORTH_RAY
 
 # Before anything imports Ray or an S3 client: both reach out by default.
 os.environ.update(LOOPBACK_ONLY)
@@ -68,14 +68,14 @@ def pytest_collection_modifyitems(items):
 def _tasks_stay_in_this_process():
     """The made-up town's shards are so small that Ray would only slow them down."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("garner_ray.runtime.executor._SECONDS_WORTH_RAY", float("inf"))
+        patch.setattr("garner_ray.execution.ray.executor._SECONDS_WORTH_RAY", float("inf"))
         yield
 
 
 @pytest.fixture(autouse=True)
 def _tasks_go_to_ray_if_asked_for(request, monkeypatch):
     if "ray_session" in request.fixturenames:
-        monkeypatch.setattr("garner_ray.runtime.executor._SECONDS_WORTH_RAY", _SECONDS_WORTH_RAY)
+        monkeypatch.setattr("garner_ray.execution.ray.executor._SECONDS_WORTH_RAY", _SECONDS_WORTH_RAY)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,5 @@
-from garner_ray.stages.inputs.layer_files import features_of
-from garner_ray.stages.inputs.own_values import model_columns
+from garner_ray.stages.inputs.layers.own_values import model_columns
+from garner_ray.stages.inputs.layers.vector_files import features_of
 
 
 def read_features(layer, bounds):

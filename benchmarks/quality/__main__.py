@@ -15,9 +15,9 @@ from sklearn.decomposition import PCA
 from benchmarks.quality.scoring import Task, junction_numbers
 from benchmarks.quality.tasks import OF_CLASSES, PLACES, Place
 from garner_ray import build_city
+from garner_ray.analysis.export.writing import table_shards
 from garner_ray.arrays import Array
 from garner_ray.printing import markdown_table
-from garner_ray.results.export import table_shards
 from garner_ray.store.city import CityStore
 
 Scores = dict[tuple[str, str], list[float]]

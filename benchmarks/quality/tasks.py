@@ -10,7 +10,7 @@ import osmium
 import pandas as pd
 import shapely
 
-from garner_ray.tables.osm_areas import tagged_areas
+from garner_ray.readers.osm.areas import tagged_areas
 
 _LAND_USES = ("commercial", "construction", "education", "industrial", "residential", "retail", "institutional")
 _MIN_CLASS_SHARE = 0.03

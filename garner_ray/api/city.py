@@ -12,29 +12,39 @@ import numpy.typing as npt
 import pandas as pd
 import shapely
 
+from garner_ray.analysis.changes import changes
+from garner_ray.analysis.embedded import EmbeddedCity, before_own_columns
+from garner_ray.analysis.places import embed_shapes, with_shapes_columns
+from garner_ray.analysis.predict.prediction import CityFeatures, predict
+from garner_ray.analysis.run_table import held_out_scores, run_table
+from garner_ray.analysis.search.queries import (
+    read_located_photos,
+    read_queries,
+    rows_among,
+    rows_of_roads,
+    rows_of_route,
+)
+from garner_ray.analysis.search.similar_roads import Search, UnusablePhotoError
+from garner_ray.analysis.staleness import warn_if_outdated
+from garner_ray.analysis.street_types import StreetTypes, street_types
+from garner_ray.analysis.survey import labelled_rows, streets_to_survey
 from garner_ray.api.arguments import File, Labels, checked, listed
 from garner_ray.api.maps import Map
 from garner_ray.api.prediction import Prediction
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, did_you_mean
+from garner_ray.evaluation.studies import StudyPipeline
+from garner_ray.labels import assignment
+from garner_ray.labels import reading as label_files
+from garner_ray.labels.value_column import EVENTS
 from garner_ray.pipeline import GOAL, config
-from garner_ray.probes import label_files
-from garner_ray.probes import labels as reading
-from garner_ray.probes.label_columns import EVENTS
+from garner_ray.pipeline.in_memory import as_file
+from garner_ray.readers.columns import plain_name
+from garner_ray.readers.shapes import as_shapes, as_traces
+from garner_ray.readers.tables import cell_text
 from garner_ray.report import views
 from garner_ray.report.page import PageOptions
 from garner_ray.report.views import View
-from garner_ray.results.changes import changes
-from garner_ray.results.embedded import EmbeddedCity, before_own_columns
-from garner_ray.results.in_memory import as_file
-from garner_ray.results.places import embed_shapes, with_shapes_columns
-from garner_ray.results.predict import CityFeatures, predict
-from garner_ray.results.queries import read_located_photos, read_queries, rows_among, rows_of_roads, rows_of_route
-from garner_ray.results.run_table import held_out_scores, run_table
-from garner_ray.results.search import Search, UnusablePhotoError
-from garner_ray.results.staleness import warn_if_outdated
-from garner_ray.results.street_types import StreetTypes, street_types
-from garner_ray.results.survey import labelled_rows, streets_to_survey
 from garner_ray.stages.declaration import Setup
 from garner_ray.stages.evaluate import EVALUATE, Evaluation
 from garner_ray.stages.fetch import FETCH
@@ -42,10 +52,6 @@ from garner_ray.stages.images import IMAGES
 from garner_ray.stages.roads import ROADS
 from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore, default_store, existing_city
-from garner_ray.studies import StudyPipeline
-from garner_ray.tables.columns import plain_name
-from garner_ray.tables.read import cell_text
-from garner_ray.tables.shapes import as_shapes, as_traces
 
 log = logging.getLogger(__name__)
 
@@ -282,7 +288,7 @@ class City:
         names = [colour_by] if isinstance(colour_by, str) else []
         return Map(self._city, view, PageOptions(names, listed(credits), own_photos, photos_mb, base_map))
 
-    def _road_column(self, column: str | None) -> tuple[reading.Labels, str]:
+    def _road_column(self, column: str | None) -> tuple[assignment.Labels, str]:
         """Return a column of this city's roads as labels, and its name in messages."""
         if not column:
             raise GarnerError("Give the labels with --labels, or name a column of the roads to fill in with --column.")
@@ -293,17 +299,20 @@ class City:
                 f"The roads have no column {column!r}. {did_you_mean(column, roads.columns)} "
                 f"Give a file with --labels, or take it from the map with `garner run --road-column {column}`."
             )
-        return replace(reading.labels_by_id(roads[name], self._city.table), is_road_column=True), "the roads"
+        return replace(assignment.labels_by_id(roads[name], self._city.table), is_road_column=True), "the roads"
 
     def _read_labels(
         self, labels: "Labels | None", source: str, column: str | None, kind: str, encoding: str | None
-    ) -> tuple[reading.Labels, str]:
+    ) -> tuple[assignment.Labels, str]:
         """Return the labels on this city's roads, and their name in messages: their path, or else `source`."""
         if kind not in ("auto", "classes", "numbers", "counts"):
             raise GarnerError(f"The kind is {kind!r}. It must be auto, classes, numbers or counts.")
         if labels is None:
             return self._road_column(column)
-        wanted, usual = column and plain_name(column), ["label", *reading.FUNCTION_COLUMNS, *reading.SPEED_COLUMNS]
+        wanted, usual = (
+            column and plain_name(column),
+            ["label", *assignment.FUNCTION_COLUMNS, *assignment.SPEED_COLUMNS],
+        )
         spellings = [wanted] if wanted else {"auto": [*usual, EVENTS], "counts": [EVENTS]}.get(kind, usual)
         if isinstance(labels, pd.DataFrame):
             given = label_files.labels_of_frame(labels, self._city.table, spellings)
@@ -317,7 +326,7 @@ class City:
                     f"column={column!r} chooses among the columns of a file or a frame, and a "
                     f"{type(labels).__name__} has no such column. Leave it out, or pass the whole frame."
                 )
-            return reading.labels_by_id(values, self._city.table), source
+            return assignment.labels_by_id(values, self._city.table), source
         if wanted and given.column != wanted:
             raise GarnerError(f"{source} has no column {column!r}. Its values are in {given.column!r}.")
         return given, source

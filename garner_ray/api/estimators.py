@@ -10,16 +10,16 @@ import shapely
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.model_selection import BaseCrossValidator
 
+from garner_ray.analysis.places import embed_shapes
 from garner_ray.api.city import City
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.geo.cells import ROAD_RESOLUTION, cells_at, parents
 from garner_ray.geo.lines import measure, street_numbers
+from garner_ray.labels.units import keep_together, label_units, road_ways
 from garner_ray.probes.ridge import group_folds
 from garner_ray.probes.scoring import DISTRICT_RESOLUTION, SPATIAL_FOLDS
-from garner_ray.probes.units import keep_together, label_units, road_ways
-from garner_ray.results.places import embed_shapes
-from garner_ray.tables.shapes import as_shapes
+from garner_ray.readers.shapes import as_shapes
 
 
 class RoadVectors(TransformerMixin, BaseEstimator):  # type: ignore[misc]

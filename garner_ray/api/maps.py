@@ -3,12 +3,12 @@
 import html
 import os
 
+from garner_ray.analysis.embedded import EmbeddedCity
+from garner_ray.analysis.export.protection import writable
+from garner_ray.analysis.export.writing import PAGE_ENDINGS
 from garner_ray.api.arguments import File, checked
 from garner_ray.report.page import PageOptions, render_page
 from garner_ray.report.views import View
-from garner_ray.results.embedded import EmbeddedCity
-from garner_ray.results.export import PAGE_ENDINGS
-from garner_ray.results.protection import writable
 from garner_ray.store import files
 
 

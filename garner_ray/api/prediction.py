@@ -7,14 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from garner_ray.api.arguments import File, checked, listed
-from garner_ray.api.maps import Map
-from garner_ray.errors import GarnerError
-from garner_ray.report import views
-from garner_ray.report.page import PageOptions
-from garner_ray.results.explanation import Explanation, explain
-from garner_ray.results.predict import Predicted
-from garner_ray.results.predictor import (
+from garner_ray.analysis.export.protection import writable
+from garner_ray.analysis.predict.explanation import Explanation, explain
+from garner_ray.analysis.predict.prediction import Predicted
+from garner_ray.analysis.predict.predictor import (
     PREDICTOR_ENDINGS,
     SavedPredictor,
     apply_predictor,
@@ -22,8 +18,12 @@ from garner_ray.results.predictor import (
     read_predictor,
     write_predictor,
 )
-from garner_ray.results.protection import writable
-from garner_ray.results.queries import rows_of_roads
+from garner_ray.analysis.search.queries import rows_of_roads
+from garner_ray.api.arguments import File, checked, listed
+from garner_ray.api.maps import Map
+from garner_ray.errors import GarnerError
+from garner_ray.report import views
+from garner_ray.report.page import PageOptions
 from garner_ray.store import files
 from garner_ray.store.city import default_store
 

@@ -37,9 +37,9 @@ def _summary(data: dict[str, Any], paragraphs: list[str], out: str) -> Summary:
 
 
 def diff(arguments: Namespace) -> Summary:
+    from garner_ray.analysis.changes import changed_streets, changes, count_changes, counts_text, moved_streets
+    from garner_ray.analysis.embedded import EmbeddedCity
     from garner_ray.report.views import of_changes
-    from garner_ray.results.changes import changed_streets, changes, count_changes, counts_text, moved_streets
-    from garner_ray.results.embedded import EmbeddedCity
 
     city, top, since = embedded_city(arguments), arguments.top, arguments.since
     out, options = page_options(arguments, city)
@@ -66,10 +66,10 @@ def diff(arguments: Namespace) -> Summary:
 
 
 def list_runs(arguments: Namespace) -> Summary:
+    from garner_ray.analysis.embedded import EmbeddedCity
+    from garner_ray.analysis.run_table import write_tensorboard
     from garner_ray.api import City
-    from garner_ray.probes import METRIC_NAMES
-    from garner_ray.results.embedded import EmbeddedCity
-    from garner_ray.results.run_table import write_tensorboard
+    from garner_ray.probes.metrics import METRIC_NAMES
 
     city, lines = stored_city(arguments), []
     options = {name: value for name in ("column", "kind", "encoding", "unknown") if (value := vars(arguments)[name])}
@@ -133,8 +133,8 @@ def survey(arguments: Namespace) -> Summary:
 
 
 def embed(arguments: Namespace) -> Summary:
+    from garner_ray.analysis.export.writing import TABLE_ENDINGS, write_frame
     from garner_ray.api import City
-    from garner_ray.results.export import TABLE_ENDINGS, write_frame
 
     city, out = embedded_city(arguments), checked_out(arguments, (*TABLE_ENDINGS, ".npy"))
     given = {name: vars(arguments)[name] for name in ("trace_by", "radius_m", "layer", "encoding")}

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from garner_ray.analysis.export.protection import resolved, sources_of_store
 from garner_ray.cli import analysis, predicting, pretraining, results
 from garner_ray.cli.parser import choices_of, setup_of, store_of, stored_cities
 from garner_ray.errors import GarnerError
+from garner_ray.evaluation.studies import READ_FOR_A_RUN, StudyPipeline
 from garner_ray.pipeline import GOAL, STAGES, config
 from garner_ray.pipeline.freshness import State, city_states
 from garner_ray.pipeline.running import Outcome, Outcomes
 from garner_ray.printing import Summary
 from garner_ray.recipes import PAPER
-from garner_ray.results.protection import resolved, sources_of_store
 from garner_ray.settings import RUNTIME, Choices
 from garner_ray.stages.declaration import AnyStage
 from garner_ray.stages.evaluate import EVALUATE
@@ -26,7 +27,6 @@ from garner_ray.store.city import CityStore
 from garner_ray.store.claim import claimed, holder
 from garner_ray.store.cleaning import unused_files
 from garner_ray.store.manifest import Manifest
-from garner_ray.studies import READ_FOR_A_RUN, StudyPipeline
 
 log = logging.getLogger(__name__)
 
@@ -130,10 +130,10 @@ def _run(arguments: Namespace) -> Summary:
 
 
 def _demo(arguments: Namespace) -> Summary:
+    from garner_ray.analysis.embedded import EmbeddedCity
     from garner_ray.cli import demo
     from garner_ray.report.page import PageOptions, render_page
     from garner_ray.report.views import View
-    from garner_ray.results.embedded import EmbeddedCity
 
     city, map_file = CityStore(store_of(arguments), arguments.city or demo.CITY), ROADS.key("source")
     if config.remembered(city) and not config.remembered(city).get(map_file, "").endswith("Helsinki.osm.pbf"):
@@ -162,7 +162,7 @@ def _evaluate(arguments: Namespace) -> Summary:
 
 
 def _paper_tables(arguments: Namespace) -> Summary:
-    from garner_ray.cli.release import import_release, release_cities
+    from garner_ray.evaluation.release import import_release, release_cities
 
     done = []
     paper: Choices = {TRAIN.key("recipe"): PAPER.name, EVALUATE.key("studies"): ["baselines", "ablations"]}
@@ -224,7 +224,7 @@ def _clean(arguments: Namespace) -> Summary:
 
 def _doctor(arguments: Namespace) -> Summary:
     from garner_ray.doctor.findings import as_json, as_text, require_healthy
-    from garner_ray.runtime.connection import connect
+    from garner_ray.execution.ray.connection import connect
 
     remembered = config.remembered(stored_cities(arguments)[0]) if arguments.city else {}
     # Ignore the city's remembered number of workers, which would start all of its GPUs.

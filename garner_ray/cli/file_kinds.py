@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from garner_ray.errors import GarnerError
+from garner_ray.readers import columns
+from garner_ray.readers.archives import unpacked
+from garner_ray.readers.formats import is_osm, sniff
+from garner_ray.readers.rows import Reading
+from garner_ray.readers.tables import is_layer
 from garner_ray.stages.images import embedding_column, list_photos
 from garner_ray.stages.inputs import INPUTS
 from garner_ray.store import files
-from garner_ray.tables import columns
-from garner_ray.tables.archives import unpacked
-from garner_ray.tables.formats import is_osm, sniff
-from garner_ray.tables.read import is_layer
-from garner_ray.tables.rows import Reading
 
 _ONLY_OF_PHOTOS = (
     "imageid", "panoid", "photoid", "imgid", "path", "imagepath", "photopath", "imgpath", "sourcefile", "compassangle",
@@ -25,7 +25,7 @@ _FILES_LISTED = 10_000
 
 def _first_features(path: Path, uri: str, encoding: str | None) -> Any:
     """Return a file's first batch of features, or None if its rows have no shapes or coordinates."""
-    from garner_ray.tables.layers import scan_layer
+    from garner_ray.readers.layers import scan_layer
 
     batches = scan_layer(path, label=uri, shape="LineString", layer=None, encoding=encoding, is_wanted=lambda _: True)
     first = next(batches, None)
@@ -45,8 +45,8 @@ def _lists_photos(frame: Any, names: dict[str, str], others: Collection[str], ur
 
 
 def _kind_of_features(frame: Any, uri: str) -> str:
-    from garner_ray.probes.labels import FUNCTION_COLUMNS, SPEED_COLUMNS
-    from garner_ray.probes.road_keys import KEYS, has_ids
+    from garner_ray.labels.assignment import FUNCTION_COLUMNS, SPEED_COLUMNS
+    from garner_ray.labels.road_keys import KEYS, has_ids
 
     shapes = " ".join(frame.geom_type.dropna().unique())
     if "LineString" in shapes:
@@ -62,7 +62,7 @@ def _kind_of_features(frame: Any, uri: str) -> str:
 
 def _is_table_of_photos(path: Path, uri: str, encoding: str | None) -> bool:
     """Whether a table has a column that only photos have, and coordinates, even if none of those can be read."""
-    from garner_ray.tables.read import local_chunks
+    from garner_ray.readers.tables import local_chunks
 
     needed = (_ONLY_OF_PHOTOS, columns.LON, columns.LAT)
     reading = Reading(

@@ -10,12 +10,12 @@ from garner_ray.cli.unread import refuse_unread_by_inspect
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import config
 from garner_ray.printing import Summary
+from garner_ray.readers import columns
 from garner_ray.stages.evaluate import EVALUATE
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.inputs import INPUTS, InputSettings, Layer
 from garner_ray.stages.roads import ROADS
 from garner_ray.store import files
-from garner_ray.tables import columns
 
 
 def _configured_layer(uri: str, settings: InputSettings) -> Layer | None:
@@ -34,9 +34,9 @@ def _preview_layer(uri: str, arguments: Namespace, chosen: InputSettings) -> Sum
 
 
 def _preview_labels(uri: str, arguments: Namespace, encoding: str | None) -> Summary:
-    from garner_ray.probes.label_columns import EVENTS
-    from garner_ray.probes.label_files import describe_labels, read_labels
-    from garner_ray.probes.labels import FUNCTION_COLUMNS, SPEED_COLUMNS
+    from garner_ray.labels.assignment import FUNCTION_COLUMNS, SPEED_COLUMNS
+    from garner_ray.labels.reading import describe_labels, read_labels
+    from garner_ray.labels.value_column import EVENTS
 
     spellings = (
         [columns.plain_name(arguments.column)] if arguments.column else [*SPEED_COLUMNS, *FUNCTION_COLUMNS, EVENTS]

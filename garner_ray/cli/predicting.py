@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 from garner_ray.cli.results import checked_out, embedded_city, page_options, write_table_or_map
 from garner_ray.errors import GarnerError
 from garner_ray.printing import Summary, markdown_table
-from garner_ray.probes import HEADLINE_METRICS, METRIC_NAMES, score_text
+from garner_ray.probes.metrics import HEADLINE_METRICS, METRIC_NAMES, score_text
 from garner_ray.store.city import existing_city
 
 if TYPE_CHECKING:
+    from garner_ray.analysis.embedded import EmbeddedCity
     from garner_ray.api import Prediction
-    from garner_ray.results.embedded import EmbeddedCity
 
 
 def _report(prediction: "Prediction") -> Iterator[str]:
-    from garner_ray.results.predict import score_line
+    from garner_ray.analysis.predict.prediction import score_line
 
     metric, table = HEADLINE_METRICS[prediction.kind], prediction.comparison
     yield score_line(prediction)
@@ -55,9 +55,9 @@ def _prediction(arguments: Namespace, city: "EmbeddedCity") -> "Prediction":
 
 
 def predict(arguments: Namespace) -> Summary:
+    from garner_ray.analysis.embedded import EmbeddedCity, before_own_columns
+    from garner_ray.analysis.predict.predictor import PREDICTOR_ENDINGS
     from garner_ray.report.views import of_prediction
-    from garner_ray.results.embedded import EmbeddedCity, before_own_columns
-    from garner_ray.results.predictor import PREDICTOR_ENDINGS
 
     city = embedded_city(arguments)
     mapped = EmbeddedCity(existing_city(city.store.store, arguments.for_city)) if arguments.for_city else city

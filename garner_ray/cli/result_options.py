@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from collections.abc import Callable
 
-from garner_ray.results import exported_tables
+from garner_ray.analysis.export import exported_tables
 from garner_ray.store.runs import PREVIOUS
 
 Add = Callable[[str, str], ArgumentParser]

@@ -5,23 +5,23 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from garner_ray.analysis.export import exported_tables
+from garner_ray.analysis.export.protection import refuse_to_overwrite, written_through
+from garner_ray.analysis.staleness import warn_if_outdated
 from garner_ray.cli.parser import choices_of, setup_of, store_of, stored_city
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import GOAL, config
 from garner_ray.printing import Summary, markdown_table
-from garner_ray.probes import METRIC_NAMES
-from garner_ray.results import exported_tables
-from garner_ray.results.protection import refuse_to_overwrite, written_through
-from garner_ray.results.staleness import warn_if_outdated
+from garner_ray.probes.metrics import METRIC_NAMES
 from garner_ray.stages.declaration import AnyStage
 from garner_ray.stages.evaluate import TITLES
 from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore
 
 if TYPE_CHECKING:
+    from garner_ray.analysis.embedded import EmbeddedCity
     from garner_ray.report.page import PageOptions
     from garner_ray.report.views import View
-    from garner_ray.results.embedded import EmbeddedCity
 
 HEADLINE_METRICS = {"function": "auroc", "speed": "mae", "retrieval": "mrr"}
 _SWEEP_AXIS_LABELS = {"neighbours": "k, similar roads", "negative-degree": "degree of the negative graph"}
@@ -91,22 +91,22 @@ def checked_out(arguments: Namespace, endings: Sequence[str] = (), option: str =
     read_now += [(name, uri) for name, uri in choices_of(arguments).items() if uri and settings[name].is_file]
     refuse_to_overwrite(f"--{option}", out, store_of(arguments), read_now)
     if endings:
-        from garner_ray.results.export import ending_of
+        from garner_ray.analysis.export.writing import ending_of
 
         ending_of(out, endings, option)
     return written_through(out)
 
 
 def embedded_city(arguments: Namespace) -> "EmbeddedCity":
-    from garner_ray.results.embedded import EmbeddedCity
+    from garner_ray.analysis.embedded import EmbeddedCity
 
     return EmbeddedCity(_finished_city(arguments)[0], choices_of(arguments), arguments.run)
 
 
 def page_options(arguments: Namespace, city: "EmbeddedCity") -> tuple[str, "PageOptions | None"]:
     """Return the checked `--out`, or an empty text without one, and the options of its map if it is a page."""
+    from garner_ray.analysis.export.writing import PAGE_ENDINGS, TABLE_ENDINGS
     from garner_ray.report.page import PageOptions, check_options
-    from garner_ray.results.export import PAGE_ENDINGS, TABLE_ENDINGS
 
     endings = PAGE_ENDINGS if arguments.command == "report" else (*TABLE_ENDINGS, *PAGE_ENDINGS)
     out = checked_out(arguments, endings) if arguments.out else ""
@@ -123,8 +123,8 @@ def page_options(arguments: Namespace, city: "EmbeddedCity") -> tuple[str, "Page
 def write_table_or_map(
     city: "EmbeddedCity", table: Any, name: str, view: "Callable[[], View]", out: str, options: "PageOptions | None"
 ) -> None:
+    from garner_ray.analysis.export.writing import write_frame
     from garner_ray.report.page import render_page
-    from garner_ray.results.export import write_frame
 
     if options:
         files.write(out, render_page(city, view(), options).encode())
@@ -133,7 +133,7 @@ def write_table_or_map(
 
 
 def export(arguments: Namespace) -> Summary:
-    from garner_ray.results.export import export
+    from garner_ray.analysis.export.writing import export
 
     (city, outdated), out = _finished_city(arguments, exported_tables()[arguments.table]), checked_out(arguments)
     rows = export(city, arguments.table, out, arguments.resolution, arguments.run)
@@ -155,8 +155,8 @@ def records_table(records: list[dict[str, Any]], formats: dict[str, str]) -> str
 def search(arguments: Namespace) -> Summary:
     import shapely
 
+    from garner_ray.analysis.export.writing import TABLE_ENDINGS, write_frame
     from garner_ray.api import City
-    from garner_ray.results.export import TABLE_ENDINGS, write_frame
 
     out = arguments.out and checked_out(arguments, TABLE_ENDINGS)
     city = embedded_city(arguments)

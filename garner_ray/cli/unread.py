@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from garner_ray.cli.parser import choices_of, options_of, stored_cities
 from garner_ray.errors import GarnerError
+from garner_ray.evaluation.studies import READ_FOR_A_RUN
 from garner_ray.pipeline import config
 from garner_ray.pipeline.unused import refuse_unused
 from garner_ray.settings import RUNTIME, Choices
@@ -13,7 +14,6 @@ from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
 from garner_ray.store import runs
-from garner_ray.studies import READ_FOR_A_RUN
 
 _FINISHED_CITY_COMMANDS = (
     "export", "search", "predict", "report", "clean", "diff", "runs", "compare", "types", "survey", "embed",

@@ -22,9 +22,9 @@ from garner_ray.doctor.findings import Finding, Passed, attempt, failure
 from garner_ray.doctor.node import SEARCH_FIX, STORAGE_FIX, check_search, check_store
 from garner_ray.errors import GarnerError
 from garner_ray.execution.capacity import Capacity, Workers
-from garner_ray.runtime.machines import cluster_capacity, running_machines
-from garner_ray.runtime.nodes import reserved
-from garner_ray.runtime.training import run_group
+from garner_ray.execution.ray.machines import cluster_capacity, running_machines
+from garner_ray.execution.ray.nodes import reserved
+from garner_ray.execution.ray.training import run_group
 from garner_ray.settings import RUNTIME, Settings
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.train import TRAIN

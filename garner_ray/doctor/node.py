@@ -22,7 +22,7 @@ STORAGE_FIX = "Give every node the right to read, write, list and delete there."
 def check_search(use_gpu: bool) -> Passed:
     import faiss
 
-    from garner_ray.network.nearest import IndexShard, nearest_lists, train_centroids
+    from garner_ray.graphs.nearest import IndexShard, nearest_lists, train_centroids
 
     vectors, ids = np.random.default_rng(0).standard_normal((_VECTORS, _DIM), np.float32), np.arange(_VECTORS)
     lengths = (vectors**2).sum(axis=1)

@@ -16,11 +16,11 @@ import pyarrow.parquet as pq
 
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import STAGES
+from garner_ray.readers import columns
 from garner_ray.stages.images import IMAGES
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import checksum
-from garner_ray.tables import columns
 
 GIVEN_FOLDER = "given"
 """The subfolder of a city that stores the data frames and graphs passed to the Python API."""

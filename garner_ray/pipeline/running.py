@@ -11,13 +11,13 @@ from importlib import metadata
 from typing import TypeVar
 
 from garner_ray.errors import DamagedFileError, GarnerError
+from garner_ray.execution.ray.connection import connect
+from garner_ray.execution.ray.executor import LostWorkError, executor_for, find_capacity
 from garner_ray.pipeline import GOAL, STAGES, config
 from garner_ray.pipeline.freshness import State, stage_state, stages_for, stored_inputs
 from garner_ray.pipeline.lists import log_list_changes
 from garner_ray.pipeline.moves import is_reachable, paths_in
 from garner_ray.pipeline.unused import refuse_unused
-from garner_ray.runtime.connection import connect
-from garner_ray.runtime.executor import LostWorkError, executor_for, find_capacity
 from garner_ray.settings import RUNTIME, Choices
 from garner_ray.stages.declaration import AnyStage, Run, Setup, require_file
 from garner_ray.stages.train import TRAIN, with_record

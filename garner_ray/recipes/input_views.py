@@ -7,8 +7,8 @@ import numpy as np
 from garner_ray.arrays import Array
 from garner_ray.execution.executor import Executor
 from garner_ray.execution.tasks import task
-from garner_ray.network.matrices import row_means
-from garner_ray.network.sharded import Neighbours, ShardedGraph, propagate, shard_starts
+from garner_ray.graphs.matrices import row_means
+from garner_ray.graphs.sharded import Neighbours, ShardedGraph, propagate, shard_starts
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.recipes.parts import SIMILARITY, TOPOLOGY
 from garner_ray.recipes.scaling import Scaling

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from garner_ray.network.columns import Columns
-from garner_ray.network.sharded import Features
+from garner_ray.columns.named import Columns
+from garner_ray.graphs.sharded import Features
 from garner_ray.store.manifest import StoredFile
 
 TAG_TARGETS = (

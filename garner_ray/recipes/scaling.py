@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from garner_ray.arrays import Array
+from garner_ray.columns.named import Columns
 from garner_ray.errors import GarnerError
 from garner_ray.execution.tasks import task
 from garner_ray.geo.nearby import to_ecef
-from garner_ray.network.columns import Columns
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt

@@ -8,9 +8,9 @@ import numpy as np
 from garner_ray.arrays import Array
 from garner_ray.execution.tasks import task
 from garner_ray.geo.lines import road_lines
-from garner_ray.network.diffusion import GraphRows, UndirectedTopology, neighbourhood, smooth
-from garner_ray.network.sharded import ShardedGraph, shard_starts, split_by_shard, write_graph
-from garner_ray.network.streets import along_streets, headings
+from garner_ray.graphs.diffusion import GraphRows, UndirectedTopology, neighbourhood, smooth
+from garner_ray.graphs.sharded import ShardedGraph, shard_starts, split_by_shard, write_graph
+from garner_ray.graphs.streets import along_streets, headings
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile

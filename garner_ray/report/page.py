@@ -15,6 +15,10 @@ import jinja2
 import numpy as np
 import shapely
 
+from garner_ray.analysis.embedded import EmbeddedCity
+from garner_ray.analysis.search.similar_roads import SAME_PLACE_M
+from garner_ray.analysis.street_types import street_types
+from garner_ray.analysis.traits import MAX_DEVIATIONS, NOTABLE, Traits, named_inputs
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.report import views
 from garner_ray.report.columns import Column
@@ -22,11 +26,6 @@ from garner_ray.report.packing import pack_json, pack_steps
 from garner_ray.report.photos import packed_photos
 from garner_ray.report.vectors import packed_components, principal_components
 from garner_ray.report.views import View
-from garner_ray.results.embedded import EmbeddedCity
-from garner_ray.results.road_features import named_inputs
-from garner_ray.results.search import SAME_PLACE_M
-from garner_ray.results.street_types import street_types
-from garner_ray.results.traits import MAX_DEVIATIONS, NOTABLE, Traits
 from garner_ray.stages.evaluate import EVALUATE, TITLES
 from garner_ray.stages.fetch import FETCH
 from garner_ray.stages.graphs import GRAPHS

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from garner_ray.analysis.embedded import EmbeddedCity
 from garner_ray.pipeline.moves import whereabouts
 from garner_ray.report.packing import pack_json
-from garner_ray.results.embedded import EmbeddedCity
 from garner_ray.stages.fetch import FETCH
 from garner_ray.stages.images import IMAGES
 from garner_ray.store import files

@@ -11,19 +11,19 @@ import numpy as np
 import pandas as pd
 from matplotlib.colors import to_hex
 
+from garner_ray.analysis.changes import CHANGES, count_changes, counts_text
+from garner_ray.analysis.embedded import EmbeddedCity
+from garner_ray.analysis.predict.explanation import REASONS, Explanation
+from garner_ray.analysis.predict.prediction import Predicted, score_line
+from garner_ray.analysis.street_types import StreetTypes
+from garner_ray.analysis.traits import Traits
+from garner_ray.analysis.wording import number_text, wording
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
-from garner_ray.probes.labels import SPEED_COLUMNS
+from garner_ray.labels.assignment import SPEED_COLUMNS
+from garner_ray.readers.columns import plain_name
 from garner_ray.report.columns import CLASS_COLOURS, FAINT, Column
-from garner_ray.results.changes import CHANGES, count_changes, counts_text
-from garner_ray.results.embedded import EmbeddedCity
-from garner_ray.results.explanation import REASONS, Explanation
-from garner_ray.results.predict import Predicted, score_line
-from garner_ray.results.street_types import StreetTypes
-from garner_ray.results.traits import Traits
-from garner_ray.results.wording import number_text, wording
 from garner_ray.stages.roads import OWN_SUFFIX, ROAD_COLUMNS
-from garner_ray.tables.columns import plain_name
 
 _CLASS_COLOURS = {
     "motorway": "#332288", "trunk": "#882255", "primary": "#d55e00", "secondary": "#e69f00", "tertiary": "#009e73",

@@ -11,7 +11,7 @@ import pytest
 import ray
 import yaml
 
-from garner_ray.runtime.machines import autoscaler_machines
+from garner_ray.execution.ray.machines import autoscaler_machines
 
 ROOT = Path(__file__).parents[2]
 

@@ -64,7 +64,7 @@ def test_rays_own_notices_are_plain_too(cluster):
     # A busy node sends one now and then.
     script = """
 import contextlib, io, time
-from garner_ray.runtime.connection import connect
+from garner_ray.execution.ray.connection import connect
 with connect(), contextlib.redirect_stdout(io.StringIO()) as printed:
     from ray._private import utils, worker
     while "a notice" not in printed.getvalue():

@@ -19,7 +19,7 @@ from ray.autoscaler.tags import TAG_RAY_NODE_KIND, TAG_RAY_NODE_NAME, TAG_RAY_US
 from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 from ray.autoscaler.v2.instance_manager.ray_installer import RayInstaller
 
-from garner_ray.runtime.machines import autoscaler_machines
+from garner_ray.execution.ray.machines import autoscaler_machines
 
 pytestmark = pytest.mark.slow
 

@@ -119,7 +119,7 @@ def test_a_search_that_is_wrong_or_has_no_gpu_fails():
 import sys
 from garner_ray.doctor.findings import attempt
 from garner_ray.doctor.node import check_search
-from garner_ray.network import nearest as index
+from garner_ray.graphs import nearest as index
 
 def show(use_gpu):
     print(attempt("search", "here", lambda: check_search(use_gpu), ""))

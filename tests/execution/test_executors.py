@@ -11,9 +11,9 @@ from garner_ray.errors import DamagedFileError, GarnerError
 from garner_ray.execution.capacity import Workers
 from garner_ray.execution.executor import Step
 from garner_ray.execution.in_process import InProcessExecutor
+from garner_ray.execution.ray.executor import executor_for, find_capacity
 from garner_ray.execution.shuffle import receive, send
 from garner_ray.execution.tasks import task
-from garner_ray.runtime.executor import executor_for, find_capacity
 from garner_ray.settings import RuntimeSettings
 from garner_ray.store import files
 from garner_ray.store.city import CityStore

@@ -10,7 +10,7 @@ import pytest
 
 from garner_ray import build_city
 from garner_ray.pipeline import config
-from garner_ray.results.in_memory import as_file
+from garner_ray.pipeline.in_memory import as_file
 from garner_ray.stages.inputs import INPUTS
 from garner_ray.store import files
 from garner_ray.store.city import CityStore

@@ -8,8 +8,9 @@ from scipy import sparse
 from scipy.special import ndtr
 
 from garner_ray import open_city
-from garner_ray.network.sharded import ShardedGraph
-from garner_ray.network.streets import along_streets, headings
+from garner_ray.evaluation.plan import plan_variants
+from garner_ray.graphs.sharded import ShardedGraph
+from garner_ray.graphs.streets import along_streets, headings
 from garner_ray.pipeline import config
 from garner_ray.recipes.input_views import VIEW_GAINS
 from garner_ray.stages.declaration import Run
@@ -17,7 +18,6 @@ from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN, city_inputs
 from garner_ray.store.city import CityStore
-from garner_ray.studies.plan import plan_variants
 from tests import plain
 from tests.made_up import copy_of, table_of, unpack_release
 

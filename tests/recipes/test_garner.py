@@ -8,7 +8,7 @@ from scipy.special import log_softmax, ndtr
 
 from garner_ray import build_city, open_city
 from garner_ray.execution.in_process import InProcessExecutor
-from garner_ray.network.sharded import ShardedGraph
+from garner_ray.graphs.sharded import ShardedGraph
 from garner_ray.recipes.garner import GARNER, method, sampling
 from garner_ray.recipes.garner.embedding import Embedder
 from garner_ray.recipes.garner.features import Components

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from scipy import sparse
 
-from garner_ray.network.matrices import with_self_loops
+from garner_ray.graphs.matrices import with_self_loops
 from garner_ray.recipes.garner import GARNER
 from garner_ray.recipes.loop import OptimiserSettings, RecipeModel, Trainer
 from garner_ray.recipes.paper.model import Garner, Shape

@@ -8,8 +8,8 @@ import torch
 from scipy import sparse
 from torch import nn
 
-from garner_ray.network.diffusion import diffuse
-from garner_ray.network.matrices import link_roads, normalise, with_self_loops
+from garner_ray.graphs.diffusion import diffuse
+from garner_ray.graphs.matrices import link_roads, normalise, with_self_loops
 from garner_ray.recipes.paper.model import Garner, Shape
 from garner_ray.recipes.paper.sampling import SubgraphSampler
 from garner_ray.recipes.parts import VIEWS, random_regular_graph

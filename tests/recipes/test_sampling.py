@@ -7,7 +7,7 @@ import torch
 from scipy import sparse
 
 from benchmarks.sampling import PlainSampler, random_graphs
-from garner_ray.network.matrices import with_self_loops
+from garner_ray.graphs.matrices import with_self_loops
 from garner_ray.recipes.garner.model import Shape
 from garner_ray.recipes.garner.sampling import HELD_CHUNKS, RoadSampler
 from garner_ray.recipes.paper.sampling import SubgraphSampler

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import rasterio
 
+from garner_ray.readers.layers import read_layer
 from garner_ray.store import files
 from garner_ray.store.manifest import fingerprint
-from garner_ray.tables.layers import read_layer
 from tests.made_up import street_grid
 
 LAYER_VRT = """<OGRVRTDataSource><OGRVRTLayer name="roads">

@@ -12,8 +12,8 @@ from garner_ray.arrays import Array, vector_column
 from garner_ray.errors import GarnerError
 from garner_ray.execution.executor import Executor
 from garner_ray.execution.tasks import task
-from garner_ray.network.matrices import with_self_loops
-from garner_ray.network.sharded import Neighbours
+from garner_ray.graphs.matrices import with_self_loops
+from garner_ray.graphs.sharded import Neighbours
 from garner_ray.recipes.declaration import BASIS_PREFIX
 from garner_ray.recipes.garner.embedding import Embedder, with_learnt
 from garner_ray.recipes.garner.features import Components, fit_map_components, fit_photo_components

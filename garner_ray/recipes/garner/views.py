@@ -3,8 +3,8 @@
 import numpy as np
 
 from garner_ray.execution.tasks import task
-from garner_ray.network.matrices import row_means
-from garner_ray.network.sharded import Neighbours, ShardedGraph, propagate, shard_starts
+from garner_ray.graphs.matrices import row_means
+from garner_ray.graphs.sharded import Neighbours, ShardedGraph, propagate, shard_starts
 from garner_ray.recipes.garner.features import Components
 from garner_ray.recipes.garner.sampling import CHUNK_ROADS
 from garner_ray.recipes.inputs import CityInputs

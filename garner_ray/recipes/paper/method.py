@@ -9,8 +9,8 @@ import torch
 from garner_ray.arrays import Array, vector_column
 from garner_ray.execution.executor import Executor
 from garner_ray.execution.tasks import task
-from garner_ray.network.matrices import with_self_loops
-from garner_ray.network.sharded import Neighbours, ShardedGraph, propagate, shard_starts
+from garner_ray.graphs.matrices import with_self_loops
+from garner_ray.graphs.sharded import Neighbours, ShardedGraph, propagate, shard_starts
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.recipes.paper.model import Garner, Shape
 from garner_ray.recipes.paper.sampling import SubgraphSampler

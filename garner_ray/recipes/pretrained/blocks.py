@@ -14,9 +14,9 @@ from threadpoolctl import threadpool_limits
 from garner_ray.arrays import Array
 from garner_ray.execution.executor import Executor
 from garner_ray.execution.tasks import task
-from garner_ray.network.diffusion import GraphRows
-from garner_ray.network.matrices import row_means
-from garner_ray.network.sharded import ShardedGraph, shard_starts
+from garner_ray.graphs.diffusion import GraphRows
+from garner_ray.graphs.matrices import row_means
+from garner_ray.graphs.sharded import ShardedGraph, shard_starts
 from garner_ray.recipes.inputs import TAG_TARGETS, CityInputs
 from garner_ray.recipes.parts import TOPOLOGY
 from garner_ray.recipes.pretrained.network import GROUPS, NetworkShape, RoadNetwork

@@ -11,7 +11,7 @@ import torch
 from garner_ray.arrays import Array, vector_column
 from garner_ray.execution.executor import Executor
 from garner_ray.execution.tasks import task
-from garner_ray.network.sharded import Neighbours
+from garner_ray.graphs.sharded import Neighbours
 from garner_ray.recipes.declaration import BASIS_PREFIX
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.recipes.parts import SIMILARITY, TOPOLOGY, with_weights

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from garner_ray.arrays import Array
-from garner_ray.network.columns import leaks_road_class
+from garner_ray.columns.named import leaks_road_class
 from garner_ray.recipes.inputs import TAG_TARGETS
 from garner_ray.recipes.pretrained.network import GROUPS, NO_GROUP, NetworkShape
 

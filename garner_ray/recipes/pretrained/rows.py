@@ -12,8 +12,8 @@ from garner_ray.arrays import Array
 from garner_ray.execution.tasks import task
 from garner_ray.geo.lines import EARTH, road_lines
 from garner_ray.geo.nearby import to_ecef
-from garner_ray.network.matrices import row_means
-from garner_ray.network.sharded import Neighbours, ShardedGraph, propagate, shard_starts
+from garner_ray.graphs.matrices import row_means
+from garner_ray.graphs.sharded import Neighbours, ShardedGraph, propagate, shard_starts
 from garner_ray.recipes.inputs import TAG_TARGETS, CityInputs
 from garner_ray.recipes.parts import SIMILARITY, is_held_out
 from garner_ray.recipes.pretrained import NETWORK_KINDS, NETWORK_PREFIX, objectives

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from garner_ray.errors import GarnerError
 from garner_ray.printing import Summary, markdown_table
-from garner_ray.probes import METRIC_NAMES, decimals
+from garner_ray.probes.metrics import METRIC_NAMES, decimals
 from garner_ray.recipes import RECIPES
 from garner_ray.settings import Choices, Option, Section, TextEncoding
 from garner_ray.stages.declaration import AnyStage, Result, Run, Setup, Stage
@@ -109,7 +109,7 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
     version = 5
 
     def run(self, run: Run) -> Receipt:
-        """Score the embeddings and the simple baselines. `garner_ray.studies` adds methods that need a stage run."""
+        """Score the embeddings and the simple baselines. `garner_ray.evaluation` adds methods that need a stage run."""
         return self.score(run, self.ground_truths(run, None), [])
 
     def ground_truths(self, run: Run, queries: Images | None) -> dict[str, Receipt]:

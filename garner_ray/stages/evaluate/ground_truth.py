@@ -13,10 +13,12 @@ from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import HALO_RESOLUTION, cell_numbers, cells_at
 from garner_ray.geo.lines import road_lines, street_numbers
 from garner_ray.geo.matching import RoadMatcher
-from garner_ray.probes import label_files, label_values, scoring
-from garner_ray.probes import labels as reading
+from garner_ray.labels import assignment
+from garner_ray.labels import reading as label_files
+from garner_ray.labels import values as label_values
+from garner_ray.labels.units import keep_together, label_units, road_ways, streets_in_districts
+from garner_ray.probes import scoring
 from garner_ray.probes.scoring import SPATIAL_FOLDS, Photos, road_districts
-from garner_ray.probes.units import keep_together, label_units, road_ways, streets_in_districts
 from garner_ray.stages.images import Images
 from garner_ray.stages.inputs import Codes
 from garner_ray.store.city import CityStore, StageStore
@@ -37,7 +39,7 @@ def _store(stage: StageStore, arrays: dict[str, Array], facts: dict[str, Any]) -
     return Receipt(tables={"truth": [stage.write_arrays("truth", **arrays)]}, facts=facts)
 
 
-def _splits(roads: pa.Table, given: pd.Series, labels: reading.Labels, *, whole_labels: bool) -> pd.DataFrame:
+def _splits(roads: pa.Table, given: pd.Series, labels: assignment.Labels, *, whole_labels: bool) -> pd.DataFrame:
     """Return each labelled road's group in spatial splits (`districts`) and in random ones (`units`), by its row."""
     rows, districts = given.index.to_numpy(np.int64), road_districts(roads)
     if not whole_labels:
@@ -60,7 +62,7 @@ def _store_labels(stage: StageStore, values: pd.Series, splits: pd.DataFrame, fa
     return _store(stage, arrays, {"roads": len(rows), "districts": count} | facts)
 
 
-def _left_out(labels: reading.Labels, values: pd.Series) -> dict[str, int]:
+def _left_out(labels: assignment.Labels, values: pd.Series) -> dict[str, int]:
     """Count the rows that fit no road, and the roads whose labels are all unknown."""
     return {
         "unmatched_rows": labels.unmatched,
@@ -85,7 +87,7 @@ def function_truth(
     if is_map:
         labels = label_files.osm_labels(source, table)
     else:
-        labels = label_files.read_labels(source, table, reading.FUNCTION_COLUMNS, encoding)
+        labels = label_files.read_labels(source, table, assignment.FUNCTION_COLUMNS, encoding)
     if labels is None or not len(labels.values):
         return skipped("the roads' file has no OSM land use, or is not at hand; give --function")
     classes = label_values.as_classes(labels, source, unknown=unknown, option=_UNKNOWN_OPTION)
@@ -111,7 +113,7 @@ def speed_truth(
     whole_labels: bool,
 ) -> Receipt:
     table = stage.city.read_tables(roads)
-    labels = label_files.read_labels(source, table, reading.SPEED_COLUMNS, encoding)
+    labels = label_files.read_labels(source, table, assignment.SPEED_COLUMNS, encoding)
     speeds = label_values.as_numbers(labels, source, above=0, unknown=unknown, option=_UNKNOWN_OPTION)
     splits = _splits(table, speeds, labels, whole_labels=whole_labels)
     return _store_labels(stage, speeds, splits, _left_out(labels, speeds))

@@ -7,7 +7,7 @@ import pyarrow as pa
 from pydantic import Field
 
 from garner_ray.errors import GarnerError
-from garner_ray.network.sharded import Features
+from garner_ray.graphs.sharded import Features
 from garner_ray.settings import Option, Section
 from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage
 from garner_ray.stages.images import IMAGES

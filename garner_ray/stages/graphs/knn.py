@@ -12,7 +12,7 @@ from garner_ray.errors import GarnerError
 from garner_ray.execution.capacity import ANY_CPUS, Capacity, Workers
 from garner_ray.execution.executor import Executor
 from garner_ray.execution.tasks import task
-from garner_ray.network.sharded import Features
+from garner_ray.graphs.sharded import Features
 from garner_ray.stages.graphs import EXACT_UP_TO, GraphSettings, similarity
 from garner_ray.stages.graphs.similarity import IndexPart, Search, Threshold, merge_candidates, write_edges
 from garner_ray.store.city import CityStore, StageStore
@@ -47,7 +47,7 @@ def recall(found: Array, true: Array) -> float:
 @task("draw_sample")
 def draw_sample(stage: StageStore, blocks: Shards) -> Receipt:
     """Sample the vectors. Store the IVF index's `centroids`, and the `checked` queries that tune and test it."""
-    from garner_ray.network.nearest import train_centroids
+    from garner_ray.graphs.nearest import train_centroids
 
     rng, total = np.random.default_rng(0), sum(block.rows for block in blocks)
     share = max(TRAINING_VECTORS_PER_LIST * list_count(total), CHECKED_QUERIES) / total
@@ -65,7 +65,7 @@ def draw_sample(stage: StageStore, blocks: Shards) -> Receipt:
 
 @task("assign_lists")
 def assign_lists(stage: StageStore, file: StoredFile, *, centroids: StoredFile) -> Receipt:
-    from garner_ray.network.nearest import nearest_lists
+    from garner_ray.graphs.nearest import nearest_lists
 
     block = stage.city.read_arrays(file)
     lists = nearest_lists(block["vectors"], stage.city.read_arrays(centroids)["vectors"], MAX_PROBES)

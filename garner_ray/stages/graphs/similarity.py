@@ -13,8 +13,8 @@ from scipy import sparse
 
 from garner_ray.arrays import Array
 from garner_ray.execution.tasks import task
-from garner_ray.network.matrices import normalise, with_self_loops
-from garner_ray.network.sharded import Features, shard_starts, write_graph
+from garner_ray.graphs.matrices import normalise, with_self_loops
+from garner_ray.graphs.sharded import Features, shard_starts, write_graph
 from garner_ray.stages.graphs import Distance
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, Shards, StoredFile
@@ -168,7 +168,7 @@ def search_part(
     stage: StageStore, parts: Search, *, k: int, centroids: StoredFile | None, probes: int, use_gpu: bool
 ) -> Receipt:
     """Search each indexed part in turn for one part's vectors, and store the k nearest candidates of each."""
-    from garner_ray.network.nearest import IndexShard
+    from garner_ray.graphs.nearest import IndexShard
 
     city, (queried, indexed) = stage.city, parts
     rows, queries, nearest_lists = queried.read(city, probes)

@@ -3,8 +3,8 @@
 import numpy as np
 
 from garner_ray.execution.tasks import task
-from garner_ray.network.diffusion import diffuse
-from garner_ray.network.sharded import Features, ShardedGraph, graph_table
+from garner_ray.graphs.diffusion import diffuse
+from garner_ray.graphs.sharded import Features, ShardedGraph, graph_table
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.graphs.knn import link_similar

@@ -14,14 +14,14 @@ import pyarrow.compute as pc
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.geo.cells import cells_at
+from garner_ray.readers import columns
+from garner_ray.readers.rows import Reading
+from garner_ray.readers.tables import read_chunks, refuse_rounded_ids
 from garner_ray.stages.images.batches import BATCH_SCHEMA
 from garner_ray.stages.images.names import is_made_from_a_photo, point_of, stems
 from garner_ray.stages.images.sources import PHOTO_ENDINGS, photo_versions
 from garner_ray.store import files
 from garner_ray.store.manifest import Receipt
-from garner_ray.tables import columns
-from garner_ray.tables.read import read_chunks, refuse_rounded_ids
-from garner_ray.tables.rows import Reading
 
 ROW_SCHEMA = BATCH_SCHEMA | {"reason": pa.string()}
 """The columns of a source's rows. `version` changes when the photo's file does, and is null if there is no file."""

@@ -16,10 +16,10 @@ from garner_ray.execution.executor import Executor
 from garner_ray.execution.shuffle import Inbox, batched_by_rows, receive, send
 from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import cells_at
+from garner_ray.readers.columns import whole_numbers
 from garner_ray.stages.images.names import IN_TAR, VIEW
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, StoredFile
-from garner_ray.tables.columns import whole_numbers
 
 PART_ROWS = 131_072
 """About how many photos' ids, paths and positions a task holds."""

@@ -19,12 +19,12 @@ from garner_ray.execution.executor import Executor
 from garner_ray.execution.shuffle import Inbox, batched_by_rows, receive, send
 from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import HALO_RESOLUTION
+from garner_ray.readers.tables import open_parquet
 from garner_ray.stages.images import parts
 from garner_ray.stages.images.cache import store_pack
 from garner_ray.stages.images.sources import ENCODER_KEY, UNKNOWN_ENCODER, embedding_column, is_parquet
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine
-from garner_ray.tables.read import open_parquet
 
 IMPORTED = "encoded-elsewhere"
 """The group of receipts for vectors that came from a table."""

@@ -8,13 +8,13 @@ import pyarrow as pa
 
 from garner_ray.errors import GarnerError
 from garner_ray.printing import Summary, markdown_table
+from garner_ray.readers import columns
+from garner_ray.readers.tables import read_chunks
 from garner_ray.stages.images import catalog, parts
 from garner_ray.stages.images.geotags import geotagged
 from garner_ray.stages.images.sources import LISTING_SCHEMA, MISSING, embedding_column, is_tar, list_photos
 from garner_ray.stages.images.tars import tar_members
 from garner_ray.store import files
-from garner_ray.tables import columns
-from garner_ray.tables.read import read_chunks
 
 _ROWS_READ, _ROWS_SHOWN = 200, 5
 _FIELDS = {

@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from garner_ray.errors import GarnerError, first_line
 from garner_ray.execution.tasks import task
+from garner_ray.readers import columns
+from garner_ray.readers.tables import cell_text
 from garner_ray.stages.images.names import is_made_from_a_photo
 from garner_ray.stages.images.sources import PHOTO_ENDINGS
 from garner_ray.store import files
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt
-from garner_ray.tables import columns
-from garner_ray.tables.read import cell_text
 
 _MAX_JSON_BYTES = 1 << 20
 _FIELDS = {"lon": columns.LON, "lat": columns.LAT, "ispano": columns.PANORAMA}

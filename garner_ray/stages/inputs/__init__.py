@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import pyarrow as pa
 from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_serializer
 
+from garner_ray.columns.named import Columns
 from garner_ray.errors import GarnerError, did_you_mean
-from garner_ray.network.columns import Columns
 from garner_ray.printing import Summary
 from garner_ray.settings import Choices, Names, Option, Section, TextEncoding
 from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, require_file
@@ -193,12 +193,12 @@ class ComputeInputs(Stage[InputSettings, Inputs]):
         return compute_inputs(replace(run, settings=run.settings.changed(self, layers=layers)))
 
     def is_raster(self, uri: str) -> bool:
-        from garner_ray.stages.inputs.rasters import is_raster
+        from garner_ray.stages.inputs.rasters.sampling import is_raster
 
         return is_raster(uri)
 
     def preview(self, layer: Layer, city: CityStore | None) -> Summary:
-        from garner_ray.stages.inputs.preview import preview_layer
+        from garner_ray.stages.inputs.layers.preview import preview_layer
 
         return preview_layer(layer, city)
 

@@ -13,8 +13,8 @@ from garner_ray.arrays import Array
 from garner_ray.execution.executor import Executor
 from garner_ray.execution.shuffle import Inbox, send
 from garner_ray.execution.tasks import task
-from garner_ray.network.centrality import path_sums, within_reach
-from garner_ray.network.sharded import ShardedGraph, shard_starts
+from garner_ray.graphs.centrality import path_sums, within_reach
+from garner_ray.graphs.sharded import ShardedGraph, shard_starts
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, Shards
 

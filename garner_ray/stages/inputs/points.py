@@ -14,7 +14,7 @@ from garner_ray.geo.cells import cells_at
 from garner_ray.geo.clipping import Window, nearest_longitudes, window_of
 from garner_ray.geo.lines import road_lines
 from garner_ray.geo.nearby import CUBES_IN_A_RADIUS, distinct_cubes, points_along, sums_near, to_lon_lat
-from garner_ray.network.matrices import row_means
+from garner_ray.graphs.matrices import row_means
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, Shards
 

@@ -6,11 +6,11 @@ from functools import partial
 
 import pyarrow as pa
 
+from garner_ray.columns.named import Columns, leaks_road_class, matches_name
 from garner_ray.errors import GarnerError, did_you_mean
-from garner_ray.network.columns import Columns, leaks_road_class, matches_name
 from garner_ray.stages.declaration import Run
-from garner_ray.stages.inputs import (
-    INPUTS,
+from garner_ray.stages.inputs import INPUTS
+from garner_ray.stages.inputs.kinds import (
     attributes,
     layers,
     photos,
@@ -20,7 +20,7 @@ from garner_ray.stages.inputs import (
     structure,
     surroundings,
 )
-from garner_ray.stages.inputs.kind import Computed
+from garner_ray.stages.inputs.kinds.computed import Computed
 from garner_ray.store.manifest import Receipt, combine
 
 log = logging.getLogger(__name__)

@@ -59,7 +59,7 @@ def _box(west: float, south: float, east: float, north: float) -> shapely.Geomet
 
 
 def _boundary(uri: str) -> shapely.Geometry:
-    from garner_ray.tables.layers import read_layer
+    from garner_ray.readers.layers import read_layer
 
     with files.local_copy(uri) as path:
         shapes = read_layer(path, label=uri, shape="Polygon").geometry

@@ -21,11 +21,11 @@ import shapely.geometry
 from garner_ray import web
 from garner_ray.errors import GarnerError
 from garner_ray.printing import Progress
+from garner_ray.readers.osm.cropping import crop_osm, reading_osm
 from garner_ray.stages.roads.area import CACHE
 from garner_ray.stages.roads.lines import bounds_to_read
 from garner_ray.store import files
 from garner_ray.store.manifest import checksum, fingerprint
-from garner_ray.tables.osm import crop_osm, reading_osm
 
 log = logging.getLogger(__name__)
 

@@ -16,13 +16,13 @@ from pyproj.exceptions import CRSError
 from shapely.errors import ShapelyError
 
 from garner_ray.errors import GarnerError, first_line
+from garner_ray.readers.formats import refuse_huge_document
+from garner_ray.readers.layers import in_degrees, read_layer, scan_layer
 from garner_ray.stages.roads import RoadSettings
 from garner_ray.stages.roads.field_mapping import FieldDetector, normalise_name
 from garner_ray.stages.roads.gis import read_gis, split_lines
 from garner_ray.stages.roads.lines import DirectedLines, bounds_to_read, outside_error
 from garner_ray.stages.roads.overture import is_overture, read_overture
-from garner_ray.tables.formats import refuse_huge_document
-from garner_ray.tables.layers import in_degrees, read_layer, scan_layer
 
 _GRAPHML_ERRORS = (ParseError, nx.NetworkXError, ShapelyError, CRSError, SyntaxError, ValueError, KeyError)
 

@@ -8,7 +8,7 @@ import shapely
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
-from garner_ray.tables.formats import Bounds
+from garner_ray.readers.formats import Bounds
 
 TAGS = ("highway", "lanes", "maxspeed", "bridge", "tunnel", "junction", "access", "name")
 MODEL_COLUMN_PREFIX = "own:"

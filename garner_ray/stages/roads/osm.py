@@ -12,13 +12,13 @@ import pyarrow as pa
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, did_you_mean
+from garner_ray.readers.formats import Bounds
+from garner_ray.readers.osm.cropping import crop_osm, node_locations, reading_osm
+from garner_ray.readers.osm.overpass import as_plain_osm
 from garner_ray.stages.roads import Network
 from garner_ray.stages.roads.lines import TAGS
 from garner_ray.stages.roads.tag_columns import source_keys
 from garner_ray.stages.roads.ways import Ways, is_for_driving, is_in_network, travel_direction
-from garner_ray.tables.formats import Bounds
-from garner_ray.tables.osm import crop_osm, node_locations, reading_osm
-from garner_ray.tables.overpass import as_plain_osm
 
 _UNITS_PER_DEGREE = 1e7
 

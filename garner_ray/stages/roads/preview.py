@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.compute as pc
 from scipy.sparse import csgraph
 
-from garner_ray.network.matrices import link_roads
+from garner_ray.graphs.matrices import link_roads
 from garner_ray.printing import Summary
 from garner_ray.stages.roads import ROADS, RoadSettings
 from garner_ray.stages.roads.area import city_area

@@ -9,12 +9,12 @@ import pyarrow.compute as pc
 import shapely
 
 from garner_ray.arrays import rank_within
+from garner_ray.readers.formats import is_osm, sniff
 from garner_ray.stages.roads import RoadSettings
 from garner_ray.stages.roads.lines import DirectedLines, bounds_to_read, end_points, outside_error, position_keys
 from garner_ray.stages.roads.osm import read_osm
 from garner_ray.stages.roads.ways import join_ways
 from garner_ray.store import files
-from garner_ray.tables.formats import is_osm, sniff
 
 
 def _read_lines(path: Path, label: str, settings: RoadSettings, area: shapely.Geometry | None) -> DirectedLines:

@@ -12,7 +12,7 @@ from scipy.spatial import KDTree
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.geo.lines import local_plane, street_numbers
-from garner_ray.network.matrices import connected_components
+from garner_ray.graphs.matrices import connected_components
 from garner_ray.stages.roads import RoadSettings
 from garner_ray.stages.roads.lines import position_keys
 

@@ -13,7 +13,7 @@ import shapely
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.geo.lines import EARTH
-from garner_ray.network.matrices import connected_components
+from garner_ray.graphs.matrices import connected_components
 from garner_ray.stages.roads import Network
 from garner_ray.stages.roads.lines import MARGIN_DEGREES, TAGS, DirectedLines, outside_error
 from garner_ray.stages.roads.tag_columns import tag_columns

@@ -12,8 +12,8 @@ from garner_ray.execution.executor import Executor
 from garner_ray.execution.shuffle import Inbox, receive, send
 from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import cell_names, first_cells_of_shards, parents
-from garner_ray.network.matrices import link_roads, normalise, with_self_loops
-from garner_ray.network.sharded import shard_starts, write_graph
+from garner_ray.graphs.matrices import link_roads, normalise, with_self_loops
+from garner_ray.graphs.sharded import shard_starts, write_graph
 from garner_ray.stages.roads import ROAD_COLUMNS, RoadSettings
 from garner_ray.stages.roads.area import city_area
 from garner_ray.stages.roads.attributes import VOCABULARY, attribute_matrix, parse_attributes

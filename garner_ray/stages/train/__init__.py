@@ -10,9 +10,9 @@ from typing import Any, Self
 import pyarrow as pa
 from pydantic import AliasPath, Field
 
+from garner_ray.columns.named import Columns
 from garner_ray.errors import GarnerError
 from garner_ray.execution.capacity import Capacity
-from garner_ray.network.columns import Columns
 from garner_ray.printing import Summary
 from garner_ray.recipes import default_recipe, is_of_network, recipe_named
 from garner_ray.recipes.declaration import Recipe

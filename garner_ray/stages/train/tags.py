@@ -11,19 +11,19 @@ import osmium
 import pandas as pd
 import pyarrow as pa
 
+from garner_ray.columns.named import Columns
 from garner_ray.execution.executor import Executor
 from garner_ray.execution.tasks import task
-from garner_ray.network.columns import Columns
-from garner_ray.network.sharded import shard_starts
-from garner_ray.probes.label_files import osm_labels
+from garner_ray.graphs.sharded import shard_starts
+from garner_ray.labels.reading import osm_labels
+from garner_ray.readers.formats import is_osm, sniff
+from garner_ray.readers.osm.cropping import reading_osm
+from garner_ray.readers.osm.overpass import as_plain_osm
 from garner_ray.recipes.inputs import TAG_TARGETS, CityInputs
 from garner_ray.stages.inputs import INPUTS
 from garner_ray.store import files
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, Shards
-from garner_ray.tables.formats import is_osm, sniff
-from garner_ray.tables.osm import reading_osm
-from garner_ray.tables.overpass import as_plain_osm
 
 log = logging.getLogger(__name__)
 

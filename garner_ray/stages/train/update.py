@@ -3,10 +3,10 @@
 import logging
 from typing import Any
 
+from garner_ray.columns.named import Columns
+from garner_ray.columns.profile import BUILT_IN_KINDS, InputProfile, differences, profile_inputs, unseen_columns
 from garner_ray.errors import DamagedFileError, GarnerError
 from garner_ray.execution.tasks import task
-from garner_ray.network.columns import Columns
-from garner_ray.network.profile import BUILT_IN_KINDS, InputProfile, differences, profile_inputs, unseen_columns
 from garner_ray.stages.declaration import Run, Setup
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.images import UNKNOWN_ENCODER

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 import torch
 
-from garner_ray.cli.release import import_release
 from garner_ray.errors import GarnerError
+from garner_ray.evaluation.release import import_release
 from garner_ray.geo.lines import measure
 from garner_ray.recipes import RECIPES
 from garner_ray.recipes.paper import PAPER

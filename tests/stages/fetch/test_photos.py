@@ -10,7 +10,7 @@ from PIL import Image
 from werkzeug import Response
 
 from garner_ray.errors import GarnerError
-from garner_ray.runtime.executor import executor_for, find_capacity
+from garner_ray.execution.ray.executor import executor_for, find_capacity
 from garner_ray.settings import RuntimeSettings
 from garner_ray.stages.fetch import FetchSettings
 from garner_ray.stages.fetch.thinning import Streets, tile_box

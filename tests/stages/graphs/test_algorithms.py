@@ -9,8 +9,8 @@ from scipy import sparse
 from garner_ray.geo.cells import HALO_RESOLUTION, ROAD_RESOLUTION, cells_at
 from garner_ray.geo.lines import measure
 from garner_ray.geo.matching import RoadMatcher
-from garner_ray.network.diffusion import diffuse
-from garner_ray.network.matrices import link_roads, normalise, with_self_loops
+from garner_ray.graphs.diffusion import diffuse
+from garner_ray.graphs.matrices import link_roads, normalise, with_self_loops
 from garner_ray.stages.graphs.similarity import Threshold, deal_edges, k_nearest, threshold_edges
 from tests import plain
 from tests.made_up import street_grid

@@ -9,7 +9,7 @@ import pytest
 import shapely
 from scipy.spatial.distance import cdist
 
-from garner_ray.network.sharded import ShardedGraph, shard_starts
+from garner_ray.graphs.sharded import ShardedGraph, shard_starts
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.roads import ROADS
 from garner_ray.store.city import CityStore

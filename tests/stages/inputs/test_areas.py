@@ -8,9 +8,10 @@ import pyarrow as pa
 import pytest
 import shapely
 
-from garner_ray.stages.inputs import Layer, layers, surroundings
+from garner_ray.readers.osm.cropping import crop_osm
+from garner_ray.stages.inputs import Layer
+from garner_ray.stages.inputs.kinds import layers, surroundings
 from garner_ray.store.city import CityStore
-from garner_ray.tables.osm import crop_osm
 from tests.overlay import in_degrees, weighted_size
 
 CENTRE = (10, 50)

@@ -12,8 +12,8 @@ from garner_ray.errors import GarnerError
 from garner_ray.pipeline import config
 from garner_ray.pipeline.lists import Appended, merge_appended
 from garner_ray.stages.inputs import InputSettings, Layer
-from garner_ray.stages.inputs.layer_files import features_of
-from garner_ray.stages.inputs.own_values import ColumnReader, model_columns
+from garner_ray.stages.inputs.layers.own_values import ColumnReader, model_columns
+from garner_ray.stages.inputs.layers.vector_files import features_of
 from tests.layers import read_features
 from tests.made_up import street_grid
 

@@ -13,7 +13,8 @@ import shapely
 from scipy.io import netcdf_file
 
 from garner_ray.errors import GarnerError
-from garner_ray.stages.inputs import Layer, rasters
+from garner_ray.stages.inputs import Layer
+from garner_ray.stages.inputs.rasters import sampling as rasters
 from garner_ray.store import files
 from tests.made_up import street_grid
 

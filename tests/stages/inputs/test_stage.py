@@ -9,7 +9,7 @@ import pytest
 import shapely
 
 from garner_ray.geo.lines import measure
-from garner_ray.stages.inputs import osm_features
+from garner_ray.stages.inputs.osm import features as osm_features
 from tests.made_up import street_grid, write_osm
 
 DEGREES_A_METRE = 1 / 111_195

@@ -10,13 +10,13 @@ import pytest
 import shapely
 
 from garner_ray.errors import GarnerError
+from garner_ray.readers import geoparquet, layers
+from garner_ray.readers.layers import read_layer
 from garner_ray.stages.roads import RoadSettings
 from garner_ray.stages.roads.lines import bounds_to_read
 from garner_ray.stages.roads.osm import read_osm
 from garner_ray.stages.roads.read import read_roads
 from garner_ray.stages.roads.ways import join_ways
-from garner_ray.tables import geoparquet, layers
-from garner_ray.tables.layers import read_layer
 from tests.made_up import street_grid, write_osm
 from tests.stages.roads.test_formats import segment
 

@@ -12,7 +12,7 @@ import shapely
 from pyproj import Geod
 
 from garner_ray.errors import GarnerError
-from garner_ray.tables import formats
+from garner_ray.readers import formats
 from tests.made_up import street_grid, write_osm
 from tests.stages.roads.test_reading import NODES, ends, link_count, read
 

@@ -11,10 +11,10 @@ from osmium.osm import mutable
 
 from garner_ray.cli.demo import helsinki_extract
 from garner_ray.errors import GarnerError
+from garner_ray.readers.osm import versions as osm_versions
+from garner_ray.readers.osm.overpass import as_plain_osm
 from garner_ray.stages.roads import RoadSettings
 from garner_ray.stages.roads.read import read_roads
-from garner_ray.tables import osm_versions
-from garner_ray.tables.overpass import as_plain_osm
 from tests.made_up import write_osm
 
 

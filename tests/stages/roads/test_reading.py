@@ -4,7 +4,7 @@ import pytest
 import shapely
 
 from garner_ray.errors import GarnerError
-from garner_ray.network.matrices import link_roads
+from garner_ray.graphs.matrices import link_roads
 from garner_ray.stages.roads import RoadSettings
 from garner_ray.stages.roads.attributes import VOCABULARY, attribute_matrix, parse_attributes
 from garner_ray.stages.roads.read import read_roads

@@ -4,7 +4,7 @@ import safetensors.torch
 import torch
 
 from garner_ray.arrays import vector_matrix
-from garner_ray.network.sharded import ShardedGraph
+from garner_ray.graphs.sharded import ShardedGraph
 from garner_ray.pipeline import config
 from garner_ray.recipes.paper import PAPER
 from garner_ray.stages.graphs import GRAPHS
@@ -66,7 +66,7 @@ def test_sharded_embeddings_equal_the_dense_equations(trained_by_paper, inputs):
 def test_neighbours_that_are_sent_give_what_whole_shards_give(garner, trained, tmp_path, monkeypatch, recipe):
     found = []
     for most_shards in (0, 1000):
-        monkeypatch.setattr("garner_ray.network.sharded.READ_WHOLE_UP_TO", most_shards)
+        monkeypatch.setattr("garner_ray.graphs.sharded.READ_WHOLE_UP_TO", most_shards)
         city = copy_of(trained, tmp_path / str(most_shards))
         garner("train", "--store", city.store, "--recipe", recipe, "--steps", 0)
         assert bool(city.stage("train").receipt_keys("answer_requests")) == (most_shards == 0)

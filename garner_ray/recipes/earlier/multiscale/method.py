@@ -8,8 +8,8 @@ import pyarrow as pa
 from garner_ray.arrays import vector_column
 from garner_ray.execution.executor import Executor
 from garner_ray.execution.tasks import task
-from garner_ray.network.matrices import row_means
-from garner_ray.network.sharded import Features, Neighbours, ShardedGraph, propagate, shard_starts
+from garner_ray.graphs.matrices import row_means
+from garner_ray.graphs.sharded import Features, Neighbours, ShardedGraph, propagate, shard_starts
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.recipes.parts import TOPOLOGY
 from garner_ray.recipes.smoothing import StoredMatrix, smooth_shard, undirected_topology, write_matrix, write_streets

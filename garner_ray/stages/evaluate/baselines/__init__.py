@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from garner_ray.arrays import Array
-from garner_ray.network.diffusion import UndirectedTopology, smooth
+from garner_ray.graphs.diffusion import UndirectedTopology, smooth
 from garner_ray.stages.evaluate.baselines.contrastive import cca_ssg, ggd
 from garner_ray.stages.evaluate.baselines.network import Network
 from garner_ray.stages.evaluate.baselines.rfn import rfn

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from garner_ray.arrays import Array
 from garner_ray.geo.lines import local_plane, road_lines
-from garner_ray.network.matrices import normalise, with_self_loops
-from garner_ray.network.sharded import ShardedGraph
+from garner_ray.graphs.matrices import normalise, with_self_loops
+from garner_ray.graphs.sharded import ShardedGraph
 from garner_ray.recipes.products import Propagation
 from garner_ray.stages.graphs import Graphs
 from garner_ray.stages.roads import Roads

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from garner_ray.arrays import Array
-from garner_ray.network.matrices import with_self_loops
+from garner_ray.graphs.matrices import with_self_loops
 from garner_ray.stages.evaluate.baselines.network import DIM, Network, attend, minimise
 
 HIDDEN, EPOCHS = 32, 60

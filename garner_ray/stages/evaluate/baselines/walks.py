@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from garner_ray.arrays import Array
-from garner_ray.network.matrices import with_self_loops
+from garner_ray.graphs.matrices import with_self_loops
 from garner_ray.stages.evaluate.baselines.network import DIM, Network, minimise
 
 WALKS_PER_ROAD, WALK_LENGTH, WINDOW, NEGATIVES = 5, 40, 10, 5

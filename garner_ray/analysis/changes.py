@@ -1,0 +1,165 @@
+"""Compares two versions of a city: which roads came, went and changed, and whose vectors moved, and why."""
+
+import logging
+
+import geopandas as gpd
+import numpy as np
+import pandas as pd
+import shapely
+
+from garner_ray.analysis.comparability import compare
+from garner_ray.analysis.embedded import EmbeddedCity
+from garner_ray.analysis.traits import Traits, named_inputs
+from garner_ray.arrays import Array, rank_within, unit_rows
+from garner_ray.geo.along import directions_at
+
+log = logging.getLogger(__name__)
+
+CHANGES = ("removed", "added", "changed", "split", "joined", "new id", "unchanged")
+_ATTRIBUTES = ("name", "highway", "oneway", "lanes", "maxspeed_kph", "bridge", "tunnel", "junction", "access")
+_SAME_LINE_M, _REDRAWN_M, _SAMPLE_EVERY_M = 5, 1, 10
+# An input has moved if it changed by this many standard deviations.
+_MIN_MOVE = 0.1
+_UNMOVED_COSINE = 0.9995
+_BATCH_ROADS = 8192
+
+
+def _shares_along(lines: Array, others: Array) -> pd.Series:
+    """Return the share of each line's length that each of the `others` runs along, in the same direction."""
+    counts = np.ceil(shapely.length(lines) / _SAMPLE_EVERY_M).astype(int).clip(5)
+    line = np.repeat(np.arange(len(lines)), counts)
+    at_m = (rank_within(line) + 0.5) / counts[line] * shapely.length(lines)[line]
+    points = shapely.line_interpolate_point(lines[line], at_m)
+    point, other = shapely.STRtree(others).query(points, "dwithin", distance=_SAME_LINE_M)
+    theirs = directions_at(others[other], shapely.line_locate_point(others[other], points[point]))
+    is_along = (directions_at(lines[line[point]], at_m[point]) * theirs).sum(axis=1) > 0.8
+    votes = pd.DataFrame({"point": point, "line": line[point], "other": other, "share": 1 / counts[line[point]]})
+    votes = votes.assign(distance_m=shapely.distance(points[point], others[other]))[is_along]
+    return votes.sort_values("distance_m").drop_duplicates("point").groupby(["line", "other"])["share"].sum()
+
+
+def _pairs(now: EmbeddedCity, then: EmbeddedCity, earlier_lines: Array) -> pd.DataFrame:
+    """Pair the rows `new` and `old` of roads that lie on each other, with the `share` of the new one that does."""
+    new, old = (
+        pd.DataFrame({side: range(len(city.table)), "id": city.roads["road_id"], "line": shapely.to_wkb(city.lines)})
+        for side, city in (("new", now), ("old", then))
+    )
+    found = []
+    for key in (["id", "line"], ["line"]):
+        found.append(new.drop_duplicates(key).merge(old.drop_duplicates(key), on=key)[["new", "old"]].assign(share=1.0))
+        new, old = new[~new["new"].isin(found[-1]["new"])], old[~old["old"].isin(found[-1]["old"])]
+    if len(new) and len(old):
+        lines = now.flat_lines[new["new"]], earlier_lines[old["old"]]
+        shares = pd.concat([_shares_along(*lines), _shares_along(*lines[::-1]).swaplevel()], axis=1).fillna(0)
+        shares = shares[shares.max(axis=1) >= 0.5]
+        here, there = (shares.index.get_level_values(level).to_numpy(int) for level in (0, 1))
+        pairs = {"new": new["new"].to_numpy()[here], "old": old["old"].to_numpy()[there]}
+        found.append(pd.DataFrame(pairs | {"share": shares.iloc[:, 0].to_numpy()}))
+        new, old = new[~new["new"].isin(pairs["new"])], old[~old["old"].isin(pairs["old"])]
+    # What is left was redrawn further off if it kept its id, and otherwise came or went.
+    found.append(new.merge(old, on="id", how="outer")[["new", "old"]].assign(share=0.0))
+    return pd.concat(found, ignore_index=True).fillna(-1).astype({"new": int, "old": int})
+
+
+def _as_text(values: pd.Series) -> Array:
+    return np.asarray(values.astype("string").str.removesuffix(".0").fillna("none").to_numpy(object))
+
+
+def _edits(now: EmbeddedCity, then: EmbeddedCity, pairs: pd.DataFrame, is_redrawn: Array) -> pd.Series:
+    """Return the attributes that differ within each pair, as text."""
+    texts = pd.Series(np.where(is_redrawn, "; line redrawn", ""), dtype=object)
+    for name in _ATTRIBUTES:
+        after, before = _as_text(now.roads[name].take(pairs["new"])), _as_text(then.roads[name].take(pairs["old"]))
+        # A joined road merges the values of its parts, and has changed only if it has none of theirs.
+        differs = pd.Series(after != before).groupby(pairs["new"].to_numpy()).transform("all").to_numpy()
+        texts[differs] += f"; {name}: " + before[differs] + " → " + after[differs]
+    return texts.str.removeprefix("; ")
+
+
+def _movement(now: EmbeddedCity, then: EmbeddedCity, pairs: pd.DataFrame, *, is_comparable: bool) -> pd.DataFrame:
+    """Return each pair's `cosine`, how far its inputs moved in standard deviations, and the inputs that moved most."""
+    inputs = named_inputs(then)
+    before = Traits(inputs[inputs.columns.intersection(named_inputs(now).columns)])
+    after, parts = Traits(named_inputs(now), before), []
+    for new, old in (
+        some.T for some in np.array_split(pairs[["new", "old"]].to_numpy(), len(pairs) // _BATCH_ROADS + 1)
+    ):
+        cosine = np.full(len(new), np.nan)
+        if is_comparable:
+            cosine = (unit_rows(now.vectors[new]) * unit_rows(then.vectors[old])).sum(axis=1).clip(-1, 1).astype(float)
+        moves, texts = np.abs(np.nan_to_num(after.scaled(new)) - np.nan_to_num(before.scaled(old))), [""] * len(new)
+        for pair in np.flatnonzero(moves.max(axis=1, initial=0) > _MIN_MOVE):
+            moved = before.strongest(moves[pair], 3, _MIN_MOVE)
+            was, now_is = before.values[old[pair]], after.values[new[pair]]
+            texts[pair] = "; ".join(before.change_text(trait, was[trait], now_is[trait], "→") for trait in moved)
+        parts.append(
+            pd.DataFrame({"cosine": cosine, "input_shift": np.linalg.norm(moves, axis=1), "inputs_moved": texts})
+        )
+    return pd.concat(parts).set_axis(pairs.index)
+
+
+def _why_no_cosine(now: EmbeddedCity, then: EmbeddedCity) -> str | None:
+    """Return why a cosine would not measure how far a road has moved between two runs, or None if it would."""
+    comparison = compare(now.vector_space, then.vector_space, same_place=True)
+    if comparison.differences:
+        return f"The inputs have changed across the city, so there is no cosine: {comparison.differences_text}."
+    if not comparison.has_same_model:
+        return "The two runs have different models, so there is no cosine."
+    return None
+
+
+def changes(now: EmbeddedCity, then: EmbeddedCity) -> gpd.GeoDataFrame:
+    """Return a row for each pair of a road and an earlier road that it continues, and for each road without one."""
+    earlier_lines = shapely.transform(then.lines, now.plane, interleaved=False)
+    pairs = _pairs(now, then, earlier_lines)
+    both = pairs[(pairs["new"] >= 0) & (pairs["old"] >= 0)]
+    is_joined, is_split = (both[side].duplicated(keep=False).to_numpy() for side in ("new", "old"))
+    new_lines, old_lines = now.flat_lines[both["new"]], earlier_lines[both["old"]]
+    is_redrawn = ~(is_joined | is_split | shapely.equals_exact(new_lines, old_lines))
+    is_redrawn[is_redrawn] = shapely.hausdorff_distance(new_lines[is_redrawn], old_lines[is_redrawn]) > _REDRAWN_M
+    edits = _edits(now, then, both, is_redrawn).set_axis(both.index)
+    sides = (("new", now), ("old", then))
+    ids = [city.roads["road_id"].reindex(pairs[side]).to_numpy(object, na_value=None) for side, city in sides]
+    kinds = [edits != "", is_split, is_joined, ids[0][both.index] != ids[1][both.index]]
+    change = pd.Series(np.where(pairs["new"] < 0, "removed", "added"), dtype=object)
+    change[both.index] = np.select(kinds, CHANGES[2:-1], CHANGES[-1])
+    found = pd.DataFrame({"road_id": ids[0], "earlier_road_id": ids[1], "change": change, "share": pairs["share"]})
+    if reason := _why_no_cosine(now, then):
+        log.warning(f"{reason} Roads are ranked by their inputs")
+    found = found.assign(edits=edits).join(_movement(now, then, both, is_comparable=reason is None))
+    # A road that has gone is described as it was.
+    shown = pd.concat([city.roads[["name", "highway", "length_m", "geometry"]] for city in (now, then)])
+    shown = shown.take(np.where(pairs["new"] < 0, len(now.table) + pairs["old"], pairs["new"])).reset_index(drop=True)
+    found = gpd.GeoDataFrame(pd.concat([found, shown], axis=1)).assign(rank=change.map(CHANGES.index))
+    found = found.sort_values(["rank", "cosine", "input_shift", "length_m"], ascending=[True, True, False, False])
+    found = found.drop(columns="rank").reset_index(drop=True)
+    found.attrs["no_cosine_because"] = reason
+    return found
+
+
+def count_changes(found: pd.DataFrame) -> dict[str, int]:
+    """Return the number of roads with each kind of change. A road that was joined from several counts once."""
+    ids = found["road_id"].fillna(found["earlier_road_id"])
+    return {change: ids[found["change"] == change].nunique() for change in CHANGES}
+
+
+def changed_streets(found: pd.DataFrame) -> pd.DataFrame:
+    """Return a row for each kind of change to each named street, or road without a name. Longer ones come first."""
+    edited = found.assign(road_id=found["road_id"].fillna(found["earlier_road_id"]))
+    edited = edited[edited["change"] != CHANGES[-1]].drop_duplicates(["road_id", "change"])
+    edited = edited.assign(order=edited["change"].map(CHANGES.index), street=edited["name"].fillna(edited["road_id"]))
+    firsts = {name: (name, "first") for name in ("change", "name", "road_id", "edits")}
+    streets = edited.groupby(["order", "street"]).agg(**firsts, roads=("change", "size"), length_m=("length_m", "sum"))
+    return streets.sort_values(["order", "length_m"], ascending=[True, False]).reset_index(drop=True)
+
+
+def moved_streets(found: pd.DataFrame) -> pd.DataFrame:
+    """Return the road of each street whose vector moved most, furthest first. Those that hardly moved are left out."""
+    kept = found.dropna(subset="input_shift")
+    moved = kept[(kept["cosine"] < _UNMOVED_COSINE) | (kept["inputs_moved"] != "")]
+    moved = moved.sort_values(["cosine", "input_shift"], ascending=[True, False])
+    return moved[~moved["name"].fillna(moved["road_id"]).duplicated()]
+
+
+def counts_text(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {change}" for change, count in counts.items() if count)

@@ -1,0 +1,136 @@
+"""Turns one cross-validation into predictions, calibrated uncertainties, and scores with a safety margin."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from garner_ray.analysis.predict import blend, poisson, uncertainty
+from garner_ray.analysis.predict.fitted import Blend, Intervals
+from garner_ray.analysis.predict.margins import margin_of_mean, margins
+from garner_ray.analysis.predict.members import CORRECTED, EMBEDDING, INPUTS, MEAN, NEARBY, PLAIN_TREES, TREES
+from garner_ray.arrays import Array
+from garner_ray.probes.metrics import HEADLINE_METRICS
+from garner_ray.probes.scoring import LabelTask, Scores
+
+BLEND, NO_EMBEDDING = "predict", "predict without the embedding"
+_BASELINES = (EMBEDDING, PLAIN_TREES, NEARBY, MEAN)
+# The smallest or largest label is the end of the scale if this share of labels, on this many streets, equal it.
+_END_SHARE, _END_STREETS = 0.02, 5
+# MAPE is left out if a label is nearer to zero than this share of the mean, since that label would dominate it.
+_MIN_FOR_MAPE = 0.01
+# Importances are reported only if the prediction removes this share of the mean baseline's loss.
+_MIN_GAIN = 0.01
+
+
+@dataclass(frozen=True)
+class GapResult:
+    """The predictions and scores for the roads that lie across one gap from the labels (see `gaps.py`)."""
+
+    blend: Blend
+    roads: pd.DataFrame
+    scores: dict[str, Scores]
+    """The scores of each method. All include the same margins, so their differences are as measured."""
+    margin: float
+    """The safety margin that is included in the MAE, in the Micro-F1 for classes, or in the D² for counts."""
+    shares: Counter[str]
+    """Each kind of input's share in the prediction. Empty unless the prediction clearly beats the mean."""
+
+
+def label_range(labels: Array, segments: Array) -> tuple[float, float]:
+    """Infer the range that the labels can take: from 0 for counts, 0 to 1 for shares, 1 to 5 for star ratings."""
+
+    def is_end(value: float) -> bool:
+        is_there = labels == value
+        return bool(is_there.mean() >= _END_SHARE and len(np.unique(segments[is_there])) >= _END_STREETS)
+
+    low, high = float(labels.min()), float(labels.max())
+    if low < 0:
+        return (low, high) if len(np.unique(labels)) == 2 else (-np.inf, 0 if high <= 0 else np.inf)
+    return low if is_end(low) else 0, high if is_end(high) else 1 if high <= 1 else np.inf
+
+
+def _shares(weights: dict[str, float], gains: Counter[str]) -> Counter[str]:
+    """Turn blend weights into importances. Tree gains divide the inputs' share, and a correction takes half."""
+    shares = Counter[str]()
+    for member, weight in weights.items():
+        name, is_corrected, _ = member.partition(CORRECTED)
+        shares.update({name: weight / 2, NEARBY: weight / 2} if is_corrected else {name: weight})
+    on_inputs = shares.pop(INPUTS, 0) + shares.pop(TREES)
+    shares["embedding"], _ = shares.pop(EMBEDDING, 0), shares.pop(MEAN)
+    shares.update({kind: on_inputs * gain / (gains.total() or 1) for kind, gain in gains.items()})
+    return shares
+
+
+def _beats_the_mean(task: LabelTask, predicted: Array, mean: Array, rows: Array, groups: Array) -> bool:
+    errors, baseline = (task.losses(values, rows) for values in (predicted, mean))
+    return bool((gains := baseline - errors).mean() > max(_MIN_GAIN * baseline.mean(), margin_of_mean(gains, groups)))
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The held-out labels that calibrate one gap's predictions, and the settings for doing so."""
+
+    rows: Array
+    """The positions, among the labelled roads, of those that were held out across the gap."""
+    groups: Array
+    """For each of `rows`, the cross-validation group that it was held out with."""
+    weights: Array
+    """For each of `rows`, the importance weight that corrects for covariate shift."""
+    is_scored: Array
+    """For each query road, whether the scores apply to it: it is unlabelled and not out of distribution."""
+    coverage: float
+    label_range: tuple[float, float]
+
+
+def _intervals(
+    cv: blend.CrossValidation, errors: Array, held_out: Array, middle: Array, calibration: Calibration
+) -> tuple[Intervals, float]:
+    """Return the conformal intervals, and the ratio of the expected error on query roads to that on held-out ones."""
+    rows, groups = calibration.rows, calibration.groups
+    features = np.column_stack([cv.held_out.error_features[rows], held_out])
+    model, expected = uncertainty.ErrorModel.fit(errors, features, cv.train.vectors[rows], groups)
+    factor = uncertainty.conformal_factor(errors[:, 0] / expected, groups, calibration.weights, calibration.coverage)
+    of_query = model(np.column_stack([cv.final.error_features, middle]), cv.query.vectors)
+    growth = of_query[calibration.is_scored].mean() / expected.mean() if calibration.is_scored.any() else 1.0
+    return Intervals(model, factor, calibration.label_range), float(growth)
+
+
+def calibrate(task: LabelTask, cv: blend.CrossValidation, calibration: Calibration) -> GapResult:
+    """Blend the members, fit the uncertainty on the held-out labels, and score the blend and the baselines."""
+    rows, weights = calibration.rows, calibration.weights
+    members = {name: values[rows] for name, values in cv.held_out.members.items()}
+    targets, folds, mixed = task.targets[rows], cv.folds[rows], {name: members[name] for name in cv.final.members}
+    are_counts = isinstance(task, poisson.CountTask)
+    fit_weights = poisson.blend_weights if are_counts else blend.blend_weights
+    mixture = fit_weights(mixed, targets)
+    query = blend.blended(cv.final.members, mixture)
+    methods = {BLEND: blend.cross_blended(mixed, targets, folds, fit_weights)}
+    if EMBEDDING in members:
+        rest = {name: values for name, values in mixed.items() if not name.startswith(EMBEDDING)}
+        methods[NO_EMBEDDING] = blend.cross_blended(rest, targets, folds, fit_weights)
+    if task.classes:
+        sharpness = uncertainty.inverse_temperature(methods[BLEND], targets, weights)
+        fitted, growth = Blend(cv.ensemble, mixture, sharpness), 1.0
+    else:
+        methods = {name: values.clip(*calibration.label_range) for name, values in methods.items()}
+        middle, errors = query[:, 0].clip(*calibration.label_range), np.abs(methods[BLEND] - targets)
+        intervals, growth = _intervals(cv, errors, methods[BLEND], middle, calibration)
+        fitted = Blend(cv.ensemble, mixture, intervals)
+    methods |= {name: members[name] for name in _BASELINES if name in members}
+
+    added = margins(lambda some: task.measure(methods[BLEND][some], rows[some]), calibration.groups, weights, growth)
+    if "mape" in added and np.abs(task.labels).min() < _MIN_FOR_MAPE * np.abs(task.labels).mean():
+        del added["mape"]
+    measured = {method: task.measure(values, rows) for method, values in methods.items()}
+    if task.classes:
+        # The rule of three: a street's roads err together, and no error on n streets still allows a rate of 3 / n.
+        best = 100 * (1 - 3 / max(len(np.unique(cv.train.streets[rows])), len(np.unique(calibration.groups)), 10))
+        added["micro_f1"] = min(added["micro_f1"], best - measured[BLEND]["micro_f1"])
+    least = -np.inf if are_counts else 0.0
+    scores = {method: {name: max(of[name] + added[name], least) for name in added} for method, of in measured.items()}
+    has_skill = _beats_the_mean(task, methods[BLEND], members[MEAN], rows, calibration.groups)
+    shares = _shares(mixture, cv.final.gains) if has_skill else Counter[str]()
+    kind = "counts" if are_counts else "classes" if task.classes else "numbers"
+    return GapResult(fitted, fitted.predict(cv.query, cv.final), scores, added[HEADLINE_METRICS[kind]], shares)

@@ -1,0 +1,74 @@
+"""Lists a city's runs side by side, and writes their losses for TensorBoard."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from garner_ray.analysis.predict.calibration import BLEND
+from garner_ray.analysis.predict.members import EMBEDDING
+from garner_ray.analysis.predict.prediction import Predicted
+from garner_ray.errors import GarnerError
+from garner_ray.probes.metrics import HEADLINE_METRICS
+from garner_ray.stages.train import TRAIN, Trained
+from garner_ray.store import files, runs
+from garner_ray.store.city import CityStore
+from garner_ray.store.manifest import Manifest
+from garner_ray.store.tensorboard import events_file
+
+# TensorBoard reads any file with `tfevents` in its name. With a fixed name, writing again replaces it.
+_EVENTS_FILE = "events.out.tfevents.garner"
+
+
+def manifests(city: CityStore) -> dict[str, Manifest]:
+    """Return the city's runs by name, oldest first."""
+    TRAIN.required(city)
+    found = runs.all_runs(city.stage(TRAIN.name))
+    return dict(sorted(found.items(), key=lambda run: run[1].finished_at))
+
+
+def run_table(city: CityStore) -> pd.DataFrame:
+    """Return a row for each run. Its `settings` are those in which the runs differ."""
+    rows, settings = [], list[dict[str, Any]]()
+    for name, manifest in manifests(city).items():
+        trained = Trained.of(manifest)
+        settings.append(manifest.facts.get("settings", {}))
+        rows.append({
+            "run": name, "finished_at": manifest.finished_at, "recipe": trained.card["recipe"],
+            "roads": sum(file.rows for file in trained.roads), "steps": sum(file.rows for file in trained.losses),
+            "best_loss": manifest.counts.get("best_loss"),
+            "model": Path(trained.model[0].path).stem[len("model-") :][:8],
+        })  # fmt: skip
+    differing = [
+        key for key in dict.fromkeys(key for one in settings for key in one)
+        if key != TRAIN.key("recipe") and len({str(one[key]) for one in settings if key in one}) > 1
+    ]  # fmt: skip
+    texts = [", ".join(f"{key}={one[key]}" for key in differing if one.get(key) not in (None, [])) for one in settings]
+    return pd.DataFrame(rows).assign(settings=texts).astype({"best_loss": float})
+
+
+def held_out_scores(predicted: Predicted) -> dict[str, Any]:
+    """Return the scores of `predict` and of a ridge on the embedding across the widest gap, without their margin."""
+    table, metric = predicted.comparison, HEADLINE_METRICS[predicted.kind]
+    if table.empty:
+        return {}
+    widest = table[table["gap"] == table["gap"].iloc[0]].set_index("method")
+    scores = (widest[metric] - widest["margin"]).to_dict()
+    return {
+        "metric": metric,
+        "held_out": widest["gap"].iloc[0],
+        "predict": scores[BLEND],
+        "ridge": scores.get(EMBEDDING),
+    }
+
+
+def write_tensorboard(city: CityStore, folder: str) -> list[str]:
+    """Write each run's losses to `<folder>/<city>/<run>`, and return the names of the runs that have any."""
+    stored = {name: Trained.of(run).losses for name, run in manifests(city).items()}
+    trained = {name: shards for name, shards in stored.items() if any(file.rows for file in shards)}
+    if not trained:
+        raise GarnerError(f"No run of {city.name} has trained, so there are no losses. --steps N trains one.")
+    for name, shards in trained.items():
+        losses = runs.store_of_run(city.stage(TRAIN.name), name).read_tables(shards)["loss"].to_pylist()
+        files.write(f"{folder}/{city.name}/{name}/{_EVENTS_FILE}", events_file(losses))
+    return list(trained)

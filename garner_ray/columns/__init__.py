@@ -1,0 +1,1 @@
+"""A model's inputs as named columns, and the profile that tells whether two cities have like ones."""

@@ -1,0 +1,129 @@
+"""The executor that runs work on Ray. It imports Ray only when it first needs it, since that takes seconds."""
+
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from garner_ray.errors import find_garner_error
+from garner_ray.execution.capacity import ANY_CPUS, Capacity, Workers
+from garner_ray.execution.executor import Executor, Report, Step, Training
+from garner_ray.execution.in_process import InProcessExecutor
+from garner_ray.execution.ray.connection import is_connected, is_embedded
+from garner_ray.execution.ray.machines import cluster_capacity
+from garner_ray.settings import RuntimeSettings
+from garner_ray.store.city import StageStore
+
+if TYPE_CHECKING:
+    from garner_ray.execution.ray.nodes import Nodes
+
+T = TypeVar("T")
+
+# Two cores save more by sharing this much work than it takes to start Ray and its workers.
+_SECONDS_WORTH_RAY = 12
+
+
+class LostWorkError(Exception):
+    """A node was lost with data that Ray cannot make again. The stage can resume from the store."""
+
+
+@dataclass
+class RayExecutor(InProcessExecutor):
+    connect: Callable[[], object] = field(kw_only=True)
+    is_lazy: bool = field(default=False, kw_only=True)
+    """Whether work that is not worth starting Ray for runs in this process, as on one machine with no GPU."""
+    nodes: "Nodes | None" = field(default=None, kw_only=True)
+    """Waits for machines and checks them. None where Ray runs on this machine alone."""
+
+    def _stays_here(self, is_worth_ray: bool) -> bool:
+        return self.is_lazy and not is_worth_ray
+
+    def _on(self, workers: Workers, *, at_least: int) -> AbstractContextManager[None]:
+        """Start Ray if it is not up, and wait until there is room for `at_least` of the workers."""
+        self.connect()
+        return self.nodes.using(replace(workers, count=at_least)) if self.nodes and at_least else nullcontext()
+
+    def run_each(
+        self, name: str, function: Callable[[Any], T], items: list[Any], workers: Workers, seconds: float
+    ) -> Iterator[tuple[int, T, str]]:
+        if self._stays_here(len(items) > 1 and len(items) * seconds > _SECONDS_WORTH_RAY):
+            yield from super().run_each(name, function, items, workers, seconds)
+            return
+        with self._on(workers, at_least=workers.gpus):  # CPU tasks have had room since the stage began.
+            from garner_ray.execution.ray.tasks import run_tasks
+
+            yield from run_tasks(name, function, items, workers)
+
+    def stream(self, items: list[dict[str, Any]], steps: Sequence[Step], item_bytes: int) -> Iterator[dict[str, Any]]:
+        (models,) = [step.workers for step in steps if step.holds_model]
+        # Beside a single model, Ray would only take cores from it.
+        if self._stays_here(models.count > 1):
+            yield from super().stream(items, steps, item_bytes)
+            return
+        with self._on(models, at_least=1):
+            from garner_ray.execution.ray.data import NODE, run_pipeline
+
+            for row in run_pipeline(items, steps, item_bytes, self.capacity.cpus_beside(models), models):
+                self.runs_by_node[row.pop(NODE)] += 1
+                yield row
+
+    def train(self, work: Training[T], workers: Workers, report: Report) -> T:
+        if self._stays_here(workers.count > 1):
+            return super().train(work, workers, report)
+        with self._on(workers, at_least=workers.count):
+            from garner_ray.execution.ray.training import run_group
+
+            result, nodes = run_group(self.stage.city.name, work, workers, embedded=not self.nodes, report=report)
+        self.runs_by_node.update(nodes)
+        return result
+
+    def share(self, kind: Callable[..., T], *arguments: Any) -> AbstractContextManager[T]:
+        if self.is_lazy:
+            return super().share(kind, *arguments)
+        from garner_ray.execution.ray.tasks import SharedObject
+
+        return SharedObject(kind, *arguments)
+
+    def broadcast(self, load: Callable[[], T]) -> Callable[[], T]:
+        if self.is_lazy:
+            return super().broadcast(load)
+        from garner_ray.execution.ray.tasks import load_on_worker
+
+        return load_on_worker(load)
+
+
+def find_capacity(settings: RuntimeSettings, connect: Callable[[], object]) -> Capacity:
+    """What work can run on. Ray is asked, and so started, unless this is plainly one machine with no GPU."""
+    may_use_gpu = settings.device == "gpu" or (settings.device == "auto" and shutil.which("nvidia-smi"))
+    if is_embedded() and not (is_connected() or may_use_gpu or settings.ray == "always"):
+        return Capacity.of_these_cpus()
+    connect()
+    return cluster_capacity(settings)
+
+
+def _is_lost_work(error: BaseException) -> bool:
+    from ray import exceptions
+
+    return isinstance(error, exceptions.ObjectLostError | exceptions.RayActorError | exceptions.NodeDiedError)
+
+
+@contextmanager
+def executor_for(
+    stage: StageStore, capacity: Capacity, settings: RuntimeSettings, connect: Callable[[], object], sources: list[str]
+) -> Iterator[Executor]:
+    """An executor for one stage, whose workers must all see `sources`. Ray's errors leave the block as our own."""
+    nodes, is_lazy = None, capacity.is_one_machine and not capacity.use_gpu and settings.ray != "always"
+    if not capacity.is_one_machine:
+        from garner_ray.execution.ray.nodes import Nodes
+
+        nodes = Nodes(settings.wait_s, stage.city, tuple(sources))
+    try:
+        with nodes.using(replace(ANY_CPUS, count=1), is_any_cpu=True) if nodes else nullcontext():
+            yield RayExecutor(stage, capacity=capacity, connect=connect, is_lazy=is_lazy, nodes=nodes)
+    except Exception as error:
+        if found := find_garner_error(error):
+            raise found from None
+        if is_connected() and _is_lost_work(error):
+            raise LostWorkError from error
+        raise

@@ -1,0 +1,77 @@
+"""Ray tasks, and the two ways to share a value between them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from garner_ray.execution.capacity import ANY_CPUS, Workers
+from garner_ray.execution.ray.machines import CpuPool
+
+T = TypeVar("T")
+
+# Counts crashes of a worker or a node. An exception is never retried: it would be raised again.
+MAX_RETRIES = 10
+
+
+def node_name() -> str:
+    return str(ray.get_runtime_context().get_node_id())[-8:]
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> tuple[Any, str]:
+    return function(*arguments), node_name()
+
+
+_on_cpu = ray.remote(max_retries=MAX_RETRIES)(_call)
+# A process keeps the first GPU that it used, and its memory there, whichever GPU Ray grants its next task. So the
+# worker ends with the task. Ray does that by itself only for `num_gpus` in the decorator, not in `.options()`.
+_on_gpu = ray.remote(max_retries=MAX_RETRIES, max_calls=1)(_call)
+
+
+def run_tasks(name: str, call: Callable[[Any], T], items: list[Any], workers: Workers) -> Iterator[tuple[int, T, str]]:
+    """Yield each item's index, result and node as its task ends. Tasks are submitted only as there is room."""
+    pool, function = CpuPool(workers.count) if workers.gpus else CpuPool.of_cluster(), ray.put(call)
+    options = {"num_cpus": workers.cpus, "num_gpus": workers.gpus, "label_selector": pool.label_selector}
+    task: Any = (_on_gpu if workers.gpus else _on_cpu).options(name=name, scheduling_strategy="SPREAD", **options)
+    waiting, running = enumerate(items), dict[Any, int]()
+    try:
+        for _ in items:
+            for index, item in islice(waiting, min(workers.count, pool.tasks_at_once) - len(running)):
+                running[task.remote(function, item)] = index
+            while not (finished := ray.wait(list(running), timeout=1)[0]):  # So that an interrupt is noticed.
+                pass
+            result, node = ray.get(finished[0])
+            yield running.pop(finished[0]), result, node
+    finally:
+        for ref in running:
+            ray.cancel(ref, force=True)
+
+
+def _fetch(ref: "ray.ObjectRef[tuple[T, str]]") -> T:
+    return ray.get(ref)[0]
+
+
+def load_on_worker(load: Callable[[], T]) -> Callable[[], T]:
+    """Load a value into Ray's object store, which sends it once to each node. It never passes through the driver."""
+    options = {"num_cpus": ANY_CPUS.cpus, "label_selector": CpuPool.of_cluster().label_selector}
+    return partial(_fetch, _on_cpu.options(name="broadcast", **options).remote(load))
+
+
+class SharedObject(AbstractContextManager[Any]):
+    """One object, whose methods any worker can call. It lives beside the driver, and so outlives any worker node."""
+
+    def __init__(self, kind: Any, *arguments: Any) -> None:
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self.actor: Any = ray.remote(kind).options(num_cpus=0, scheduling_strategy=here).remote(*arguments)
+
+    def __exit__(self, *_: object) -> None:
+        ray.kill(self.actor)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *arguments: ray.get(getattr(self.actor, name).remote(*arguments))

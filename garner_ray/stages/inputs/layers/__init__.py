@@ -1,0 +1,1 @@
+"""Reads the shapes and values of a user's own layers."""

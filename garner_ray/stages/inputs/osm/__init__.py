@@ -1,0 +1,1 @@
+"""The OpenStreetMap features around roads, such as shops and parks."""

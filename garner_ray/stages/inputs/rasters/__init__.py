@@ -1,0 +1,1 @@
+"""Opens a user's rasters, and samples them along the roads."""
