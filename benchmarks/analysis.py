@@ -18,12 +18,15 @@ from garner_ray import City, build_city
 from garner_ray.arrays import Array
 from garner_ray.printing import markdown_table
 
-_DRAWS, _TYPE_SEEDS = 5, 3
+_DRAWS = 5
+_TYPE_SEEDS = 3
 
 
 def survey_scores(city: City, task: Task) -> dict[str, float]:
     """Return the mean R² for each way of choosing streets, among those that have a label, and for each model."""
-    vectors, ids, streets = city.vectors(), pd.Index(city.embeddings()["road_id"]), task.street_rows
+    vectors = city.vectors()
+    ids = pd.Index(city.embeddings()["road_id"])
+    streets = task.street_rows
 
     def near_centres(seed: int) -> Array:
         distances = KMeans(STREETS, n_init=1, random_state=seed).fit_transform(vectors[streets])
@@ -56,12 +59,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of real data")
     parser.add_argument("--store", type=lambda path: Path(path).absolute(), default="garner-store/analysis")
-    arguments, surveys, types = parser.parse_args(), {}, {}
+    arguments = parser.parse_args()
+    surveys = {}
+    types = {}
     for name, place in PLACES.items():
         images = place.images and arguments.data / place.images
         city = build_city(name, arguments.data / place.roads, images=images, store=arguments.store)
         roads = city.embeddings().drop(columns="embedding")
-        roads, types[name] = roads.to_crs(roads.estimate_utm_crs()), type_agreement(city)
+        roads = roads.to_crs(roads.estimate_utm_crs())
+        types[name] = type_agreement(city)
         for title, (label, file) in place.tasks.items():
             if label not in OF_CLASSES:
                 task = Task(roads, label(roads, arguments.data / file), has_classes=False)

@@ -12,11 +12,14 @@ import numpy as np
 
 from benchmarks.timing import Result, within
 
-CIRCLES, RADIUS_M, COLUMNS = 4000, 500, 20
+CIRCLES = 4000
+RADIUS_M = 500
+COLUMNS = 20
 
 
 def _write_circles(roads: Path, count: int, target: Path) -> None:
-    streets, rng = gpd.read_file(roads, layer="edges"), np.random.default_rng(0)
+    streets = gpd.read_file(roads, layer="edges")
+    rng = np.random.default_rng(0)
     streets = streets.to_crs(streets.estimate_utm_crs()).sample(count, replace=True, random_state=rng)
     centres = streets.interpolate(rng.random(count), normalized=True).to_numpy()
     values = {f"value{number}": rng.random(count) for number in range(COLUMNS)}
@@ -26,7 +29,8 @@ def _write_circles(roads: Path, count: int, target: Path) -> None:
 def _cost(roads: Path, circles: int) -> tuple[float, float, float]:
     """The command's CPU seconds, its peak memory in MB, and the MB that it stores."""
     with tempfile.TemporaryDirectory() as folder:
-        store, layer = Path(folder, "store"), Path(folder, "circles.gpkg")
+        store = Path(folder, "store")
+        layer = Path(folder, "circles.gpkg")
         options = ["--store", store, "--city", "c", "--roads", roads, "--no-images"]
         if circles:
             _write_circles(roads, circles, layer)
@@ -43,7 +47,8 @@ def _cost(roads: Path, circles: int) -> tuple[float, float, float]:
 def measure(data: Path) -> Iterator[Result]:
     # Manhattan is one shard, so its work stays in the command's own process.
     bare, few, many = (np.array(_cost(data / "manhattan/roads.gpkg", count)) for count in (0, CIRCLES, 10 * CIRCLES))
-    (seconds, memory_mb, stored_mb), work = few - bare, f"What a layer of {CIRCLES:,} circles adds to `compute-inputs`"
+    (seconds, memory_mb, stored_mb) = few - bare
+    work = f"What a layer of {CIRCLES:,} circles adds to `compute-inputs`"
     ours = f"{seconds:.1f} s of CPU, {memory_mb:,.0f} MB of memory, {stored_mb:.0f} MB stored"
     yield Result(work, ours, "", "", "under 1 GB of memory", memory_mb < 1000)
     yield within("Ten times the circles, against that", (many - bare)[0], seconds, 12)

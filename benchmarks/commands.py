@@ -34,7 +34,8 @@ def _python(*arguments: object) -> str:
 def _garner(*arguments: object, store: str | None = None) -> tuple[float, dict[str, Any]]:
     """Its seconds, and its stages. The store is a new one, unless it is given."""
     with tempfile.TemporaryDirectory() as new:
-        command, printed = ["-m", "garner_ray", *arguments, "--store", store or new, "--city", "c", "--json"], []
+        command = ["-m", "garner_ray", *arguments, "--store", store or new, "--city", "c", "--json"]
+        printed = []
         return seconds(lambda: printed.append(_python(*command))), json.loads(printed[0]).get("stages", {})
 
 
@@ -42,7 +43,8 @@ def _town(data: Path) -> Iterator[Result]:
     def run() -> None:
         _garner("run", "--no-images", "--roads", data / "osm/monaco.osm.pbf")
 
-    quiet, bare = seconds(run, 3), seconds(lambda: _python("-c", _BARE_RAY), 3)
+    quiet = seconds(run, 3)
+    bare = seconds(lambda: _python("-c", _BARE_RAY), 3)
     yield within("`run --no-images` on Monaco, against importing torch and running one Ray task", quiet, bare, 2.5)
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
         try:

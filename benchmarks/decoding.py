@@ -35,7 +35,8 @@ def _bilinear_samples(size: int) -> tuple[Array, Array]:
 
 def views_in_numpy(data: bytes, size: int, *, in_full: bool = False) -> Array:
     """The peer for a panorama: its four views by NumPy gathers."""
-    picture, (pixels, weights) = Image.open(io.BytesIO(data)), _bilinear_samples(size)
+    picture = Image.open(io.BytesIO(data))
+    (pixels, weights) = _bilinear_samples(size)
     if not in_full:
         picture.draft(None, (2 * size, 2 * size))
     panorama = np.asarray(picture.resize((4 * size, 2 * size), Image.Resampling.BICUBIC)).reshape(-1, 3)
@@ -54,7 +55,8 @@ def _decoded_in_full(data: bytes, encoder: Encoder, is_panorama: bool) -> Array:
 
 def _mapillarys_smaller_copy(data: bytes) -> bytes:
     """A stand-in: the photo at 1,024 pixels, compressed as Mapillary compressed it at 2,048."""
-    photo, copy = JpegImagePlugin.JpegImageFile(io.BytesIO(data)), io.BytesIO()
+    photo = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+    copy = io.BytesIO()
     smaller = photo.resize((photo.width // 2, photo.height // 2), Image.Resampling.LANCZOS)
     smaller.save(copy, "JPEG", qtables=photo.quantization, progressive=True)
     return copy.getvalue()
@@ -84,7 +86,8 @@ def _compare(work: str, encoder: Encoder, files: list[bytes], served: list[bytes
 
 def measure(data: Path) -> Iterator[Result]:
     cv2.setNumThreads(1)
-    encoder, photos = Encoder(SMALL_CLIP), sorted(data.glob("samples/global_streetscapes/*/*.jpeg"))
+    encoder = Encoder(SMALL_CLIP)
+    photos = sorted(data.glob("samples/global_streetscapes/*/*.jpeg"))
     flat, panoramas = (
         [path.read_bytes() for path in photos if Image.open(path).height == height] for height in (1536, 1024)
     )

@@ -17,7 +17,8 @@ from benchmarks.timing import Result
 from cluster.local import LocalCluster, NodeGroup
 from garner_ray.arrays import Array
 
-GPUS, BUSY_S = 8, 180
+GPUS = 8
+BUSY_S = 180
 # For each GPU: its photos a second with ViT-L/14, and the CPUs of a machine that helps the GPUs' own 16 to decode.
 # The V100's speed is a third of its peak arithmetic, and the RTX 4090's is from timm's tables.
 SETUPS = {"V100": (260, 8), "RTX 4090": (785, 32)}
@@ -59,7 +60,8 @@ def _simulate(gpu: str) -> Iterator[Result]:
         actors, starts, ends = np.loadtxt(f"{folder}/busy.txt", unpack=True)
     # Its processes take minutes to start on a small machine, where a cluster's nodes start them side by side.
     started = float(np.quantile(starts, 0.5))
-    busy, count = _busy_share(starts, ends, started), len(set(actors))
+    busy = _busy_share(starts, ends, started)
+    count = len(set(actors))
     work = f"Eight simulated {gpu}s"
     yield Result(f"{work}, busy in the second half of the photos", f"{busy:.1%}", "", "", "90%", busy >= 0.9)
     yield Result("The same, from the first batch", f"{_busy_share(starts, ends, starts.min()):.1%}", "", "", "", True)

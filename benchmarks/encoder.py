@@ -15,7 +15,8 @@ SMALL_CLIP = "ViT-B-32-quickgelu/openai"
 
 def bare_seconds_per_image(encoder: Encoder) -> float:
     """The model alone, on a batch that is already on its device."""
-    size, repeats = encoder.framing.size, 41 if encoder.device.type == "cuda" else 11
+    size = encoder.framing.size
+    repeats = 41 if encoder.device.type == "cuda" else 11
     batch = torch.randn(encoder.batch_size, size, size, 3, device=encoder.device).permute(0, 3, 1, 2)
     with torch.inference_mode():
         return seconds(lambda: encoder.model(batch).cpu(), repeats, warm_up=True) / len(batch)

@@ -38,7 +38,8 @@ KINDS = (Kind("small photos", (341, 256), progressive=False), LARGE, Kind("panor
 
 class _Photos(torch.utils.data.Dataset[Any]):
     def __init__(self, paths: list[Path], encoder: Encoder) -> None:
-        self._paths, framing = paths, encoder.framing
+        self._paths = paths
+        framing = encoder.framing
         self._transform = transforms.Compose(
             [
                 transforms.Resize(framing.scaled, transforms.InterpolationMode(framing.interpolation)),
@@ -57,7 +58,8 @@ class _Photos(torch.utils.data.Dataset[Any]):
 
 def _plain_loop_seconds(paths: list[Path], encoder: Encoder, cores: int) -> float:
     """For each photo, with a worker on each core and the model already loaded. It crops a panorama to one view."""
-    on_gpu, photos = encoder.device.type == "cuda", _Photos(paths, encoder)
+    on_gpu = encoder.device.type == "cuda"
+    photos = _Photos(paths, encoder)
     loader = torch.utils.data.DataLoader(photos, encoder.batch_size, num_workers=cores, pin_memory=on_gpu)
     with torch.inference_mode():
         taken = seconds(lambda: [encoder.model(batch.to(encoder.device, non_blocking=True)).cpu() for batch in loader])
@@ -80,7 +82,8 @@ def measure(name: str, device: torch.device, model_seconds: float) -> Iterator[R
     """Each kind has as many photos as the bare model takes `model_seconds` for. The targets are a GPU's."""
     from joblib import cpu_count
 
-    on_gpu, cores = device.type == "cuda", cpu_count()
+    on_gpu = device.type == "cuda"
+    cores = cpu_count()
     encoder = Encoder(name, use_gpu=on_gpu, precision="fp16" if on_gpu else "fp32")
     bare = bare_seconds_per_image(encoder)
     for kind in KINDS:

@@ -28,7 +28,8 @@ from garner_ray.vision.pictures import Framing
 from garner_ray.vision.weights import Weights
 
 # The default encoder's architecture, under timm's name for it.
-ON_GPU, ON_CPU = "vit_large_patch14_clip_quickgelu_224", "resnet18"
+ON_GPU = "vit_large_patch14_clip_quickgelu_224"
+ON_CPU = "resnet18"
 
 
 def untrained_weights(architecture: str) -> Weights:
@@ -49,7 +50,8 @@ def _check_encoder(weights: Weights, device: torch.device) -> Passed:
 def _time_steps(recipe: Recipe, device: torch.device) -> Passed:
     """The whole loop at the recipe's own sizes, with its sampler and with one ready batch."""
     model, sampler = recipe.example(device, full_size=True)
-    steps, ready = (21 if device.type == "cuda" else 2) * STEPS_BETWEEN_LOSS_READS, sampler(0, 0)
+    steps = (21 if device.type == "cuda" else 2) * STEPS_BETWEEN_LOSS_READS
+    ready = sampler(0, 0)
 
     def step_ms(draw: Callable[[int, int], Any]) -> float:
         trainer = Trainer(model, steps=steps, learning_rate=1e-3, patience=steps, device=device)
@@ -57,12 +59,14 @@ def _time_steps(recipe: Recipe, device: torch.device) -> Passed:
         looks = [time.perf_counter() for _ in trainer.run(draw)]
         return 1000 * (looks[-1] - looks[0]) / (steps - STEPS_BETWEEN_LOSS_READS)
 
-    sampled_ms, ready_ms = step_ms(sampler), step_ms(lambda number, rank: ready)
+    sampled_ms = step_ms(sampler)
+    ready_ms = step_ms(lambda number, rank: ready)
     return Passed(f"the {recipe.name} recipe takes {sampled_ms:.1f} ms a step, and {ready_ms:.1f} ms without sampling")
 
 
 def checks(weights: Weights, device: torch.device, *, timed: bool) -> Iterator[Finding]:
-    where, dtypes = str(device), [torch.float32]
+    where = str(device)
+    dtypes = [torch.float32]
     if device.type == "cuda":
         yield (found := attempt("driver", where, partial(computing.check_driver, device), computing.DRIVER_FIX))
         if found.state == "failed":

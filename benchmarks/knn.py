@@ -12,11 +12,13 @@ from garner_ray.graphs.nearest import IndexShard, nearest_lists, train_centroids
 from garner_ray.stages.graphs import knn as approximate
 from garner_ray.stages.graphs.similarity import k_nearest
 
-COUNT, K = 500_000, 6
+COUNT = 500_000
+K = 6
 
 
 def measure() -> Iterator[Result]:
-    rng, ids = np.random.default_rng(0), np.arange(COUNT)
+    rng = np.random.default_rng(0)
+    ids = np.arange(COUNT)
     vectors = np.concatenate([clustered_vectors(rng.integers(2000, size=10_000), rng) for _ in range(COUNT // 10_000)])
     checked = ids[: approximate.CHECKED_QUERIES]
 
@@ -34,6 +36,7 @@ def measure() -> Iterator[Result]:
     index = IndexShard(vectors, ids, centroids=centroids, lists=lists[:, 0])
     found, _ = k_nearest(*index.search(vectors, K + 1, lists[:, :probes]), ids, K)
     # Ours includes the exact search of the sample, which the pipeline needs too.
-    ours_s, recall = time.perf_counter() - started, approximate.recall(found[checked[1::2]], true[1::2])
+    ours_s = time.perf_counter() - started
+    recall = approximate.recall(found[checked[1::2]], true[1::2])
     result = faster(f"kNN over 500,000 × 768, against exact FAISS; recall@6 {recall:.3f}", ours_s, exact_s, 10)
     yield replace(result, is_met=result.is_met and recall >= 0.95)

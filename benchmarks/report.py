@@ -40,7 +40,8 @@ def measure_page(path: Path) -> Iterator[Result]:
             page.evaluate("void map.getSource('streets').setData(NOTHING)")
             empty = _frames_per_second(page, 13)
             for view, rate in zip(("the whole city", "a district", "a few streets"), rates, strict=True):
-                ours, peer = f"{rate:.0f} frames a second", f"{empty:.0f} with no streets"
+                ours = f"{rate:.0f} frames a second"
+                peer = f"{empty:.0f} with no streets"
                 yield Result(f"Panning over {view}", ours, peer, f"{rate / empty:.2f} ×", "24 frames", rate >= 24)
             chosen_s = seconds(lambda page=page: page.evaluate("choose(1000)"))  # type: ignore[misc]
             yield Result("The first street's card and look-alikes", f"{chosen_s:.1f} s", "", "", "2 s", chosen_s <= 2)
@@ -49,6 +50,7 @@ def measure_page(path: Path) -> Iterator[Result]:
 
 def measure(data: Path) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
-        city, path = build_city("porto", data / "osm/porto.osm.pbf", store=folder), Path(folder, "porto.html")
+        city = build_city("porto", data / "osm/porto.osm.pbf", store=folder)
+        path = Path(folder, "porto.html")
         city.map().save(path)
         yield from measure_page(path)

@@ -19,8 +19,11 @@ from garner_ray.recipes.parts import DIFFUSION, SIMILARITY, random_regular_graph
 from garner_ray.recipes.products import Propagation, to_device
 
 # A city of Singapore's size, with the edges that each of its roads has.
-ROADS, SAMPLE, DEGREES = 45_000, 4000, {"topology": 3, "diffusion": 16, "similarity": 6}
-SLEEPING_STEP_S, STEPS = 0.005, 100
+ROADS = 45_000
+SAMPLE = 4000
+DEGREES = {"topology": 3, "diffusion": 16, "similarity": 6}
+SLEEPING_STEP_S = 0.005
+STEPS = 100
 
 
 @dataclass
@@ -34,9 +37,12 @@ class PlainSampler:
     seed: int
 
     def __call__(self, step: int, rank: int) -> Batch:
-        rng, size = np.random.default_rng([self.seed, step, rank]), min(self.sample_size, len(self.features))
-        sample, shuffle = np.sort(rng.choice(len(self.features), size, replace=False)), rng.permutation(size)
-        device, stacked = self.features.device, {}
+        rng = np.random.default_rng([self.seed, step, rank])
+        size = min(self.sample_size, len(self.features))
+        sample = np.sort(rng.choice(len(self.features), size, replace=False))
+        shuffle = rng.permutation(size)
+        device = self.features.device
+        stacked = {}
         for view, graph in self.graphs.items():
             cut = graph[sample][:, sample]
             positive = cut if view == DIFFUSION else normalise(cut)
@@ -49,7 +55,8 @@ class PlainSampler:
 
 
 def random_graphs(road_count: int) -> dict[str, sparse.csr_array]:
-    rng, graphs = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    graphs = {}
     for view, degree in DEGREES.items():
         edges = rng.integers(road_count, size=(2, degree * road_count), dtype=np.int32)
         weights = rng.random(edges.shape[1], dtype=np.float32)
@@ -69,7 +76,8 @@ def measure() -> Iterator[Result]:
     keep_freed_memory()
     # One column of features: a GPU gathers those itself.
     city = (torch.zeros(ROADS, 1), random_graphs(ROADS), with_self_loops(random_regular_graph(ROADS, 22, 0)))
-    ours, plain = SubgraphSampler(*city, SAMPLE, 0), PlainSampler(*city, SAMPLE, 0)
+    ours = SubgraphSampler(*city, SAMPLE, 0)
+    plain = PlainSampler(*city, SAMPLE, 0)
     # In turns, so that a slow moment of the machine weighs on both.
     draws = [[seconds(lambda: ours(0, 0)), seconds(lambda: plain(0, 0))] for _ in range(101)]
     ours_s, plain_s = np.median(draws, axis=0)

@@ -22,7 +22,8 @@ from garner_ray.store import files
 
 def watch(*arguments: object) -> tuple[dict[str, Any], dict[str, str]]:
     """Runs `garner`. Gives its summary, its time, and the peak resident memory of its processes."""
-    started, peaks = time.monotonic(), Counter[str]()
+    started = time.monotonic()
+    peaks = Counter[str]()
     with subprocess.Popen([sys.executable, "-m", "garner_ray", *map(str, arguments), "--json"], stdout=-1) as run:
         driver = psutil.Process(run.pid)
         while run.poll() is None:
@@ -55,13 +56,16 @@ def photos(count: int) -> dict[str, str]:
     from tests.made_up import street_grid, write_tiny_clip
 
     with tempfile.TemporaryDirectory() as name:
-        folder, where = Path(name), ["--store", name, "--city", "photos"]
+        folder = Path(name)
+        where = ["--store", name, "--city", "photos"]
         (folder / "clip").mkdir()
         for number in range(100):
             (folder / f"{number}.jpg").write_bytes(synthetic_jpeg(number, (96, 72), progressive=False))
-        table, encoder = folder / "photos.parquet", write_tiny_clip(folder / "clip")
+        table = folder / "photos.parquet"
+        encoder = write_tiny_clip(folder / "clip")
         street_grid(40, lon=1.08, lat=1.08).to_file(folder / "roads.gpkg")
-        costs, as_a_cluster = {}, ["--set", "runtime.ray=always"]
+        costs = {}
+        as_a_cluster = ["--set", "runtime.ray=always"]
         for label, rows in (("Encoding", count), ("Adding 100", count + 100)):
             pq.write_table(photo_table(rows, lambda number: f"{number % 100}.jpg"), table)
             summary, costs[label] = watch("embed-svi", *where, "--images", table, "--encoder", encoder, *as_a_cluster)
@@ -81,7 +85,8 @@ def main() -> None:
     parser.add_argument("--photos", type=int, nargs="*", default=[100_000, 1_000_000])
     arguments = parser.parse_args()
     for unit, run, counts in (("roads", city, arguments.roads), ("photos", photos, arguments.photos)):
-        if found := {f"{count:,} {unit}": run(count) for count in counts}:
+        found = {f"{count:,} {unit}": run(count) for count in counts}
+        if found:
             rows = [[name, *(column[name] for column in found.values())] for name in next(iter(found.values()))]
             print(markdown_table([["", *found], *rows]), end="\n\n", flush=True)
 

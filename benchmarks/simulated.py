@@ -17,7 +17,8 @@ FOLDER_VARIABLE = "SIMULATION_FOLDER"
 SPEED_VARIABLE = "SIMULATION_PHOTOS_PER_S"
 # For a flat photo as fetch-svi stores it, by `benchmarks.decoding`.
 DECODE_S = 0.0055
-READ_S, WRITE_S = 0.04, 0.1
+READ_S = 0.04
+WRITE_S = 0.1
 # At 224, a small machine would spend its cores on copying the pixels that a whole cluster copies.
 PICTURE_SIDE = 32
 
@@ -77,7 +78,8 @@ class Encoder:
         self.framing = weights.framing
 
     def encode(self, pixels: Array, views: Array) -> Array:
-        started_at, seconds = time.time(), len(pixels) / float(os.environ[SPEED_VARIABLE])
+        started_at = time.time()
+        seconds = len(pixels) / float(os.environ[SPEED_VARIABLE])
         time.sleep(seconds)
         with _local("busy.txt").open("a") as notes:
             print(os.getpid(), started_at, started_at + seconds, file=notes)
@@ -102,7 +104,8 @@ def install() -> None:
     from garner_ray.stages.images import batches, tuning
     from garner_ray.store import files
 
-    vars(files)["_s3"], batches.decode_batch = SlowS3, _decode_batch
+    vars(files)["_s3"] = SlowS3
+    batches.decode_batch = _decode_batch
     vars(tuning)["tune"] = lambda *_: tuning.Tuning("fp16", pictures_per_s=float(os.environ[SPEED_VARIABLE]))
     sys.modules["garner_ray.vision.encoders"] = sys.modules["garner_ray.vision.weights"] = sys.modules[__name__]
 

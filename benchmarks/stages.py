@@ -37,7 +37,8 @@ def _diffusion(porto: CityStore) -> Iterator[Result]:
     graph = ShardedGraph(porto, ROADS.required(porto).topology_reversed).whole()[60_000:65_000, 60_000:65_000]
 
     def dense() -> None:
-        step, spread = 0.8 * graph.T.toarray(), np.eye(5000, dtype=np.float32)
+        step = 0.8 * graph.T.toarray()
+        spread = np.eye(5000, dtype=np.float32)
         for _ in range(20):
             spread = step @ spread
             spread[np.diag_indices(5000)] += 0.2
@@ -63,7 +64,8 @@ def _ray_train(city: CityStore, data: Path) -> Result:
     with Pipeline() as pipeline:
         ours = pipeline.run(city, TRAIN, choices)[TRAIN].manifest.facts["loop_seconds"]
     inputs = city_inputs(ROADS.required(city), GRAPHS.required(city), "none")
-    job, cpu = Job(PAPER, inputs, Receipt(), config.resolve(choices).of(TRAIN)), torch.device("cpu")
+    job = Job(PAPER, inputs, Receipt(), config.resolve(choices).of(TRAIN))
+    cpu = torch.device("cpu")
     trainer = Trainer(job.new_model(), steps=STEPS, learning_rate=1e-3, patience=999, device=cpu)
     sampler = job.new_sampler(city, cpu)
     bare = seconds(lambda: list(trainer.run(sampler)))
@@ -90,7 +92,9 @@ def _idle_commands(city: CityStore) -> Iterator[Result]:
 
 def measure(data: Path) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as store:
-        porto, london, extract = CityStore(store, "porto"), CityStore(store, "london"), data / "osm/porto.osm.pbf"
+        porto = CityStore(store, "porto")
+        london = CityStore(store, "london")
+        extract = data / "osm/porto.osm.pbf"
         with Pipeline() as pipeline:
             pipeline.run(porto, ROADS, {"roads.source": str(extract)})
         yield from _diffusion(porto)

@@ -16,7 +16,8 @@ from garner_ray.recipes.paper.model import Batch, Garner, Shape
 from garner_ray.recipes.parts import VIEWS
 from garner_ray.recipes.products import Propagation, SparseRows
 
-SAMPLE, SHAPE = 4000, Shape(attribute_dim=48, image_dim=768)
+SAMPLE = 4000
+SHAPE = Shape(attribute_dim=48, image_dim=768)
 # Edges for each road that survive cutting a city of Singapore's size down to the sample.
 _SURVIVING = {"topology": 0.27, "diffusion": 1.4, "similarity": 0.53, "negative": 1.95}
 
@@ -89,16 +90,19 @@ def _dgl_step(model: Garner, features: Tensor, graphs: dict[str, Tensor], shuffl
 
     cut = {name: dgl.graph(tuple(graph.indices().flip(0))) for name, graph in graphs.items()}
     cut["diffusion"].edata["weight"] = graphs["diffusion"].values()
-    peer, negative = PlainGarner(model), cut.pop("negative")
+    peer = PlainGarner(model)
+    negative = cut.pop("negative")
     return _adam_step(peer, lambda: peer.loss(features, cut, negative, range(SAMPLE), shuffle))
 
 
 def measure(*, with_dgl: bool = True) -> Iterator[Result]:
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    features, shuffle = torch.randn(SAMPLE, 48 + 768, device=device), torch.randperm(SAMPLE, device=device)
+    features = torch.randn(SAMPLE, 48 + 768, device=device)
+    shuffle = torch.randperm(SAMPLE, device=device)
     graphs = {name: _graph(name, device) for name in _SURVIVING}
-    model, batch = Garner(SHAPE).to(device), _batch(features, graphs, shuffle)
+    model = Garner(SHAPE).to(device)
+    batch = _batch(features, graphs, shuffle)
     torch.testing.assert_close(model(batch), plain_loss(model, features, graphs, shuffle), atol=1e-3, rtol=0)
     peer = copy.deepcopy(model)
     trainer = Trainer(model, steps=100, learning_rate=1e-3, patience=100, device=device)

@@ -29,7 +29,11 @@ from garner_ray.stages.images.tuning import Tuning
 from garner_ray.stages.roads import ROADS
 from garner_ray.store.city import CityStore
 
-PART_PHOTOS, PACK_PHOTOS, BATCH_PHOTOS, PLACES_ROWS, SHARD_ROADS = 256, 32, 1, 100, 64
+PART_PHOTOS = 256
+PACK_PHOTOS = 32
+BATCH_PHOTOS = 1
+PLACES_ROWS = 100
+SHARD_ROADS = 64
 """In the product they are 131,072, 16,384, 256, 50,000 and 16,000."""
 ADDED = 100
 _DISTRICT_DEGREES = 0.01
@@ -85,7 +89,8 @@ class _RandomEncoder:
     overflows = 0
 
     def __init__(self, weights: Callable[[], simulated.Weights], *_: object) -> None:
-        self.framing, self._rng = weights().framing, np.random.default_rng(0)
+        self.framing = weights().framing
+        self._rng = np.random.default_rng(0)
 
     def encode(self, pixels: Array, views: Array) -> Array:
         return self._rng.random((len(views), DIM), np.float32)
@@ -102,7 +107,8 @@ def _photos(numbers: range, streets: Array) -> pa.Table:
 
 def measure(parts: int) -> Iterator[dict[str, Counter[str]]]:
     """The costs of a first run, and then those of adding photos to one district."""
-    s3, run_each = CountingS3(), InProcessExecutor.run_each
+    s3 = CountingS3()
+    run_each = InProcessExecutor.run_each
 
     def by_group(executor: InProcessExecutor, name: str, function: Callable[[Any], Any], *rest: Any) -> Iterator[Any]:
         before = s3.doing

@@ -31,7 +31,8 @@ def clustered_vectors(clusters: Array, rng: np.random.Generator) -> Array:
 
 def write_city(folder: Path, roads: int, photos: int) -> None:
     """`roads.parquet`, a grid of two-way streets with gaps; and `images.parquet`, vectors along them in no order."""
-    rng, side = np.random.default_rng(0), int(np.sqrt(roads / 2 / 1.6)) + 1
+    rng = np.random.default_rng(0)
+    side = int(np.sqrt(roads / 2 / 1.6)) + 1
     points = (
         np.column_stack(np.divmod(np.arange(side**2), side)) + rng.uniform(-0.2, 0.2, (side**2, 2))
     ) * _BLOCK_DEGREES
@@ -54,7 +55,8 @@ def write_city(folder: Path, roads: int, photos: int) -> None:
     )
     with pq.ParquetWriter(folder / "images.parquet", schema, compression="none", use_dictionary=False) as writer:
         for start in range(0, photos, 20_000):
-            streets, along = points[ends[rng.integers(len(ends), size=20_000)]], rng.random((20_000, 1))
+            streets = points[ends[rng.integers(len(ends), size=20_000)]]
+            along = rng.random((20_000, 1))
             lon, lat = (streets[:, 0] * along + streets[:, 1] * (1 - along) + 1).T
             # Each few blocks have one of the looks.
             looks = (lon // (3 * _BLOCK_DEGREES) * 7919 + lat // (3 * _BLOCK_DEGREES) * 104_729).astype(np.int64) % 2000

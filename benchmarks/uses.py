@@ -34,7 +34,8 @@ def _london(pipeline: StudyPipeline, store: str, data: Path, encoder: str) -> di
     name = f"london-{re.sub(r'[^a-z0-9]+', '-', encoder)}"
     sources = {"roads.source": str(data / "london/roads.gpkg"), "images.source": str(data / "london/photos.csv")}
     pipeline.run(CityStore(store, name), TRAIN, sources | {"images.encoder": encoder, "train.steps": 0})
-    city, queries = garner_ray.open_city(name, store), pd.read_csv(data / "london/queries.csv", index_col="image_id")
+    city = garner_ray.open_city(name, store)
+    queries = pd.read_csv(data / "london/queries.csv", index_col="image_id")
     places = gpd.GeoSeries.from_xy(queries["lon"], queries["lat"], crs=4326).to_crs(27700)
     # Each half of the queries gets its confidence from the other. The halves lie west and east of each other.
     table = queries.assign(path=[str(data / "london" / path) for path in queries["path"]]).sort_values("lon")
@@ -68,7 +69,8 @@ def _checked_claims(result: garner_ray.Prediction, hidden: pd.Series) -> dict[st
     found = result.roads.set_index("road_id").loc[hidden.index]
     errors = (found["prediction"] - hidden).abs() if result.kind == "numbers" else found["prediction"] != hidden
     facts = {"all": errors.mean(), "claimed": 100 * found["uncertainty"].notna().mean()}
-    if len(found := found.dropna(subset="uncertainty")):
+    found = found.dropna(subset="uncertainty")
+    if len(found):
         ours = result.comparison.query("method == 'predict'").set_index("gap")
         printed = ours["mae"] if result.kind == "numbers" else 1 - ours["micro_f1"] / 100
         facts |= {"real": errors[found.index].mean(), "printed": printed[found["gap"]].mean()}
@@ -107,7 +109,8 @@ def _taxi_speeds(city: garner_ray.City, data: Path) -> gpd.GeoDataFrame:
 
 
 def _uber_speeds(city: garner_ray.City, file: Path) -> gpd.GeoDataFrame:
-    roads, by_way = city.embeddings().set_index("road_id"), pd.read_csv(file).groupby("way_id")["value"].mean()
+    roads = city.embeddings().set_index("road_id")
+    by_way = pd.read_csv(file).groupby("way_id")["value"].mean()
     speeds = roads["osm_way_ids"].explode().dropna().astype(int).map(by_way).groupby(level=0).mean()
     return roads.assign(speed_kph=speeds).query("speed_kph > 0")
 
@@ -115,9 +118,11 @@ def _uber_speeds(city: garner_ray.City, file: Path) -> gpd.GeoDataFrame:
 def predict(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
     """Labels on a random part of Manhattan."""
     city = _built(pipeline, store, "manhattan", data / "manhattan/roads.gpkg")
-    roads, rows = _taxi_speeds(city, data), [_CLAIMS]
+    roads = _taxi_speeds(city, data)
+    rows = [_CLAIMS]
     for unit, share, count in (("roads", 0.2, 1), ("ways", 0.2, 1), ("districts", 0.2, 4), ("districts", 0.1, 4)):
-        drawn, truth = [_drawn(_units(roads)[unit], share, seed) for seed in range(count)], roads["speed_kph"]
+        drawn = [_drawn(_units(roads)[unit], share, seed) for seed in range(count)]
+        truth = roads["speed_kph"]
         draws = [_checked_claims(city.predict(truth[is_given]), truth[~is_given]) for is_given in drawn]
         rows.append(_row(f"Speed on {share:.0%} of the {unit}", draws))
     is_south = roads.geometry.bounds["maxy"].rank(pct=True) < 0.2
@@ -139,7 +144,8 @@ def events(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
         half = city.predict(roads["label"][is_given], kind="counts")
         found = half.roads.set_index("road_id").assign(truth=roads["label"][~is_given]).query("gap == 'districts'")
         found = found.dropna(subset=["truth", "uncertainty"])
-        truth, length_m = found["truth"], found["length_m"].clip(10)
+        truth = found["truth"]
+        length_m = found["length_m"].clip(10)
         null = mean_poisson_deviance(truth, length_m * truth.sum() / length_m.sum())
         real = 1 - mean_poisson_deviance(truth, found["prediction"]) / null
         held = truth.between(found["lower"], found["upper"])
@@ -170,7 +176,8 @@ def leaks(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
         rows.append(_row(f"Seattle, over {fast_kph} km/h or not, by a limit that the hidden roads lack", [claims]))
 
     roads = _taxi_speeds(_built(pipeline, store, "manhattan", data / "manhattan/roads.gpkg"), data)
-    is_given, file = _drawn(roads.index.to_series(), 0.1, 0), folder / "sensors.parquet"
+    is_given = _drawn(roads.index.to_series(), 0.1, 0)
+    file = folder / "sensors.parquet"
     sensors = roads.loc[is_given, ["speed_kph", "geometry"]].to_crs(32618).reset_index(drop=True)
     sensors.set_geometry(sensors.interpolate(0.5, normalized=True)).to_parquet(file)
     city = _built(pipeline, store, "sensors", data / "manhattan/roads.gpkg", {"inputs.layers": [f"sensors={file}"]})
@@ -185,7 +192,8 @@ def leaks(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
 def random_labels(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
     """A random value for each of Seattle's ways, which nothing can predict. Ten seeds, and no margin."""
     city = _built(pipeline, store, "seattle", data / "seattle/city.osm.pbf")
-    ways, gains = city.embeddings()["osm_way_ids"].explode().unique(), []
+    ways = city.embeddings()["osm_way_ids"].explode().unique()
+    gains = []
     for seed in range(10):
         labels = pd.DataFrame({"way_id": ways, "value": np.random.default_rng(seed).normal(50, 10, len(ways))})
         scores = city.predict(labels).comparison
@@ -200,7 +208,8 @@ def drift(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
     """A predictor of synthetic labels that follow a layer of zones in Seattle, after the layer's values have grown."""
     folder = Path(store).with_name(f"{Path(store).name}-inputs")
     folder.mkdir(exist_ok=True)
-    source, rng = data / "seattle/city.osm.pbf", np.random.default_rng(0)
+    source = data / "seattle/city.osm.pbf"
+    rng = np.random.default_rng(0)
     roads = _built(pipeline, store, "seattle", source).embeddings().set_index("road_id")
     loads = pd.Series(rng.uniform(10, 50, roads["h3"].nunique()), roads["h3"].unique())
     outlines = [shapely.Polygon(np.array(h3.cell_to_boundary(cell))[:, ::-1]) for cell in loads.index]
@@ -212,7 +221,8 @@ def drift(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
         return _built(pipeline, store, "zones", source, {"inputs.layers": [f"zones={file}"]})
 
     is_given = _drawn(_units(roads)["districts"], 0.7, 0)
-    predictor, rows = with_layer(1).predict(truth[is_given]).predictor(), []
+    predictor = with_layer(1).predict(truth[is_given]).predictor()
+    rows = []
     for factor in (1, 1.02, 1.05, 1.2, 1.6):
         result = predictor.predict(with_layer(factor))
         found = result.roads.set_index("road_id").assign(truth=truth)[~is_given]
@@ -246,7 +256,8 @@ def for_city(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]
 
 
 def across(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
-    malta, baltimore = CityStore(store, "malta"), CityStore(store, "baltimore")
+    malta = CityStore(store, "malta")
+    baltimore = CityStore(store, "baltimore")
     pipeline.run(malta, TRAIN, {"roads.source": str(data / "osm/malta.osm.pbf")} | ROADS_ALONE)
     sources = {"roads.source": str(data / "osm/baltimore.osm.pbf"), "evaluate.random_splits": 0} | ROADS_ALONE
     models: dict[str, Choices] = {
@@ -254,7 +265,8 @@ def across(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
         "Baltimore and Malta": {"train.with_cities": ["malta"]},
         "Malta": {"train.model": "malta"},
     }
-    rows, scores = [["Model trained on", "Baltimore AUROC"]], {}
+    rows = [["Model trained on", "Baltimore AUROC"]]
+    scores = {}
     for name, choices in models.items():
         results = pipeline.run(baltimore, EVALUATE, sources | config.checked(choices))[EVALUATE].manifest.facts
         scores = {r["method"]: f"{r['mean']:.2f} ± {r['sd']:.2f}" for r in results["results"] if r["metric"] == "auroc"}

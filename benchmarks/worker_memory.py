@@ -25,7 +25,8 @@ from garner_ray.store.manifest import Receipt, fingerprint
 
 
 def _stored_job(stage: StageStore, roads: int) -> Job:
-    rng, chunks = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    chunks = []
     for _ in range(roads // CHUNK_ROADS):
         rows = rng.standard_normal((len(VIEWS) + 1, CHUNK_ROADS, ENCODED_COMPONENTS), np.float32).astype(np.float16)
         arrays = dict(zip((*VIEWS, "photos"), rows, strict=True))

@@ -91,7 +91,8 @@ class LocalCluster:
         self._groups = [group for group in (NodeGroup(fake_gpu_nodes, cpus=2, gpus=1), *groups) if group.count]
         self._stack = ExitStack()
         self.nodes: list[subprocess.Popen[bytes]] = []
-        self.address, self._dashboard_port = f"127.0.0.1:{free_port()}", free_port()
+        self.address = f"127.0.0.1:{free_port()}"
+        self._dashboard_port = free_port()
         self.client_environment = LOOPBACK_ONLY | {
             "RAY_ADDRESS": self.address,
             "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{self._dashboard_port}",

@@ -28,7 +28,8 @@ def require_usable_gpu(device: torch.device) -> None:
 
 
 def usable_device(name: str | torch.device) -> torch.device:
-    if (device := torch.device(name)).type == "cuda":
+    device = torch.device(name)
+    if device.type == "cuda":
         require_usable_gpu(device)
     return device
 
@@ -54,8 +55,11 @@ def has_fast_bf16() -> bool:
 
 def keep_freed_memory() -> None:
     """Make glibc keep freed memory. Otherwise page faults on large tensors take a third of a CPU training step."""
-    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+    trim_threshold = -1
+    top_pad = -2
+    mmap_threshold = -3
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
         mallopt(mmap_threshold, 32 << 20)
         mallopt(trim_threshold, 512 << 20)
         # Ray runs work off the main thread, whose 64 MiB heaps are unmapped when empty unless the pad is as large.

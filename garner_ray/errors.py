@@ -19,7 +19,8 @@ class DamagedFileError(GarnerError):
 def did_you_mean(found: str, choices: Iterable[str]) -> str:
     """Return a sentence that suggests the choice most like `found`, or lists the first 30 if none is close."""
     choices = list(dict.fromkeys(choices))
-    if nearest := difflib.get_close_matches(found, choices, n=1):
+    nearest = difflib.get_close_matches(found, choices, n=1)
+    if nearest:
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."
 

@@ -34,7 +34,9 @@ class Progress(AbstractContextManager["Progress"]):
     """Shows progress as a bar in a terminal, and otherwise as an occasional line in the log."""
 
     def __init__(self, label: str, total: int, unit: str) -> None:
-        self._label, self._total, self._unit = label, total, unit
+        self._label = label
+        self._total = total
+        self._unit = unit
         self._done = 0
         self._logged_at = time.monotonic()
         self._bar = tqdm(desc=label, total=total, unit=f" {unit}", leave=False, disable=not sys.stderr.isatty())

@@ -123,7 +123,8 @@ class RuntimeSettings(Section):
 
 
 class _Runtime(SectionOwner[RuntimeSettings]):
-    name, settings = "runtime", RuntimeSettings
+    name = "runtime"
+    settings = RuntimeSettings
 
 
 RUNTIME = _Runtime()

@@ -36,7 +36,8 @@ class RefusedError(GarnerError):
 
     def __init__(self, message: str, status: int = 0, body: bytes = b"") -> None:
         super().__init__(message)
-        self.status, self.body = status, body
+        self.status = status
+        self.body = body
 
 
 class UnreachableError(GarnerError):
@@ -86,12 +87,15 @@ class RateLimiter:
     """A rate limiter that any number of threads can share."""
 
     def __init__(self, requests_per_s: float) -> None:
-        self._interval_s, self._next_at, self._lock = 1 / requests_per_s, 0.0, threading.Lock()
+        self._interval_s = 1 / requests_per_s
+        self._next_at = 0.0
+        self._lock = threading.Lock()
 
     def take(self) -> float:
         """Return 0 if a request may be sent now, or else the seconds to wait before asking again."""
         with self._lock:
-            if (wait_s := self._next_at - time.monotonic()) > 0:
+            wait_s = self._next_at - time.monotonic()
+            if wait_s > 0:
                 return wait_s
             self._next_at = time.monotonic() + self._interval_s
             return 0
@@ -124,7 +128,10 @@ class Client:
     def __init__(
         self, base: str, limiter: RateLimiter, headers: Fields = None, status_of: Callable[..., int] | None = None
     ) -> None:
-        self.base, self._limiter, self._headers, self._status_of = base, limiter, dict(headers or {}), status_of
+        self.base = base
+        self._limiter = limiter
+        self._headers = dict(headers or {})
+        self._status_of = status_of
         self._session = requests.Session()
         self._retry_s = float(os.environ.get("GARNER_WEB_PATIENCE_S", "300"))
         self.stopping = threading.Event()
@@ -137,7 +144,8 @@ class Client:
     def _raise_for_status(self, url: str, response: requests.Response, body: bytes) -> None:
         status = self._status_of(response.status_code, body) if self._status_of else response.status_code
         if status == 429 or (status == 503 and "Retry-After" in response.headers):
-            if (pause_s := _retry_after_s(response)) > self._retry_s + 1:
+            pause_s = _retry_after_s(response)
+            if pause_s > self._retry_s + 1:
                 raise UnreachableError(
                     f"{origin(url)} asks for a pause of {pause_s / 60:,.0f} minutes. "
                     "Run the command again after that: finished work is kept."

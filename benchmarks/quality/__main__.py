@@ -22,7 +22,8 @@ from garner_ray.store.city import CityStore
 
 Scores = dict[tuple[str, str], list[float]]
 """A score for each seed, by the labels that were given and the method."""
-_DISTRICTS, _FEW = "New districts", "From 50 streets"
+_DISTRICTS = "New districts"
+_FEW = "From 50 streets"
 
 
 def analysts_features(city: CityStore, roads: gpd.GeoDataFrame) -> Array:
@@ -33,7 +34,8 @@ def analysts_features(city: CityStore, roads: gpd.GeoDataFrame) -> Array:
     numbers = numbers.fillna(numbers.median()).loc[:, numbers.std() > 0]
     is_of_area = numbers.columns.str.contains(r"_\d+m$") & ~numbers.columns.str.contains("ness_")
     own = numbers.loc[:, ~is_of_area].to_numpy()
-    if (photos := inputs.filter(regex=r"^photos\.e\d")).shape[1]:
+    photos = inputs.filter(regex=r"^photos\.e\d")
+    if photos.shape[1]:
         own = np.hstack([own, PCA(32, random_state=0).fit_transform(photos.fillna(photos.mean()).to_numpy())])
     start, end = (sparse.eye_array(2 * len(roads), format="csr")[numbers] for numbers in junction_numbers(roads))
     links = ((start @ end.T + end @ start.T + sparse.eye_array(len(roads))) > 0).astype(np.float32)
@@ -45,7 +47,8 @@ def analysts_features(city: CityStore, roads: gpd.GeoDataFrame) -> Array:
 
 
 def score_place(name: str, place: Place, arguments: argparse.Namespace) -> dict[str, Scores]:
-    data, found = arguments.data, defaultdict[str, Scores](lambda: defaultdict(list))
+    data = arguments.data
+    found = defaultdict[str, Scores](lambda: defaultdict(list))
     variants: dict[str, dict[str, Any]] = {"Embedding": {"train.steps": None}, "Untrained": {"train.steps": 0}}
     tasks: dict[str, Task] = {}
     for seed in range(arguments.seeds):

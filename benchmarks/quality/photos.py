@@ -62,7 +62,8 @@ class Scorer:
         for name, place in PLACES.items():
             if place.images:
                 chosen = _ALL_AT_DEFAULT | settings | {"train.seed": seed}
-                roads, images = self._data / place.roads, self._data / place.images
+                roads = self._data / place.roads
+                images = self._data / place.images
                 scores += self._scores(name, build_city(name, roads, images=images, store=self._store, settings=chosen))
         return np.array(scores)
 
@@ -72,7 +73,8 @@ class Scorer:
             place = PLACES[name]
             photos = _of_some_blocks(pd.read_parquet(self._data / str(place.images)), share, seed) if share else None
             settings = {"train.seed": seed}
-            variant, roads = f"{name}-{share:.2f}", self._data / place.roads
+            variant = f"{name}-{share:.2f}"
+            roads = self._data / place.roads
             scores += self._scores(
                 name, build_city(variant, roads, images=photos, store=self._store, settings=settings)
             )
@@ -94,7 +96,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--only", choices=["ablations", "coverage"])
     arguments = parser.parse_args()
-    scorer, seeds = Scorer(arguments.data, arguments.store), range(arguments.seeds)
+    scorer = Scorer(arguments.data, arguments.store)
+    seeds = range(arguments.seeds)
     header = ["Mean over the tasks", "New districts", "From 50 streets"]
     if arguments.only != "coverage":
         rows = [_row(name, [scorer.with_settings(one, seed) for seed in seeds]) for name, one in ABLATIONS.items()]

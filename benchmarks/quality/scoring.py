@@ -16,9 +16,13 @@ from garner_ray import City
 from garner_ray.arrays import Array
 from garner_ray.geo.cells import cells_at
 
-_FOLDS, _INNER_FOLDS, _REPEATS = 5, 3, 2
-STREETS, _DRAWS = 50, 12
-_PENALTIES, _FEW_PENALTIES = np.logspace(-3, 1.5, 10), np.logspace(0, 4.5, 12)
+_FOLDS = 5
+_INNER_FOLDS = 3
+_REPEATS = 2
+STREETS = 50
+_DRAWS = 12
+_PENALTIES = np.logspace(-3, 1.5, 10)
+_FEW_PENALTIES = np.logspace(0, 4.5, 12)
 _TREES = {"learning_rate": 0.06, "min_data_in_leaf": 30, "feature_fraction": 0.2, "max_bin": 63, "verbose": -1}
 
 
@@ -41,7 +45,8 @@ class Task:
     def __init__(self, roads: gpd.GeoDataFrame, labels: pd.Series, *, has_classes: bool) -> None:
         """`roads` is in a metric CRS, and `labels` is indexed by its rows."""
         labels = labels.dropna().sort_index()
-        self.rows, self._metric = labels.index.to_numpy(), roc_auc_score if has_classes else r2_score
+        self.rows = labels.index.to_numpy()
+        self._metric = roc_auc_score if has_classes else r2_score
         self._targets = (pd.get_dummies(labels) if has_classes else labels.to_frame()).to_numpy(float)
         lon, lat = shapely.get_coordinates(shapely.centroid(roads.geometry.iloc[self.rows].to_crs(4326).values)).T
         self._districts = np.unique(cells_at(lon=lon, lat=lat, resolution=8), return_inverse=True)[1]
@@ -98,14 +103,16 @@ class Task:
 
     def from_rows(self, features: Array, known_rows: Array, *, forest: bool = False) -> float:
         """Score a ridge regression, or a random forest, that learns from these roads, on all other streets."""
-        rows, known = self._standardised(features), np.searchsorted(self.rows, known_rows)
+        rows = self._standardised(features)
+        known = np.searchsorted(self.rows, known_rows)
         trees = ExtraTreesRegressor(60, min_samples_leaf=2, max_features=0.3, random_state=0)
         model = (trees if forest else RidgeCV(_FEW_PENALTIES)).fit(rows[known], self._targets[known].squeeze())
         return self._on_other_streets(model.predict(rows), known)
 
     def from_predict(self, city: City, known_rows: Array) -> float:
         """Score `predict`, given the numbers of these roads, on all other streets."""
-        known, ids = np.searchsorted(self.rows, known_rows), city.embeddings()["road_id"]
+        known = np.searchsorted(self.rows, known_rows)
+        ids = city.embeddings()["road_id"]
         roads = city.predict(pd.Series(self._targets[known, 0], ids[known_rows]), kind="numbers").roads
         return self._on_other_streets(roads["prediction"].to_numpy()[self.rows], known)
 

@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 
 CHANGES = ("removed", "added", "changed", "split", "joined", "new id", "unchanged")
 _ATTRIBUTES = ("name", "highway", "oneway", "lanes", "maxspeed_kph", "bridge", "tunnel", "junction", "access")
-_SAME_LINE_M, _REDRAWN_M, _SAMPLE_EVERY_M = 5, 1, 10
+_SAME_LINE_M = 5
+_REDRAWN_M = 1
+_SAMPLE_EVERY_M = 10
 # An input has moved if it changed by this many standard deviations.
 _MIN_MOVE = 0.1
 _UNMOVED_COSINE = 0.9995
@@ -47,7 +49,8 @@ def _pairs(now: EmbeddedCity, then: EmbeddedCity, earlier_lines: Array) -> pd.Da
     found = []
     for key in (["id", "line"], ["line"]):
         found.append(new.drop_duplicates(key).merge(old.drop_duplicates(key), on=key)[["new", "old"]].assign(share=1.0))
-        new, old = new[~new["new"].isin(found[-1]["new"])], old[~old["old"].isin(found[-1]["old"])]
+        new = new[~new["new"].isin(found[-1]["new"])]
+        old = old[~old["old"].isin(found[-1]["old"])]
     if len(new) and len(old):
         lines = now.flat_lines[new["new"]], earlier_lines[old["old"]]
         shares = pd.concat([_shares_along(*lines), _shares_along(*lines[::-1]).swaplevel()], axis=1).fillna(0)
@@ -55,7 +58,8 @@ def _pairs(now: EmbeddedCity, then: EmbeddedCity, earlier_lines: Array) -> pd.Da
         here, there = (shares.index.get_level_values(level).to_numpy(int) for level in (0, 1))
         pairs = {"new": new["new"].to_numpy()[here], "old": old["old"].to_numpy()[there]}
         found.append(pd.DataFrame(pairs | {"share": shares.iloc[:, 0].to_numpy()}))
-        new, old = new[~new["new"].isin(pairs["new"])], old[~old["old"].isin(pairs["old"])]
+        new = new[~new["new"].isin(pairs["new"])]
+        old = old[~old["old"].isin(pairs["old"])]
     # What is left was redrawn further off if it kept its id, and otherwise came or went.
     found.append(new.merge(old, on="id", how="outer")[["new", "old"]].assign(share=0.0))
     return pd.concat(found, ignore_index=True).fillna(-1).astype({"new": int, "old": int})
@@ -69,7 +73,8 @@ def _edits(now: EmbeddedCity, then: EmbeddedCity, pairs: pd.DataFrame, is_redraw
     """Return the attributes that differ within each pair, as text."""
     texts = pd.Series(np.where(is_redrawn, "; line redrawn", ""), dtype=object)
     for name in _ATTRIBUTES:
-        after, before = _as_text(now.roads[name].take(pairs["new"])), _as_text(then.roads[name].take(pairs["old"]))
+        after = _as_text(now.roads[name].take(pairs["new"]))
+        before = _as_text(then.roads[name].take(pairs["old"]))
         # A joined road merges the values of its parts, and has changed only if it has none of theirs.
         differs = pd.Series(after != before).groupby(pairs["new"].to_numpy()).transform("all").to_numpy()
         texts[differs] += f"; {name}: " + before[differs] + " → " + after[differs]
@@ -80,17 +85,20 @@ def _movement(now: EmbeddedCity, then: EmbeddedCity, pairs: pd.DataFrame, *, is_
     """Return each pair's `cosine`, how far its inputs moved in standard deviations, and the inputs that moved most."""
     inputs = named_inputs(then)
     before = Traits(inputs[inputs.columns.intersection(named_inputs(now).columns)])
-    after, parts = Traits(named_inputs(now), before), []
+    after = Traits(named_inputs(now), before)
+    parts = []
     for new, old in (
         some.T for some in np.array_split(pairs[["new", "old"]].to_numpy(), len(pairs) // _BATCH_ROADS + 1)
     ):
         cosine = np.full(len(new), np.nan)
         if is_comparable:
             cosine = (unit_rows(now.vectors[new]) * unit_rows(then.vectors[old])).sum(axis=1).clip(-1, 1).astype(float)
-        moves, texts = np.abs(np.nan_to_num(after.scaled(new)) - np.nan_to_num(before.scaled(old))), [""] * len(new)
+        moves = np.abs(np.nan_to_num(after.scaled(new)) - np.nan_to_num(before.scaled(old)))
+        texts = [""] * len(new)
         for pair in np.flatnonzero(moves.max(axis=1, initial=0) > _MIN_MOVE):
             moved = before.strongest(moves[pair], 3, _MIN_MOVE)
-            was, now_is = before.values[old[pair]], after.values[new[pair]]
+            was = before.values[old[pair]]
+            now_is = after.values[new[pair]]
             texts[pair] = "; ".join(before.change_text(trait, was[trait], now_is[trait], "→") for trait in moved)
         parts.append(
             pd.DataFrame({"cosine": cosine, "input_shift": np.linalg.norm(moves, axis=1), "inputs_moved": texts})
@@ -114,7 +122,8 @@ def changes(now: EmbeddedCity, then: EmbeddedCity) -> gpd.GeoDataFrame:
     pairs = _pairs(now, then, earlier_lines)
     both = pairs[(pairs["new"] >= 0) & (pairs["old"] >= 0)]
     is_joined, is_split = (both[side].duplicated(keep=False).to_numpy() for side in ("new", "old"))
-    new_lines, old_lines = now.flat_lines[both["new"]], earlier_lines[both["old"]]
+    new_lines = now.flat_lines[both["new"]]
+    old_lines = earlier_lines[both["old"]]
     is_redrawn = ~(is_joined | is_split | shapely.equals_exact(new_lines, old_lines))
     is_redrawn[is_redrawn] = shapely.hausdorff_distance(new_lines[is_redrawn], old_lines[is_redrawn]) > _REDRAWN_M
     edits = _edits(now, then, both, is_redrawn).set_axis(both.index)
@@ -124,7 +133,8 @@ def changes(now: EmbeddedCity, then: EmbeddedCity) -> gpd.GeoDataFrame:
     change = pd.Series(np.where(pairs["new"] < 0, "removed", "added"), dtype=object)
     change[both.index] = np.select(kinds, CHANGES[2:-1], CHANGES[-1])
     found = pd.DataFrame({"road_id": ids[0], "earlier_road_id": ids[1], "change": change, "share": pairs["share"]})
-    if reason := _why_no_cosine(now, then):
+    reason = _why_no_cosine(now, then)
+    if reason:
         log.warning(f"{reason} Roads are ranked by their inputs")
     found = found.assign(edits=edits).join(_movement(now, then, both, is_comparable=reason is None))
     # A road that has gone is described as it was.

@@ -51,7 +51,8 @@ class Comparison:
     def require_same_kind_of_city(self, first: CityStore) -> None:
         """Raise an error for whatever leaving out inputs cannot mend. `first` is the first side's city."""
         names = f"{self.first.owner} and {self.second.owner}"
-        if other_network := next((one for one in self.differences if not one.without), None):
+        other_network = next((one for one in self.differences if not one.without), None)
+        if other_network:
             raise GarnerError(
                 f"{names} are different kinds of network, so their vectors cannot be compared: {other_network.text}. "
                 "Build both with one --network."

@@ -137,7 +137,8 @@ class EmbeddedCity:
 
     @cached_property
     def vector_space(self) -> VectorSpace:
-        trained, card = self.trained, self.trained.card
+        trained = self.trained
+        card = self.trained.card
         model = trained.model[0].path
         # Photos and layers are fitted to each city alone.
         is_shared = "network" in card and set(card.get("kinds", ())) <= recipe_named(card["recipe"]).shared_kinds

@@ -55,7 +55,8 @@ def _along(city: EmbeddedCity, lines: Array) -> pd.DataFrame:
 def _flat_parts(city: EmbeddedCity, shapes: Array, radius_m: float) -> tuple[Array, Array]:
     """Return the simple parts of the shapes, in metres, and the shape of each. Only those near the city are kept."""
     polygons, owners = polygons_on_plane(shapes, city.lines, city.plane, REACH_M + radius_m)
-    groups, without_heights = [(polygons, owners)], shapely.force_2d(shapes)
+    groups = [(polygons, owners)]
+    without_heights = shapely.force_2d(shapes)
     for dimension in (0, 1):
         parts, owners = simple_parts(without_heights, dimension)
         groups.append((shapely.transform(parts, city.plane, interleaved=False), owners))
@@ -65,7 +66,8 @@ def _flat_parts(city: EmbeddedCity, shapes: Array, radius_m: float) -> tuple[Arr
     groups.append((shapely.transform(shapely.centroid(shapes[slivers]), city.plane, interleaved=False), slivers))
     parts, owners = map(np.concatenate, zip(*groups, strict=True))
     is_placed = np.isfinite(shapely.bounds(parts)).all(axis=1)
-    parts, owners = parts[is_placed], owners[is_placed]
+    parts = parts[is_placed]
+    owners = owners[is_placed]
     if radius_m and len(parts):
         # A shape's parts grow together, so that a road near two of them counts once.
         order = np.argsort(owners, kind="stable")
@@ -81,7 +83,8 @@ def _flat_parts(city: EmbeddedCity, shapes: Array, radius_m: float) -> tuple[Arr
 def _road_metres(city: EmbeddedCity, shapes: Array, radius_m: float) -> sparse.csr_array:
     """Return `[shapes, roads]`: the metres of each road that belong to each shape."""
     parts, owners = _flat_parts(city, shapes, radius_m)
-    lines, areas = np.flatnonzero(shapely.get_dimensions(parts) == 1), np.flatnonzero(shapely.area(parts) > 0)
+    lines = np.flatnonzero(shapely.get_dimensions(parts) == 1)
+    areas = np.flatnonzero(shapely.area(parts) > 0)
 
     def roads_of(some: Array, find: Callable[[EmbeddedCity, Array], pd.DataFrame]) -> pd.DataFrame:
         pairs = find(city, parts[some])
@@ -110,7 +113,8 @@ def embed_shapes(city: EmbeddedCity, shapes: Array, radius_m: float = 0) -> tupl
     metres = _road_metres(city, shapes, radius_m)
     totals = metres.sum(axis=1)
     vectors = (metres @ city.vectors) / np.where(totals > 0, totals, np.nan)[:, None].astype(np.float32)
-    if (lost := int((totals == 0).sum())) == len(shapes) > 1:
+    lost = int((totals == 0).sum())
+    if lost == len(shapes) > 1:
         raise GarnerError(
             f"None of the {len(shapes):,} shapes lies near a road of {city.store.name}. Check their CRS, and that "
             "longitude and latitude are not swapped."

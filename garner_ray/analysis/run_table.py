@@ -29,7 +29,8 @@ def manifests(city: CityStore) -> dict[str, Manifest]:
 
 def run_table(city: CityStore) -> pd.DataFrame:
     """Return a row for each run. Its `settings` are those in which the runs differ."""
-    rows, settings = [], list[dict[str, Any]]()
+    rows = []
+    settings = list[dict[str, Any]]()
     for name, manifest in manifests(city).items():
         trained = Trained.of(manifest)
         settings.append(manifest.facts.get("settings", {}))
@@ -49,7 +50,8 @@ def run_table(city: CityStore) -> pd.DataFrame:
 
 def held_out_scores(predicted: Predicted) -> dict[str, Any]:
     """Return the scores of `predict` and of a ridge on the embedding across the widest gap, without their margin."""
-    table, metric = predicted.comparison, HEADLINE_METRICS[predicted.kind]
+    table = predicted.comparison
+    metric = HEADLINE_METRICS[predicted.kind]
     if table.empty:
         return {}
     widest = table[table["gap"] == table["gap"].iloc[0]].set_index("method")

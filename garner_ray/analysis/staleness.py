@@ -12,7 +12,8 @@ log = logging.getLogger(__name__)
 
 
 def _first_change(last: AnyStage, setup: Setup) -> str | None:
-    stages, states = stages_for(last, setup), dict[AnyStage, State]()
+    stages = stages_for(last, setup)
+    states = dict[AnyStage, State]()
     # A stage that merely runs first, as roads do before photos, cannot put `last` out of date.
     needed = {last}.union(*(stage.needs(setup) for stage in stages))
     for stage in stages:
@@ -24,8 +25,10 @@ def _first_change(last: AnyStage, setup: Setup) -> str | None:
 
 def warn_if_outdated(stage: AnyStage, setup: Setup) -> str | None:
     """Log and return the reason, if the stage's result no longer follows from the city's settings and sources."""
-    city, images = setup.city, IMAGES.finished(setup.city)
-    why, unchecked = why_outdated(stage, Setup(city, setup.settings)), ""
+    city = setup.city
+    images = IMAGES.finished(setup.city)
+    why = why_outdated(stage, Setup(city, setup.settings))
+    unchecked = ""
     if not why and images and not images.is_quick_to_check(city):
         unchecked = f"it has {len(images):,} photos"
     elif not why:

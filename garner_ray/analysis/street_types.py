@@ -22,7 +22,8 @@ from garner_ray.errors import GarnerError
 
 MAX_TYPES = 30
 _COUNTS = range(5, 10)
-_COMPONENTS, _SAMPLE_STREETS = 16, 6000
+_COMPONENTS = 16
+_SAMPLE_STREETS = 6000
 # With this many starts, k-means finds nearly the same optimum from any seed.
 _STARTS = 40
 _RESAMPLES = 6
@@ -62,7 +63,8 @@ def _cluster(vectors: Array, lengths_m: Array, count: int | None, seed: int) -> 
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.simplefilter("ignore", RuntimeWarning)
         axes = PCA(min(_COMPONENTS, len(sample), vectors.shape[1]), svd_solver="covariance_eigh").fit(vectors[sample])
-        points, weights = axes.transform(vectors), lengths_m[sample].clip(1, _MAX_WEIGHT_M)
+        points = axes.transform(vectors)
+        weights = lengths_m[sample].clip(1, _MAX_WEIGHT_M)
         means = KMeans(count or _steadiest_count(points[sample], weights), n_init=_STARTS, random_state=seed)
         distances = means.fit(points[sample], sample_weight=weights).transform(points)
     clusters = distances.argmin(axis=1)
@@ -71,10 +73,12 @@ def _cluster(vectors: Array, lengths_m: Array, count: int | None, seed: int) -> 
 
 def _descriptions(traits: Traits, roads: pd.DataFrame, lengths_m: Array) -> dict[int, str]:
     """Describe each type by its main road classes, and by the inputs that lie furthest from the other types'."""
-    types, weights = roads["type"].to_numpy(), lengths_m.clip(0.5, _MAX_WEIGHT_M)
+    types = roads["type"].to_numpy()
+    weights = lengths_m.clip(0.5, _MAX_WEIGHT_M)
     members = (np.unique(types)[:, None] == types) * weights.astype(np.float32)
     scaled = traits.scaled()
-    sums, totals = members @ np.nan_to_num(scaled), members @ ~np.isnan(scaled)
+    sums = members @ np.nan_to_num(scaled)
+    totals = members @ ~np.isnan(scaled)
     apart = sums / totals.clip(1e-9) - (sums.sum(axis=0) - sums) / (totals.sum(axis=0) - totals).clip(1e-9)
     is_usual = members @ (traits.values == 1) > members.sum(axis=1)[:, None] / 3
     is_class = np.array([name.startswith("attributes.highway=") for name in traits.names], dtype=bool)

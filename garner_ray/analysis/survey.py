@@ -48,7 +48,8 @@ def streets_to_survey(
     most = min(MAX_STREETS, len(free))
     if not 1 <= count <= most:
         raise GarnerError(f"The budget is {count:,} streets, and {len(free):,} have no label. Ask for 1 to {most:,}.")
-    vectors, candidates = city.vectors, free[: max(_SAMPLE_STREETS, 4 * count)]
+    vectors = city.vectors
+    candidates = free[: max(_SAMPLE_STREETS, 4 * count)]
     known = labelled[np.unique(city.streets[labelled], return_index=True)[1]]
     picks, left = most_informative(vectors[candidates], vectors[rows[:_SAMPLE_STREETS]], vectors[known], count)
     found = pd.DataFrame({"rank": np.arange(1, count + 1), "variance_left": left})

@@ -25,11 +25,13 @@ def most_informative(candidates: Array, population: Array, known: Array, count: 
     with_weights = candidates @ covariance
     variances = (with_weights * candidates).sum(axis=1) + NOISE
     explained = (with_weights @ moments * with_weights).sum(axis=1)
-    picks, left = list[int](), [float((covariance * moments).sum())]
+    picks = list[int]()
+    left = [float((covariance * moments).sum())]
     for _ in range(count):
         gains = explained / variances
         gains[picks] = -np.inf
-        picks.append(pick := int(gains.argmax()))
+        pick = int(gains.argmax())
+        picks.append(pick)
         left.append(left[-1] - gains[pick])
         step = covariance @ candidates[pick] / np.sqrt(variances[pick])
         along, across = (candidates @ np.column_stack([step, covariance @ (moments @ step)])).T

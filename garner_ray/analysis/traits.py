@@ -88,7 +88,8 @@ class Traits:
 
     def for_page(self, trait: int) -> dict[str, Any]:
         """Return what the report's script needs to say, as `likeness` does, in what two roads agree."""
-        scale, levels = [float(part[trait]) for part in self._scale], [self.level_text(trait, side) for side in (-1, 1)]
+        scale = [float(part[trait]) for part in self._scale]
+        levels = [self.level_text(trait, side) for side in (-1, 1)]
         return {"key": self.names[trait], "family": self.wordings[trait].family, "scale": scale, "levels": levels}
 
     def _compared(self, first: int, second: int, count: int) -> Iterator[tuple[str, int, float]]:

@@ -58,8 +58,10 @@ def wording(name: str) -> Wording:
         phrase = f"“{column.replace('_', ' ')}”"
         return Wording(f"likeness to {phrase}", "", False, name, (f"looks unlike {phrase}", f"looks like {phrase}"))
     column, _, value = column.partition("=")
-    if found := re.fullmatch(r"(.*?)((?:_mean)?_\d+m)", value):  # A class's share in a layer.
-        value, column = found[1], column + found[2]
+    found = re.fullmatch(r"(.*?)((?:_mean)?_\d+m)", value)
+    if found:  # A class's share in a layer.
+        value = found[1]
+        column = column + found[2]
     ranges = "|".join(_RANGES) if kind == "structure" and column != "dead_end" else "$^"
     parts = re.fullmatch(_NAME.pattern % ranges, column)
     stem, unit, within = parts.groups("") if parts else (column, "", "")

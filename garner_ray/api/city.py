@@ -60,7 +60,9 @@ class City:
     """A city's last finished embeddings. Get one from `open_city` or `build_city`. It caches what it reads."""
 
     def __init__(self, embedded: EmbeddedCity) -> None:
-        self._city, self._search, self._features = embedded, Search(embedded), CityFeatures(embedded)
+        self._city = embedded
+        self._search = Search(embedded)
+        self._features = CityFeatures(embedded)
 
     def __repr__(self) -> str:
         return f"<City {self._city.store.name}: {sum(file.rows for file in self._city.trained.roads):,} roads>"
@@ -185,7 +187,8 @@ class City:
         given, source = self._read_labels(labels, "the labels", column, kind, encoding)
         names = without if isinstance(without, str) else ",".join(map(str, without))
         withheld = [name.strip() for name in names.split(",") if name.strip()]
-        other, local = for_city._features if for_city else None, None
+        other = for_city._features if for_city else None
+        local = None
         if for_city and for_city_labels is not None:
             local = for_city._read_labels(for_city_labels, "for_city_labels", column, kind, encoding)
         predicted = predict(
@@ -294,7 +297,8 @@ class City:
             raise GarnerError("Give the labels with --labels, or name a column of the roads to fill in with --column.")
         roads = self._city.roads.set_index("road_id").drop(columns=["geometry", "osm_way_ids"])
         names = {plain_name(name): name for name in roads}
-        if (name := column if column in roads else names.get(plain_name(column))) is None:
+        name = column if column in roads else names.get(plain_name(column))
+        if name is None:
             raise GarnerError(
                 f"The roads have no column {column!r}. {did_you_mean(column, roads.columns)} "
                 f"Give a file with --labels, or take it from the map with `garner run --road-column {column}`."
@@ -309,10 +313,8 @@ class City:
             raise GarnerError(f"The kind is {kind!r}. It must be auto, classes, numbers or counts.")
         if labels is None:
             return self._road_column(column)
-        wanted, usual = (
-            column and plain_name(column),
-            ["label", *assignment.FUNCTION_COLUMNS, *assignment.SPEED_COLUMNS],
-        )
+        wanted = column and plain_name(column)
+        usual = ["label", *assignment.FUNCTION_COLUMNS, *assignment.SPEED_COLUMNS]
         spellings = [wanted] if wanted else {"auto": [*usual, EVENTS], "counts": [EVENTS]}.get(kind, usual)
         if isinstance(labels, pd.DataFrame):
             given = label_files.labels_of_frame(labels, self._city.table, spellings)
@@ -341,7 +343,8 @@ class City:
         settings: Mapping[str, Any] | None = None,
     ) -> pd.DataFrame:
         """Run `garner evaluate`, and return the `mean` and `sd` of each task, method, split and metric."""
-        store, run = self._city.store, self._city.run
+        store = self._city.store
+        run = self._city.run
         given = {"function": function, "speeds": speeds, "queries": queries}
         chosen = {EVALUATE.key(name): as_file(store, name, one) for name, one in given.items() if one is not None}
         with StudyPipeline() as pipeline:
@@ -395,7 +398,8 @@ def build_city(
     vectors; a new city without any is built from its roads alone. `settings` go by their dotted names. `run` keeps
     the result under that name.
     """
-    city, given = CityStore(_store(store), name), ((ROADS, roads), (IMAGES, images))
+    city = CityStore(_store(store), name)
+    given = ((ROADS, roads), (IMAGES, images))
     choices = config.checked(dict(settings or {}))
     sources = {stage.key("source"): as_file(city, stage.name, one) for stage, one in given if one is not None}
     choices |= config.checked(sources)

@@ -29,7 +29,8 @@ class RoadVectors(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """
 
     def __init__(self, city: City, *, radius_m: float = 0) -> None:
-        self.city, self.radius_m = city, radius_m
+        self.city = city
+        self.radius_m = radius_m
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -65,10 +66,12 @@ def _way_ids(given: Any, count: int) -> pa.ChunkedArray:
 def _districts(given: Any, y: Any) -> Array:
     """Return the district that each row is held out with. Roads that carry one label get the same."""
     shapes = np.asarray(as_shapes(given).geometry.values)
-    if (lacking := (shapely.is_missing(shapes) | shapely.is_empty(shapes)).sum()) > 0:
+    lacking = (shapely.is_missing(shapes) | shapely.is_empty(shapes)).sum()
+    if lacking > 0:
         raise GarnerError(f"{lacking:,} rows have no shape, and so no district. Leave them out.")
     lon, lat = shapely.get_coordinates(shapely.centroid(shapes)).T
-    if (is_line := shapely.get_type_id(shapes) == shapely.GeometryType.LINESTRING).any():
+    is_line = shapely.get_type_id(shapes) == shapely.GeometryType.LINESTRING
+    if is_line.any():
         _, lon[is_line], lat[is_line] = measure(shapes[is_line])
     districts = parents(cells_at(lon=lon, lat=lat, resolution=ROAD_RESOLUTION), DISTRICT_RESOLUTION)
     segments = street_numbers(shapes)
@@ -91,7 +94,8 @@ class DistrictSplit(BaseCrossValidator):  # type: ignore[misc]
     __metadata_request__split = {"groups": True}  # noqa: RUF012
 
     def __init__(self, n_splits: int = SPATIAL_FOLDS, *, seed: int = 0) -> None:
-        self.n_splits, self.seed = n_splits, seed
+        self.n_splits = n_splits
+        self.seed = seed
 
     def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
         return self.n_splits

@@ -16,7 +16,8 @@ class Map:
     """A page that needs no network. Get one from `City.map` or `Prediction.map`."""
 
     def __init__(self, city: EmbeddedCity, view: View, options: PageOptions) -> None:
-        self._store, self._page = city.store, render_page(city, view, options)
+        self._store = city.store
+        self._page = render_page(city, view, options)
 
     def __repr__(self) -> str:
         return f"<Map of {self._store.name}: {len(self._page) / 1e6:.1f} MB>"

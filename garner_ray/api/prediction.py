@@ -60,7 +60,8 @@ class Predictor:
     """A fitted predictor. Get one from `Prediction.predictor` or `Predictor.load`."""
 
     def __init__(self, saved: SavedPredictor, store: str) -> None:
-        self._saved, self._store = saved, store
+        self._saved = saved
+        self._store = store
 
     def __repr__(self) -> str:
         return f"<Predictor of {self._saved.kind}, from {len(self._saved.labels):,} roads of {self._saved.city}>"
@@ -77,6 +78,7 @@ class Predictor:
 
     def predict(self, city: "City") -> Prediction:
         """Predict a later map of the predictor's own city, with uncertainty, or another city, without."""
-        if (features := getattr(city, "_features", None)) is None:
+        features = getattr(city, "_features", None)
+        if features is None:
             raise GarnerError(f"city is {city!r:.60}. It must be a City, from open_city.")
         return Prediction(**vars(apply_predictor(self._saved, features)))

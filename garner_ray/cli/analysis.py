@@ -41,14 +41,18 @@ def diff(arguments: Namespace) -> Summary:
     from garner_ray.analysis.embedded import EmbeddedCity
     from garner_ray.report.views import of_changes
 
-    city, top, since = embedded_city(arguments), arguments.top, arguments.since
+    city = embedded_city(arguments)
+    top = arguments.top
+    since = arguments.since
     out, options = page_options(arguments, city)
     if top < 1:
         raise GarnerError(f"--top is {top}. Ask for at least one street.")
     found = changes(city, EmbeddedCity(city.store, run=since))
     if out:
         write_table_or_map(city, found, "changes", lambda: of_changes(found, city, since), out, options)
-    streets, moved, counts = changed_streets(found)[:top], moved_streets(found)[:top], count_changes(found)
+    streets = changed_streets(found)[:top]
+    moved = moved_streets(found)[:top]
+    counts = count_changes(found)
     cosines = found.drop_duplicates("road_id")["cosine"].dropna()
     steady = float((cosines > 0.99).mean()) if len(cosines) else None
     lines = [f"{city.store.name}, since the run {since}: {counts_text(counts)}"]
@@ -56,7 +60,8 @@ def diff(arguments: Namespace) -> Summary:
         lines.append(_table(streets, "change", "name", "roads", "length_m", "road_id", "edits"))
     if steady is not None:
         lines.append(f"{steady:.1%} of the roads that remain keep a cosine over 0.99.")
-    if reason := found.attrs["no_cosine_because"]:
+    reason = found.attrs["no_cosine_because"]
+    if reason:
         lines.append(reason)
     if len(moved):
         lines += ["These moved most:", _table(moved, "name", "road_id", "cosine", "inputs_moved")]
@@ -71,11 +76,13 @@ def list_runs(arguments: Namespace) -> Summary:
     from garner_ray.api import City
     from garner_ray.probes.metrics import METRIC_NAMES
 
-    city, lines = stored_city(arguments), []
+    city = stored_city(arguments)
+    lines = []
     options = {name: value for name in ("column", "kind", "encoding", "unknown") if (value := vars(arguments)[name])}
     if arguments.remove is not None:
         runs.remove_run(city.stage(TRAIN.name), arguments.remove)
-        if runs.is_taken(scores := city.stage(EVALUATE.name), arguments.remove):
+        scores = city.stage(EVALUATE.name)
+        if runs.is_taken(scores, arguments.remove):
             runs.remove_run(scores, arguments.remove)
         lines.append(f"Removed the run {arguments.remove}. `garner clean` frees its files.")
     if arguments.tensorboard:
@@ -84,7 +91,8 @@ def list_runs(arguments: Namespace) -> Summary:
     table = City(EmbeddedCity(city)).runs(arguments.labels, **options)
     shown = ("run", "finished_at", "recipe", "model", "roads", "steps", "best_loss", "predict", "ridge", "settings")
     if "metric" in table:
-        metric, gaps = METRIC_NAMES[table["metric"].dropna().iloc[0]], " or ".join(table["held_out"].dropna().unique())
+        metric = METRIC_NAMES[table["metric"].dropna().iloc[0]]
+        gaps = " or ".join(table["held_out"].dropna().unique())
         lines.append(
             f"`predict`, and a ridge on the embedding alone, are scored by {metric} on held-out {gaps}, with no margin."
         )
@@ -136,10 +144,12 @@ def embed(arguments: Namespace) -> Summary:
     from garner_ray.analysis.export.writing import TABLE_ENDINGS, write_frame
     from garner_ray.api import City
 
-    city, out = embedded_city(arguments), checked_out(arguments, (*TABLE_ENDINGS, ".npy"))
+    city = embedded_city(arguments)
+    out = checked_out(arguments, (*TABLE_ENDINGS, ".npy"))
     given = {name: vars(arguments)[name] for name in ("trace_by", "radius_m", "layer", "encoding")}
     found = City(city).embed(arguments.shapes, **given)
-    rows, lost = write_frame(found, out, "vectors"), int((found["roads"] == 0).sum())
+    rows = write_frame(found, out, "vectors")
+    lost = int((found["roads"] == 0).sum())
     text = f"Wrote {rows:,} rows with their vectors to {out}"
     text += f". {lost:,} have no road, and so no vector" * bool(lost)
     return Summary({"city": city.store.name, "rows": rows, "without_a_road": lost, "out": out}, text)

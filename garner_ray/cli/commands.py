@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 
 
 def _headline(stage: AnyStage, manifest: Manifest | None) -> str:
-    counts, parts = manifest.counts | stage.facts_to_show(manifest) if manifest else {}, []
+    counts = manifest.counts | stage.facts_to_show(manifest) if manifest else {}
+    parts = []
     for template in stage.headline:
         with suppress(KeyError):
             parts.append(template.format(**counts))
@@ -61,7 +62,9 @@ def _missing_sources(found: Iterable[Outcome | State]) -> Summary:
 
 
 def _summary_of_run(city: CityStore, outcomes: Outcomes) -> Summary:
-    stages, lines, details = {}, [], []
+    stages = {}
+    lines = []
+    details = []
     for stage, outcome in outcomes.items():
         stages[stage.command] = {"ran": outcome.ran} | _statistics(stage, outcome.manifest)
         took = f"{outcome.manifest.seconds:,.0f} s" if outcome.ran else "kept" if outcome.missing else "up to date"
@@ -71,7 +74,8 @@ def _summary_of_run(city: CityStore, outcomes: Outcomes) -> Summary:
 
 
 def _summary_of_states(city: CityStore, states: dict[AnyStage, State], holder: str | None) -> Summary:
-    stages, lines = {}, []
+    stages = {}
+    lines = []
     for stage, state in states.items():
         stages[stage.command] = {"state": state.name, "why": state.why} | _statistics(stage, state.manifest)
         lines.append(f"{stage.command:<15}{state.name:<13}{state.why or _headline(stage, state.manifest)}")
@@ -87,7 +91,9 @@ def _summary_of_cities(summaries: list[Summary], store: str) -> Summary:
 
 def _for_each_city(arguments: Namespace, work: Callable[[CityStore], Summary | None]) -> Summary:
     """Run `work` on the named city, or else on all, and join the summaries. A failure does not stop the others."""
-    cities, done, failures = stored_cities(arguments), list[Summary](), []
+    cities = stored_cities(arguments)
+    done = list[Summary]()
+    failures = []
     for city in cities:
         try:
             done += filter(None, [work(city)])
@@ -103,7 +109,9 @@ def _for_each_city(arguments: Namespace, work: Callable[[CityStore], Summary | N
 
 
 def _run(arguments: Namespace) -> Summary:
-    choices, last, run_name = choices_of(arguments), arguments.last, vars(arguments).get("run")
+    choices = choices_of(arguments)
+    last = arguments.last
+    run_name = vars(arguments).get("run")
 
     def run_city(city: CityStore) -> Summary:
         if last is not EVALUATE:
@@ -121,7 +129,8 @@ def _run(arguments: Namespace) -> Summary:
         return None
 
     with StudyPipeline() as pipeline:
-        if (name := ROADS.city_name(choices) if arguments.city is None else arguments.city) is not None:
+        name = ROADS.city_name(choices) if arguments.city is None else arguments.city
+        if name is not None:
             return run_city(CityStore(store_of(arguments), name))
         count = len(stored_cities(arguments))
         if not count or any(choices.get(name) for name, option in config.options().items() if option.of_one_city):
@@ -135,7 +144,8 @@ def _demo(arguments: Namespace) -> Summary:
     from garner_ray.report.page import PageOptions, render_page
     from garner_ray.report.views import View
 
-    city, map_file = CityStore(store_of(arguments), arguments.city or demo.CITY), ROADS.key("source")
+    city = CityStore(store_of(arguments), arguments.city or demo.CITY)
+    map_file = ROADS.key("source")
     if config.remembered(city) and not config.remembered(city).get(map_file, "").endswith("Helsinki.osm.pbf"):
         raise GarnerError(f"The store already has a city {city.name!r}. Give the demo another --city.")
     log.info(demo.NOTICE)
@@ -144,7 +154,8 @@ def _demo(arguments: Namespace) -> Summary:
     with StudyPipeline() as pipeline:
         roads = pipeline.run(city, ROADS, choices)
         outcomes = pipeline.run(city, GOAL, {IMAGES.key("source"): demo.draw_pictures(city)} | choices) | roads
-    summary, report = _summary_of_run(city, outcomes), city.uri("report.html")
+    summary = _summary_of_run(city, outcomes)
+    report = city.uri("report.html")
     options = PageOptions(credits=[demo.PICTURES_NOTICE], own_photos=IMAGES in outcomes)
     files.write(report, render_page(EmbeddedCity(city), View(), options).encode())
     text = f"{summary.text}\n{demo.NOTICE}\nOpen the map: {report}"

@@ -20,7 +20,9 @@ PICTURES_NOTICE = "The pictures are drawn by the demo: they are not photos."
 NOTICE = f"The roads are real (© OpenStreetMap contributors). {PICTURES_NOTICE}"
 
 _PICTURES = 400
-_WIDTH, _HEIGHT, _HORIZON = 320, 240, 130
+_WIDTH = 320
+_HEIGHT = 240
+_HORIZON = 130
 
 
 def helsinki_extract() -> str:
@@ -35,14 +37,17 @@ def draw_street(road: dict[str, Any], rng: np.random.Generator) -> bytes:
     is_main = road["highway"] in ("trunk", "primary", "secondary")
     picture = Image.new("RGB", (_WIDTH, _HEIGHT), (150, 190, 235))
     draw = ImageDraw.Draw(picture)
-    middle, half_width = _WIDTH // 2, 50 + 35 * (road["lanes"] or 1)
+    middle = _WIDTH // 2
+    half_width = 50 + 35 * (road["lanes"] or 1)
     draw.rectangle((0, _HORIZON, _WIDTH, _HEIGHT), (165, 160, 150) if is_main else (95, 140, 80))
     draw.polygon([(middle, _HORIZON), (middle + half_width, _HEIGHT), (middle - half_width, _HEIGHT)], (70, 70, 75))
     if not road["oneway"]:
         draw.line((middle, _HORIZON, middle, _HEIGHT), "white", 3)
     for nearness in (0.2, 0.35, 0.55, 0.85):
         for side in (-1, 1):
-            x, ground, size = (middle + side * nearness * (half_width + 70), _HORIZON + nearness * 70, nearness * 45)
+            x = middle + side * nearness * (half_width + 70)
+            ground = _HORIZON + nearness * 70
+            size = nearness * 45
             if rng.random() < (0.9 if is_main else 0.35):
                 top = ground - size * rng.uniform(3, 6 if is_main else 4)
                 draw.rectangle((x - size, top, x + size, ground), tuple(rng.integers(120, 220, 3).tolist()), "black")

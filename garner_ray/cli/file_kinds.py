@@ -36,9 +36,11 @@ def _lists_photos(frame: Any, names: dict[str, str], others: Collection[str], ur
     """Whether points are photos. An `id` or a `file` alone does not show it, since traffic counts have those too."""
     if columns.find(names, _ONLY_OF_PHOTOS) or embedding_column(uri):
         return True
-    if path := columns.find(names, columns.PHOTO_PATH):
+    path = columns.find(names, columns.PHOTO_PATH)
+    if path:
         return bool(frame[names[path]].astype(str).str.contains(r"(?i)\.(?:jpe?g|png|hei[cf]|webp|tiff?|avif)$").any())
-    if not (key := columns.find(names, columns.PHOTO_ID)):
+    key = columns.find(names, columns.PHOTO_ID)
+    if not key:
         return False
     stems = {Path(photo).stem for photo, _ in islice(list_photos(files.parent(uri)), _FILES_LISTED)}
     return not others or bool((stems | {stem.rpartition("_")[0] for stem in stems}) & set(map(str, frame[names[key]])))

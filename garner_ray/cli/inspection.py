@@ -45,7 +45,8 @@ def _preview_labels(uri: str, arguments: Namespace, encoding: str | None) -> Sum
     data: dict[str, object] = {"by": by, "column": column}
     lines = [f"Took roads from {by}; values from {column}"]
     if arguments.city:
-        roads = (city := stored_city(arguments)).read_tables(ROADS.required(city).roads)
+        city = stored_city(arguments)
+        roads = city.read_tables(ROADS.required(city).roads)
         labels = read_labels(uri, roads, spellings, encoding)
         data |= {"roads": labels.values.index.nunique(), "unmatched": labels.unmatched}
         lines.append(f"{data['roads']:,} of {len(roads):,} roads get a label; {labels.unmatched:,} rows fit no road")
@@ -54,7 +55,8 @@ def _preview_labels(uri: str, arguments: Namespace, encoding: str | None) -> Sum
 
 
 def inspect(arguments: Namespace) -> Summary:
-    if not files.exists(uri := files.absolute(arguments.file)):
+    uri = files.absolute(arguments.file)
+    if not files.exists(uri):
         raise GarnerError(f"{uri} does not exist. Check the path.")
     choices = choices_of(arguments)
     settings = config.resolve(choices | {ROADS.key("source"): uri})

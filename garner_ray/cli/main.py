@@ -27,7 +27,8 @@ def _logging_to_stderr() -> Iterator[None]:
     log = logging.getLogger("garner_ray")
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_EscapingFormatter("%(asctime)s  %(message)s", "%H:%M:%S"))
-    log.handlers, log.propagate = [handler], False
+    log.handlers = [handler]
+    log.propagate = False
     log.setLevel(logging.INFO)
     # Redirect stdout too, so that a library that prints cannot corrupt the JSON summary.
     try:
@@ -51,7 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("Interrupted. Finished work is kept: run the same command to go on.", file=sys.stderr)
         return 130
     except Exception as raised:
-        if (error := find_garner_error(raised)) is None:
+        error = find_garner_error(raised)
+        if error is None:
             raise
         if isinstance(error, DamagedFileError) and error.uri:
             with suppress(GarnerError):

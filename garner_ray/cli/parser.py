@@ -62,10 +62,12 @@ def _add_settings(command: argparse.ArgumentParser, stage: AnyStage, only: dict[
     for name, option in stage.settings.options().items():
         if not option.flag or (only is not None and stage.key(name) not in only):
             continue
-        field, choices = stage.settings.model_fields[name], option.choices()
+        field = stage.settings.model_fields[name]
+        choices = option.choices()
         how: dict[str, Any] = {"metavar": option.metavar, "action": "append" if field.default == () else "store"}
         text = " ".join((field.description or "").split())
-        if choices := choices or _literals(field.annotation):
+        choices = choices or _literals(field.annotation)
+        if choices:
             text += f" One of: {', '.join(choices)}."
         if field.default == () and option.is_remembered:
             text += f" Appends to the city's remembered list; --set {stage.key(name)}= empties that first."
@@ -154,7 +156,8 @@ def options_of(arguments: Namespace) -> Choices:
 
 def choices_of(arguments: Namespace) -> Choices:
     """Return all the command's choices. Flags override `--set`, which overrides `--config`; repeatable ones append."""
-    options, assigned = options_of(arguments), config.from_assignments(arguments.set)
+    options = options_of(arguments)
+    assigned = config.from_assignments(arguments.set)
     typed = assigned | options
     for name, flag in ((IMAGES.key("source"), "--images"), (FETCH.key("source"), "--source")):
         if typed.get(name) and typed.get(IMAGES.key("enabled")) is False:

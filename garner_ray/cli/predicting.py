@@ -19,10 +19,12 @@ if TYPE_CHECKING:
 def _report(prediction: "Prediction") -> Iterator[str]:
     from garner_ray.analysis.predict.prediction import score_line
 
-    metric, table = HEADLINE_METRICS[prediction.kind], prediction.comparison
+    metric = HEADLINE_METRICS[prediction.kind]
+    table = prediction.comparison
     yield score_line(prediction)
     if len(table):
-        if outside := int(prediction.roads["outside"].sum()):
+        outside = int(prediction.roads["outside"].sum())
+        if outside:
             yield f"No score or uncertainty holds for the {outside:,} roads that are marked `outside`."
         served = table.groupby("gap", sort=False)["roads"].first()
         rows = [[METRIC_NAMES[metric], *(f"held-out {gap} (for {count:,} roads)" for gap, count in served.items())]]
@@ -64,7 +66,9 @@ def predict(arguments: Namespace) -> Summary:
     out, options = page_options(arguments, mapped)
     saved = arguments.save and checked_out(arguments, PREDICTOR_ENDINGS, "save")
     prediction = _prediction(arguments, city)
-    roads, lines, labelled = prediction.roads, list(_report(prediction)), int(prediction.roads["label"].count())
+    roads = prediction.roads
+    lines = list(_report(prediction))
+    labelled = int(prediction.roads["label"].count())
     data: dict[str, object] = {"kind": prediction.kind, "labelled": labelled, "rows": len(roads), "out": out}
     why = prediction.explain() if arguments.why else None
     if why:

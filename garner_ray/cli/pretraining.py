@@ -30,7 +30,8 @@ def _city_of_map(pipeline: Pipeline, store: str, uri: str, network: str, machine
     stem = re.sub(r"\W+", "_", PurePosixPath(uri).name.partition(".")[0])[:48]
     city = CityStore(store, f"{stem}-{network}")
     choices = {ROADS.key("source"): uri, ROADS.key("network"): network, IMAGES.key("enabled"): False}
-    if (before := config.remembered(city)) and any(before.get(name) != value for name, value in choices.items()):
+    before = config.remembered(city)
+    if before and any(before.get(name) != value for name, value in choices.items()):
         raise GarnerError(f"The store has a city {city.name!r} that is not from {uri}. Use another --store.")
     pipeline.run(city, ROADS, config.checked(choices) | machines)
     return city
@@ -46,16 +47,20 @@ def _train_apart(pipeline: Pipeline, host: CityStore, settings: Choices, machine
 
 
 def pretrain(arguments: Namespace) -> Summary:
-    store, out, choices = store_of(arguments), checked_out(arguments, [".safetensors"]), choices_of(arguments)
+    store = store_of(arguments)
+    out = checked_out(arguments, [".safetensors"])
+    choices = choices_of(arguments)
     machines = {name: value for name, value in choices.items() if name.startswith(RUNTIME.key(""))}
     maps = [files.absolute(one) for one in arguments.maps if files.info(files.absolute(one))]
     named = [one for one in arguments.maps if files.absolute(one) not in maps]
     for missing in (one for one in named if "/" in one or ".osm" in one):
         raise GarnerError(f"{missing} does not exist. Check the path.")
-    cities, own = [existing_city(store, name) for name in named], list[CityStore]()
+    cities = [existing_city(store, name) for name in named]
+    own = list[CityStore]()
     with Pipeline() as pipeline:
         for uri in maps:
-            own.append(city := _city_of_map(pipeline, store, uri, "drive", machines))
+            city = _city_of_map(pipeline, store, uri, "drive", machines)
+            own.append(city)
             if len(ROADS.required(city)) < _CYCLING_BELOW_ROADS:
                 own.append(_city_of_map(pipeline, store, uri, "bike", machines))
         names = list(dict.fromkeys(city.name for city in (*own, *cities)))

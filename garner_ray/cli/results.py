@@ -66,7 +66,8 @@ def plot_sweeps(summary: dict[str, Any], out: str) -> None:
         for split in dict.fromkeys(result["split"] for result in results):
             x, y, sd = zip(*((r["swept"], r["mean"], r["sd"]) for r in results if r["split"] == split), strict=True)
             axes.errorbar(x, y, sd, marker="o", capsize=3, label=f"{split} splits")
-        title, metric = f"{summary['city']}: {TITLES[task].lower()}", METRIC_NAMES[HEADLINE_METRICS[task]]
+        title = f"{summary['city']}: {TITLES[task].lower()}"
+        metric = METRIC_NAMES[HEADLINE_METRICS[task]]
         axes.set(title=title, xlabel=_SWEEP_AXIS_LABELS[study], ylabel=metric, xticks=x)
         axes.legend()
     with files.writing(out) as path:
@@ -84,7 +85,8 @@ def _finished_city(arguments: Namespace, stage: AnyStage = GOAL) -> tuple[CitySt
 
 def checked_out(arguments: Namespace, endings: Sequence[str] = (), option: str = "out") -> str:
     """Return the file that `--out` names, after checking that it may be written and has one of any `endings`."""
-    out, given = files.absolute(vars(arguments)[option]), vars(arguments)
+    out = files.absolute(vars(arguments)[option])
+    given = vars(arguments)
     read_now = [(f"--{key}".replace("_", "-"), files.absolute(given[key])) for key in _FILE_OPTIONS if given.get(key)]
     read_now = [("the shapes" if name == "--shapes" else name, uri) for name, uri in read_now]
     settings = config.options()
@@ -135,7 +137,8 @@ def write_table_or_map(
 def export(arguments: Namespace) -> Summary:
     from garner_ray.analysis.export.writing import export
 
-    (city, outdated), out = _finished_city(arguments, exported_tables()[arguments.table]), checked_out(arguments)
+    (city, outdated) = _finished_city(arguments, exported_tables()[arguments.table])
+    out = checked_out(arguments)
     rows = export(city, arguments.table, out, arguments.resolution, arguments.run)
     what = "the model" if arguments.table == "model" else f"{rows:,} rows"
     data = {"city": city.name, "table": arguments.table, "rows": rows, "out": out, "out_of_date": outdated}
@@ -183,7 +186,8 @@ def report(arguments: Namespace) -> Summary:
     from garner_ray.report.page import render_page
     from garner_ray.report.views import View, of_changes
 
-    city, since = embedded_city(arguments), arguments.since
+    city = embedded_city(arguments)
+    since = arguments.since
     out, options = page_options(arguments, city)
     assert options is not None
     view = View() if since is None else of_changes(City(city).diff(since), city, since)

@@ -48,13 +48,15 @@ def _from_command_line(arguments: Namespace) -> Choices:
 def _refuse_changes(arguments: Namespace) -> None:
     """Refuse choices that differ from those that a finished city was built with. Its own config file passes."""
     read: tuple[str, ...] = (RUNTIME.key("wait_s"),) if arguments.command == "clean" else ()
-    choices, stored = choices_of(arguments), {name for name, how in config.options().items() if how.is_remembered}
+    choices = choices_of(arguments)
+    stored = {name for name, how in config.options().items() if how.is_remembered}
     if arguments.command == "search" and str(choices.get(IMAGES.key("encoder"))).startswith("/"):
         read = (IMAGES.key("encoder"),)  # It says where the encoder's folder is now.
     _refuse(arguments, {name: one for name, one in _from_command_line(arguments).items() if name not in stored}, read)
     for city in stored_cities(arguments) if choices else ():
         before = config.remembered(city)
-        then, now = config.resolve(before), config.resolve(before | choices)
+        then = config.resolve(before)
+        now = config.resolve(before | choices)
         for name in sorted(stored.intersection(choices).difference(read)):
             section, _, field = name.partition(".")
             if getattr(then[section], field) != getattr(now[section], field):

@@ -30,7 +30,8 @@ class Columns(BaseModel, frozen=True):
             table = city.read_table(self.shards[shard], self.names)
             return np.column_stack([column.to_numpy() for column in table.columns])
         values = np.full((roads, len(self.names)), np.nan, dtype=np.float32)
-        if len(table := city.read_table(self.shards[shard], ["row", "embedding"])):
+        table = city.read_table(self.shards[shard], ["row", "embedding"])
+        if len(table):
             values[table["row"].to_numpy()] = vector_matrix(table["embedding"])
         return values
 

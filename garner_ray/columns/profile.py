@@ -51,9 +51,11 @@ _SOURCES = {
 }
 _SAMPLED_ROADS = 20_000
 # A column of the user's, or one of its classes, differs as a source does, with these limits.
-_COLUMN_SHARE, _COLUMN_RATIO = 0.05, 10
+_COLUMN_SHARE = 0.05
+_COLUMN_RATIO = 10
 # A column is in another unit if its values are this many times as large. Cities really differ more than versions do.
-_SIZE_RATIO_IN_ONE_PLACE, _SIZE_RATIO_BETWEEN_PLACES = 5, 30
+_SIZE_RATIO_IN_ONE_PLACE = 5
+_SIZE_RATIO_BETWEEN_PLACES = 30
 _LEAST_BUILT_M2 = 500
 # Models cut values off five standard deviations from the mean, which is about twice the range of the middle 80%.
 _MAX_SHIFT_IN_RANGES = 2
@@ -97,7 +99,8 @@ class InputProfile(BaseModel, frozen=True):
 def _sampled(city: CityStore, shards: Shards, names: list[str]) -> tuple[pd.DataFrame, pd.Series]:
     """Return a sample of some columns, and whether each varies anywhere. One shard at a time is in memory."""
     stride = sum(file.rows for file in shards) // _SAMPLED_ROADS + 1
-    samples, extremes = [], []
+    samples = []
+    extremes = []
     for file in shards:
         frame = city.read_table(file, names).to_pandas()
         samples.append(frame[::stride])
@@ -135,12 +138,14 @@ def profile_inputs(
     for part in columns:
         if part.kind == "surroundings":
             others = list(filter(_OTHER_SURROUNDINGS.fullmatch, part.names))
-            if not (names := [name for name in part.names if name in others or name == _BUILT_AREA]):
+            names = [name for name in part.names if name in others or name == _BUILT_AREA]
+            if not names:
                 continue
             sample, _ = _sampled(city, part.shards, names)
             coverage["surroundings"] = (sample[others] > 0).any(axis=1).mean()
             if _BUILT_AREA in sample:
-                coverage["buildings"], built_m2 = (sample[_BUILT_AREA] > 0).mean(), sample[_BUILT_AREA].mean()
+                coverage["buildings"] = (sample[_BUILT_AREA] > 0).mean()
+                built_m2 = sample[_BUILT_AREA].mean()
         elif part.kind not in BUILT_IN_KINDS:
             sample, varies = _sampled(city, part.shards, part.names)
             own |= {name: ColumnProfile.of(sample[name], varies=bool(varies[name])) for name in part.names}

@@ -37,7 +37,8 @@ COLLECTIVE_FIX = (
     "in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. NCCL_DEBUG=INFO on the nodes logs more."
 )
 # The all-reduce is timed on about as many MiB as the gradients of the paper's model.
-_MIB, _REPEATS = 6, 5
+_MIB = 6
+_REPEATS = 5
 _RENDEZVOUS_TIMEOUT_S = 120
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,8 @@ def all_reduce_s(rank: int, size: int, device: torch.device) -> float:
     """Check an all-reduce's sum and return its seconds: the best of a few, since the first connects the workers."""
     times = []
     for _ in range(_REPEATS):
-        started, values = time.perf_counter(), torch.full((_MIB << 18,), rank + 1.0, device=device)
+        started = time.perf_counter()
+        values = torch.full((_MIB << 18,), rank + 1.0, device=device)
         torch.distributed.all_reduce(values)
         if not (values == size * (size + 1) / 2).all():
             raise GarnerError("An all-reduce gave a wrong sum. Try NCCL_P2P_DISABLE=1 on the nodes, or replace them.")
@@ -116,7 +118,9 @@ def running_nodes() -> dict[str, Place]:
 
 
 def reserved_gpus(group: PlacementGroup) -> list[Place]:
-    nodes, seen, places = running_nodes(), Counter[str](), []
+    nodes = running_nodes()
+    seen = Counter[str]()
+    places = []
     for bundle, node in sorted(placement_group_table(group)["bundles_to_node_id"].items(), key=lambda item: item[::-1]):
         seen[node] += 1
         options = {"num_gpus": 1, "scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle)}
@@ -141,7 +145,8 @@ def gather(check: str, started: dict[str, Any], fix: str, wait_s: float) -> list
 
 
 def _check_stores(store: str, nodes: list[Place], wait_s: float) -> list[Finding]:
-    probe, findings = f"{store}/doctor-{uuid.uuid4().hex}", []
+    probe = f"{store}/doctor-{uuid.uuid4().hex}"
+    findings = []
     with files.without_retries():
         try:
             files.write(probe, b"")
@@ -184,7 +189,8 @@ def _check_decoders(settings: Settings, gpus: list[Place]) -> list[Finding]:
 
 
 def _check_places(store: str, settings: Settings, gpus: list[Place], use_cuda: bool) -> list[Finding]:
-    wait_s, nodes = settings.of(RUNTIME).wait_s, list(running_nodes().values())
+    wait_s = settings.of(RUNTIME).wait_s
+    nodes = list(running_nodes().values())
     places = gpus or [node for node in nodes if node.cpus]
     findings = [Finding("driver", "every node", "skipped", _FAKE_GPUS if gpus else _NO_GPUS)]
     if use_cuda:
@@ -212,7 +218,8 @@ def _running_workers(capacity: Capacity) -> int:
 
 
 def examine(store: str, settings: Settings) -> list[Finding]:
-    capacity, wait_s = cluster_capacity(settings.of(RUNTIME)), settings.of(RUNTIME).wait_s
+    capacity = cluster_capacity(settings.of(RUNTIME))
+    wait_s = settings.of(RUNTIME).wait_s
     first = capacity.trainers(settings.of(TRAIN).workers or 1)
     with reserved([first.resources] * first.count, str(first), wait_s):
         # A node may bring more GPUs than were asked for.

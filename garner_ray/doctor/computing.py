@@ -52,7 +52,8 @@ def check_driver(device: torch.device) -> Passed:
 
 def synthetic_pictures(size: int) -> Array:
     """Return synthetic pictures: grids of randomly coloured squares, with another size of square in each."""
-    rng, cells = np.random.default_rng(0), [np.arange(size) * (2 + 2 * n) // size for n in range(_PICTURE_COUNT)]
+    rng = np.random.default_rng(0)
+    cells = [np.arange(size) * (2 + 2 * n) // size for n in range(_PICTURE_COUNT)]
     return np.stack([rng.integers(256, size=(size, size, 3), dtype=np.uint8)[cell][:, cell] for cell in cells])
 
 
@@ -70,7 +71,8 @@ def check_encoder(encoder: Encoder, expected: Array) -> Passed:
             f"The vectors of {encoder.name} differ from the CPU's by {error:.0%} of their spread. If other nodes pass, "
             "replace this one. If none does, choose another --encoder."
         )
-    started, encoded = time.perf_counter(), 0
+    started = time.perf_counter()
+    encoded = 0
     while (elapsed := time.perf_counter() - started) < _TIMED_S:
         encoded += len(encoder.encode(pixels))
     rate = encoded / elapsed
@@ -83,7 +85,8 @@ def check_encoder(encoder: Encoder, expected: Array) -> Passed:
 
 def check_decoding(device: torch.device) -> Passed:
     """Check that `device` decodes and crops JPEGs as Pillow does, and measure its speed. A GPU uses nvJPEG."""
-    if reason := gpu_decoding.why_unusable(device):
+    reason = gpu_decoding.why_unusable(device)
+    if reason:
         if gpu_decoding.decode_jpeg is None:
             return Passed(f"CPUs will decode every photo, since {reason}")
         raise GarnerError(f"No JPEG can be decoded there, since {reason}. {DECODING_FIX}")
@@ -113,7 +116,8 @@ def _losses_with_resume(model: RecipeModel, sampler: Sampler, device: torch.devi
         """Return rank 0's batch on every rank, so that a group of workers must give the losses of a single one."""
         return sampler(step, 0)
 
-    first, resumed = trainer(), trainer()
+    first = trainer()
+    resumed = trainer()
     next(first.run(as_rank_zero, prefetch=True))
     resumed.restore(first.state())
     list(resumed.run(as_rank_zero, prefetch=True))
@@ -128,7 +132,8 @@ def synthetic_losses(device: torch.device, dtype: torch.dtype = torch.float32) -
 def check_training(device: torch.device, expected: Losses, dtype: torch.dtype | None = None) -> Passed:
     """Check each recipe's losses on `device` against `expected`, which is `synthetic_losses` on a CPU."""
     dtype = dtype or training_dtype(device)
-    precision, errors = str(dtype).removeprefix("torch."), []
+    precision = str(dtype).removeprefix("torch.")
+    errors = []
     for recipe, losses in synthetic_losses(device, dtype).items():
         errors.append(float(np.abs(np.subtract(losses, expected[recipe])).max() / np.ptp(expected[recipe])))
         if not errors[-1] <= _MAX_TRAINING_ERROR:

@@ -29,7 +29,8 @@ class Finding:
 
 def failure(check: str, where: str, error: BaseException, fix: str) -> Finding:
     """Return a failed finding for `error`. `fix` is appended unless it is a `GarnerError`, which names its own."""
-    if ours := find_garner_error(error):
+    ours = find_garner_error(error)
+    if ours:
         return Finding(check, where, "failed", " ".join(str(ours).split()))
     # Ray wraps a worker's error, and NCCL gives its cause in the last line.
     error = next(iter((getattr(error, "worker_failures", None) or {}).values()), error)
@@ -57,7 +58,8 @@ def as_json(findings: Sequence[Finding]) -> dict[str, Any]:
 
 
 def as_text(findings: Sequence[Finding]) -> str:
-    states, rate = [finding.state for finding in findings], _photos_per_s(findings)
+    states = [finding.state for finding in findings]
+    rate = _photos_per_s(findings)
     counts = f"{states.count('ok')} checks passed, {states.count('failed')} failed, {states.count('skipped')} skipped."
     speed = f" The encoders take {rate:,.1f} photos a second in all, once they are decoded." if rate else ""
     return "\n".join([*map(str, findings), counts + speed])

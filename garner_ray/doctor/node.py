@@ -14,7 +14,10 @@ SEARCH_FIX = (
     "Reinstall FAISS on that node: `make install-gpu` where it has a GPU. FAISS aborts on a GPU that its build has no "
     "code for; there, uninstall faiss-gpu and faiss-cpu, then install faiss-cpu."
 )
-_VECTORS, _DIM, _LISTS, _K = 2000, 64, 16, 7
+_VECTORS = 2000
+_DIM = 64
+_LISTS = 16
+_K = 7
 
 STORAGE_FIX = "Give every node the right to read, write, list and delete there."
 
@@ -24,10 +27,12 @@ def check_search(use_gpu: bool) -> Passed:
 
     from garner_ray.graphs.nearest import IndexShard, nearest_lists, train_centroids
 
-    vectors, ids = np.random.default_rng(0).standard_normal((_VECTORS, _DIM), np.float32), np.arange(_VECTORS)
+    vectors = np.random.default_rng(0).standard_normal((_VECTORS, _DIM), np.float32)
+    ids = np.arange(_VECTORS)
     lengths = (vectors**2).sum(axis=1)
     exact = lengths[:, None] + lengths - 2 * vectors @ vectors.T
-    nearest, centroids = np.sort(exact)[:, :_K], train_centroids(vectors, _LISTS)
+    nearest = np.sort(exact)[:, :_K]
+    centroids = train_centroids(vectors, _LISTS)
     # An inverted file is exact too when every list is probed.
     lists = nearest_lists(vectors, centroids, _LISTS)
     inverted = IndexShard(vectors, ids, centroids=centroids, lists=lists[:, 0], use_gpu=use_gpu)
@@ -44,7 +49,8 @@ def check_search(use_gpu: bool) -> Passed:
 
 def check_store(store: str, drivers_file: str | None) -> Passed:
     """Check that this node can write, read, list and delete in the store, and can see a file that the driver wrote."""
-    folder, data = f"{store}/doctor-{uuid.uuid4().hex}", os.urandom(1 << 20)
+    folder = f"{store}/doctor-{uuid.uuid4().hex}"
+    data = os.urandom(1 << 20)
     uri = f"{folder}/probe"
     # A run retries S3 for minutes, but a check should fail at once.
     with files.without_retries():

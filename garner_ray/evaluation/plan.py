@@ -24,7 +24,8 @@ class Variant:
 
 
 def _study_variants(study: Study, seed: int, settings: Settings, has_photos: bool) -> list[Variant]:
-    shortened = {"steps": steps} if (steps := settings.of(EVALUATE).study_steps) else {}
+    steps = settings.of(EVALUATE).study_steps
+    shortened = {"steps": steps} if steps else {}
 
     def model(name: str, graphs: dict[str, Any] | None = None, swept: int | None = None, **chosen: Any) -> Variant:
         train = {"recipe": PAPER.name, "seed": seed, **({} if "recipe" in chosen else shortened), **chosen}
@@ -56,7 +57,8 @@ def _study_variants(study: Study, seed: int, settings: Settings, has_photos: boo
 
 def plan_variants(run: Run) -> list[Variant]:
     """Return the variants to score: the city's own model untrained, then each study's variants for each seed."""
-    train, chosen = run.settings.of(TRAIN), run.settings.of(EVALUATE)
+    train = run.settings.of(TRAIN)
+    chosen = run.settings.of(EVALUATE)
     untrained = {"recipe": TRAIN.recipe(run).name, "steps": 0, "workers": None, "model": None, "with_cities": ()}
     untrained |= {"pretrained": None, "from_scratch": False, "retrain": False}
     variants = []

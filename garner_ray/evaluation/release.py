@@ -84,7 +84,8 @@ def _check_photo_vectors(path: Path, vectors: Array, edges: gpd.GeoDataFrame) ->
     ends = edges[["u", "v"]].reset_index().drop_duplicates(["u", "v"], keep=False)
     twins = ends.merge(ends, left_on=["u", "v"], right_on=["v", "u"])
     sums = vectors.sum(axis=1, dtype=np.float64)
-    one, other = sums[twins["index_x"]], sums[twins["index_y"]]
+    one = sums[twins["index_x"]]
+    other = sums[twins["index_y"]]
     has_photos = (one != 0) | (other != 0)
     if has_photos.any() and np.isclose(one, other, rtol=1e-3, atol=1e-3)[has_photos].mean() < 0.8:
         raise _order_error(path, "the two directions of a street have different vectors")
@@ -95,12 +96,15 @@ def import_release(folder: Path, city: CityStore) -> Choices:
     edges = read_layer(folder / _EDGES, label=str(folder / _EDGES), shape="LineString")
     if not {"u", "v"} <= set(edges):
         raise GarnerError(f"{folder / _EDGES} has no u and v. Unpack the release again.")
-    count, ids = len(edges), np.arange(len(edges)).astype(str)
+    count = len(edges)
+    ids = np.arange(len(edges)).astype(str)
     length_m, _, _ = measure(np.array(edges.geometry.values))
     _check_junction_graph(folder / f"data_processed/{folder.name}_roadnet.bin", edges)
-    attributes = _read_array(path := folder / "data_processed/road_feat.npz", count)
+    path = folder / "data_processed/road_feat.npz"
+    attributes = _read_array(path, count)
     _check_attributes(path, attributes, length_m)
-    vectors = _read_array(path := folder / "data_processed/svi_emb/svi_emb_on_road_50.pt", count)
+    path = folder / "data_processed/svi_emb/svi_emb_on_road_50.pt"
+    vectors = _read_array(path, count)
     _check_photo_vectors(path, vectors, edges)
 
     choices = {
@@ -113,12 +117,15 @@ def import_release(folder: Path, city: CityStore) -> Choices:
     with files.writing(choices[GRAPHS.key("road_vectors")]) as out:
         has_photos = vectors.any(axis=1)
         pq.write_table(pa.table({"road_id": ids[has_photos], "embedding": vector_column(vectors[has_photos])}), out)
-    if (path := folder / "task/road_function.npz").is_file():
+    path = folder / "task/road_function.npz"
+    if path.is_file():
         classes = pd.DataFrame({"road_id": ids, "function": _read_array(path, count).astype(int).ravel()})
         choices[EVALUATE.key("function")] = city.uri("release/function.csv")
         files.write(choices[EVALUATE.key("function")], classes[classes["function"] >= 0].to_csv(index=False).encode())
-    if (path := folder / "task/average_speed.csv").is_file():
-        if (highest := pd.read_csv(path)["road_id"].max()) >= count:
+    path = folder / "task/average_speed.csv"
+    if path.is_file():
+        highest = pd.read_csv(path)["road_id"].max()
+        if highest >= count:
             raise _order_error(path, f"it names road {highest}, and there are {count:,}")
         choices[EVALUATE.key("speeds")] = city.uri("release/speeds.csv")
         files.write(choices[EVALUATE.key("speeds")], path.read_bytes())

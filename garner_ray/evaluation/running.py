@@ -42,7 +42,8 @@ def _run_variant(stage: Stage[Any, R], run: Run, settings: Settings) -> R:
 @task("train_variant")
 def _train(stage: StageStore, model: _ModelSpec, *, use_gpu: bool) -> Receipt:
     # Every attempt uses the same folder, so that an interrupted study resumes from its checkpoint.
-    city, folder = stage.city, stage.city.stage(f"{stage.scratch.name}/{fingerprint(model)}")
+    city = stage.city
+    folder = stage.city.stage(f"{stage.scratch.name}/{fingerprint(model)}")
     capacity = Capacity([Machines(torch.get_num_threads(), use_gpu)], use_gpu, is_one_machine=True)
     executor = InProcessExecutor(folder, model.version, capacity)
     made = TRAIN.run(Run(city, Settings({TRAIN.name: model.settings}), model.earlier, executor=executor))
@@ -54,14 +55,16 @@ def _train(stage: StageStore, model: _ModelSpec, *, use_gpu: bool) -> Receipt:
 def _model_spec(run: Run, variant: Variant) -> _ModelSpec:
     assert variant.train is not None
     earlier = {stage.name: run.results[stage.name] for stage in EVALUATE.needs(run) if stage is not TRAIN}
-    if (varied := run.settings.changed(GRAPHS, **variant.graphs)) != run.settings:
+    varied = run.settings.changed(GRAPHS, **variant.graphs)
+    if varied != run.settings:
         earlier[GRAPHS.name] = _run_variant(GRAPHS, run, varied)
     trained = replace(run, settings=Settings(run.settings | {TRAIN.name: variant.train}))
     return _ModelSpec(variant.train, TRAIN.code_version(trained), earlier)
 
 
 def _train_variants(run: Run) -> list[Method]:
-    variants, has_studies = plan_variants(run), bool(run.settings.of(EVALUATE).studies)
+    variants = plan_variants(run)
+    has_studies = bool(run.settings.of(EVALUATE).studies)
     models = {number: _model_spec(run, variant) for number, variant in enumerate(variants) if variant.train}
     distinct = {fingerprint(model): model for model in models.values()}
     workers = run.executor.capacity.gpus_or_cpus(len(distinct) / _MODELS_PER_GPU) if has_studies else ANY_CPUS

@@ -30,13 +30,15 @@ class StudyPipeline(Pipeline):
         """Evaluate the city, after bringing it up to date; or a named `run` as it was, which keeps the scores."""
         if not runs.is_named(run):
             return self.run(city, EVALUATE, choices)[EVALUATE].manifest
-        if others := [name for name, value in choices.items() if value and not name.startswith(READ_FOR_A_RUN)]:
+        others = [name for name, value in choices.items() if value and not name.startswith(READ_FOR_A_RUN)]
+        if others:
             raise GarnerError(f"{config.display_name(others[0])} has no effect on the run {run}. Leave it out.")
         remembered = {name: value for name, value in config.remembered(city).items() if name.startswith(READ_FOR_A_RUN)}
         setup = setup_of_run(city, run, remembered | choices)
         refuse_unused(setup.settings, EVALUATE, choices)
         EVALUATE.check(setup, choices)
-        if lacking := [stage.command for stage in EVALUATE.needs(setup) if not setup.has(stage)]:
+        lacking = [stage.command for stage in EVALUATE.needs(setup) if not setup.has(stage)]
+        if lacking:
             raise GarnerError(f"The run {run} was made without {lacking[0]}, which that study reads. Leave it out.")
         manifest = self.run_apart(EVALUATE, setup, EVALUATE.name)
         runs.write_run(city.stage(EVALUATE.name), run, manifest)

@@ -86,7 +86,8 @@ class Capacity:
         return Workers(count, cpus, threads, gpus=1)
 
     def _must_fit(self, workers: Workers, option: str) -> Workers:
-        if (room := workers.room_on(self._usable())) < workers.count:
+        room = workers.room_on(self._usable())
+        if room < workers.count:
             raise GarnerError(
                 f"The settings ask for {workers}, but the cluster has room for {room}, counting what an autoscaler "
                 f"may add. Ask for fewer {option}, or add machines."
@@ -114,12 +115,14 @@ class Capacity:
 
     def cpus_beside(self, workers: Workers) -> float:
         """The CPUs of the machines without a GPU, and of as many with one as `workers` need."""
-        cpus, wanted = 0.0, workers.count * workers.gpus
+        cpus = 0.0
+        wanted = workers.count * workers.gpus
         for kind in self.machines:
             needed = (
                 min(kind.count, max(0, math.ceil(wanted / kind.gpus))) if kind.gpus and workers.gpus else kind.count
             )
-            cpus, wanted = cpus + needed * kind.cpus, wanted - int(needed * kind.gpus)
+            cpus = cpus + needed * kind.cpus
+            wanted = wanted - int(needed * kind.gpus)
         return cpus
 
     def trainers(self, count: int | None, useful_gpus: float = sys.maxsize, *, small_steps: bool = False) -> Workers:
@@ -127,7 +130,8 @@ class Capacity:
         if self.use_gpu:
             workers = self.gpu_workers(count or self.gpus_for(useful_gpus))
         else:
-            count, nodes = count or 1, sum(kind.count for kind in self._usable())
+            count = count or 1
+            nodes = sum(kind.count for kind in self._usable())
             share = min(kind.cpus for kind in self._usable()) / -(-count // nodes)
             cpus = max(0.25, int(share * 100) / 100) if self.is_one_machine else max(1, int(share))
             workers = Workers(count, cpus, max(1, int(share)))

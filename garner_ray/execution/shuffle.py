@@ -43,7 +43,8 @@ Inbox = list[Piece]
 
 
 def to_bytes(table: pa.Table, compression: str | None = None) -> bytes:
-    buffer, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
+    buffer = pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
     with pa.ipc.new_stream(buffer, table.schema, options=options) as writer:
         writer.write_table(table)
     return bytes(buffer.getvalue())
@@ -67,10 +68,12 @@ def batched_by_rows(items: Iterable[T], rows_of: Callable[[T], int], most_rows: 
 
 
 def _write_pieces(stage: StageStore, table: pa.Table, addresses: Array) -> Receipt:
-    order, table = np.argsort(addresses, kind="stable"), table.combine_chunks()
+    order = np.argsort(addresses, kind="stable")
+    table = table.combine_chunks()
     compression = None if "embedding" in table.column_names else "zstd"
     distinct, firsts = np.unique(addresses[order], return_index=True)
-    data, index = bytearray(), []
+    data = bytearray()
+    index = []
     for address, rows in zip(distinct.tolist(), np.split(order, firsts)[1:], strict=True):
         piece = to_bytes(table.take(rows), compression)
         index.append([address, len(rows), len(data), len(piece), checksum(piece)])

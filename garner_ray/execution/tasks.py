@@ -29,8 +29,10 @@ def task(key: str, *, scratch: bool = False) -> Callable[[Callable[..., Receipt]
 
 def run_once(task: Task, stage: StageStore, shared: dict[str, Any], keyed: tuple[str, Any]) -> tuple[Receipt, bool]:
     """Run the task on one item, unless it has a receipt. Return the receipt, and whether it was there already."""
-    (key, item), receipts = keyed, stage.scratch if task.is_scratch else stage
-    if (receipt := receipts.receipt(key)) is not None:
+    (key, item) = keyed
+    receipts = stage.scratch if task.is_scratch else stage
+    receipt = receipts.receipt(key)
+    if receipt is not None:
         return receipt, True
     receipt = task(stage, item, **shared)
     receipts.write_receipt(key, receipt)

@@ -28,12 +28,14 @@ def roads_along(roads: Array, others: Array) -> pd.DataFrame:
     # Normalise the orientation, so that both directions of a street are sampled at the same points.
     roads = shapely.transform(shapely.normalize(roads), plane, interleaved=False)
     parts = shapely.transform(parts[is_line], plane, interleaved=False)
-    sampled, at_m = np.repeat(roads, len(_SAMPLE_FRACTIONS)), np.outer(shapely.length(roads), _SAMPLE_FRACTIONS).ravel()
+    sampled = np.repeat(roads, len(_SAMPLE_FRACTIONS))
+    at_m = np.outer(shapely.length(roads), _SAMPLE_FRACTIONS).ravel()
     points = shapely.line_interpolate_point(sampled, at_m)
     point, part = shapely.STRtree(parts).query(points, "dwithin", distance=REACH_M)
     part_directions = directions_at(parts[part], shapely.line_locate_point(parts[part], points[point]))
     is_parallel = np.abs((part_directions * directions_at(sampled[point], at_m[point])).sum(axis=1)) >= _MIN_COSINE
-    point, part = point[is_parallel], part[is_parallel]
+    point = point[is_parallel]
+    part = part[is_parallel]
     distance_m = shapely.distance(points[point], parts[part]).round(1)
     votes = pd.DataFrame({"point": point, "row": point // len(_SAMPLE_FRACTIONS), "entry": entries[is_line][part]})
     votes = votes[distance_m == pd.Series(distance_m).groupby(point).transform("min")]

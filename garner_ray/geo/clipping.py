@@ -38,7 +38,8 @@ def window_longitudes(lon_lat: Array, window: Window) -> Array:
 
 def simple_parts(shapes: Array, dimension: int) -> tuple[Array, Array]:
     """Return the single points (0), lines (1) or polygons (2) in the shapes, and the index of each one's shape."""
-    parts, owners = shapes, np.arange(len(shapes))
+    parts = shapes
+    owners = np.arange(len(shapes))
     while (is_multiple := shapely.get_type_id(parts) >= shapely.GeometryType.MULTIPOINT).any():
         members, whose = shapely.get_parts(parts[is_multiple], return_index=True)
         parts = np.concatenate([parts[~is_multiple], members])
@@ -61,7 +62,9 @@ def _moved_into(parts: Array, window: Window) -> tuple[Array, Array]:
     for wide in np.flatnonzero(east - west > 300):
         if _jumps_antimeridian(parts[wide]):
             parts[wide] = shapely.transform(parts[wide], lambda lon_lat: nearest_longitudes(lon_lat, 180))
-    (west, south, east, north), moved, indices = shapely.bounds(parts).T, [], []
+    (west, south, east, north) = shapely.bounds(parts).T
+    moved = []
+    indices = []
     for turn in (0, -360, 360):
         meets = (west + turn <= window[2]) & (east + turn >= window[0]) & (south <= window[3]) & (north >= window[1])
         moved.append(shapely.transform(parts[meets], np.array([turn, 0]).__add__) if turn else parts[meets])
@@ -112,7 +115,8 @@ def polygons_on_plane(shapes: Array, lines: Array, plane: Proj, reach_m: float) 
 
 def cut_polygons(polygons: Array) -> tuple[Array, Array]:
     """Halve valid polygons until each piece has few vertices. Return the pieces, and the index of each one's source."""
-    (pieces, owners), done = simple_parts(polygons, 2), []
+    (pieces, owners) = simple_parts(polygons, 2)
+    done = []
     while True:
         bounds = shapely.bounds(pieces)
         sides = bounds[:, 2:] - bounds[:, :2]
@@ -120,7 +124,9 @@ def cut_polygons(polygons: Array) -> tuple[Array, Array]:
         done.append((pieces[~is_large], owners[~is_large]))
         if not is_large.any():
             return np.concatenate([some for some, _ in done]), np.concatenate([whose for _, whose in done])
-        bounds, axis, rows = bounds[is_large], sides[is_large].argmax(axis=1), np.arange(is_large.sum())
+        bounds = bounds[is_large]
+        axis = sides[is_large].argmax(axis=1)
+        rows = np.arange(is_large.sum())
         halves = np.tile(bounds + np.array([-1, -1, 1, 1]), (2, 1, 1))
         halves[0, rows, axis + 2] = halves[1, rows, axis] = (bounds[rows, axis] + bounds[rows, axis + 2]) / 2
         pieces, whose = simple_parts(shapely.intersection(pieces[is_large], shapely.box(*halves.T).T).ravel(), 2)
@@ -143,7 +149,9 @@ def without_overlaps(polygons: Array) -> Array:
     later, earlier = shapely.STRtree(polygons).query(polygons)
     later, earlier = later[earlier < later], earlier[earlier < later]
     interiors_meet = shapely.relate_pattern(polygons[later], polygons[earlier], "T********")
-    later, earlier, left = later[interiors_meet], earlier[interiors_meet], polygons.copy()
+    later = later[interiors_meet]
+    earlier = earlier[interiors_meet]
+    left = polygons.copy()
     rank = rank_within(later)
     for turn in range(rank.max(initial=-1) + 1):
         rows = later[rank == turn]

@@ -41,7 +41,8 @@ def measure(lines: Array) -> tuple[Array, Array, Array]:
     """Return each line's length in metres, and the longitude and latitude of its midpoint."""
     # Normalise the orientation, so that both directions of a street get the same figures to the last bit.
     points, owners = shapely.get_coordinates(shapely.normalize(lines), return_index=True)
-    (lon, lat), within = points.T, np.diff(owners) == 0
+    (lon, lat) = points.T
+    within = np.diff(owners) == 0
     azimuth, _, step_m = EARTH.inv(lon[:-1], lat[:-1], lon[1:], lat[1:])
     # Whole micrometres add up exactly, so a line's result does not depend on the lines before it.
     along = np.concatenate([[0], np.cumsum(np.round(step_m * within * 1e6).astype(np.int64))])

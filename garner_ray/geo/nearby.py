@@ -63,12 +63,15 @@ def sums_near(places: Array, things: Array, amounts: sparse.csr_array, radius_m:
     centres, cubes = distinct_cubes(things, radius_m / CUBES_IN_A_RADIUS)
     members = sparse.csr_array((np.ones(len(cubes)), (cubes, np.arange(len(cubes)))), (len(centres), len(cubes)))
     # Move each cube's centre to the surface: from underground it would seem further off than its points are.
-    totals, tree, sums = members @ amounts, KDTree(to_ecef(to_lon_lat(centres))), []
+    totals = members @ amounts
+    tree = KDTree(to_ecef(to_lon_lat(centres)))
+    sums = []
     for start in range(0, len(places), _BATCH_PLACES):
         batch = places[start : start + _BATCH_PLACES]
         pairs = KDTree(batch).sparse_distance_matrix(tree, radius_m, output_type="ndarray")
         is_used = np.bincount(pairs["j"], minlength=tree.n) > 0
-        used, columns = np.flatnonzero(is_used), (np.cumsum(is_used) - 1)[pairs["j"]]
+        used = np.flatnonzero(is_used)
+        columns = (np.cumsum(is_used) - 1)[pairs["j"]]
         weights = sparse.coo_array((1 - (pairs["v"] / radius_m) ** 2, (pairs["i"], columns)), (len(batch), len(used)))
         sums.append((weights @ totals[used].toarray()).reshape(len(batch), -1).astype(np.float32))
     return np.vstack(sums)

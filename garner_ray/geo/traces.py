@@ -18,11 +18,14 @@ from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 
 SEARCH_M = 60
-_GPS_ERROR_M, _CANDIDATES = 15, 16
+_GPS_ERROR_M = 15
+_CANDIDATES = 16
 # Fixes nearer to the last one than this only add noise, as when a vehicle stands. Longer steps get points put in.
-_MIN_STEP_M, _MAX_STEP_M = 30, 1000
+_MIN_STEP_M = 30
+_MAX_STEP_M = 1000
 # A path between two fixes may be this many times as long as the longest step, and in any case this long.
-_DETOUR, _MIN_PATH_M = 2.5, 400
+_DETOUR = 2.5
+_MIN_PATH_M = 400
 # People walk and cycle against one-way streets, so that is allowed, at this share of the speed.
 _AGAINST_SPEED = 0.4
 # Traces are matched in groups by squares of this size. The library tabulates all short paths of a group's roads.
@@ -59,7 +62,8 @@ def _network(lines: Array, rows: Array, junctions: Array, is_oneway: Array) -> A
 
     network = fastmm.Network()
     for row in rows.tolist():
-        points, (start, end) = list(lines[row].coords), junctions[row].tolist()
+        points = list(lines[row].coords)
+        (start, end) = junctions[row].tolist()
         network.add_edge(2 * row, start, end, points, 1.0)
         if is_oneway[row]:
             network.add_edge(2 * row + 1, end, start, points[::-1], _AGAINST_SPEED)
@@ -79,7 +83,8 @@ def _travelled(network: Any, traces: list[Array], longest_path_m: float) -> Iter
         mode = fastmm.TransitionMode.FASTEST
         matcher = fastmm.FastMapMatch(network, mode, max_time_between_candidates=longest_path_m, cache_dir=folder)
         for fixes in traces:
-            trace, metres = fastmm.Trajectory.from_xy_tuples(list(map(tuple, fixes.tolist()))), Counter[int]()
+            trace = fastmm.Trajectory.from_xy_tuples(list(map(tuple, fixes.tolist())))
+            metres = Counter[int]()
             for part in matcher.match(trace, **options, reference_speed=1.0).subtrajectories:
                 for edge in (edge for segment in part.segments for edge in segment.edges if edge.points):
                     metres[edge.edge_id // 2] += abs(edge.points[-1].edge_offset - edge.points[0].edge_offset)
@@ -97,7 +102,8 @@ def match_traces(traces: Array, roads: shapely.STRtree, junctions: Array, is_one
             "Lines are matched to roads by fastmm, which needs Linux x86_64 and Python 3.11 or 3.12. Elsewhere, "
             "--radius-m 20 takes the roads along each line, in both directions."
         )
-    fixes, found = list(map(_fixes, traces)), []
+    fixes = list(map(_fixes, traces))
+    found = []
     steps_m = np.array([np.linalg.norm(np.diff(one, axis=0), axis=1).max() for one in fixes])
     squares = shapely.get_coordinates(shapely.centroid(traces)) // _GROUP_M
     for group in pd.DataFrame(squares).groupby([0, 1]).indices.values():
@@ -107,7 +113,8 @@ def match_traces(traces: Array, roads: shapely.STRtree, junctions: Array, is_one
             np.unique(roads.query(pieces[some], "dwithin", distance=reach_m[some])[1])
             for some in np.array_split(np.arange(len(pieces)), len(pieces) // 10_000 + 1)
         ]))  # fmt: skip
-        if len(rows := rows[shapely.length(roads.geometries[rows]) > 0]):
+        rows = rows[shapely.length(roads.geometries[rows]) > 0]
+        if len(rows):
             network = _network(roads.geometries, rows, junctions, is_oneway)
             longest_m = max(_DETOUR * float(steps_m[group].max()), _MIN_PATH_M)
             for trace, metres in zip(group, _travelled(network, [fixes[one] for one in group], longest_m), strict=True):

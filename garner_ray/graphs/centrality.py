@@ -13,7 +13,9 @@ _BATCH_SOURCES = 64
 
 def _subtree_sizes(parents: Array) -> Array:
     """Return each node's subtree size in a forest, by pointer jumping. A root's parent is -1."""
-    sizes, nodes, above = np.ones(len(parents)), np.flatnonzero(parents >= 0), parents.copy()
+    sizes = np.ones(len(parents))
+    nodes = np.flatnonzero(parents >= 0)
+    above = parents.copy()
     while len(nodes):
         ancestors = above[nodes]
         sizes += np.bincount(ancestors, sizes[nodes], len(sizes))
@@ -43,7 +45,8 @@ def path_sums(costs: csr_array, sources: Array, limit: float) -> Array:
     for start in range(0, len(sources), _BATCH_SOURCES):
         batch = sources[start : start + _BATCH_SOURCES]
         near = np.flatnonzero(np.isfinite(csgraph.dijkstra(costs, indices=batch, limit=limit, min_only=True)))
-        local, batch_size = costs[near][:, near], max(1, _BATCH_ENTRIES // len(near))
+        local = costs[near][:, near]
+        batch_size = max(1, _BATCH_ENTRIES // len(near))
         for first in range(0, len(batch), batch_size):
             sums[near] += _sums_of_trees(local, np.searchsorted(near, batch[first : first + batch_size]), limit)
     return sums
@@ -51,7 +54,8 @@ def path_sums(costs: csr_array, sources: Array, limit: float) -> Array:
 
 def within_reach(costs: ShardedGraph, shards: list[int], sources: Array, limit: float) -> tuple[Array, csr_array]:
     """Load shards until no path within `limit` leaves them. Return their roads and neighbours, and the subgraph."""
-    loaded, starts = set(shards), costs.starts
+    loaded = set(shards)
+    starts = costs.starts
     while True:
         rows = np.concatenate([np.arange(starts[shard], starts[shard + 1]) for shard in sorted(loaded)])
         links = vstack([costs.shard(shard) for shard in sorted(loaded)], format="coo")

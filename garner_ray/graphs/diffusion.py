@@ -28,7 +28,8 @@ class GraphRows(Protocol):
 
 def neighbourhood(graph: GraphRows, seeds: Array, hops: int) -> tuple[Array, sparse.csr_array, list[int]]:
     """Return the roads within `hops` of `seeds`, nearest first; their subgraph; and how many are within each hop."""
-    rings, pieces = [seeds], [graph[seeds]]
+    rings = [seeds]
+    pieces = [graph[seeds]]
     places = np.full(pieces[0].shape[1], -1, dtype=np.int32)
     places[seeds] = np.arange(len(seeds))
     reach = [len(seeds)]

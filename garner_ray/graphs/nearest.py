@@ -34,10 +34,12 @@ def _indices_by_value(lists: Array) -> dict[int, Array]:
 def _search_list_by_list(queries: Array, probed: Array, vectors: Array, stored: Array, k: int) -> tuple[Array, Array]:
     """Search an inverted file with one matrix product for each list, and return the distances and the indices."""
     # FAISS's own scans for one query at a time, and so is bound by memory bandwidth.
-    best, members = faiss.ResultHeap(len(queries), k), _indices_by_value(stored)
+    best = faiss.ResultHeap(len(queries), k)
+    members = _indices_by_value(stored)
     for name, places in _indices_by_value(probed.ravel()).items():
         if name in members:
-            query_rows, own = places // probed.shape[1], vectors[members[name]]
+            query_rows = places // probed.shape[1]
+            own = vectors[members[name]]
             for batch in np.split(query_rows, range(_BATCH_QUERIES, len(query_rows), _BATCH_QUERIES)):
                 distances, found = faiss.knn(queries[batch], own, min(k, len(own)))
                 best.add_result_subset(batch, distances, members[name][found])
@@ -85,7 +87,9 @@ class IndexShard:
         lists: Array | None = None,
         use_gpu: bool = False,
     ) -> None:
-        self._vectors, self._ids, self._lists = vectors, ids, lists
+        self._vectors = vectors
+        self._ids = ids
+        self._lists = lists
         self._on_gpu = _to_gpu(_faiss_index(vectors, centroids, lists)) if use_gpu else None
 
     def search(self, queries: Array, k: int, lists: Array | None = None) -> tuple[Array, Array]:

@@ -29,7 +29,8 @@ def graph_table(graph: sparse.csr_array) -> pa.Table:
 
 
 def graph_matrix(table: pa.Table, road_count: int) -> sparse.csr_array:
-    sources, weights = table["sources"].combine_chunks(), table["weights"].combine_chunks()
+    sources = table["sources"].combine_chunks()
+    weights = table["weights"].combine_chunks()
     parts = (weights.values.to_numpy(), sources.values.to_numpy(), sources.offsets.to_numpy())
     return sparse.csr_array(parts, shape=(len(table), road_count), copy=True)
 
@@ -55,7 +56,8 @@ class ShardedGraph:
     """A stored `[target, source]` matrix that loads only the shards that are asked for."""
 
     def __init__(self, city: CityStore, shards: Sequence[StoredFile]) -> None:
-        self._city, self._shards = city, shards
+        self._city = city
+        self._shards = shards
         self._loaded: dict[int, sparse.csr_array] = {}
         self.starts = shard_starts(shards)
 
@@ -98,7 +100,8 @@ class ShardedMatrix(Protocol):
 @task("request_rows")
 def request_rows(stage: StageStore, shard: int, *, graphs: list[list[StoredFile]], count: int) -> Receipt:
     views = [ShardedGraph(stage.city, shards) for shards in graphs]
-    starts, wanted = views[0].starts, sources_of([view.shard(shard) for view in views])
+    starts = views[0].starts
+    wanted = sources_of([view.shard(shard) for view in views])
     owners = np.searchsorted(starts, wanted, side="right") - 1
     requests = pa.table({"asker": np.full(len(wanted), shard), "owner": owners, "row": wanted - starts[owners]})
     return send(stage, requests.filter(owners != shard), owners[owners != shard], count)
@@ -124,7 +127,8 @@ class Neighbours:
 
     @classmethod
     def of(cls, executor: Executor, graphs: list[list[StoredFile]], matrix: ShardedMatrix) -> "Neighbours":
-        if (count := len(graphs[0])) <= READ_WHOLE_UP_TO:
+        count = len(graphs[0])
+        if count <= READ_WHOLE_UP_TO:
             return cls(matrix, None)
         requests, _ = executor.shuffle("asking for neighbours", request_rows, range(count), count=count, graphs=graphs)
         asked = filter(None, requests)
@@ -167,7 +171,8 @@ class Features:
 
     def rows(self, city: CityStore, shard: int) -> Array:
         """Return a shard's `[X, C]`. A road without photos gets the mean of the other roads' photo vectors."""
-        attributes, mean = self.road_attributes(city, shard), self.mean_vector(city)
+        attributes = self.road_attributes(city, shard)
+        mean = self.mean_vector(city)
         features = np.empty((len(attributes), attributes.shape[1] + len(mean)), dtype=np.float32)
         features[:, : attributes.shape[1]] = attributes
         features[:, attributes.shape[1] :] = mean

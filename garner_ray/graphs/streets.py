@@ -13,7 +13,9 @@ _MAX_DEAD_END_DEPTH = 32
 
 _BEND_DEGREES = 35
 _U_TURN_DEGREES = 178
-_TURN_WEIGHT, _U_TURN_WEIGHT, _SELF_WEIGHT = 0.02, 0.3, 0.5
+_TURN_WEIGHT = 0.02
+_U_TURN_WEIGHT = 0.3
+_SELF_WEIGHT = 0.5
 
 
 def degrees_between(bearings: Array, others: Array) -> Array:
@@ -25,9 +27,12 @@ def bends(lines: Array) -> Array:
     points, owners = shapely.get_coordinates(lines, return_index=True)
     bearing, _, step_m = EARTH.inv(*points[:-1].T, *points[1:].T)
     is_step = (np.diff(owners) == 0) & (step_m > 0)
-    bearing, owners, found = bearing[is_step], owners[1:][is_step], np.zeros((len(lines), 3))
+    bearing = bearing[is_step]
+    owners = owners[1:][is_step]
+    found = np.zeros((len(lines), 3))
     present, first, counts = np.unique(owners, return_index=True, return_counts=True)
-    found[present, 0], found[present, 1] = bearing[first], bearing[first + counts - 1]
+    found[present, 0] = bearing[first]
+    found[present, 1] = bearing[first + counts - 1]
     turned = degrees_between(bearing[1:], bearing[:-1]) * (np.diff(owners) == 0)
     found[:, 2] = np.bincount(owners[1:], turned, len(lines))
     return found
@@ -48,7 +53,8 @@ def junction_shapes(start: Array, end: Array) -> tuple[Array, Array]:
     count = max(start.max(), end.max()) + 1
     start, end = start[start != end], end[start != end]  # A loop joins no two junctions.
     joined = sparse.csr_array((np.ones(len(start)), (start, end)), shape=(count, count))
-    joined, is_dead = ((joined + joined.T) > 0).astype(np.int32), np.zeros(count, dtype=bool)
+    joined = ((joined + joined.T) > 0).astype(np.int32)
+    is_dead = np.zeros(count, dtype=bool)
     for _ in range(_MAX_DEAD_END_DEPTH):
         is_dead = joined @ (~is_dead).astype(np.int32) <= 1
     return np.diff(joined.indptr), is_dead

@@ -90,7 +90,8 @@ def _text_table(frame: gpd.GeoDataFrame, names: dict[str, Hashable]) -> pa.Table
 
 def from_shapes(frame: gpd.GeoDataFrame, label: str, roads: pa.Table, spellings: Collection[str]) -> Labels | None:
     """Return the labels of polygons or lines. Return None for points, and for lines with ids of this city's roads."""
-    names, shape = attributes(frame), labelling_shape(frame)
+    names = attributes(frame)
+    shape = labelling_shape(frame)
     if shape is None and frame.geom_type.str.endswith("LineString", na=False).any():
         if ids_name_roads(_text_table(frame, {name: names[name] for name in KEYS & set(names)}), roads, label):
             return None
@@ -98,15 +99,18 @@ def from_shapes(frame: gpd.GeoDataFrame, label: str, roads: pa.Table, spellings:
         shape = "LineString"
     if shape is None:
         return None
-    if not (spellings := [name for name in spellings if name != EVENTS]):
+    spellings = [name for name in spellings if name != EVENTS]
+    if not spellings:
         raise GarnerError(f"{label} holds {shape}s, and events are points. Name its column of counts with --column.")
     column = value_column(list(names), spellings, label)
     values = frame[names[column]][frame.geom_type.str.endswith(shape, na=False)].dropna().astype(object).map(cell_text)
-    shapes, lines = np.array(frame.geometry[(values := values.dropna()).index].values), road_lines(roads)
+    shapes = np.array(frame.geometry[(values := values.dropna()).index].values)
+    lines = road_lines(roads)
     if shape == "Polygon":
         return label_by_polygons(lines, shapes, values.to_numpy(), column)
     pairs = roads_along(lines, shapes)
-    if others := {plain: name for plain, name in names.items() if plain != column}:
+    others = {plain: name for plain, name in names.items() if plain != column}
+    if others:
         pairs = in_named_direction(pairs, _text_table(frame.loc[values.index], others), roads, label)
     # A road has a pair for each of its sampled points, so a line's count is shared among roads by those.
     shares = 1 / pairs.groupby("entry")["row"].transform("size").to_numpy()
@@ -125,14 +129,16 @@ def _shares(pairs: pd.DataFrame, roads: pa.Table) -> Array:
 def from_table(table: pa.Table, label: str, roads: pa.Table, spellings: Collection[str]) -> Labels:
     """Return the labels of a table of text. Each row of a table of events has the value 1."""
     column = value_column(table.column_names, spellings, label)
-    if are_events := column == EVENTS:
+    are_events = column == EVENTS
+    if are_events:
         cells = pa.repeat("1", len(table))
     elif (cells := table[column]).null_count == len(table):
         raise GarnerError(f"{label}: the column {column} is empty. Export it again with its values.")
     # A column of values does not also choose the road, though it may hold headings or street names.
     keys = table if are_events or column in KEYS else table.drop_columns(column)
     pairs, is_position = join_to_roads(keys, roads, label, are_events=are_events)
-    values, lon_lat = cells.take(pairs["entry"].to_numpy(np.int64)).to_pandas().set_axis(pairs["row"]), None
+    values = cells.take(pairs["entry"].to_numpy(np.int64)).to_pandas().set_axis(pairs["row"])
+    lon_lat = None
     if is_position:
         lon, lat = (columns.degrees(table[name]) for name in position_key(table.column_names))
         lon_lat = lon, lat

@@ -78,14 +78,16 @@ def _bearings_of_words(words: list[str], column: str) -> dict[str, float]:
 
 def _direction_cells(table: pa.Table) -> tuple[str, pd.Series] | None:
     """Return the column that is named for directions, or else one with words such as `NB`, and its directions."""
-    if name := next(filter(DIRECTION_COLUMN.fullmatch, table.column_names), None):
+    name = next(filter(DIRECTION_COLUMN.fullmatch, table.column_names), None)
+    if name:
         return name, table[name].to_pandas()
     for name in table.column_names:
         sample = table[name][:1000].to_pandas().dropna().str.casefold()
         if sample.nunique() > 1 and sample.str.fullmatch(_BOUND).mean() > 0.5:
             return name, table[name].to_pandas()
     for name in filter(STREET_COLUMN.fullmatch, table.column_names):
-        if (cells := table[name].to_pandas().str.casefold().str.extract(f"({_BOUND})")[0]).notna().any():
+        cells = table[name].to_pandas().str.casefold().str.extract(f"({_BOUND})")[0]
+        if cells.notna().any():
             return name, cells
     return None
 

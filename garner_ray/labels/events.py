@@ -11,7 +11,9 @@ from garner_ray.labels.points import REACH_M
 # Events this close together count as one place, such as the point to which a geocoder sends unknown addresses.
 _PLACE_M = 10
 # A place is a stray if its nth nearest neighbour is this many times as far as it is for nine places in ten.
-_NEIGHBOURS, _STRAY_FACTOR, _MIN_STRAY_M = 4, 3, 500
+_NEIGHBOURS = 4
+_STRAY_FACTOR = 3
+_MIN_STRAY_M = 500
 # A stretch without events is a quiet part of the area if it is narrower than this, or than twice a stray's distance.
 _MIN_GAP_M = 1000
 # Events this far beyond the city's bounds still show that the data covers the city's edge.
@@ -27,8 +29,10 @@ def covered_roads(lines: Array, lon: Array, lat: Array, with_events: Array) -> A
     may be concave, or have holes or several parts. It is widened by the usual distance between events.
     """
     plane = local_plane(lines)
-    middles, events = np.column_stack(plane(*measure(lines)[1:])), np.column_stack(plane(lon, lat))
-    low, high = middles.min(axis=0) - _SURROUNDINGS_M, middles.max(axis=0) + _SURROUNDINGS_M
+    middles = np.column_stack(plane(*measure(lines)[1:]))
+    events = np.column_stack(plane(lon, lat))
+    low = middles.min(axis=0) - _SURROUNDINGS_M
+    high = middles.max(axis=0) + _SURROUNDINGS_M
     places = np.unique((events[((events > low) & (events < high)).all(axis=1)] / _PLACE_M).round(), axis=0) * _PLACE_M
     if len(places) <= _NEIGHBOURS:
         return np.zeros(len(lines), dtype=bool)
@@ -37,7 +41,8 @@ def covered_roads(lines: Array, lon: Array, lat: Array, with_events: Array) -> A
     points = shapely.points(places[nth_m <= stray_m])
     triangles = shapely.get_parts(shapely.delaunay_triangles(shapely.multipoints(points)))
     is_small = 2 * shapely.minimum_bounding_radius(triangles) <= max(_MIN_GAP_M, 2 * stray_m)
-    area, margin_m = shapely.STRtree([*triangles[is_small], *points]), max(REACH_M + _PLACE_M, np.median(nearest_m))
+    area = shapely.STRtree([*triangles[is_small], *points])
+    margin_m = max(REACH_M + _PLACE_M, np.median(nearest_m))
     is_covered = np.zeros(len(lines), dtype=bool)
     is_covered[area.query_nearest(shapely.points(middles), margin_m, all_matches=False)[0]] = True
     projected = shapely.transform(lines[with_events], plane, interleaved=False)

@@ -17,13 +17,15 @@ from garner_ray.labels.street_names import STREET_COLUMN, parse_name, similarity
 
 log = logging.getLogger(__name__)
 
-REACH_M, NAMED_REACH_M = 30, 100
+REACH_M = 30
+NAMED_REACH_M = 100
 # The two carriageways of a divided road lie at most this far apart.
 _CARRIAGEWAYS_M = 50
 # Roads whose distances differ by less are equally near: six decimals of a degree are no more exact.
 _TIE_M = 0.2
 # Directions are nominal: a northbound road may run north-east, or in places almost east.
-_MAX_DEGREES, _MAX_DEGREES_IF_NAMED = 70, 85
+_MAX_DEGREES = 70
+_MAX_DEGREES_IF_NAMED = 85
 # A road at right angles to a row's direction counts as this much farther away than one that runs that way.
 _RIGHT_ANGLE_M = 50
 _BATCH_POINTS = 20_000
@@ -52,7 +54,8 @@ class _Streets:
     """A city's roads in metres, with their names. Its methods return pairs of a point (`entry`) and a road (`row`)."""
 
     def __init__(self, roads: pa.Table) -> None:
-        self.plane = local_plane(lines := road_lines(roads))
+        lines = road_lines(roads)
+        self.plane = local_plane(lines)
         self.lines = shapely.transform(lines, self.plane, interleaved=False)
         self.tree = shapely.STRtree(self.lines)
         self.name_codes, names = pd.factorize(roads["name"].to_pandas())
@@ -68,7 +71,8 @@ class _Streets:
 
     def named(self, points: Array, texts: Array) -> pd.DataFrame:
         """Pair each point with the roads in reach whose name best fits its text."""
-        pairs, parsed = self._within(_only(points, texts != ""), NAMED_REACH_M), cache(parse_name)
+        pairs = self._within(_only(points, texts != ""), NAMED_REACH_M)
+        parsed = cache(parse_name)
         asked = pd.MultiIndex.from_arrays([texts[pairs["entry"]], self.name_codes[pairs["row"]]])
         codes, distinct = asked.factorize() if len(pairs) else (np.empty(0, int), [])
         fits = [max((similarity(parsed(text), one) for one in self.names[code]), default=0) for text, code in distinct]
@@ -80,7 +84,8 @@ class _Streets:
         (entry, row), nearest_m = self.tree.query_nearest(points, REACH_M, return_distance=True, all_matches=False)
         reach_m = nearest_m + np.where(is_directed[entry], _CARRIAGEWAYS_M, _TIE_M)
         pairs = self._within(points[entry], reach_m)
-        names, nearest_names = self.name_codes[pairs["row"]], self.name_codes[row[pairs["entry"]]]
+        names = self.name_codes[pairs["row"]]
+        nearest_names = self.name_codes[row[pairs["entry"]]]
         pairs = self._measured(points, pairs.assign(entry=entry[pairs["entry"]]))
         return pairs[(pairs["distance_m"] <= REACH_M) | ((names == nearest_names) & (names >= 0))]
 
@@ -97,7 +102,8 @@ def _street_texts(table: pa.Table, cores: set[str]) -> tuple[str, Array, Array]:
     """Return the column that most often names a street of the city, its cells, and which of them do."""
     found = []
     for name in filter(STREET_COLUMN.fullmatch, table.column_names):
-        codes, distinct = pd.factorize(cells := table[name].to_pandas().fillna(""))
+        cells = table[name].to_pandas().fillna("")
+        codes, distinct = pd.factorize(cells)
         is_known = np.array([parse_name(text).core in cores for text in distinct], dtype=bool)
         found.append((name, cells.to_numpy(object), is_known[codes]))
     nothing = "", np.full(len(table), "", dtype=object), np.zeros(len(table), dtype=bool)
@@ -108,7 +114,8 @@ def _match(
     streets: _Streets, points: Array, texts: Array, is_known: Array, bearings: Array, *, are_events: bool
 ) -> pd.DataFrame:
     """Return each point's roads, and whether they were found `by_street` and `by_direction`."""
-    named, is_directed = streets.named(points, texts), ~np.isnan(bearings)
+    named = streets.named(points, texts)
+    is_directed = ~np.isnan(bearings)
     near = streets.near(_only(points, ~np.isin(np.arange(len(points)), named["entry"])), is_directed)
     if not are_events:  # A value of one of the city's streets is not that of another. An event happened all the same.
         near = near[~is_known[near["entry"]] | (streets.name_codes[near["row"]] < 0)]
@@ -121,7 +128,8 @@ def _match(
 
 def _without_unreadable(points: Array, directions: Directions, label: str) -> Array:
     """Return the points, with None for a row whose direction cannot be read. Raise an error if that is common."""
-    if not len(unreadable := directions.unreadable):
+    unreadable = directions.unreadable
+    if not len(unreadable):
         return points
     problem = f"{label}: {unreadable.iloc[0]!r} in the column {directions.column} is not a compass direction"
     if len(unreadable) > (~np.isnan(directions.bearings)).sum():
@@ -135,8 +143,10 @@ def _without_unreadable(points: Array, directions: Directions, label: str) -> Ar
 
 def _log_matches(pairs: pd.DataFrame, texts: Array, street_column: str, directions: Directions, label: str) -> None:
     found = pairs.drop_duplicates("entry")
-    by_street, by_direction = found["by_street"], found["by_direction"]
-    street, direction = f"street ({street_column})", f"direction ({directions.column})"
+    by_street = found["by_street"]
+    by_direction = found["by_direction"]
+    street = f"street ({street_column})"
+    direction = f"direction ({directions.column})"
     counts = {
         f"position, {street} and {direction}": (by_street & by_direction).sum(),
         f"position and {street}": (by_street & ~by_direction).sum(),
@@ -145,7 +155,8 @@ def _log_matches(pairs: pd.DataFrame, texts: Array, street_column: str, directio
     }
     ways = "".join(f"{count:,} by {how}; " for how, count in counts.items() if count)
     log.info(f"Rows of {label} that found a road: {ways}{len(texts) - len(found):,} found none")
-    if len(unknown := [text for text in texts[found["entry"][~by_street]] if text]):
+    unknown = [text for text in texts[found["entry"][~by_street]] if text]
+    if len(unknown):
         log.warning(
             f"{len(unknown):,} rows of {label} have a {street_column}, such as {unknown[0]!r}, that no road within "
             f"{NAMED_REACH_M} m has. They are matched without it."
@@ -163,7 +174,8 @@ def match_points(
 
     A value is left out if its street or its direction fits no road there. An event then takes the nearest road.
     """
-    streets, directions = _Streets(roads), read_directions(table)
+    streets = _Streets(roads)
+    directions = read_directions(table)
     street_column, texts, is_known = _street_texts(table, streets.cores)
     xy = np.column_stack(streets.plane(lon, lat))
     points = _only(shapely.points(np.nan_to_num(xy)), np.isfinite(xy).all(axis=1) & (np.abs(lon) <= 360))
@@ -174,14 +186,16 @@ def match_points(
         batch = (values[start : start + _BATCH_POINTS] for values in (points, texts, is_known, directions.bearings))
         found = _match(streets, *batch, are_events=are_events)
         parts.append(found.assign(entry=found["entry"] + start))
-    _log_matches(pairs := pd.concat(parts, ignore_index=True), texts, street_column, directions, label)
+    pairs = pd.concat(parts, ignore_index=True)
+    _log_matches(pairs, texts, street_column, directions, label)
     return pairs
 
 
 def in_named_direction(pairs: pd.DataFrame, table: pa.Table, roads: pa.Table, label: str) -> pd.DataFrame:
     """Of the roads that a way id or a line gave to each row, keep those that run in any direction that it names."""
     directions = read_directions(table)
-    if len(unreadable := directions.unreadable):
+    unreadable = directions.unreadable
+    if len(unreadable):
         log.warning(
             f"{label}: {unreadable.iloc[0]!r} in the column {directions.column} is not a compass direction. "
             f"{len(unreadable):,} such rows label both directions."

@@ -54,7 +54,8 @@ def osm_labels(uri: str | None, roads: pa.Table) -> Labels | None:
     if uri is None or not files.info(uri):
         return None
     with files.local_copy(uri) as path:
-        if not is_osm(file_format := sniff(path, uri)):
+        file_format = sniff(path, uri)
+        if not is_osm(file_format):
             return None
         with reading_osm(uri), as_plain_osm(path, file_format, uri) as plain:
             return label_by_polygons(road_lines(roads), *osm_land_use(*plain), "landuse")
@@ -73,7 +74,8 @@ def _read_rows(path: Path, uri: str, encoding: str | None) -> pd.DataFrame | pa.
                 log.warning(note)
             return frame
         table = pa.concat_tables(table_chunks(inner, label_reading(uri, encoding)))
-        text, prj = as_frame(table), sidecar(inner, ".prj")
+        text = as_frame(table)
+        prj = sidecar(inner, ".prj")
         if keys_of(table.column_names) and not prj and geometry_column(text) is None:
             return table
         try:

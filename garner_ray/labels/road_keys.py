@@ -33,7 +33,8 @@ def has_ids(names: Collection[str]) -> bool:
 
 def position_key(names: Collection[str]) -> tuple[str, ...]:
     """Return the columns of longitude and latitude, or nothing if one of them is missing."""
-    lon, lat = columns.find(names, columns.LON), columns.find(names, columns.LAT)
+    lon = columns.find(names, columns.LON)
+    lat = columns.find(names, columns.LAT)
     return (lon, lat) if lon and lat else ()
 
 
@@ -69,7 +70,8 @@ def _follow_to_junction(stretches: nx.DiGraph, before: str, node: str, junctions
         onward = [other for other in stretches[node] if other != before]
         if node in junctions or len(onward) != 1:
             break
-        before, node = node, onward[0]
+        before = node
+        node = onward[0]
     return node
 
 
@@ -84,7 +86,8 @@ def _along_ways(entries: pd.DataFrame, keys: pd.DataFrame) -> pd.DataFrame:
         stretches[way].add_edge(u, v)
     found = []
     for way, u, v in distinct:
-        graph, rows = roads[way], []
+        graph = roads[way]
+        rows = []
         start = _follow_to_junction(stretches[way].reverse(copy=False), v, u, graph)
         end = _follow_to_junction(stretches[way], u, v, graph)
         if start in graph and end in graph:
@@ -101,8 +104,10 @@ def _along_ways(entries: pd.DataFrame, keys: pd.DataFrame) -> pd.DataFrame:
 def _by_junctions(table: pa.Table, roads: pa.Table, u: str, v: str, label: str) -> pd.DataFrame:
     ends = _road_keys(roads, "u", "v")
     pairs = _table_keys(table, label, u=u, v=v).merge(ends)
-    if (way := columns.find(table.column_names, _WAY)) and (len(pairs) or u.startswith("osm")):
-        entries, keys = _table_keys(table, label, u=u, v=v, way=way), _road_ways(roads).merge(ends)
+    way = columns.find(table.column_names, _WAY)
+    if way and (len(pairs) or u.startswith("osm")):
+        entries = _table_keys(table, label, u=u, v=v, way=way)
+        keys = _road_ways(roads).merge(ends)
         # The way tells parallel roads apart.
         on_way = entries.merge(keys)
         others = _along_ways(entries[~entries["entry"].isin(pairs["entry"])], keys)
@@ -134,7 +139,8 @@ def join_to_roads(
     """
     keys = keys_of(table.column_names)
     for key in keys:
-        if is_position := key == position_key(table.column_names):
+        is_position = key == position_key(table.column_names)
+        if is_position:
             lon, lat = (columns.degrees(table[name]) for name in key)
             pairs = match_points(table, lon, lat, roads, label, are_events=are_events)
         else:

@@ -64,7 +64,8 @@ def parse_name(text: str) -> StreetName:
         core = core[1:]
     if not core and words:  # As in East North Avenue, which is named for a side, or Avenue C, for a letter.
         sides = sorted((word for word in words if word in _SIDES), key=lambda word: len(word) > 2)
-        words.remove(name := sides[-1] if sides else min(words, key=len))
+        name = sides[-1] if sides else min(words, key=len)
+        words.remove(name)
         core = [_SIDES.get(name, name)]
     # French and Spanish articles come before the name, and the abbreviation of Lane after it.
     types = frozenset(_TYPES[word] for word in words if word in _TYPES and (word != "la" or word == words[-1]))
@@ -81,7 +82,8 @@ def similarity(one: StreetName, other: StreetName) -> float:
         matcher = SequenceMatcher(None, one.core, other.core)
         if matcher.quick_ratio() < _MIN_RATIO or re.findall(r"\d+", one.core) != re.findall(r"\d+", other.core):
             return 0
-        if (ratio := matcher.ratio()) < _MIN_RATIO:
+        ratio = matcher.ratio()
+        if ratio < _MIN_RATIO:
             return 0
     # A part that the first name leaves out, as `Charles` does, speaks for no street above another.
     differences = sum(bool(mine) and mine != theirs for mine, theirs in zip(one[1:], other[1:], strict=True))

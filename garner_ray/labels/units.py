@@ -26,7 +26,8 @@ def _linked(count: int, members: Array, keys: Array) -> Array:
 def road_ways(way_ids: pa.ChunkedArray, segments: Array, stand_ins: Array) -> Array:
     """Return an id for each road that is shared along an OSM way. A road without one goes by its `stand_ins` id."""
     ids = way_ids.combine_chunks()
-    owners, ways = pc.list_parent_indices(ids).to_numpy(), pc.list_flatten(ids).to_numpy(zero_copy_only=False)
+    owners = pc.list_parent_indices(ids).to_numpy()
+    ways = pc.list_flatten(ids).to_numpy(zero_copy_only=False)
     bare = np.setdiff1d(np.arange(len(segments)), owners)
     way_numbers = np.unique(ways, return_inverse=True)[1]
     keys = np.concatenate([way_numbers, -1 - stand_ins[bare]])
@@ -63,7 +64,8 @@ def _patches(lines: Array, ways: Array, names: Array, numbers: pd.Series) -> Arr
 
     Such a number was measured once, for a street or a census tract, and then copied to its roads.
     """
-    rows, values = numbers.index.to_numpy(), pd.factorize(numbers)[0]
+    rows = numbers.index.to_numpy()
+    values = pd.factorize(numbers)[0]
     if values.max() + 1 < _MIN_DISTINCT_NUMBERS:
         return np.full(len(rows), -1)
     ends = np.concatenate([shapely.get_coordinates(shapely.get_point(lines, end)) for end in (0, -1)])

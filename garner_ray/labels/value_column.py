@@ -60,7 +60,8 @@ def value_column(names: list[str], spellings: Collection[str], label: str) -> st
     if may_be_events and not amount and any(map(_TIME.fullmatch, others)):
         candidates = []
     only = next((some[0] for some in (others, candidates) if len(some) == 1), None)
-    if found := columns.find(names, spellings) or only:
+    found = columns.find(names, spellings) or only
+    if found:
         return found
     hint = " If each row is an event, such as a crash, add --kind counts." if may_be_events else ""
     raise GarnerError(

@@ -30,7 +30,8 @@ def _parsed(labels: Labels, unknown: Collection[str]) -> ParsedColumn:
 
 def _known(values: pd.Series, left_out: Counter[str], labels: Labels, label: str, option: str) -> pd.Series:
     """Return the values that are not NA, and log the counts of the others, which are `left_out`."""
-    if (known := values.dropna()).empty:
+    known = values.dropna()
+    if known.empty:
         raise NoKnownLabelError(
             f"{label}: the column {labels.column} has no value for any road, only {labels.values.iloc[0]!r} and the "
             "like. Fill it in, or choose another column."

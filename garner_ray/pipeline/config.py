@@ -28,7 +28,8 @@ def options() -> dict[str, Option]:
 
 def display_name(name: str) -> str:
     """Return a setting's name as messages show it, with its flag if it has one: `--steps (train.steps)`."""
-    return f"{flag} ({name})" if (flag := options()[name].flag) else name
+    flag = options()[name].flag
+    return f"{flag} ({name})" if flag else name
 
 
 def _check_name(name: str) -> None:
@@ -52,7 +53,8 @@ def resolve(choices: Choices) -> Settings:
             settings[owner.name] = owner.settings.model_validate(owner.defaults(settings) | nested.get(owner.name, {}))
         except ValidationError as error:
             problem = error.errors()[0]
-            name, reason = owner.key(str(problem["loc"][0])), problem["msg"].removeprefix("Value error, ").rstrip(".?")
+            name = owner.key(str(problem["loc"][0]))
+            reason = problem["msg"].removeprefix("Value error, ").rstrip(".?")
             raise GarnerError(f"{name} is {choices.get(name)!r}. {reason}.") from None
     return settings
 
@@ -95,7 +97,8 @@ def with_implied(city: CityStore, remembered: Choices, choices: Choices) -> Choi
 
 def from_assignments(assignments: list[str]) -> Choices:
     """Parse `--set key=value` options. An empty value resets a setting, and several values for a list are joined."""
-    defaults, choices = resolve({}), Choices()
+    defaults = resolve({})
+    choices = Choices()
     for assignment in assignments:
         name, equals, value = (part.strip() for part in assignment.partition("="))
         if not equals:
@@ -113,7 +116,8 @@ def from_file(path: str) -> Choices:
     """Read choices from a TOML file. Relative paths in it start from the file's folder."""
     uri = files.absolute(path)
     try:
-        if len(text := files.read(uri, limit=_MAX_CONFIG_BYTES + 1)) > _MAX_CONFIG_BYTES:
+        text = files.read(uri, limit=_MAX_CONFIG_BYTES + 1)
+        if len(text) > _MAX_CONFIG_BYTES:
             raise GarnerError(f"--config {path} is larger than 1 MiB, so it cannot be settings. Check the path.")
         document = tomllib.loads(text.decode("utf-8-sig"))
     except OSError as error:
@@ -164,7 +168,9 @@ def record_move(city: CityStore) -> None:
     for old, new in moved.items():
         log.info(f"{city.name} has moved, and now reads {new} in place of {old}")
     for stage in STAGES if moved else ():
-        if manifest := (store := city.stage(stage.name)).manifest():
+        store = city.stage(stage.name)
+        manifest = store.manifest()
+        if manifest:
             sources = with_paths(manifest.sources, lambda path: moved.get(path, path))
             store.publish(manifest.model_copy(update={"sources": sources}))
     remember(city, with_paths(record["settings"], lambda path: moved.get(path, path)))

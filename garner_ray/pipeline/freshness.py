@@ -84,16 +84,20 @@ def _changes(stage: AnyStage, setup: Setup, manifest: Manifest, ids: SourceIds |
 def stage_state(stage: AnyStage, setup: Setup, earlier: dict[AnyStage, State]) -> State:
     """Return the stage's state, given those of the `earlier` stages. If it is done, add its result to `setup`."""
     store = setup.city.stage(stage.name)
-    if (manifest := store.manifest()) is None:
+    manifest = store.manifest()
+    if manifest is None:
         finished = store.finished_tasks()
         return State("partial", f"{finished:,} tasks finished") if finished else State("not run")
-    if waiting := [need for need in stage.needs(setup) if not setup.has(need)]:
+    waiting = [need for need in stage.needs(setup) if not setup.has(need)]
+    if waiting:
         return State("out of date", f"{waiting[0].command} is {earlier[waiting[0]].name}", manifest)
     ids = stage.source_ids(setup)
     state = partial(State, manifest=manifest, missing=tuple(_missing(stage, setup, ids).values()))
-    if changes := _changes(stage, setup, manifest, ids):
+    changes = _changes(stage, setup, manifest, ids)
+    if changes:
         return state("out of date", changes)
-    if damaged := store.damaged_files(manifest):
+    damaged = store.damaged_files(manifest)
+    if damaged:
         return state("damaged", f"{damaged[0].path} is missing or has the wrong size")
     result = stage.result.of(manifest)
     try:
@@ -108,7 +112,8 @@ def stage_state(stage: AnyStage, setup: Setup, earlier: dict[AnyStage, State]) -
 
 def city_states(setup: Setup) -> dict[AnyStage, State]:
     """Return the state of each stage that `garner status` shows."""
-    needed, states = stages_for(GOAL, setup), dict[AnyStage, State]()
+    needed = stages_for(GOAL, setup)
+    states = dict[AnyStage, State]()
     for stage in STAGES:
         if stage in needed or STAGES.index(stage) > STAGES.index(GOAL):
             states[stage] = stage_state(stage, setup, states)
@@ -120,7 +125,8 @@ def city_states(setup: Setup) -> dict[AnyStage, State]:
 
 def why_outdated(stage: AnyStage, setup: Setup) -> str | None:
     """Return why the stage's result is out of date, or None. It reads manifests only, so it is quick for any city."""
-    if (manifest := setup.city.stage(stage.name).manifest()) is None:
+    manifest = setup.city.stage(stage.name).manifest()
+    if manifest is None:
         return f"{stage.command} has not finished"
     for need in stage.needs(setup):
         if not setup.has(need) and (reason := why_outdated(need, setup)):

@@ -51,13 +51,15 @@ def _parquet(frame: pd.DataFrame, name: str) -> bytes:
     for column in frame.columns:
         frame[column] = storable(frame[column])
     frame.attrs = {}  # pandas writes these as JSON, and fails on values that JSON cannot hold.
-    frame.to_parquet(file := io.BytesIO())
+    file = io.BytesIO()
+    frame.to_parquet(file)
     return file.getvalue()
 
 
 def _graphml(graph: nx.Graph) -> bytes:
     """Serialise a graph as GraphML, with node positions and all but numeric and boolean edge values as text."""
-    plain, file = nx.MultiDiGraph() if graph.is_directed() else nx.MultiGraph(), io.BytesIO()
+    plain = nx.MultiDiGraph() if graph.is_directed() else nx.MultiGraph()
+    file = io.BytesIO()
     plain.graph |= {"crs": str(graph.graph["crs"])} if graph.graph.get("crs") else {}
     plain.add_nodes_from((node, {k: str(facts[k]) for k in "xy" if k in facts}) for node, facts in graph.nodes.items())
     for u, v, facts in graph.edges(data=True):
@@ -69,7 +71,8 @@ def _graphml(graph: nx.Graph) -> bytes:
 def _with_absolute_paths(photos: pd.DataFrame) -> pd.DataFrame:
     """Make photo paths absolute, since a saved table's start from its folder. Points of vectors become lon and lat."""
     names = {columns.plain_name(name): name for name in photos}
-    if found := columns.find(names, columns.PHOTO_PATH):
+    found = columns.find(names, columns.PHOTO_PATH)
+    if found:
         photos = photos.copy()
         photos[names[found]] = photos[names[found]].map(lambda path: files.absolute(str(path)), na_action="ignore")
     if "embedding" in names and isinstance(photos, gpd.GeoDataFrame):
@@ -87,13 +90,16 @@ def as_file(city: CityStore, name: str, given: object) -> str:
     elif name in ("function", "speeds") and isinstance(given, Mapping | pd.Series):
         given = pd.Series(given).rename(name.removesuffix("s")).rename_axis("road_id").reset_index()
     if name == "roads" and isinstance(given, nx.Graph):
-        data, ending = _graphml(given), "graphml"
+        data = _graphml(given)
+        ending = "graphml"
     elif isinstance(given, gpd.GeoDataFrame if name == "roads" else pd.DataFrame):
         frame = _with_absolute_paths(given) if name in ("images", "queries") else given
-        data, ending = _parquet(frame, name), "parquet"
+        data = _parquet(frame, name)
+        ending = "parquet"
     else:
         kinds = "a GeoDataFrame, an OSMnx graph" if name == "roads" else "a frame"
         raise GarnerError(f"{name} is a {type(given).__name__}. It must be {kinds} or a path.")
-    if not files.info(uri := city.uri(f"{GIVEN_FOLDER}/{name}-{checksum(data)}.{ending}")):
+    uri = city.uri(f"{GIVEN_FOLDER}/{name}-{checksum(data)}.{ending}")
+    if not files.info(uri):
         files.write(uri, data)
     return uri

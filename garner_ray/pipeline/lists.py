@@ -49,7 +49,8 @@ def log_list_changes(before: Choices, now: Choices) -> None:
         if not isinstance(earlier, list) or not earlier or (entries := now.get(name) or []) == earlier:
             continue
         whole = ", ".join(map(_format_entry, entries)) or "empty"
-        if gone := [entry for entry in earlier if entry not in entries]:
+        gone = [entry for entry in earlier if entry not in entries]
+        if gone:
             log.warning(f"{name} no longer has {', '.join(map(_format_entry, gone))}. It is now: {whole}")
         else:
             log.info(f"{name} keeps what it had, and is now: {whole}. `--set {name}=` empties it first")

@@ -79,7 +79,9 @@ class SourceLocator:
     """Finds where the paths in a city's `city.json` are now, without changing that record."""
 
     def __init__(self, city: CityStore, record: dict[str, Any]) -> None:
-        self._city, self._here, self._paths = city, city.uri(), paths_in(record.get("settings"))
+        self._city = city
+        self._here = city.uri()
+        self._paths = paths_in(record.get("settings"))
         self._recorded = record["anchors"] if isinstance(record.get("anchors"), dict) else {}
         self._sources_followed = cache(self._have_sources_followed)
 
@@ -157,7 +159,8 @@ class SourceLocator:
                 continue
             if self._is_original(anchor):
                 return anchor
-            if (regained := lost & found.keys()) and (len(regained) > 1 or self._recognises_counterparts(anchor)):
+            regained = lost & found.keys()
+            if regained and (len(regained) > 1 or self._recognises_counterparts(anchor)):
                 return anchor
         return self._here
 
@@ -180,7 +183,8 @@ class SourceLocator:
             return table
         with files.open_seekable(table) as file:
             names = {columns.plain_name(name): name for name in pq.read_schema(file).names}
-            if not (found := columns.find(names, columns.PHOTO_PATH)):
+            found = columns.find(names, columns.PHOTO_PATH)
+            if not found:
                 return table
             photos = pq.read_table(file)
         old = photos[names[found]].to_pylist()
@@ -194,6 +198,8 @@ class SourceLocator:
             photos = photos.append_column("image_id", photos[names[found]])
         photos = photos.set_column(photos.column_names.index(names[found]), names[found], pa.array(new, pa.string()))
         pq.write_table(photos, buffer := pa.BufferOutputStream())
-        data, kind = buffer.getvalue().to_pybytes(), posixpath.basename(table).partition("-")[0]
-        files.write(uri := self._city.uri(f"{GIVEN_FOLDER}/{kind}-{checksum(data)}.parquet"), data)
+        data = buffer.getvalue().to_pybytes()
+        kind = posixpath.basename(table).partition("-")[0]
+        uri = self._city.uri(f"{GIVEN_FOLDER}/{kind}-{checksum(data)}.parquet")
+        files.write(uri, data)
         return uri

@@ -20,10 +20,12 @@ log = logging.getLogger(__name__)
 def _unchanged_source(city: CityStore, trained: Trained, stage_name: str, name: str) -> str | None:
     """Return where one of the run's sources is now, or None if it is gone or has other content."""
     manifest = trained.made_from[stage_name]
-    if (path := manifest.sources.get(name)) is None:
+    path = manifest.sources.get(name)
+    if path is None:
         return None
     places = whereabouts(path, trained.city_folder, city)
-    if found := next((place for place in places if files.source_id(place) == manifest.inputs.get(name)), None):
+    found = next((place for place in places if files.source_id(place) == manifest.inputs.get(name)), None)
+    if found:
         return found
     log.warning(f"{path} is gone or has changed since the run was made, so nothing more is read from it")
     return None
@@ -45,7 +47,8 @@ def _recorded_choices(city: CityStore, trained: Trained, train_inputs: Choices) 
 
 def setup_of_run(city: CityStore, name: str, choices: Choices) -> Setup:
     """Return a setup with the results of a named run. `choices` are those of the stage that is to run on it."""
-    trained, store = TRAIN.named(city, name), city.stage(TRAIN.name)
+    trained = TRAIN.named(city, name)
+    store = city.stage(TRAIN.name)
     manifest = runs.read_run(store, name)
     used = [stage.name for stage in STAGES if f"{stage.name} result" in manifest.inputs]
     if trained.matches:

@@ -68,7 +68,8 @@ def _validate(setup: Setup, last: AnyStage, choices: Choices) -> list[AnyStage]:
 
 def _settings_to_forget(setup: Setup, failed: AnyStage, before: Choices) -> set[str]:
     """Return the settings that may have caused a failure. Restoring them lets a run without options work as before."""
-    sections, to_goal = {failed.name}, STAGES[: STAGES.index(GOAL) + 1]
+    sections = {failed.name}
+    to_goal = STAGES[: STAGES.index(GOAL) + 1]
     if failed in to_goal and any(setup.city.stage(stage.name).manifest() for stage in to_goal[to_goal.index(failed) :]):
         # Any new choice may be the cause. But a stage whose earlier source is gone cannot go back to its old ones.
         for stage in STAGES:
@@ -140,7 +141,8 @@ class Pipeline(ExitStack):
         before = config.remembered(city)
         choices = config.with_implied(city, before, given)
         setup = Setup(city, config.resolve(before | choices))
-        asked_for, machines = _validate(setup, last, choices), setup.settings.of(RUNTIME)
+        asked_for = _validate(setup, last, choices)
+        machines = setup.settings.of(RUNTIME)
         states: dict[AnyStage, State] = {}
         outcomes: Outcomes = {}
         other_cities = []
@@ -148,7 +150,8 @@ class Pipeline(ExitStack):
             if stage is TRAIN:
                 other_cities = self._prepare_other_cities(setup)
             states[stage] = stage_state(stage, setup, states)
-            if manifest := _usable_manifest(stage, states[stage], asked_for):
+            manifest = _usable_manifest(stage, states[stage], asked_for)
+            if manifest:
                 outcomes[stage] = Outcome(manifest, ran=False, missing=states[stage].missing)
         if keep_as is not None:
             runs.refuse_if_taken(trained, keep_as, outcomes[TRAIN].manifest if TRAIN in outcomes else None)
@@ -161,7 +164,9 @@ class Pipeline(ExitStack):
             if config.has_unrecorded_move(city):
                 config.record_move(city)
             TRAIN.record_earlier_runs(city)
-            before, outcomes, self._current_stage = config.remembered(city), {}, last
+            before = config.remembered(city)
+            outcomes = {}
+            self._current_stage = last
             choices = config.with_implied(city, before, given)
             setup = Setup(city, config.resolve(before | choices))
             log_list_changes(before, before | choices)
@@ -203,7 +208,8 @@ class Pipeline(ExitStack):
         stages = stages_for(last, setup)
         for place, stage in enumerate(stages):
             self._current_stage = stage
-            state, store = stage_state(stage, setup, {}), setup.city.stage(stage.name)
+            state = stage_state(stage, setup, {})
+            store = setup.city.stage(stage.name)
             manifest = _usable_manifest(stage, state, asked_for)
             if stage is TRAIN and keep_as is not None:
                 runs.refuse_if_taken(store, keep_as, manifest)
@@ -224,9 +230,12 @@ class Pipeline(ExitStack):
                 log.info(f"Kept the result as the run {keep_as}")
 
     def _run_stage(self, stage: AnyStage, setup: Setup, remaining: list[AnyStage], folder: str) -> Manifest:
-        shared_files, source_ids = stage.files_for_workers(setup), stage.source_ids(setup)
-        machines, version = setup.settings.of(RUNTIME), stage.code_version(setup)
-        capacity, started = find_capacity(machines, self._connect), time.monotonic()
+        shared_files = stage.files_for_workers(setup)
+        source_ids = stage.source_ids(setup)
+        machines = setup.settings.of(RUNTIME)
+        version = stage.code_version(setup)
+        capacity = find_capacity(machines, self._connect)
+        started = time.monotonic()
         if TRAIN in remaining:  # Fail now, and not after the earlier stages have taken hours.
             self._current_stage = TRAIN
             TRAIN.check_workers(setup, capacity)

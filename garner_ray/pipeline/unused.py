@@ -32,7 +32,9 @@ def _holds_other_vectors(table: str, encoder: str) -> bool:
 
 
 def _unused_for_photos(settings: Settings, last: "AnyStage | None", choices: Choices) -> Iterator[Unused]:
-    images, source, service = settings.of(IMAGES), IMAGES.key("source"), FETCH.key("source")
+    images = settings.of(IMAGES)
+    source = IMAGES.key("source")
+    service = FETCH.key("source")
     if not images.enabled:
         names = [
             *_all_but(IMAGES, "enabled"),
@@ -49,11 +51,13 @@ def _unused_for_photos(settings: Settings, last: "AnyStage | None", choices: Cho
         reason = f"{GRAPHS.key('road_vectors')} takes the place of photos. Leave out one of them"
         yield Unused([source, service], GRAPHS.key("road_vectors"), reason)
     # Test the choice first, so that the source is opened only if need be.
-    encoding, is_downloaded = IMAGES.key("encoding"), settings.of(FETCH).source
+    encoding = IMAGES.key("encoding")
+    is_downloaded = settings.of(FETCH).source
     if choices.get(encoding) and (is_downloaded or (images.source and files.is_folder(images.source))):
         yield Unused([encoding], source, "the photos do not come from a table. Leave it out")
     # Photos among an evaluation's queries are still encoded.
-    has_own_encoder = choices.get(encoder := IMAGES.key("encoder")) and not settings.of(EVALUATE).queries
+    encoder = IMAGES.key("encoder")
+    has_own_encoder = choices.get(encoder) and not settings.of(EVALUATE).queries
     if has_own_encoder and images.source and _holds_other_vectors(images.source, images.encoder):
         reason = f"{images.source} holds vectors, so no encoder runs. Leave it out, or give the photos themselves"
         yield Unused([encoder], source, reason)

@@ -60,16 +60,19 @@ class _Moments:
 def _held_out_errors(train: _Moments, test: _Moments) -> Array:
     """Return the squared error on `test` for each of the `PENALTIES`, up to a constant that they all share."""
     means = train.x / train.count, train.y / train.count
-    (gram, cross), (test_gram, test_cross) = train.centred(*means), test.centred(*means)
+    (gram, cross) = train.centred(*means)
+    (test_gram, test_cross) = test.centred(*means)
     spectrum, basis = np.linalg.eigh(gram)
-    cross, shrink = basis.T @ cross, 1 / (spectrum + train.count * PENALTIES[:, None])
+    cross = basis.T @ cross
+    shrink = 1 / (spectrum + train.count * PENALTIES[:, None])
     quadratic = (basis.T @ test_gram @ basis) * (cross @ cross.T)
     return np.asarray(((shrink @ quadratic) * shrink).sum(1) - 2 * shrink @ (cross * (basis.T @ test_cross)).sum(1))
 
 
 def fit_probe(features: Array, targets: Array, groups: Array, penalty: float | None = None) -> Probe:
     """Fit a ridge to `targets` of `[rows, outputs]`. Unless given, the penalty is cross-validated by `groups`."""
-    centre, spread = features.mean(axis=0, dtype=np.float64), features.std(axis=0, dtype=np.float64)
+    centre = features.mean(axis=0, dtype=np.float64)
+    spread = features.std(axis=0, dtype=np.float64)
     # A feature that hardly varies in training may vary elsewhere, and standardising must not blow it up there.
     spread = np.maximum(spread, max(1e-2 * spread.mean(), 1e-12))
     folds = group_folds(groups, _INNER_FOLDS, np.random.default_rng(0))
@@ -82,7 +85,8 @@ def fit_probe(features: Array, targets: Array, groups: Array, penalty: float | N
     if penalty is None and len(parts) > 1:
         others = (reduce(add, parts[:n] + parts[n + 1 :]) for n in range(len(parts)))
         penalty = PENALTIES[np.sum([_held_out_errors(*pair) for pair in zip(others, parts, strict=True)], 0).argmin()]
-    whole, penalty = reduce(add, parts), penalty or 1.0
+    whole = reduce(add, parts)
+    penalty = penalty or 1.0
     weights = np.linalg.solve(whole.xx + whole.count * penalty * np.eye(len(whole.xx)), whole.xy)
     weights = (weights if span is None else span @ weights) / spread[:, None]
     return Probe(weights, whole.y / whole.count - centre @ weights, float(penalty))

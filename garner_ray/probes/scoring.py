@@ -26,9 +26,11 @@ _QUERY_BATCH = 256
 def classification(truth: Array, scores: Array) -> Scores:
     """Return F1 and AUROC in percent, from a column of `scores` for each class. AUROC skips classes not in `truth`."""
     predicted = scores.argmax(axis=1)
-    f1, auroc = [], []
+    f1 = []
+    auroc = []
     for label in np.union1d(truth, predicted):
-        is_true, is_predicted = truth == label, predicted == label
+        is_true = truth == label
+        is_predicted = predicted == label
         f1.append(2 * (is_true & is_predicted).sum() / (is_true.sum() + is_predicted.sum()))
         if 0 < (positives := is_true.sum()) < len(truth):
             wins = rankdata(scores[:, label])[is_true].sum() - positives * (positives + 1) / 2
@@ -128,7 +130,8 @@ class RetrievalTask:
         centre = targets.mean(axis=0)
         # Equal vectors must get equal scores, which a matrix product does not promise.
         distinct, inverse = np.unique(gallery[among], axis=0, return_inverse=True)
-        distinct, ranks = unit_rows(distinct - centre), []
+        distinct = unit_rows(distinct - centre)
+        ranks = []
         for queries in np.array_split(np.flatnonzero(is_query), -(-is_query.sum() // _QUERY_BATCH)):
             similarity = ((probe(self.queries.vectors[queries]) - centre) @ distinct.T)[:, inverse]
             ranks.append(first_right_ranks(similarity, self.queries.roads[queries].toarray()[:, among] > 0))
@@ -136,11 +139,13 @@ class RetrievalTask:
 
     def score(self, vectors: Array, split: Split, repeat: int) -> Scores:
         gallery = vectors[self.candidates]
-        count, all_queries = len(self.training.vectors), np.ones(len(self.queries.vectors), dtype=bool)
+        count = len(self.training.vectors)
+        all_queries = np.ones(len(self.queries.vectors), dtype=bool)
         if split == "random":
             fitted_on = np.random.default_rng(repeat).permutation(count) >= count // 5
             return retrieval(self._ranks(gallery, fitted_on, all_queries, np.arange(len(gallery))))
-        roads, ranks = sparse.vstack([self.training.roads, self.queries.roads], format="csr"), []
+        roads = sparse.vstack([self.training.roads, self.queries.roads], format="csr")
+        ranks = []
         for test in spatial_folds(np.concatenate([self.training.districts, self.queries.districts]), repeat):
             # Among the held-out districts' roads alone: a fitted map pulls every photo towards the roads that
             # it was fitted on, and that pull would be measured instead of the vectors.

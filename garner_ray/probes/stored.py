@@ -11,7 +11,8 @@ from garner_ray.arrays import Array
 
 
 def _array_text(values: Array) -> str:
-    np.save(file := io.BytesIO(), values, allow_pickle=False)
+    file = io.BytesIO()
+    np.save(file, values, allow_pickle=False)
     return base64.b64encode(file.getvalue()).decode()
 
 

@@ -29,16 +29,19 @@ _DAMAGED = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, tarfile
 
 def _members(path: Path, label: str) -> tuple[str, list[str]]:
     """Return GDAL's path for an archive or a folder, and its files that are not hidden. Any other file has none."""
-    root, names = str(path), []
+    root = str(path)
+    names = []
     if path.is_dir():
         names = [] if path.suffix.lower() == ".gdb" else list(files.walk(str(path)))
     elif formats.sniff(path, label) == "zip":
         formats.refuse_zip_bomb(path, label)
         with zipfile.ZipFile(path) as archive:
-            root, names = f"/vsizip/{{{path}}}", archive.namelist()
+            root = f"/vsizip/{{{path}}}"
+            names = archive.namelist()
     elif path.name.lower().endswith(_TARS):
         with tarfile.open(path) as tar:
-            root, names = f"/vsitar/{path}", [member.name for member in tar if member.isfile()]
+            root = f"/vsitar/{path}"
+            names = [member.name for member in tar if member.isfile()]
     return root, [name for name in names if not re.search(r"(^|/)(\.[^/]|__MACOSX)", name)]
 
 
@@ -81,7 +84,8 @@ def _unpack(path: Path, label: str, layer: str | None, stack: ExitStack) -> Path
     def temporary(name: str) -> Path:
         return Path(folder, PurePosixPath(name).name)
 
-    is_tar, decompress = path.name.lower().endswith(_TARS), _DECOMPRESSORS.get(path.suffix.lower())
+    is_tar = path.name.lower().endswith(_TARS)
+    decompress = _DECOMPRESSORS.get(path.suffix.lower())
     names = _members(path, label)[1]
     if path.is_dir():
         is_parquet = any(name.endswith("parquet") for name in names)  # Its files are the parts of one table.

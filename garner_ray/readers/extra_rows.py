@@ -70,7 +70,8 @@ def data_rows(header: Row, rows: Iterator[Row], reading: Reading) -> Iterator[Ro
             else:
                 yield row
 
-    head = list(islice(data := without_extras(), _ROWS_COMPARED))
+    data = without_extras()
+    head = list(islice(data, _ROWS_COMPARED))
     if head and _is_units(head[0], head[1:]):
         leave_out(head.pop(0), "units")
     return chain(head, data)

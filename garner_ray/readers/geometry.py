@@ -20,7 +20,8 @@ from garner_ray.readers.unknown import NO_NUMBER
 
 _CURVES = "CURVE|CIRCULAR|SURFACE"
 # Reprojection moves the middle of such an edge by centimetres. No real outline is long enough to need more of them.
-_LONGEST_EDGE_M, _MOST_EDGES = 1000, 1_000_000
+_LONGEST_EDGE_M = 1000
+_MOST_EDGES = 1_000_000
 
 
 def _as_text(column: pd.Series) -> pd.Series:
@@ -66,7 +67,9 @@ def _parsed(column: pd.Series, label: str) -> tuple[Array, int]:
     """Return the shapes that a column holds, and the EPSG code that PostGIS's extended forms name, or 0."""
     if pd.api.types.infer_dtype(column) == "bytes":
         cells = column.to_numpy(object, na_value=None)
-        shapes, is_blank, named = shapely.from_wkb(cells, on_invalid="ignore"), ~cells.astype(bool), list[int]()
+        shapes = shapely.from_wkb(cells, on_invalid="ignore")
+        is_blank = ~cells.astype(bool)
+        named = list[int]()
     else:
         shapes, is_blank, named = _from_text(column)
     for cell in _as_text(column[shapely.is_missing(shapes) & ~is_blank]):
@@ -85,7 +88,8 @@ def _fit_degrees(shapes: Array) -> Array:
 
 def to_degrees(shapes: gpd.GeoSeries) -> gpd.GeoSeries:
     """Reproject shapes to WGS 84. A polygon's long edges get more vertices first, since they bend in degrees."""
-    found, step = shapes.to_numpy().copy(), _LONGEST_EDGE_M / shapes.crs.axis_info[0].unit_conversion_factor
+    found = shapes.to_numpy().copy()
+    step = _LONGEST_EDGE_M / shapes.crs.axis_info[0].unit_conversion_factor
     perimeters = shapely.length(found)
     is_long = (shapely.get_dimensions(found) == 2) & (step < perimeters) & (perimeters < _MOST_EDGES * step)
     if shapes.crs.is_projected:
@@ -116,8 +120,10 @@ def with_geometry(frame: pd.DataFrame, label: str, prj: Path | None = None) -> p
     The shapes are turned into degrees if they name their CRS, or if `prj`, the table's `.prj` file, does. The
     result's `attrs` say that it `is_table`, so that its coordinates are not also taken for values.
     """
-    shapes, code = None, 0
-    if (name := geometry_column(frame)) is not None:
+    shapes = None
+    code = 0
+    name = geometry_column(frame)
+    if name is not None:
         shapes, code = _parsed(frame[name], label)
     # GeoPandas writes projected points with no CRS, often beside their longitudes and latitudes.
     is_unplaced = shapes is not None and not (code or prj) and _are_projected(shapes)

@@ -70,8 +70,10 @@ def read_within(path: Path, label: str, bounds: Bounds) -> gpd.GeoDataFrame:
     """Read the rows whose bounding boxes intersect `bounds`, which are in the file's CRS."""
     west, south, east, north = bounds
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        locating, (_, covering) = _locating_columns(file.schema_arrow), _geometry_column(file.schema_arrow)
-        groups, kept = list(range(file.num_row_groups)), []
+        locating = _locating_columns(file.schema_arrow)
+        (_, covering) = _geometry_column(file.schema_arrow)
+        groups = list(range(file.num_row_groups))
+        kept = []
         if covering:
             side = {name: pc.field(*field) for name, field in covering.items()}
             meets = (side["xmax"] >= west) & (side["xmin"] <= east) & (side["ymax"] >= south) & (side["ymin"] <= north)

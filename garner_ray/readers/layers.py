@@ -98,7 +98,8 @@ def _gdal_frame(opened: _Layer, label: str, encoding: str | None, **options: Any
     read = partial(pyogrio.read_dataframe, opened.source, **opened.options, **options)
     used = encoding or _guess_encoding(opened, **options)
     if encoding or not used.startswith("utf-8"):
-        frame, note = read(encoding=used), f"{label} is read as {used}. If that is wrong, {ENCODING_ADVICE}."
+        frame = read(encoding=used)
+        note = f"{label} is read as {used}. If that is wrong, {ENCODING_ADVICE}."
         frame.attrs["notes"] = [] if encoding else [note]
         return frame
     try:
@@ -144,7 +145,8 @@ def _read_parquet_file(path: Path, label: str, bounds: Bounds | None) -> Any:
 def _read_with_gdal(opened: _Layer, label: str, encoding: str | None, bounds: Bounds | None) -> Any:
     # No name of a column is needed here, and Latin-1 decodes any.
     info = pyogrio.read_info(opened.source, **opened.options, encoding="ISO-8859-1") if bounds else {}
-    if not (box := bounds and info["geometry_type"] and _projected(bounds, info["crs"])):
+    box = bounds and info["geometry_type"] and _projected(bounds, info["crs"])
+    if not box:
         return _gdal_frame(opened, label, encoding)
     # Through Arrow, GDAL 3.12 returns blank rows when no feature of a FlatGeobuf lies in the box.
     first_in_box = partial(pyogrio.read_bounds, opened.source, **opened.options, bbox=box, max_features=1)
@@ -179,7 +181,9 @@ def _table_batches(
 
 
 def _read_table(path: Path, label: str, layer: str | None, encoding: str | None, bounds: Bounds | None) -> Any:
-    kept, notes, unplaced = [], list[str](), 0
+    kept = []
+    notes = list[str]()
+    unplaced = 0
     for batch in _table_batches(path, label, layer, encoding, notes):
         unplaced += batch.geometry.isna().sum()
         kept.append(batch[batch.envelope.intersects(shapely.box(*bounds))] if bounds else batch)
@@ -193,7 +197,8 @@ def _read(
 ) -> Any:
     """Return a GeoDataFrame in the file's own CRS, or a DataFrame if the file has no shapes or coordinates."""
     with _explaining_errors(label), unpacked(path, label, layer) as inner:
-        if parts := geoparquet.find_parts(inner, label):
+        parts = geoparquet.find_parts(inner, label)
+        if parts:
             return pd.concat([_read_parquet_file(part, label, bounds) for part in parts])
         if _is_plain_table(inner, label):
             return _read_table(inner, label, layer, encoding, bounds)
@@ -250,7 +255,8 @@ def _gdal_batches(
         frame = frame if isinstance(frame, gpd.GeoDataFrame) else with_geometry(frame, label)
         yield frame if isinstance(frame, gpd.GeoDataFrame) else without_shapes(frame)
         return
-    wanted, done = list(filter(is_wanted, pyogrio.read_info(opened.source, **opened.options)["fields"])), 0
+    wanted = list(filter(is_wanted, pyogrio.read_info(opened.source, **opened.options)["fields"]))
+    done = 0
     options = opened.options | {"columns": wanted, "batch_size": BATCH_ROWS}
     try:
         with pyogrio.open_arrow(opened.source, **options, use_pyarrow=True) as (meta, reader):
@@ -268,7 +274,8 @@ def _batches(
     path: Path, label: str, shape: Shape, layer: str | None, encoding: str | None, is_wanted: Callable[[str], bool]
 ) -> Iterator[gpd.GeoDataFrame]:
     with unpacked(path, label, layer) as inner:
-        if parts := geoparquet.find_parts(inner, label):
+        parts = geoparquet.find_parts(inner, label)
+        if parts:
             yield from (batch for part in parts for batch in geoparquet.read_batches(part, label, is_wanted))
         elif _is_plain_table(inner, label):
             yield from _table_batches(inner, label, layer, encoding, [])
@@ -289,7 +296,8 @@ def scan_layer(
     parts = _batches(path, label, shape, layer, encoding, is_wanted)
     while True:
         with _explaining_errors(label):
-            if (part := next(parts, None)) is None:
+            part = next(parts, None)
+            if part is None:
                 return
         part = part.reset_index(drop=not any(part.index.names))
         yield part[[name for name in part if name == part.geometry.name or is_wanted(name)]]

@@ -38,7 +38,8 @@ def _as_text(column: pd.Series) -> pd.Series:
 
 
 def _is_spelled_unknown(text: pd.Series, spellings: str, declared: Collection[str]) -> Array:
-    lower, words = text.str.lower(), [word.lower() for word in declared]
+    lower = text.str.lower()
+    words = [word.lower() for word in declared]
     is_unknown = lower.str.fullmatch(f"(?:{spellings})").fillna(False) | lower.isin(words)
     return np.asarray(is_unknown & ~(REAL_PREFIX + lower).isin(words), bool)
 
@@ -47,7 +48,8 @@ def _bare(text: pd.Series) -> pd.Series:
     """Return numbers with only a sign, digits, points and commas: `($1 200.50)` becomes `-1200.50`."""
     text = text.str.normalize("NFKC").str.replace("[\u2212\u2013]", "-", regex=True).replace(_CENSUS_LOWER_BOUNDS)
     # A currency or a unit is dropped only if the column has no second one, which would need a conversion.
-    if (currencies := text[text.str.contains(_CURRENCY)].str.extract(f"({_CURRENCY})")[0]).nunique() == 1:
+    currencies = text[text.str.contains(_CURRENCY)].str.extract(f"({_CURRENCY})")[0]
+    if currencies.nunique() == 1:
         text = text.str.replace(currencies.iloc[0], "", regex=False).str.replace(r"^([-+(]?) +| +$", r"\1", regex=True)
     has_unit = text.str.contains(rf"[0-9)] ?(?:{_UNIT})$")
     if (has_unit | (text == "0")).all() and text.str.extract(f"({_UNIT})$")[0].nunique() == 1:
@@ -84,7 +86,8 @@ def decimal_mark(frame: pd.DataFrame) -> DecimalMark:
             marks |= {mark for mark in ".," if text.str.fullmatch(rf"-?[0-9]+[{mark}][0-9]+").any()}
         elif not columns.is_identifier(str(name)) and text.str.contains("[.,]").any():
             bare = _bare(text[~_is_spelled_unknown(text, NO_NUMBER, ())].drop_duplicates())
-            if not np.isnan(np.fmax(with_point := _floats(bare, "."), with_comma := _floats(bare, ","))).any():
+            with_point = _floats(bare, ".")
+            if not np.isnan(np.fmax(with_point, with_comma := _floats(bare, ","))).any():
                 marks |= _marks_shown(with_point, with_comma)
     if len(marks) == 1:
         return "." if "." in marks else ","
@@ -162,10 +165,13 @@ def parse_column(column: pd.Series, declared: Collection[str] = (), of_file: Dec
     if pd.api.types.is_any_real_numeric_dtype(column):
         return ParsedColumn(column.to_numpy(float, na_value=np.nan), Counter(), Counter(), declared)
     rows, distinct = pd.factorize(_as_text(column))
-    cells, counts = pd.Series(distinct, dtype=_TEXT), np.bincount(rows[rows >= 0], minlength=len(distinct))
+    cells = pd.Series(distinct, dtype=_TEXT)
+    counts = np.bincount(rows[rows >= 0], minlength=len(distinct))
     is_known = ~_is_spelled_unknown(cells, NO_NUMBER, declared)
-    bare = _bare(text := cells[is_known])
-    with_point, with_comma = _floats(bare, "."), _floats(bare, ",")
+    text = cells[is_known]
+    bare = _bare(text)
+    with_point = _floats(bare, ".")
+    with_comma = _floats(bare, ",")
     is_unsure = np.asarray(bare.str.fullmatch(_AMBIGUOUS), bool)
     mark = _settled_mark(text, bare, _marks_shown(with_point, with_comma), of_file) if is_unsure.any() else "."
     first, second = (with_comma, with_point) if mark == "," else (with_point, with_comma)
@@ -175,13 +181,15 @@ def parse_column(column: pd.Series, declared: Collection[str] = (), of_file: Dec
     def counted(which: Array) -> Counter[str]:
         return Counter(dict(zip(cells[which], counts[which].tolist(), strict=True)))
 
-    words, ambiguous = counted(is_known & np.isnan(values[:-1])), None if mark else text[is_unsure].iloc[0]
+    words = counted(is_known & np.isnan(values[:-1]))
+    ambiguous = None if mark else text[is_unsure].iloc[0]
     return ParsedColumn(values[rows], words, counted(~is_known), declared, ambiguous)
 
 
 def read_classes(column: pd.Series, declared: Collection[str] = ()) -> tuple[pd.Series, Counter[str]]:
     """Return a column as text, with NA for unknown values, and the count of each such value."""
-    text, values = _as_text(column), parse_column(column, declared).values
+    text = _as_text(column)
+    values = parse_column(column, declared).values
     # A short code such as 99 is as often the class "other", and it is not averaged.
     short = {code_text(code) for code in np.unique(values[(values > 0) & (values < 9998)]).tolist()}
     real = [REAL_PREFIX + code for code in short & {"99", "998", "999"} - set(declared)]

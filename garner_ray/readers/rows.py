@@ -71,7 +71,9 @@ def _from_header(rows: Rows, reading: Reading) -> Rows | None:
 
 def read_text(path: Path, reading: Reading) -> str:
     """Return the file's text, decoded with the encoding that the user named, or else the one that ftfy guesses."""
-    data, label, named = path.read_bytes(), reading.label, reading.encoding
+    data = path.read_bytes()
+    label = reading.label
+    named = reading.encoding
     advice = f"Save it as UTF-8, or {ENCODING_ADVICE}."
     try:
         text, encoding = (data.decode(named), named) if named else ftfy.guess_bytes(data)

@@ -36,7 +36,8 @@ def read_shapes(path: Path, uri: str, layer: str | None = None, encoding: str | 
 def as_shapes(given: object, layer: str | None = None, encoding: str | None = None) -> gpd.GeoDataFrame:
     """Return a row for each row or shape that is given, with its index. Shapes without a CRS are in degrees."""
     if isinstance(given, str | os.PathLike):
-        if not files.exists(uri := files.absolute(os.fspath(given))):
+        uri = files.absolute(os.fspath(given))
+        if not files.exists(uri):
             raise GarnerError(f"{uri} does not exist. Check the path.")
         with files.local_copy(uri) as path:
             return read_shapes(path, uri, layer, encoding)
@@ -61,7 +62,8 @@ def _time_ranks(cells: pd.Series) -> pd.Series:
     """Return the order of times or sequence numbers. It must not depend on whether day or month comes first."""
     as_times = partial(pd.to_datetime, cells, errors="coerce", utc=True)
     readings = [pd.to_numeric(cells, errors="coerce"), as_times(format="ISO8601")]
-    if not (whole := [times for times in readings if times.notna().all() and cells.notna().all()][:1]):
+    whole = [times for times in readings if times.notna().all() and cells.notna().all()][:1]
+    if not whole:
         with warnings.catch_warnings(action="ignore"):  # pandas warns of each format that it tries in vain.
             formats = {guess_datetime_format(str(cells.iloc[0]), dayfirst=is_first) for is_first in (True, False)}
         readings = [as_times(format=one) for one in formats if one]
@@ -78,9 +80,11 @@ def _time_ranks(cells: pd.Series) -> pd.Series:
 def as_traces(fixes: gpd.GeoDataFrame, column: str) -> gpd.GeoDataFrame:
     """Join points into one line for each value of `column`, in the order of their time if they have one."""
     names = {columns.plain_name(name): name for name in fixes if name != fixes.geometry.name}
-    if (key := names.pop(columns.plain_name(column), None)) is None:
+    key = names.pop(columns.plain_name(column), None)
+    if key is None:
         raise GarnerError(f"The table has no column {column!r}. {did_you_mean(column, map(str, names.values()))}")
-    if (is_lost := fixes.geometry.isna() | fixes.geometry.is_empty).all():
+    is_lost = fixes.geometry.isna() | fixes.geometry.is_empty
+    if is_lost.all():
         raise GarnerError("No row has a position. Check the columns of longitude and latitude.")
     if is_lost.any():
         log.warning(f"{is_lost.sum():,} rows have no position, and are left out of their traces")

@@ -146,7 +146,8 @@ def is_layer(path: Path, label: str) -> bool:
     with unpacked(path, label) as inner:
         if inner.is_dir() or inner.name.lower().endswith((*_LAYER_ENDINGS, ".tar.gz")):
             return True
-        if (file_format := sniff(inner, label)) == "parquet":
+        file_format = sniff(inner, label)
+        if file_format == "parquet":
             with suppress(pa.ArrowException, OSError):
                 return b"geo" in (pq.read_schema(inner).metadata or {})
             return False
@@ -166,7 +167,8 @@ def sidecar(path: Path, ending: str) -> Path | None:
 
 
 def _no_header(reading: Reading, text: str = "") -> GarnerError:
-    start = f" It starts with {head.splitlines()[0][:150]!r}." if (head := text[:4096].strip()) else ""
+    head = text[:4096].strip()
+    start = f" It starts with {head.splitlines()[0][:150]!r}." if head else ""
     return GarnerError(f"{reading.label} needs a header row with {reading.needs}.{start} Rename its columns to these.")
 
 
@@ -181,7 +183,9 @@ def _not_empty(chunks: Iterator[pa.Table], reading: Reading) -> Iterator[pa.Tabl
 
 def table_chunks(path: Path, reading: Reading) -> Iterator[pa.Table]:
     """Yield the wanted columns of a plain table that is not in an archive, in batches. Shapes stay text."""
-    file_format, text, delimiter = sniff(path, reading.label), "", ""
+    file_format = sniff(path, reading.label)
+    text = ""
+    delimiter = ""
     if file_format == "parquet":
         return _not_empty(_from_parquet(str(path), reading), reading)
     if file_format == "zip":

@@ -47,7 +47,8 @@ def _by_distance(code: float, others: Array) -> _Verdict:
     """Judge a usual code by how far it lies from the column's `others`, which are sorted."""
     if not len(others):
         return "unknown" if code <= -99 or code >= 9998 else "real"
-    low, high = others[0], others[-1]
+    low = others[0]
+    high = others[-1]
     if code in _SMALL:  # Also real temperatures and heights, so never unknown without the user's word.
         return "ambiguous" if low >= -10 * code or (code == -9 and 0 <= low < high <= 1) else "real"
     if code < 0:
@@ -75,8 +76,10 @@ def find_codes(values: Array, declared: Collection[str]) -> tuple[list[float], l
     is_code &= ~is_real
     is_usual = np.isin(distinct, _USUAL_CODES) & ~is_code & ~is_real
     is_other = ~is_code & ~is_usual
-    others, usual_count = distinct[is_other], counts[is_other & (distinct != 0)].max(initial=1)
-    unknown, ambiguous = distinct[is_code].tolist(), []
+    others = distinct[is_other]
+    usual_count = counts[is_other & (distinct != 0)].max(initial=1)
+    unknown = distinct[is_code].tolist()
+    ambiguous = []
     for code, count in zip(distinct[is_usual].tolist(), counts[is_usual], strict=True):
         verdict = _by_distance(code, others)
         is_spike = len(others) >= 10 and count >= 10 * usual_count and (abs(code) >= 998 or code < 0 <= others[0])

@@ -16,7 +16,8 @@ from garner_ray.recipes.smoothing import StoredMatrix, smooth_shard, undirected_
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, Shards, StoredFile, combine
 
-STREET_HOPS, AROUND_HOPS = 8, 12
+STREET_HOPS = 8
+AROUND_HOPS = 12
 # A factor for each view. Means vary less than their inputs, but the mean of similar roads adds little that is new.
 VIEW_GAINS = (1.4, 1.7, 0.5)
 

@@ -99,8 +99,13 @@ class Trainer:
         keep_freed_memory()
         # A confident critic's gradients are denormal numbers, which a CPU multiplies slowly.
         torch.set_flush_denormal(True)
-        self.model, self.steps, self.step, self._held_out = model, steps, 0, held_out
-        self._patience, self._device, self._dtype = patience, device, dtype or training_dtype(device)
+        self.model = model
+        self.steps = steps
+        self.step = 0
+        self._held_out = held_out
+        self._patience = patience
+        self._device = device
+        self._dtype = dtype or training_dtype(device)
         self._decays = decays
         self._wrapped = _AllReducedLoss(model).to(device)
         self._module: nn.Module = self._wrapped
@@ -111,8 +116,10 @@ class Trainer:
                 self._wrapped, broadcast_buffers=False, bucket_cap_mb=1024, gradient_as_bucket_view=True
             )
         settings = model.optimiser_settings()
-        scales, decay = settings.learning_rate_scales, settings.weight_decay
-        if unknown := scales.keys() - {name.partition(".")[0] for name, _ in model.named_parameters()}:
+        scales = settings.learning_rate_scales
+        decay = settings.weight_decay
+        unknown = scales.keys() - {name.partition(".")[0] for name, _ in model.named_parameters()}
+        if unknown:
             raise ValueError(f"learning_rate_scales names {sorted(unknown)}, which {type(model).__name__} lacks")
         by_rate: dict[float, list[Tensor]] = {0.0: [self._wrapped.carrier]}
         for name, value in model.named_parameters():
@@ -225,5 +232,6 @@ class Trainer:
         numbers = {int(name.partition("/")[0]) for name in with_prefix("adam/")}
         moments = {number: with_prefix(f"adam/{number}/") for number in numbers}
         self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})
-        if scaler := with_prefix("scaler/"):
+        scaler = with_prefix("scaler/")
+        if scaler:
             self._scaler.load_state_dict({name: value.item() for name, value in scaler.items()})

@@ -17,17 +17,20 @@ from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt
 
 COMPONENTS = 32
-FREQUENCY_COUNT, WAVELENGTHS_M = 32, (1000, 3000)
+FREQUENCY_COUNT = 32
+WAVELENGTHS_M = (1000, 3000)
 # Small beside the learnt values, so that the roads most similar to a road are not simply its neighbours.
 _FOURIER_AMPLITUDE = 0.3
 _MAX_DEVIATIONS = 5
-_SAMPLE_SHARDS, _SAMPLE_ROADS = 16, 32_000
+_SAMPLE_SHARDS = 16
+_SAMPLE_ROADS = 32_000
 
 
 def _fit_scalars(values: Array) -> Array | None:
     """Return `[unit, mean, deviation]` that standardise `asinh(values / unit)`, or None if the values never vary."""
     values = values[~np.isnan(values)].astype(np.float64)
-    if not len(magnitudes := np.abs(values[np.abs(values) > 1e-6])):
+    magnitudes = np.abs(values[np.abs(values) > 1e-6])
+    if not len(magnitudes):
         return None
     compressed = np.arcsinh(values / (unit := 0.7 * np.median(magnitudes)))
     return np.array([unit, compressed.mean(), compressed.std()]) if compressed.std() > 1e-6 else None
@@ -40,7 +43,8 @@ def fit_vectors(vectors: Array, count: int = COMPONENTS) -> Array | None:
         return None
     variances, directions = np.linalg.eigh(np.atleast_2d(np.cov(vectors, rowvar=False)))
     kept = np.flatnonzero(variances > 1e-6 * variances[-1])[::-1][:count]
-    variances, directions = variances[kept], directions[:, kept].T
+    variances = variances[kept]
+    directions = directions[:, kept].T
     # An eigenvector's sign is arbitrary, and must not depend on the machine.
     signs = np.sign(directions[np.arange(len(kept)), np.abs(directions).argmax(axis=1)])
     scales = signs * variances**-0.25 / np.sqrt(np.sqrt(variances).mean())
@@ -69,7 +73,8 @@ def _by_key(city: CityStore, columns: list[Columns], shard: int, roads: int) -> 
 def fit_scaling(stage: StageStore, inputs: CityInputs, *, others: dict[str, CityInputs]) -> Receipt:
     """Fit the scaling to a sample of each city's roads, and store it. A column that never varies is left out."""
     cities = {stage.city: inputs} | {CityStore(stage.city.store, name): other for name, other in others.items()}
-    samples, rng = defaultdict(list), np.random.default_rng(0)
+    samples = defaultdict(list)
+    rng = np.random.default_rng(0)
     for city, own in cities.items():
         # Cities weigh the same. The shard with the most vectors is always sampled, in case photos are few.
         shards = set(own.shards[:: math.ceil(len(own.shards) / _SAMPLE_SHARDS)])

@@ -37,13 +37,15 @@ def write_streets(stage: StageStore, roads: list[StoredFile], *, topology: list[
 
 
 def undirected_topology(city: CityStore, inputs: CityInputs) -> GraphRows:
-    forwards, backwards = inputs.graphs["topology"], inputs.reversed_topology
+    forwards = inputs.graphs["topology"]
+    backwards = inputs.reversed_topology
     return UndirectedTopology(ShardedGraph(city, forwards), ShardedGraph(city, backwards))
 
 
 def read_rows(city: CityStore, matrix: list[StoredFile], rows: Array) -> Array:
     """Return some rows of a stored matrix. It reads only the shards that hold them, and one at a time."""
-    stored, values = StoredMatrix(matrix), None
+    stored = StoredMatrix(matrix)
+    values = None
     for shard, places, within in split_by_shard(rows, shard_starts(matrix)):
         found = stored.rows(city, shard)[within]
         values = np.empty((len(rows), found.shape[1]), dtype=np.float32) if values is None else values

@@ -95,7 +95,8 @@ def _number_legend(distinct: Array, counts: Array) -> dict[str, Any]:
     if not len(distinct):
         return {"breaks": [], "colours": [], "isStepped": False}
     low, high = np.quantile(distinct, [0.1, 0.9], weights=counts, method="inverted_cdf")
-    is_signed, is_stepped = low < 0 < high and 0.2 < -low / high < 5, len(distinct) <= _NUMBER_CLASSES
+    is_signed = low < 0 < high and 0.2 < -low / high < 5
+    is_stepped = len(distinct) <= _NUMBER_CLASSES
     if is_stepped:
         breaks = distinct[1:]
     elif is_signed:

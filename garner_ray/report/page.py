@@ -84,7 +84,9 @@ def _packed_lines(lines: Any, middle_lon: float) -> dict[str, str]:
 
 def _input_columns(city: EmbeddedCity, traits: Traits) -> Iterator[Column]:
     """Yield the inputs that vary. One of each family comes before any second, and the user's own before ours."""
-    inputs, seen, ranked = named_inputs(city), dict[str, int](), []
+    inputs = named_inputs(city)
+    seen = dict[str, int]()
+    ranked = []
     for trait, (name, words) in enumerate(zip(traits.names, traits.wordings, strict=True)):
         if inputs[name].nunique(dropna=False) > 1:
             seen[words.family] = seen.get(words.family, 0) + 1
@@ -108,7 +110,8 @@ def _chosen_keys(names: Sequence[str], columns: Sequence[Column]) -> list[str]:
 
 
 def map_data(city: EmbeddedCity, view: View, options: PageOptions) -> dict[str, Any]:
-    traits, (components, variance_share) = Traits(named_inputs(city)), principal_components(city.vectors)
+    traits = Traits(named_inputs(city))
+    (components, variance_share) = principal_components(city.vectors)
     first_roads = np.unique(city.streets, return_index=True)[1]
     middle_lon = shapely.get_coordinates(city.lines[0])[0, 0]
     data: dict[str, Any] = {
@@ -160,15 +163,18 @@ def _loss_curve(city: EmbeddedCity) -> dict[str, Any] | None:
 
 def _evaluation(city: EmbeddedCity) -> dict[str, Any] | None:
     """Return each task's score rows or why it was skipped, or None unless these very embeddings were evaluated."""
-    if (evaluation := EVALUATE.of_embeddings(city.store, city.trained.content_id, city.run)) is None:
+    evaluation = EVALUATE.of_embeddings(city.store, city.trained.content_id, city.run)
+    if evaluation is None:
         return None
     return {TITLES[task]: facts.get("skipped") or evaluation.rows(task) for task, facts in evaluation.tasks.items()}
 
 
 def _credits(city: EmbeddedCity) -> list[str]:
     """Return the credits of what the run itself was made from, whatever the city's sources are today."""
-    trained, credits = city.trained, []
-    roads, fetched = trained.earlier(ROADS), trained.earlier(FETCH)
+    trained = city.trained
+    credits = []
+    roads = trained.earlier(ROADS)
+    fetched = trained.earlier(FETCH)
     if roads and roads.segments_outside_the_network is not None:
         credits.append("Roads from the Overture Maps Foundation.")
     if len(city.table["osm_way_ids"].combine_chunks().flatten()):

@@ -55,7 +55,8 @@ def _thumbnails(
     ids: list[str], read: Callable[[str], tuple[bytes, bool | None] | None], budget: int
 ) -> tuple[dict[str, str], int]:
     """Return thumbnails by id until they fill the `budget` of bytes, and how many photos could not be read."""
-    found, unread = dict[str, str](), 0
+    found = dict[str, str]()
+    unread = 0
     for first in range(0, len(ids), _BATCH_PHOTOS):
         some = ids[first : first + _BATCH_PHOTOS]
         for image_id, text in zip(some, files.in_threads(lambda one: _thumbnail(read(one)), some), strict=True):
@@ -81,14 +82,16 @@ def _places_of_photos(city: EmbeddedCity) -> list[str]:
     """Return where to look for photos that have moved. A file is used only if it has the bytes that were encoded."""
     if city.trained.earlier(FETCH):
         return [city.store.uri("photos")]
-    recorded, present = city.trained.source(IMAGES), city.present_settings.of(IMAGES).source
+    recorded = city.trained.source(IMAGES)
+    present = city.present_settings.of(IMAGES).source
     places = whereabouts(recorded, city.trained.city_folder, city.store) if recorded else []
     return list(dict.fromkeys([*places, present] if present else places))
 
 
 def packed_photos(city: EmbeddedCity, budget: int, *, own_photos: bool) -> dict[str, Any]:
     """Return the `thumbnails`, a packed `index` of their ids, credits and streets, and a `note` on those left out."""
-    images, none = city.trained.earlier(IMAGES), {"thumbnails": [], "index": pack_json({"streets": {}})}
+    images = city.trained.earlier(IMAGES)
+    none = {"thumbnails": [], "index": pack_json({"streets": {}})}
     if not (images and images.source and city.trained.matches and budget):
         return none | {"note": ""}
     if not (own_photos or city.trained.earlier(FETCH)):

@@ -39,7 +39,8 @@ _UNIT_ENDINGS = {"kph": "km/h", "kmh": "km/h", "mph": "mph"}
 _LABEL_NAMES = dict.fromkeys(SPEED_COLUMNS, "speed") | {"maxspeedkph": "speed limit", "landuse": "land use"}
 # The embedding's colours run from dark to light, and from blue to orange, which colour-blind readers tell apart.
 _CORNERS = np.array([[[8, 40, 110], [120, 35, 10]], [[80, 180, 240], [250, 175, 50]]]) / 255
-_HUES, _SHADES = 6, 4
+_HUES = 6
+_SHADES = 4
 _SAMPLE_ROADS = 20_000
 
 
@@ -63,7 +64,8 @@ def _upper(text: str) -> str:
 
 
 def of_types(found: StreetTypes, city: EmbeddedCity) -> View:
-    roads, types = found.roads, found.types.set_index("type")
+    roads = found.roads
+    types = found.types.set_index("type")
     numbers = (roads[roads["city"] == city.store.name] if "share_in_" + city.store.name in types else roads)["type"]
     captions = (types["description"] + types["share"].map(" ({:.0%})".format)).to_dict()
     colours = dict(zip(types.index, cycle(CLASS_COLOURS), strict=False))
@@ -77,7 +79,8 @@ def _reason_columns(predicted: Predicted, why: Explanation, unit: str) -> Iterat
     words = {name: _upper(wording(name).text if "." in name else name) for name in why.inputs.index}
     units = {name: wording(name).unit for name in why.inputs.index if "." in name}
     for rank in range(1, REASONS + 1):
-        names, values = why.roads[f"reason_{rank}"], why.roads[f"value_{rank}"]
+        names = why.roads[f"reason_{rank}"]
+        values = why.roads[f"value_{rank}"]
         numbers = pd.to_numeric(values, errors="coerce")
         values = numbers.map(number_text, na_action="ignore").astype(object).where(numbers.notna(), values)
         texts = (values.astype("string") + " " + names.map(units).astype("string").fillna("")).str.strip()
@@ -100,7 +103,9 @@ def _subject_and_unit(predicted: Predicted) -> tuple[str, str]:
 
 def of_prediction(predicted: Predicted, why: Explanation) -> View:
     """`why` must explain every road."""
-    roads, is_class, (what, unit) = predicted.roads, predicted.kind == "classes", _subject_and_unit(predicted)
+    roads = predicted.roads
+    is_class = predicted.kind == "classes"
+    (what, unit) = _subject_and_unit(predicted)
     colours = {}
     if is_class:
         classes = pd.concat([roads["prediction"], roads["label"]]).value_counts().index
@@ -108,7 +113,8 @@ def of_prediction(predicted: Predicted, why: Explanation) -> View:
     status = pd.Series(np.select([roads["label"].notna(), roads["outside"]], ["labelled", "outside"], "predicted"))
     doubt = "The chance that the predicted class is wrong." if is_class else "Half the width of the interval."
     captions = {"outside": "unlike the labelled roads or far from them, so no score applies"}
-    column, ends = partial(Column, group="Prediction", is_on_card=True), () if is_class else ("lower", "upper")
+    column = partial(Column, group="Prediction", is_on_card=True)
+    ends = () if is_class else ("lower", "upper")
     columns = [
         column("prediction", f"Predicted {what}", roads["prediction"], unit=unit, colours=colours),
         column("uncertainty", "Uncertainty", roads["uncertainty"], unit=unit, note=doubt, blank="not measured"),
@@ -125,7 +131,8 @@ def of_prediction(predicted: Predicted, why: Explanation) -> View:
 
 def of_survey(chosen: gpd.GeoDataFrame, city: EmbeddedCity) -> View:
     ranks = pd.Series(chosen["rank"].to_numpy(), city.streets[city.rows_of(chosen["road_id"])]).reindex(city.streets)
-    column, states = partial(Column, group="Survey", blank="other streets"), ranks.notna().map({True: "to survey"})
+    column = partial(Column, group="Survey", blank="other streets")
+    states = ranks.notna().map({True: "to survey"})
     columns = [
         column("survey", "Streets to survey", states, colours={"to survey": "#d55e00"}),
         column("rank", "Place in the survey", ranks, note="The first teaches the most.", is_on_card=True),
@@ -135,7 +142,8 @@ def of_survey(chosen: gpd.GeoDataFrame, city: EmbeddedCity) -> View:
 
 def of_changes(found: gpd.GeoDataFrame, city: EmbeddedCity, since: str) -> View:
     roads = found.dropna(subset="road_id").drop_duplicates("road_id").set_index("road_id").loc[city.roads["road_id"]]
-    column, texts = partial(Column, is_on_card=True), {"edits": "Edits", "inputs_moved": "Inputs that moved"}
+    column = partial(Column, is_on_card=True)
+    texts = {"edits": "Edits", "inputs_moved": "Inputs that moved"}
     columns = [
         column("change", "Change", roads["change"], "Change", note=f"Since “{since}”.", colours=_CHANGE_COLOURS),
         *(column(name, title, roads[name].where(roads[name] != "")) for name, title in texts.items()),
@@ -158,7 +166,8 @@ def embedding_column(components: Array, traits: Traits) -> Column:
         for row, light in enumerate(np.linspace(0, 1, _SHADES))
         for place, warm in enumerate(np.linspace(0, 1, _HUES))
     }
-    sample, ends = slice(None, None, len(ranks) // _SAMPLE_ROADS + 1), []
+    sample = slice(None, None, len(ranks) // _SAMPLE_ROADS + 1)
+    ends = []
     agreement = (ranks[sample] - ranks[sample].mean(axis=0)).T @ np.nan_to_num(traits.scaled(sample))
     for strengths, colour, other in zip(agreement, ("orange", "lighter"), ("blue", "darker"), strict=True):
         for trait in traits.strongest(np.abs(strengths), 1, 0):
@@ -197,7 +206,8 @@ def of_values(values: pd.Series, city: EmbeddedCity) -> View:
         raise GarnerError(
             "The values must be indexed by this city's road_id, once each. Try frame.set_index('road_id')['x']."
         )
-    column = own_column(name := str(values.name or "value"), values.reindex(city.roads["road_id"]))
+    name = str(values.name or "value")
+    column = own_column(name, values.reindex(city.roads["road_id"]))
     return View(name, [replace(column, key=f"given.{name}", is_on_card=True)])
 
 
@@ -209,7 +219,8 @@ def own_columns(city: EmbeddedCity, taken: Collection[str]) -> Iterator[Column]:
 
 
 def input_column(name: str, values: pd.Series, *, is_flag: bool) -> Column:
-    words, kind = wording(name), name.partition(".")[0]
+    words = wording(name)
+    kind = name.partition(".")[0]
     group = "Phrases" if kind == "phrases" else f"Inputs: {kind}"
     if is_flag:
         flags = values.map({1: "yes", 0: "no"})

@@ -146,7 +146,8 @@ class Stage(SectionOwner[S], Generic[S, R]):
         return self.result.of(manifest) if manifest else None
 
     def required(self, city: CityStore) -> R:
-        if (result := self.finished(city)) is None:
+        result = self.finished(city)
+        if result is None:
             command = f"garner {self.command} {city.options()}"
             raise GarnerError(f"{city.name} has no result of {self.command} yet. Run: {command}")
         return result

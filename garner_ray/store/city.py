@@ -155,7 +155,8 @@ class StageStore:
 
     def write_table(self, name: str, table: pa.Table) -> StoredFile:
         # Learned vectors hardly compress, and trying makes every later read several times slower.
-        buffer, codec = pa.BufferOutputStream(), "none" if "embedding" in table.column_names else "zstd"
+        buffer = pa.BufferOutputStream()
+        codec = "none" if "embedding" in table.column_names else "zstd"
         pq.write_table(table.combine_chunks(), buffer, compression=codec, use_dictionary=False, write_statistics=False)
         return self.write_bytes(name, buffer.getvalue().to_pybytes(), extension="parquet", rows=len(table))
 
@@ -179,7 +180,8 @@ class StageStore:
         """Raise an error if `manifest.json` is a user's file, as in a folder of photos that has this stage's name."""
         uri = self.city.uri(f"{self.name}/manifest.json")
         with suppress(FileNotFoundError, NotADirectoryError, ValueError):  # A torn manifest is written again.
-            if not (isinstance(record := json.loads(files.read(uri)), dict) and "format_version" in record):
+            record = json.loads(files.read(uri))
+            if not (isinstance(record, dict) and "format_version" in record):
                 raise GarnerError(f"{uri} is not garner-ray's, which needs that name. Move it, or use another --store.")
 
     def publish(self, manifest: Manifest) -> None:

@@ -63,7 +63,8 @@ def holder(city: CityStore, *, other_than: str = "") -> str | None:
 
 @contextmanager
 def claimed(city: CityStore, *, wait_s: float) -> Iterator[None]:
-    path, done = f"claims/{uuid.uuid4().hex}.json", threading.Event()
+    path = f"claims/{uuid.uuid4().hex}.json"
+    done = threading.Event()
 
     def renew() -> None:
         city.write_json(path, {"machine": _machine(), "pid": os.getpid(), "renewed_at": time.time()})
@@ -73,7 +74,8 @@ def claimed(city: CityStore, *, wait_s: float) -> Iterator[None]:
             with suppress(GarnerError):  # The work itself reports a store that has failed.
                 renew()
 
-    deadline, announced = time.monotonic() + wait_s, False
+    deadline = time.monotonic() + wait_s
+    announced = False
     renewer = threading.Thread(target=keep_renewing, daemon=True)
     try:
         # Write, then look: of two runs that start together, at least one sees the other and backs off.

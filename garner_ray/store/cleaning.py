@@ -8,7 +8,8 @@ from garner_ray.store.city import LOOSE, SCRATCH, CityStore, StageStore
 from garner_ray.store.manifest import Receipt
 from garner_ray.store.ownership import is_own
 
-_VECTOR_RECEIPTS, _VECTOR_FILES = "encoded-", "images/vectors-"
+_VECTOR_RECEIPTS = "encoded-"
+_VECTOR_FILES = "images/vectors-"
 _MODEL_FILES = "train/model-"
 
 
@@ -25,7 +26,9 @@ class Unused:
 
 def _receipted_files(stage: StageStore, named: set[str], *, unfinished: bool) -> tuple[set[str], set[str]]:
     """Return the paths of the receipts and files that can still save work, and those of unused packs of vectors."""
-    needed, packs, manifest = set(), set(), stage.manifest()
+    needed = set()
+    packs = set()
+    manifest = stage.manifest()
     lookups = tuple(f"{group}/" for group in manifest.facts.get("lookups", [])) if manifest else ()
     for key in stage.receipt_keys(""):
         paths = {file.path for file in (stage.receipt(key) or Receipt()).files()}
@@ -40,13 +43,16 @@ def _receipted_files(stage: StageStore, named: set[str], *, unfinished: bool) ->
 
 def unused_files(city: CityStore, stages: Collection[str], unfinished: Collection[str]) -> Unused:
     """Return the files that no manifest or named run needs. An `unfinished` stage keeps the tasks that it has done."""
-    named, unused = set(), Unused({}, {}, {})
+    named = set()
+    unused = Unused({}, {}, {})
     for stage in stages:
         store = city.stage(stage)
         kept = [runs.read_run(store, name) for name in runs.run_names(store) if name != runs.PREVIOUS]
         for manifest in filter(None, [store.manifest(), *kept]):
             named |= {file.path for file in manifest.needed_files()}
-        if previous := files.info(city.uri(path := runs.run_path(store, runs.PREVIOUS))):
+        path = runs.run_path(store, runs.PREVIOUS)
+        previous = files.info(city.uri(path))
+        if previous:
             unused.leftovers[path] = previous.size
     for stage in stages:
         needed, packs = _receipted_files(city.stage(stage), named, unfinished=stage in unfinished)

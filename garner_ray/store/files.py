@@ -36,7 +36,8 @@ THREADS = 16
 _PERMANENT_S3_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError)
 _S3_READ_AHEAD_BYTES = 8 << 20
 # A page of a listing costs about as much as asking for ten objects one by one.
-_PAGE_KEYS, _FEWEST_FILES_A_PAGE = 1000, 10
+_PAGE_KEYS = 1000
+_FEWEST_FILES_A_PAGE = 10
 # Overviews and a mosaic's tiles can be gigabytes. Beyond this, size and time stand for content, to keep `status` quick.
 _MOST_HASHED_COMPANION_BYTES = 32 << 20
 _retries = ContextVar("retries", default=True)
@@ -415,7 +416,9 @@ def companions(uri: str) -> list[str]:
     Those are its sidecars, such as a Shapefile's `.dbf` or a raster's `.aux.xml`, whatever their case; the members of
     a VRT, with theirs; and all the files of a folder.
     """
-    found, pending, seen = {uri: None}, [uri], {uri}
+    found = {uri: None}
+    pending = [uri]
+    seen = {uri}
     for dataset in pending:
         if info(dataset) is None or _is_in_geodatabase(dataset):
             folder = parent(dataset) if _is_in_geodatabase(dataset) else dataset
@@ -442,7 +445,8 @@ def local_copy(uri: str) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory() as folder:
         if is_bare_gml:
-            (link := Path(folder, Path(uri).name)).symlink_to(Path(uri).absolute())
+            link = Path(folder, Path(uri).name)
+            link.symlink_to(Path(uri).absolute())
             yield link
             return
 

@@ -9,7 +9,9 @@ from typing import Any
 
 
 def migrate(manifest: dict[str, Any]) -> dict[str, Any]:
-    inputs, facts, tables = manifest["inputs"], manifest.setdefault("facts", {}), manifest.get("tables", {})
+    inputs = manifest["inputs"]
+    facts = manifest.setdefault("facts", {})
+    tables = manifest.get("tables", {})
     match manifest["stage"]:
         case "fetch":
             inputs.setdefault("source", inputs.get("service"))
@@ -22,6 +24,7 @@ def migrate(manifest: dict[str, Any]) -> dict[str, Any]:
     for earlier in manifest.get("made_from", {}).values():
         migrate(earlier)
     # A model file counts by its content, and its path was recorded too.
-    if (model := inputs.get("model") or "").endswith(".safetensors") or "/" in model:
+    model = inputs.get("model") or ""
+    if model.endswith(".safetensors") or "/" in model:
         inputs["model"] = "a file"
     return manifest

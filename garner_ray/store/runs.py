@@ -12,7 +12,8 @@ from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Manifest, StoredFile
 from garner_ray.store.migration import migrate
 
-CURRENT, PREVIOUS = "current", "previous"
+CURRENT = "current"
+PREVIOUS = "previous"
 """The names that the latest result, and the one that it replaced, always have."""
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 
@@ -64,7 +65,9 @@ def run_names(stage: StageStore) -> list[str]:
 def read_run(stage: StageStore, name: str) -> Manifest:
     if name == CURRENT and (manifest := stage.manifest()):
         return manifest
-    if (record := stage.city.read_json(path := run_path(stage, name))) is None:
+    path = run_path(stage, name)
+    record = stage.city.read_json(path)
+    if record is None:
         if name == PREVIOUS:
             raise GarnerError(
                 f"{stage.city.name} has no previous run: it was built once, or `clean` has removed that. "
@@ -117,7 +120,8 @@ def all_runs(stage: StageStore) -> dict[str, Manifest]:
 
 def keep_previous(stage: StageStore, replacement: Manifest) -> None:
     """Keep the stage's result as `PREVIOUS`, if the result that is about to replace it differs."""
-    if (manifest := stage.manifest()) and not _is_same(manifest, replacement):
+    manifest = stage.manifest()
+    if manifest and not _is_same(manifest, replacement):
         write_run(stage, PREVIOUS, manifest)
 
 

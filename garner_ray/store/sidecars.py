@@ -73,8 +73,10 @@ def members(text: str) -> list[tuple[str, bool]]:
     for _, attributes, written in _VRT_MEMBER.findall(text):
         path = unescape(written).strip().removeprefix("/vsigzip/")
         # Without the driver's prefix and the subdataset's name, as in `CSV:a.txt` and `NETCDF:"a.nc":height`.
-        path = prefixed[1] if (prefixed := re.match(r'[A-Z0-9_]{2,}:"?([^":]+)', path)) else path
-        path = archive[1] if (archive := _ARCHIVE.fullmatch(path)) else path
+        prefixed = re.match(r'[A-Z0-9_]{2,}:"?([^":]+)', path)
+        path = prefixed[1] if prefixed else path
+        archive = _ARCHIVE.fullmatch(path)
+        path = archive[1] if archive else path
         found.append((re.sub(r"^/vsis3/", "s3://", path), bool(_IS_RELATIVE.search(attributes))))
     for kind, path in _MAPINFO_MEMBER.findall(text):
         lacks_ending = kind.lower() != "file" and not path.lower().endswith(".tab")

@@ -37,7 +37,9 @@ class Encoder:
         self.device = usable_device("cuda" if use_gpu else "cpu")
         keep_freed_memory()
         self.weights = load_weights(weights) if isinstance(weights, str) else weights
-        self.name, self.framing, self.precision = self.weights.name, self.weights.framing, precision
+        self.name = self.weights.name
+        self.framing = self.weights.framing
+        self.precision = precision
         self.batch_size = batch_size or (128 if use_gpu else 16)
         self.overflows = 0
         """How many pictures overflowed in `precision`, and so were encoded in fp32."""
@@ -62,7 +64,8 @@ class Encoder:
 
     def choose_precision(self, sample: Callable[[], Array]) -> Choice:
         """Switch to the fastest precision that preserves the vectors of `sample()`, which is called only if needed."""
-        choice, precisions = Choice(), faster_precisions(self.weights.model, self.device)
+        choice = Choice()
+        precisions = faster_precisions(self.weights.model, self.device)
         if precisions and len(pixels := sample()[:_CALIBRATION_PICTURES]):
             choice = choose(self.weights.model, precisions, self._normalised(torch.tensor(pixels, device=self.device)))
         self.precision = choice.precision

@@ -63,7 +63,8 @@ def why_unusable(device: torch.device) -> str | None:
     """Return why no JPEG can be decoded on `device`, and what to do, or None if they can."""
     if decode_jpeg is None:
         return f"torchvision {torchvision.__version__} has no decode_jpeg"
-    if found := _failure_on_a_sound_file(device):
+    found = _failure_on_a_sound_file(device)
+    if found:
         failure, message = found
         return f"{ADVICE[failure]} ({message})"
     return None
@@ -123,7 +124,8 @@ def pictures_per_s(encoder: Encoder) -> float:
 def gpu_decoding_is_faster(files: Sequence[bytes], encoder: Encoder, cores: float) -> bool:
     """Whether photos like `files` are encoded faster if the GPU decodes them than if `cores` CPU cores do."""
     # It is measured, since it depends on the files and on the GPU: few have a JPEG decoder in hardware.
-    framing, repeated = encoder.framing, list(islice(cycle(files), _TIMED_PHOTOS))
+    framing = encoder.framing
+    repeated = list(islice(cycle(files), _TIMED_PHOTOS))
     if framing.interpolation not in ("bilinear", "bicubic"):
         return False
     started = time.perf_counter()

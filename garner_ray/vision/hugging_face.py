@@ -29,7 +29,8 @@ def _model(name: str) -> tuple[Any, bool]:
     model, loaded = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
     missing = [key for key in loaded["missing_keys"] if "num_batches_tracked" not in key]
     # A classifier's checkpoint may lack the pooler, and other pooling is then used. A model with a text tower needs it.
-    if needed := [key for key in missing if "pooler." not in key or has_text_tower(model)]:
+    needed = [key for key in missing if "pooler." not in key or has_text_tower(model)]
+    if needed:
         raise GarnerError(f"The encoder {name!r} lacks weights, such as {min(needed)}. Choose a whole vision model.")
     return model.eval(), not missing
 

@@ -44,7 +44,8 @@ def _view_sources(size: int, width: int, height: int, sphere: Sphere) -> tuple[t
     circle = width / sphere.turn
     x = ((headings[:, None, None] + np.arctan(right) / math.tau) * circle - 0.5) % width
     y = (height * sphere.horizon + np.arctan2(down, np.hypot(1, right)) / math.tau * circle - 0.5).clip(0, height - 1)
-    top, bottom = math.floor(y.min()), math.ceil(y.max()) + 1
+    top = math.floor(y.min())
+    bottom = math.ceil(y.max()) + 1
     xs, ys = (part.reshape(-1, size).astype(np.float32) for part in np.broadcast_arrays(x, y - top))
     return (xs, ys), top, bottom
 

@@ -50,7 +50,8 @@ def encode_texts(encoder: str, texts: Sequence[str]) -> Array:
 def _vectors(encoder: str, texts: Sequence[str]) -> Array:
     shipped = safetensors.numpy.load_file(_SHIPPED_VECTORS).get(encoder)
     known = {} if shipped is None else dict(zip(BUILT_IN_TEXTS, shipped.astype(np.float32), strict=True))
-    if new := [text for text in texts if text not in known]:
+    new = [text for text in texts if text not in known]
+    if new:
         known |= zip(new, encode_texts(encoder, new), strict=True)
     return np.array([known[text] for text in texts])
 

@@ -90,7 +90,8 @@ def _frame(picture: Image.Image, framing: Framing) -> Array:
     short = min(picture.size)
     if max(picture.size) > _MAX_ASPECT * short and not framing.squash:  # A thin strip would scale to gigabytes.
         width, height = (min(side, _MAX_ASPECT * short) for side in picture.size)
-        left, top = (picture.width - width) // 2, (picture.height - height) // 2
+        left = (picture.width - width) // 2
+        top = (picture.height - height) // 2
         picture = picture.crop((left, top, left + width, top + height))
     width, height, left, top = placement(picture.size, framing)
     scaled = picture.resize((width, height), Image.Resampling[framing.interpolation.upper()])
@@ -101,12 +102,14 @@ def _frame_reduced(picture: Image.Image, whole: tuple[int, int], orientation: in
     """Resize and crop a JPEG that was decoded at a reduced size, to the region that its `whole` size would give."""
     width, height, left, top = placement(whole, framing)
     reduction = round(whole[0] / picture.width)
-    x, y = whole[0] / reduction / width, whole[1] / reduction / height
+    x = whole[0] / reduction / width
+    y = whole[1] / reduction / height
     # Reducing rounds the sides up, and the EXIF orientation can bring the rounded edge to the left or the top.
     start_x = left * x + (picture.width - whole[0] / reduction) * (orientation in (2, 3, 6, 7))
     start_y = top * y + (picture.height - whole[1] / reduction) * (orientation in (3, 4, 7, 8))
     middle = (start_x, start_y, start_x + framing.size * x, start_y + framing.size * y)
-    size, resampling = (framing.size, framing.size), Image.Resampling[framing.interpolation.upper()]
+    size = (framing.size, framing.size)
+    resampling = Image.Resampling[framing.interpolation.upper()]
     return np.asarray(picture.resize(size, resampling, middle))
 
 
@@ -166,7 +169,8 @@ def decode(data: bytes, framing: Framing, *, is_panorama: bool | None = None) ->
     """
     picture = open_picture(data)
     with _decoding():
-        (whole, orientation), sphere = _upright_size(picture), sphere_of(picture)
+        (whole, orientation) = _upright_size(picture)
+        sphere = sphere_of(picture)
         is_panorama = _is_panorama_by_header(picture) if is_panorama is None else is_panorama
         # Decode at 1.5 times the size that is needed, so that the encoder's own filter does the last of the scaling.
         min_side = framing.scaled * 3 // 2 if is_panorama is False else 2 * framing.size

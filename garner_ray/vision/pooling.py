@@ -47,7 +47,9 @@ class Pooled(nn.Module):
 
     def __init__(self, model: Any, pictures: Tensor, *, has_trained_pooler: bool, is_bgr: bool) -> None:
         super().__init__()
-        self.model, self.is_bgr, self.has_text_tower = model, is_bgr, has_text_tower(model)
+        self.model = model
+        self.is_bgr = is_bgr
+        self.has_text_tower = has_text_tower(model)
         if self.has_text_tower and hasattr(model, "text_model"):
             del model.text_model  # It would be copied to every worker and GPU, and never run.
         # A masked autoencoder hides patches at random even in evaluation mode.
@@ -79,7 +81,8 @@ class Pooled(nn.Module):
             return features_of
         # CvT gives its class token apart from its feature map.
         for name in ("image_embeds", *["pooler_output"] * has_trained_pooler, "cls_token_value"):
-            if isinstance(found := output.get(name), Tensor) and found.squeeze().ndim == 1:
+            found = output.get(name)
+            if isinstance(found, Tensor) and found.squeeze().ndim == 1:
                 return partial(_field, name=name)
         states = output.get("last_hidden_state")
         if not isinstance(states, Tensor) or states.ndim not in (3, 4):

@@ -57,7 +57,8 @@ def _in_onnx_runtime(model: nn.Module, size: int, threads: int) -> Model:
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(model, example, exported, dynamo=False, input_names=["x"], dynamic_axes={"x": [0]})
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(exported.getvalue(), options, providers=["CPUExecutionProvider"])
     return lambda batch: torch.from_numpy(session.run(None, {"x": batch.contiguous().numpy()})[0])
@@ -102,7 +103,9 @@ def choose(model: nn.Module, precisions: Sequence[Precision], pictures: Tensor) 
 
     The pictures must be real photos: in bf16, ResNet-50 keeps a cosine of 0.9997 on noise but 0.993 on streets.
     """
-    device, size, refusals = pictures.device, pictures.shape[-1], []
+    device = pictures.device
+    size = pictures.shape[-1]
+    refusals = []
     exact = _vectors(convert(model, "fp32", device, size), pictures)
     for precision in precisions:
         try:

@@ -36,7 +36,8 @@ class Preprocessing:
 
     def crop(self, picture: Image.Image) -> Array:
         """Return the picture as `[size, size, 3]` bytes, resized and cropped by the same code as a photo is."""
-        picture.save(file := io.BytesIO(), "BMP")
+        file = io.BytesIO()
+        picture.save(file, "BMP")
         return np.asarray(decode(file.getvalue(), self.framing)[0])
 
     def normalised(self, pictures: list[Image.Image]) -> torch.Tensor:
@@ -68,7 +69,8 @@ def _colours(processor: Any) -> tuple[tuple[float, ...], tuple[float, ...], bool
     black, white, red = (np.median(pixels, axis=(0, 1)) for pixels in plain)
     is_bgr = bool(np.isclose(red[0], black[0]))
     if is_bgr:
-        black, white = black[::-1], white[::-1]
+        black = black[::-1]
+        white = white[::-1]
     return tuple((black / (black - white)).tolist()), tuple((1 / (white - black)).tolist()), is_bgr
 
 
@@ -84,7 +86,8 @@ def _framings(settings: dict[str, Any], size: int) -> list[Framing]:
 
 def _pixel_error(ours: Preprocessing, picture: Image.Image, theirs: Array) -> float:
     """Return the mean difference from the processor's pixels, forgiving the one-pixel shift of an odd margin."""
-    size, crop = ours.framing.size, ours.crop(picture)
+    size = ours.framing.size
+    crop = ours.crop(picture)
     levels = 255 * ((theirs[..., ::-1] if ours.is_bgr else theirs) * ours.std + ours.mean)
     shifts = itertools.product((0, 1), repeat=2)
     return min(float(np.abs(crop[: size - y, : size - x] - levels[y:, x:]).mean()) for y, x in shifts)

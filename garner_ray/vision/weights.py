@@ -57,7 +57,8 @@ def load_open_clip(name: str) -> tuple[Any, str]:
     import open_clip
 
     if Path(name).is_dir():
-        architecture, weights = f"local-dir:{name}", None
+        architecture = f"local-dir:{name}"
+        weights = None
     else:
         architecture, _, weights = name.rpartition("/")
         known = [f"{model}/{tag}" for model, tag in open_clip.list_pretrained()]
@@ -101,7 +102,8 @@ def _library(name: str) -> str:
     """Return the library that loads an encoder. open_clip's names start with an architecture, others with an owner."""
     if Path(name).is_dir():
         return "open_clip" if any(Path(name).glob("open_clip*")) else "transformers"
-    if (owner := name.rpartition("/")[0]) == "timm":
+    owner = name.rpartition("/")[0]
+    if owner == "timm":
         return "timm"
     import open_clip
 
@@ -135,7 +137,8 @@ class TextEncoder:
         self._name = name
         self._encode: Callable[[str], Any]
         with _loading(name):
-            if (library := _library(name)) == "open_clip" and has_text_tower(name):
+            library = _library(name)
+            if library == "open_clip" and has_text_tower(name):
                 import open_clip
 
                 clip, architecture = load_open_clip(name)
@@ -182,14 +185,16 @@ class Weights:
 
 def load_weights(name: str) -> Weights:
     with _loading(name):
-        if (library := _library(name)) == "transformers":
+        library = _library(name)
+        if library == "transformers":
             model, found = hugging_face.load(name)
             return Weights(name, model.eval(), found.framing, found.mean, found.std)
         if library == "timm":
             model, preprocess = _load_timm(name.removeprefix("timm/"))
         else:
             clip, _ = load_open_clip(name)
-            model, preprocess = _ImageTower(clip), clip.visual.preprocess_cfg
+            model = _ImageTower(clip)
+            preprocess = clip.visual.preprocess_cfg
     return Weights(name, model.eval(), _framing(name, preprocess), preprocess["mean"], preprocess["std"])
 
 

@@ -42,7 +42,8 @@ def sources_of_store(store: str) -> Iterator[tuple[str, str]]:
             city = CityStore(store, name)
             setup = Setup(city, config.resolve(config.remembered(city)))
             for stage in STAGES:
-                chosen, manifest = setup.settings.of(stage), city.stage(stage.name).manifest()
+                chosen = setup.settings.of(stage)
+                manifest = city.stage(stage.name).manifest()
                 if manifest:
                     setup.results[stage.name] = stage.result.of(manifest)
                 found = [*chosen.files().items(), *(manifest.sources.items() if manifest else ())]
@@ -93,7 +94,8 @@ def refuse_to_overwrite(option: str, out: str, store: str, read_now: Iterable[tu
 
 def writable(path: str, endings: Iterable[str], store: str) -> str:
     """Return where to write a file that a user names in Python, after the checks that `--out` gets."""
-    if not (out := files.absolute(path)).lower().endswith(endings := tuple(endings)):
+    out = files.absolute(path)
+    if not out.lower().endswith(endings := tuple(endings)):
         raise GarnerError(f"{out} must end in {' or '.join(endings)}.")
     refuse_to_overwrite("save", out, store)
     return written_through(out)

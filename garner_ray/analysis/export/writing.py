@@ -57,7 +57,8 @@ def _write_parquet(path: Path, shards: Iterator[pa.Table], name: str) -> None:
 
 def _flat(table: pa.Table, text: Callable[[pa.ChunkedArray], pa.ChunkedArray] = lambda column: column) -> pa.Table:
     """Flatten list columns: an embedding becomes the last columns, `e0`, `e1` and on, and any other list `a;b`."""
-    columns, spread = {}, {}
+    columns = {}
+    spread = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         if name == "embedding":
             spread = {f"e{number}": values for number, values in enumerate(vector_matrix(column).T.copy())}
@@ -108,7 +109,8 @@ def _write_numpy(path: Path, shards: Iterator[pa.Table], name: str) -> None:
     table = pa.concat_tables(shards)
     if "embedding" not in table.column_names:
         raise GarnerError(f"NumPy files hold vectors, and there are none in {name}. Use .parquet, .gpkg or .csv.")
-    key, vectors = table.column_names[0], vector_matrix(table["embedding"])
+    key = table.column_names[0]
+    vectors = vector_matrix(table["embedding"])
     with path.open("wb") as file:
         if path.suffix.lower() == ".npy":
             np.save(file, vectors)
@@ -121,14 +123,16 @@ _WRITERS |= {".gpkg": _write_geopackage, ".csv": _write_csv, ".npy": _write_nump
 
 
 def ending_of(out: str, allowed: Iterable[str], option: str = "out") -> str:
-    if (ending := PurePosixPath(out).suffix.lower()) not in allowed:
+    ending = PurePosixPath(out).suffix.lower()
+    if ending not in allowed:
         raise GarnerError(f"--{option} {out} must end in one of {', '.join(allowed)}: the ending chooses the format.")
     return ending
 
 
 def write_shards(shards: Iterable[pa.Table], out: str, name: str) -> int:
     """Write the shards as one file, in the format of `out`'s extension, and return the number of rows."""
-    write, rows = _WRITERS[ending_of(out, _WRITERS)], 0
+    write = _WRITERS[ending_of(out, _WRITERS)]
+    rows = 0
 
     def counted() -> Iterator[pa.Table]:
         nonlocal rows
@@ -177,7 +181,8 @@ def cell_means(city: EmbeddedCity, resolution: int) -> pa.Table:
         for cell, row in zip(cells.tolist(), sums, strict=True):
             totals[cell] = totals[cell] + row
     sums = np.stack(list(totals.values()))
-    names, means = cell_names(np.array(list(totals))), vector_column(sums[:, 2:] / sums[:, :1])
+    names = cell_names(np.array(list(totals)))
+    means = vector_column(sums[:, 2:] / sums[:, :1])
     table = pa.table({"h3": names, "embedding": means, "roads": sums[:, 0].astype(np.int64), "length_m": sums[:, 1]})
     return table.append_column("geometry", pa.array(shapely.to_wkb(list(map(_outline, totals))), pa.binary()))
 

@@ -105,7 +105,8 @@ def run_folds(
 
     def held_out(fold: int) -> Predictions:
         rest = folds != fold
-        test, arguments = train.take(~rest), (train.take(rest), targets[rest], groups[rest])
+        test = train.take(~rest)
+        arguments = (train.take(rest), targets[rest], groups[rest])
         found = fit(*arguments)(test)
         return Predictions(found.members | {PLAIN_TREES: baseline(test, *arguments)}, found.error_features)
 

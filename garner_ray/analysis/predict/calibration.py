@@ -14,10 +14,12 @@ from garner_ray.arrays import Array
 from garner_ray.probes.metrics import HEADLINE_METRICS
 from garner_ray.probes.scoring import LabelTask, Scores
 
-BLEND, NO_EMBEDDING = "predict", "predict without the embedding"
+BLEND = "predict"
+NO_EMBEDDING = "predict without the embedding"
 _BASELINES = (EMBEDDING, PLAIN_TREES, NEARBY, MEAN)
 # The smallest or largest label is the end of the scale if this share of labels, on this many streets, equal it.
-_END_SHARE, _END_STREETS = 0.02, 5
+_END_SHARE = 0.02
+_END_STREETS = 5
 # MAPE is left out if a label is nearer to zero than this share of the mean, since that label would dominate it.
 _MIN_FOR_MAPE = 0.01
 # Importances are reported only if the prediction removes this share of the mean baseline's loss.
@@ -45,7 +47,8 @@ def label_range(labels: Array, segments: Array) -> tuple[float, float]:
         is_there = labels == value
         return bool(is_there.mean() >= _END_SHARE and len(np.unique(segments[is_there])) >= _END_STREETS)
 
-    low, high = float(labels.min()), float(labels.max())
+    low = float(labels.min())
+    high = float(labels.max())
     if low < 0:
         return (low, high) if len(np.unique(labels)) == 2 else (-np.inf, 0 if high <= 0 else np.inf)
     return low if is_end(low) else 0, high if is_end(high) else 1 if high <= 1 else np.inf
@@ -65,7 +68,8 @@ def _shares(weights: dict[str, float], gains: Counter[str]) -> Counter[str]:
 
 def _beats_the_mean(task: LabelTask, predicted: Array, mean: Array, rows: Array, groups: Array) -> bool:
     errors, baseline = (task.losses(values, rows) for values in (predicted, mean))
-    return bool((gains := baseline - errors).mean() > max(_MIN_GAIN * baseline.mean(), margin_of_mean(gains, groups)))
+    gains = baseline - errors
+    return bool(gains.mean() > max(_MIN_GAIN * baseline.mean(), margin_of_mean(gains, groups)))
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,8 @@ def _intervals(
     cv: blend.CrossValidation, errors: Array, held_out: Array, middle: Array, calibration: Calibration
 ) -> tuple[Intervals, float]:
     """Return the conformal intervals, and the ratio of the expected error on query roads to that on held-out ones."""
-    rows, groups = calibration.rows, calibration.groups
+    rows = calibration.rows
+    groups = calibration.groups
     features = np.column_stack([cv.held_out.error_features[rows], held_out])
     model, expected = uncertainty.ErrorModel.fit(errors, features, cv.train.vectors[rows], groups)
     factor = uncertainty.conformal_factor(errors[:, 0] / expected, groups, calibration.weights, calibration.coverage)
@@ -99,9 +104,12 @@ def _intervals(
 
 def calibrate(task: LabelTask, cv: blend.CrossValidation, calibration: Calibration) -> GapResult:
     """Blend the members, fit the uncertainty on the held-out labels, and score the blend and the baselines."""
-    rows, weights = calibration.rows, calibration.weights
+    rows = calibration.rows
+    weights = calibration.weights
     members = {name: values[rows] for name, values in cv.held_out.members.items()}
-    targets, folds, mixed = task.targets[rows], cv.folds[rows], {name: members[name] for name in cv.final.members}
+    targets = task.targets[rows]
+    folds = cv.folds[rows]
+    mixed = {name: members[name] for name in cv.final.members}
     are_counts = isinstance(task, poisson.CountTask)
     fit_weights = poisson.blend_weights if are_counts else blend.blend_weights
     mixture = fit_weights(mixed, targets)
@@ -112,10 +120,12 @@ def calibrate(task: LabelTask, cv: blend.CrossValidation, calibration: Calibrati
         methods[NO_EMBEDDING] = blend.cross_blended(rest, targets, folds, fit_weights)
     if task.classes:
         sharpness = uncertainty.inverse_temperature(methods[BLEND], targets, weights)
-        fitted, growth = Blend(cv.ensemble, mixture, sharpness), 1.0
+        fitted = Blend(cv.ensemble, mixture, sharpness)
+        growth = 1.0
     else:
         methods = {name: values.clip(*calibration.label_range) for name, values in methods.items()}
-        middle, errors = query[:, 0].clip(*calibration.label_range), np.abs(methods[BLEND] - targets)
+        middle = query[:, 0].clip(*calibration.label_range)
+        errors = np.abs(methods[BLEND] - targets)
         intervals, growth = _intervals(cv, errors, methods[BLEND], middle, calibration)
         fitted = Blend(cv.ensemble, mixture, intervals)
     methods |= {name: members[name] for name in _BASELINES if name in members}

@@ -63,9 +63,11 @@ class Witnesses:
     ) -> bool:
         """Whether the predictions on a later map lie too far from these for the `scores` and intervals to hold."""
         rows = find_again(self.positions, features)
-        if not (is_found := rows >= 0).any():
+        is_found = rows >= 0
+        if not is_found.any():
             return True
-        then, now = self.outputs[is_found], _outputs(roads, features, portable, rows[is_found])
+        then = self.outputs[is_found]
+        now = _outputs(roads, features, portable, rows[is_found])
         uncertainty = self.uncertainty[is_found]
         is_claimed = uncertainty > 0
         if kind == "classes":

@@ -75,7 +75,8 @@ def covariate_shift(features: RoadFeatures, is_labelled: Array, is_served: Array
     """Return how the served roads differ from the labelled ones, and a mask of those that are out of distribution."""
     rows = np.flatnonzero(is_labelled | is_served)
     names = [name for name in features.names if name.partition(".")[0] not in _PLACE_KINDS]
-    roads, is_outside = features.keeping(names).take(rows), np.zeros(len(features), dtype=bool)
+    roads = features.keeping(names).take(rows)
+    is_outside = np.zeros(len(features), dtype=bool)
     shift = measure_shift(roads, is_labelled[rows])
     is_outside[rows] = shift.is_outside(is_labelled[rows]) | of_unlabelled_class(roads, is_labelled[rows])
     rarity = np.ones(len(features))
@@ -96,7 +97,8 @@ def _comparison(by_gap: list[tuple[str, int, GapResult]], gaps: dict[str, Gap]) 
     for gap in (name for name, gap in gaps.items() if not gap.no_score_because):
         parts = [(count, found) for name, count, found in by_gap if name == gap]
         parts = [(count, found) for count, found in parts if count] or parts[-1:]
-        counts, weights = [count for count, _ in parts], [max(count, 1) for count, _ in parts]
+        counts = [count for count, _ in parts]
+        weights = [max(count, 1) for count, _ in parts]
         for method in parts[-1][1].scores:
             scores = pd.DataFrame([found.scores[method] | {"margin": found.margin} for _, found in parts])
             means = dict(zip(scores, np.average(scores, axis=0, weights=weights), strict=True))
@@ -105,7 +107,8 @@ def _comparison(by_gap: list[tuple[str, int, GapResult]], gaps: dict[str, Gap]) 
 
 
 def _importance(by_gap: list[tuple[str, int, GapResult]]) -> dict[str, float]:
-    shares, is_any_scored = Counter[str](), any(count for _, count, _ in by_gap)
+    shares = Counter[str]()
+    is_any_scored = any(count for _, count, _ in by_gap)
     for _, count, found in by_gap:
         shares.update({name: share * (count if is_any_scored else 1) for name, share in found.shares.items()})
     return {name: float(share / shares.total()) for name, share in shares.most_common() if share > 0}
@@ -139,15 +142,20 @@ def estimate(
     # The models' tolerances assume values near 1. Dividing by a power of two loses no precision.
     unit = 1 if task.classes or are_counts else 2.0 ** np.round(np.log2(task.labels.std()))
     scaled = task if task.classes else replace(task, labels=task.labels / unit)
-    leaks, by_gap, parts, shifts = list(find_leaks(features, scaled, gaps, road_column)), [], [], []
+    leaks = list(find_leaks(features, scaled, gaps, road_column))
+    by_gap = []
+    parts = []
+    shifts = []
     districts = features.districts.copy()
     districts[task.rows] = labelled_districts(features, task.rows)
     input_sets = list(_input_sets(features, leaks, is_labelled))
-    models, model_of_road = list[Model](), np.zeros(len(features), dtype=np.int64)
+    models = list[Model]()
+    model_of_road = np.zeros(len(features), dtype=np.int64)
     for inputs, is_served in input_sets:
         shift, is_unlike = covariate_shift(replace(inputs, districts=districts), is_labelled, is_served)
         shifts.append(shift)
-        labelled, weights = inputs.take(task.rows), shift.weights[task.rows]
+        labelled = inputs.take(task.rows)
+        weights = shift.weights[task.rows]
         for name, gap in gaps.items():
             query = np.flatnonzero(gap.is_query & is_served)
             # A gap that no road lies across is still scored, but only once, and with the fewest inputs.
@@ -161,11 +169,14 @@ def estimate(
             found = calibrate(scaled, cv, basis)
             by_gap.append((name, int(is_scored.sum()), found))
             parts.append(found.roads.set_axis(query).assign(gap=name, outside=is_outside))
-            model_of_road[query], reads = len(models), (bool(inputs.vectors.shape[1]), bool(inputs.road_classes.any()))
+            model_of_road[query] = len(models)
+            reads = (bool(inputs.vectors.shape[1]), bool(inputs.road_classes.any()))
             models.append(Model(name, inputs.names, *reads, found.blend, float(unit)))
-    roads, comparison = as_labels(parts, unit, task.classes), _comparison(by_gap, gaps)
+    roads = as_labels(parts, unit, task.classes)
+    comparison = _comparison(by_gap, gaps)
     why = gaps["districts"].no_score_because
     if not is_labelled.all() and not comparison["roads"].any():
-        comparison, why = comparison[:0], why or "no labelled road is like those that have no label"
+        comparison = comparison[:0]
+        why = why or "no labelled road is like those that have no label"
     shift = max(shifts, key=lambda one: one.auroc)
     return Estimate(roads, _in_unit(comparison, unit), _importance(by_gap), why, leaks, shift, models, model_of_road)

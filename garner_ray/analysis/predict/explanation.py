@@ -37,7 +37,8 @@ def input_of(column: str) -> str:
 
 def _values(fit: Fit, name: str, rows: Array) -> pd.Series:
     """Return an input's value on some roads as text: its number, or else the name of its class."""
-    features, roads = fit.features, fit.of.city.roads
+    features = fit.features
+    roads = fit.of.city.roads
     if name in features.names:
         return pd.Series(features.columns[rows, features.names.index(name)]).map("{:.6g}".format, na_action="ignore")
     own = name.partition(".")[2]
@@ -53,12 +54,14 @@ def _batches(fit: Fit, rows: Array, outputs: Array) -> Iterator[tuple[Model, int
 
 def _most_alike(fit: Fit, rows: Array) -> dict[str, Array]:
     """Return the ids and labels of each road's nearest labelled streets, in the features that predicted it."""
-    features, given = fit.features, fit.given
+    features = fit.features
+    given = fit.given
     given = given[~pd.Series(features.segments[given.index]).duplicated().to_numpy()]
     given = given[:: len(given) // _MAX_LABELLED + 1]
     if len(given) <= LIKES:
         return {}
-    labelled, nearest = given.index.to_numpy(np.int64), np.empty((len(rows), LIKES), np.int64)
+    labelled = given.index.to_numpy(np.int64)
+    nearest = np.empty((len(rows), LIKES), np.int64)
     labels = given.to_numpy() / lengths_km(features)[labelled] if fit.per_km else given.to_numpy()
     for model, _, some in _batches(fit, rows, np.zeros(len(rows), int)):
         known, asked = (model.inputs(features.take(part)) for part in (labelled, rows[some]))
@@ -85,18 +88,21 @@ def explain(fit: Fit, predictions: pd.Series, rows: Array) -> Explanation:
     outputs = pd.Index(fit.classes).get_indexer(predictions.take(rows)) if fit.classes else np.zeros(len(rows), int)
     for model, output, some in _batches(fit, rows, outputs):
         inputs = model.inputs(fit.features.take(rows[some]))
-        found, scale = model.blend.effects(inputs, output), model.unit / (lengths_km(inputs) if fit.per_km else 1)
+        found = model.blend.effects(inputs, output)
+        scale = model.unit / (lengths_km(inputs) if fit.per_km else 1)
         belongs = names.get_indexer([input_of(name) for name in model.names])[:, None] == np.arange(len(names))
         effects[some] = ((found.of_columns @ belongs).T * scale).T
         for name, member in _UNNAMED.items():
             terms[name][some] = found.of_members.get(member, 0) * scale
-        terms["baseline"][some], terms["covered"][some] = found.baseline * scale, found.covered
+        terms["baseline"][some] = found.baseline * scale
+        terms["covered"][some] = found.covered
     columns: dict[str, Array] = {"road_id": fit.of.city.roads["road_id"].to_numpy(object)[rows]}
     # A class's reasons are those that speak for it. A number's may push it either way.
     order = np.argsort(-effects if fit.classes else -np.abs(effects), axis=1, kind="stable")[:, :REASONS]
     main = np.take_along_axis(effects, order, axis=1).astype(float)
     for rank, inputs in enumerate(order.T):
-        values, has_effect = np.full(len(rows), None, dtype=object), main[:, rank] != 0
+        values = np.full(len(rows), None, dtype=object)
+        has_effect = main[:, rank] != 0
         for one in np.unique(inputs[has_effect]):
             is_it = (inputs == one) & has_effect
             values[is_it] = _values(fit, names[one], rows[is_it]).to_numpy(object, na_value=None)

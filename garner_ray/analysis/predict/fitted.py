@@ -51,7 +51,8 @@ class Blend:
 
     def predict(self, query: RoadFeatures, found: Predictions | None = None) -> pd.DataFrame:
         """Return each road's prediction and uncertainty. `found` is the ensemble's output, if that is at hand."""
-        found, calibration = found or self.ensemble(query), self.calibration
+        found = found or self.ensemble(query)
+        calibration = self.calibration
         scores = blended(found.members, self.weights)
         if not isinstance(calibration, Intervals):
             chances = softmax(calibration * scores, axis=1)
@@ -66,7 +67,8 @@ class Blend:
     def effects(self, query: RoadFeatures, output: int) -> Effects:
         """Explain one output: a class's score, or for numbers and counts the only one, 0."""
         members = {name: values[:, output] for name, values in self.ensemble(query).members.items()}
-        weights, of_members = Counter[str](), {NEARBY: np.zeros(len(query))}
+        weights = Counter[str]()
+        of_members = {NEARBY: np.zeros(len(query))}
         for name, weight in self.weights.items():
             plain = name.partition(CORRECTED)[0]
             if plain == TREES and output not in self.ensemble.trees:  # Another member stands in for them.

@@ -25,7 +25,8 @@ _REACH_FACTOR = 2
 # Streets are held out in place of ways if query roads have a label on their street this much less often.
 _STREET_SHARE_DROP = 0.2
 # A fringe has under this share of the usual density of labels, and lies this near to a district that has more.
-_FRINGE_SHARE, _FRINGE_M = 0.33, 150
+_FRINGE_SHARE = 0.33
+_FRINGE_M = 150
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ def labelled_districts(features: RoadFeatures, rows: Array) -> Array:
 
     A survey's areas do not follow our districts, and their fringes would leak labels to every held-out district.
     """
-    districts, places = features.districts[rows], features.places[rows]
+    districts = features.districts[rows]
+    places = features.places[rows]
     share = pd.Series(np.isin(np.arange(len(features)), rows)).groupby(features.districts).mean()[districts].to_numpy()
     is_core = share >= _FRINGE_SHARE * np.median(share)
     distance_m, nearest = KDTree(places[is_core]).query(places)
@@ -63,7 +65,8 @@ def labelled_districts(features: RoadFeatures, rows: Array) -> Array:
 def _across_districts(
     features: RoadFeatures, rows: Array, districts: Array, groups: Array, is_far: Array, distance_m: Array
 ) -> Gap:
-    count, others = len(np.unique(groups)), len(np.setdiff1d(features.districts[is_far], districts))
+    count = len(np.unique(groups))
+    others = len(np.setdiff1d(features.districts[is_far], districts))
     is_remote = is_far & (distance_m > _reach_m(features.places[rows], groups))
     if count < min(MIN_DISTRICTS, others):
         why = f"the labels lie in {count} districts, and it takes {MIN_DISTRICTS} to speak for {others:,} others"
@@ -77,7 +80,8 @@ def _across_districts(
 def _within_districts(features: RoadFeatures, rows: Array, ways: Array, is_query: Array) -> dict[str, Gap]:
     """Return the gaps within labelled districts. Whole streets are held out for roads whose street has no label."""
     streets = pd.Series(features.streets[rows]).groupby(ways).transform("first").to_numpy()
-    is_on_street, nowhere = np.isin(features.streets, features.streets[rows]), np.zeros(len(features), dtype=bool)
+    is_on_street = np.isin(features.streets, features.streets[rows])
+    nowhere = np.zeros(len(features), dtype=bool)
     is_unlabelled = is_query & ~np.isin(np.arange(len(features)), rows)
     held_out_share = (pd.Series(ways).groupby(streets).transform("nunique") > 1).mean()
     query_share = is_on_street[is_unlabelled].mean() if is_unlabelled.any() else 1
@@ -94,7 +98,8 @@ def find_gaps(features: RoadFeatures, rows: Array, units: Array | None, *, use_n
 
     `rows` are the labelled roads. Those that share one of the `units` carry one label, and are held out together.
     """
-    labelled, districts = features.take(rows), labelled_districts(features, rows)
+    labelled = features.take(rows)
+    districts = labelled_districts(features, rows)
     units = labelled.segments if units is None else units
     segments = keep_together(labelled.segments, units)
     segments_of_way = pd.Series(segments).groupby(labelled.ways).transform("nunique")
@@ -102,7 +107,8 @@ def find_gaps(features: RoadFeatures, rows: Array, units: Array | None, *, use_n
     is_on_way[rows] = False
     choices = (keep_together(labelled.ways, units), segments, labelled.segments)
     streets = next(groups for groups in choices if len(set(groups)) > 1)
-    distance_m, nowhere = KDTree(labelled.places).query(features.places)[0], np.zeros(len(features), dtype=bool)
+    distance_m = KDTree(labelled.places).query(features.places)[0]
+    nowhere = np.zeros(len(features), dtype=bool)
     # A road far from every label counts as in another district, even if its own district has labels.
     reach_m = _reach_m(labelled.places, streets)
     is_far = ~np.isin(features.districts, districts) | (distance_m > reach_m)

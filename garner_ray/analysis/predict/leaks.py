@@ -21,12 +21,15 @@ from garner_ray.readers.columns import plain_name
 # garner-ray computes these kinds of input for every road alike, so no label can leak into them.
 _COMPUTED_KINDS = ("structure", "surroundings", "position")
 _SAME_SHARE = 0.95
-_MIN_COMPARED, _MIN_INFORMATIVE, _MIN_QUERIES = 10, 5, 50
+_MIN_COMPARED = 10
+_MIN_INFORMATIVE = 5
+_MIN_QUERIES = 50
 # If an input is missing this many times more often on unlabelled roads, held-out scores do not apply to those.
 _MISSING_RATIO = 5
 # An input matters if the RMSE grows by this factor when its values are swapped for those of unlabelled roads.
 _RMSE_GROWTH = 1.1
-_MAX_ROWS, _MAX_OUTPUTS = 5000, 4
+_MAX_ROWS = 5000
+_MAX_OUTPUTS = 4
 # A layer holds the events if it is empty this many times less often on roads with an event than on other roads.
 _EMPTY_RATIO = 20
 _NEAREST_COUNTS = (1, 2, 4, 8, 16, 32)
@@ -103,9 +106,11 @@ def _quick_cv(columns: Array, task: LabelTask, groups: Array, others: Array) -> 
     Each has a row for each labelled road. The trees are fitted on `columns`, without that road's group.
     """
     targets = task.targets[:, np.argsort(-task.targets.mean(axis=0))[:_MAX_OUTPUTS]]
-    folds, found = group_folds(groups, 3, np.random.default_rng(0)), np.zeros((2, *targets.shape))
+    folds = group_folds(groups, 3, np.random.default_rng(0))
+    found = np.zeros((2, *targets.shape))
     for fold in np.unique(folds):
-        test, train = folds == fold, _sample(np.flatnonzero(folds != fold))
+        test = folds == fold
+        train = _sample(np.flatnonzero(folds != fold))
         for output, target in enumerate(targets.T):
             trees = boost(columns[train], target[train], rounds=30, leaves=8, min_share=0.8)
             found[:, test, output] = [predict_with(trees, part[test]) for part in (columns, others)]
@@ -114,7 +119,8 @@ def _quick_cv(columns: Array, task: LabelTask, groups: Array, others: Array) -> 
 
 def _matters(features: RoadFeatures, task: LabelTask, columns: list[str], donors: Array) -> bool:
     """Whether held-out labels are predicted worse when their `columns` come from the roads `donors`."""
-    own, is_swapped = features.columns[task.rows], np.isin(features.names, columns)
+    own = features.columns[task.rows]
+    is_swapped = np.isin(features.names, columns)
     swapped = np.where(is_swapped, features.columns[np.resize(_sample(donors), len(own))], own)
     targets, before, after = _quick_cv(own, task, features.segments[task.rows], swapped)
     return bool(((after - targets) ** 2).mean() > _RMSE_GROWTH**2 * ((before - targets) ** 2).mean())
@@ -124,7 +130,8 @@ def _is_blank_elsewhere(columns: Array, rows: Array, query: Array) -> bool:
     """Whether a column is far more often missing, or one filler value, on the `query` roads than on the `rows`."""
     for values in np.nan_to_num(columns.T, nan=np.inf):
         distinct, counts = np.unique(values[query], return_counts=True)
-        filler, share = distinct[counts.argmax()], counts.max() / len(query)
+        filler = distinct[counts.argmax()]
+        share = counts.max() / len(query)
         is_flag = np.isfinite(filler) and np.isin(values, (0, 1, np.inf)).all()
         if not is_flag and (values[rows] == filler).mean() < min(share / 2, share - 0.1):
             return True
@@ -135,7 +142,8 @@ def _identifies_labelled(features: RoadFeatures, columns: list[str], rows: Array
     """Whether `columns` tell labelled roads from the others in their districts, beyond what the map itself tells."""
     beside = query[np.isin(features.districts[query], features.districts[rows])]
     both = features.take(np.concatenate([rows, beside]))
-    is_labelled, plain = np.arange(len(both)) < len(rows), both.of_kinds("attributes", "structure").names
+    is_labelled = np.arange(len(both)) < len(rows)
+    plain = both.of_kinds("attributes", "structure").names
     missed = [1 - measure_shift(both.keeping(names), is_labelled).auroc for names in (plain, plain + columns)]
     return missed[1] < 0.7 * min(missed[0], 0.5)
 
@@ -162,9 +170,11 @@ def _is_interpolated(own: RoadFeatures, task: LabelTask, gap: Gap, query: Array)
 
     That is the mark of a surface that was interpolated from the labels, even one that covers every road.
     """
-    if len(query := query[gap.is_query[query]]) < _MIN_QUERIES:
+    query = query[gap.is_query[query]]
+    if len(query) < _MIN_QUERIES:
         return False
-    drawn, labelled = own.take(np.resize(_sample(query), len(task.rows))), own.take(task.rows)
+    drawn = own.take(np.resize(_sample(query), len(task.rows)))
+    labelled = own.take(task.rows)
     targets, on_labelled, on_asked = _quick_cv(labelled.columns, task, labelled.segments, drawn.columns)
     folds = group_folds(gap.groups, 10, np.random.default_rng(0))
     around = np.empty((len(folds), 2 * len(_NEAREST_COUNTS) * targets.shape[1]))
@@ -186,16 +196,20 @@ def find_leaks(features: RoadFeatures, task: LabelTask, gaps: dict[str, Gap], ro
     every = np.ones(len(features), dtype=bool)
     query = np.setdiff1d(np.arange(len(features)), task.rows)
     for stem, columns in _inputs(features.names).items():
-        name, kind, own = stem.removeprefix("attributes."), stem.partition(".")[0], features.keeping(columns)
+        name = stem.removeprefix("attributes.")
+        kind = stem.partition(".")[0]
+        own = features.keeping(columns)
         is_named = bool(road_column) and plain_name(stem.partition(".")[2]) == road_column
         labelled = own.take(task.rows)
         if is_named or (kind != "photos" and _is_the_label(labelled, task)) or _holds_the_events(labelled, task):
             yield Leak(name, columns, "is the label itself", every)
             continue
-        having, partial = query, None
+        having = query
+        partial = None
         if kind in ("attributes", "columns", "photos") and len(query):
             lacks = np.isnan(own.columns).sum(axis=1) > 0
-            having, lacking = query[~lacks[query]], query[lacks[query]]
+            having = query[~lacks[query]]
+            lacking = query[lacks[query]]
             shares = lacks[task.rows].mean(), lacks[query].mean()
             if _MISSING_RATIO * shares[0] < shares[1] and _matters(features, task, columns, lacking):
                 reason = f"is unknown on {shares[1]:.0%} of the unlabelled roads and {shares[0]:.0%} of the labelled"

@@ -18,7 +18,8 @@ _JACKKNIFE_BLOCKS = 20
 def margin_of_mean(values: Array, groups: Array) -> float:
     """Return the distance from the mean to its one-sided confidence bound, with errors clustered by `groups`."""
     sums = np.bincount(np.unique(groups, return_inverse=True)[1], values - values.mean())
-    if (count := len(sums)) < 2:
+    count = len(sums)
+    if count < 2:
         return np.inf
     return float(stats.t.ppf(_CONFIDENCE, count - 1) * np.sqrt((sums**2).sum() * count / (count - 1)) / len(values))
 
@@ -30,9 +31,12 @@ def margins(measure: Callable[[Array], Scores], groups: Array, weights: Array, g
        `weights`, and an error times the `growth` that the model of errors expects there.
     2. The labelled `groups` are only a sample. Add a one-sided confidence margin, from a jackknife over them.
     """
-    rows, blocks = np.arange(len(groups)), group_folds(groups, _JACKKNIFE_BLOCKS, np.random.default_rng(0))
+    rows = np.arange(len(groups))
+    blocks = group_folds(groups, _JACKKNIFE_BLOCKS, np.random.default_rng(0))
     resampled = np.searchsorted(np.cumsum(weights), (rows + 0.5) * weights.mean())
-    plain, weighted, found = measure(rows), measure(resampled), {}
+    plain = measure(rows)
+    weighted = measure(resampled)
+    found = {}
     left_out = [measure(rows[blocks != block]) for block in np.unique(blocks) if (blocks != block).any()]
     for name, score in plain.items():
         replicates = [scores[name] for scores in left_out if np.isfinite(scores[name])]

@@ -12,8 +12,12 @@ from garner_ray.probes.ridge import Probe, fit_probe, group_folds
 from garner_ray.probes.stored import StoredArray, StoredTrees
 from garner_ray.probes.trees import boost, contributions, predict_with
 
-MEAN, NEARBY, PLAIN_TREES = "the mean", "nearby labels", "trees on attributes and position"
-EMBEDDING, INPUTS, TREES = "ridge on the embedding", "ridge on the inputs", "trees on the inputs"
+MEAN = "the mean"
+NEARBY = "nearby labels"
+PLAIN_TREES = "trees on attributes and position"
+EMBEDDING = "ridge on the embedding"
+INPUTS = "ridge on the inputs"
+TREES = "trees on the inputs"
 TRANSFERRED = "the other city's labels"
 CORRECTED = ", corrected by its errors nearby "
 FOLDS = 5
@@ -105,7 +109,8 @@ class Ensemble:
 
     @classmethod
     def fit(cls, train: RoadFeatures, targets: Array, groups: Array, *, use_nearby: bool, penalties: ByMember) -> Self:
-        scale, mean = InputScale.fit(train.columns), targets.mean(axis=0)
+        scale = InputScale.fit(train.columns)
+        mean = targets.mean(axis=0)
         features = scale.for_ridges(train)
         ridges = {name: fit_probe(values, targets, groups, penalties[name]) for name, values in features.items()}
         residuals = {MEAN: targets - mean} | {name: targets - ridges[name](features[name]) for name in ridges}
@@ -122,13 +127,17 @@ class Ensemble:
     def __call__(self, query: RoadFeatures) -> Predictions:
         members = {MEAN: np.tile(self.mean, (len(query), 1))}
         members |= {name: self.ridges[name](values) for name, values in self.scale.for_ridges(query).items()}
-        ridge, error_features, nearby = [*members.values()][-1], [], self._nearby(query)
+        ridge = [*members.values()][-1]
+        error_features = []
+        nearby = self._nearby(query)
         if self.labelled:
             found = neighbours(query, self.labelled)
             for name in self.ridges:
                 for number, (weights, _) in enumerate(found):
                     members[f"{name}{CORRECTED}{number}"] = members[name] + weights @ self.residuals[name]
-            (on_way, way_m), (close_by, close_m), (around, _) = found[0], found[-2], found[-1]
+            (on_way, way_m) = found[0]
+            (close_by, close_m) = found[-2]
+            (around, _) = found[-1]
             members[NEARBY] = np.where(np.isinf(way_m)[:, None], close_by @ self.targets, on_way @ self.targets)
             errors = np.abs([*self.residuals.values()][-1]).sum(axis=1)
             error_features = [np.log1p(close_m), around @ errors, close_by @ errors]

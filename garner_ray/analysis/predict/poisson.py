@@ -63,7 +63,8 @@ class CountTask(LabelTask):
 
     def measure(self, predicted: Array, test: Array | slice = slice(None)) -> Scores:
         """Return the share of Poisson deviance explained (D²), where one rate for every kilometre explains none."""
-        counts, km = self.labels[test], self.km[test]
+        counts = self.labels[test]
+        km = self.km[test]
         null = deviances(counts, km * _mean_rate(counts, km)).sum()
         return {"deviance_explained": 1 - self.losses(predicted, test).sum() / null if counts.any() else np.nan}
 
@@ -86,10 +87,15 @@ class RateProbe:
 def ridge_path(features: Array, counts: Array, km: Array, penalties: Array) -> Iterator[RateProbe]:
     """Yield a predictor of rates for each penalty: a Poisson regression with a ridge penalty on standardised values."""
     rows = np.random.default_rng(0).permutation(len(features))[:MAX_ROWS]
-    features, counts, km = features[rows], counts[rows], km[rows]
-    centre, spread, rate = features.mean(axis=0), features.std(axis=0), _mean_rate(counts, km)
+    features = features[rows]
+    counts = counts[rows]
+    km = km[rows]
+    centre = features.mean(axis=0)
+    spread = features.std(axis=0)
+    rate = _mean_rate(counts, km)
     spread = np.maximum(spread, max(1e-2 * spread.mean(), 1e-12))
-    scaled, shares = ((features - centre) / spread).astype(np.float32), counts / (rate * km.sum())
+    scaled = ((features - centre) / spread).astype(np.float32)
+    shares = counts / (rate * km.sum())
 
     def loss(weights: Array, penalty: float) -> tuple[float, Array]:
         # With the best intercept put in, the loss is that of spreading the events over the roads.
@@ -112,12 +118,15 @@ def _best_penalty(features: Array, counts: Array, km: Array, groups: Array) -> f
     folds = group_folds(groups, _INNER_FOLDS, np.random.default_rng(0))
     tests = [folds == fold for fold in np.unique(folds) if (folds != fold).any()]
     paths = [ridge_path(features[~test], counts[~test], km[~test], _PENALTIES) for test in tests]
-    best, least = _PENALTIES[0], np.inf
+    best = _PENALTIES[0]
+    least = np.inf
     for penalty, *fits in zip(_PENALTIES, *paths, strict=True):
         pairs = zip(tests, fits, strict=True)
-        if (loss := sum(deviances(counts[test], km[test] * fit(features[test])).sum() for test, fit in pairs)) >= least:
+        loss = sum(deviances(counts[test], km[test] * fit(features[test])).sum() for test, fit in pairs)
+        if loss >= least:
             break
-        best, least = penalty, loss
+        best = penalty
+        least = loss
     return float(best)
 
 
@@ -158,7 +167,9 @@ class RateEnsemble:
 
     @classmethod
     def fit(cls, train: RoadFeatures, targets: Array, groups: Array, *, use_nearby: bool, penalties: ByMember) -> Self:
-        counts, km, scale = targets[:, 0], exposure(train), InputScale.fit(train.columns)
+        counts = targets[:, 0]
+        km = exposure(train)
+        scale = InputScale.fit(train.columns)
         features = scale.for_ridges(train)
         ridges = {name: next(ridge_path(features[name], counts, km, np.array([penalties[name]]))) for name in features}
         expected = {name: km * ridges[name](features[name]) for name in ridges}
@@ -166,7 +177,8 @@ class RateEnsemble:
         return cls(_mean_rate(counts, km), scale, ridges, _boost_rates(train.columns, counts, km), *labels)
 
     def __call__(self, query: RoadFeatures) -> Predictions:
-        rates, train = {MEAN: np.full(len(query), self.mean)}, self.labelled
+        rates = {MEAN: np.full(len(query), self.mean)}
+        train = self.labelled
         if train:
             ratios = _nearby_ratios(query, train, self.counts, self.mean * exposure(train))
             rates[NEARBY] = self.mean * ratios.mean(axis=1)
@@ -183,8 +195,10 @@ class RateEnsemble:
     def effects(self, member: str, query: RoadFeatures, output: int) -> Array:
         """Return the events that each column adds to `INPUTS` or `TREES`, in proportion to its log factor."""
         if member == INPUTS:
-            features, ridge = self.scale(query.columns), self.ridges[INPUTS]
-            logs, rates = (features - ridge.centre) * ridge.weights, ridge(features)
+            features = self.scale(query.columns)
+            ridge = self.ridges[INPUTS]
+            logs = (features - ridge.centre) * ridge.weights
+            rates = ridge(features)
         else:
             logs = contributions(self.trees[output], query.columns)
             rates = self.mean * _tree_ratios(self.trees, query.columns)
@@ -193,7 +207,8 @@ class RateEnsemble:
 
 def _plain_trees(query: RoadFeatures, train: RoadFeatures, targets: Array, groups: Array) -> Array:
     train_x, query_x = (part.of_kinds("attributes", "position").columns for part in (train, query))
-    counts, km = targets[:, 0], exposure(train)
+    counts = targets[:, 0]
+    km = exposure(train)
     ratios = _tree_ratios(_boost_rates(train_x, counts, km, MIN_BASELINE_SHARE), query_x)
     return np.asarray(_mean_rate(counts, km) * ratios * exposure(query))[:, None]
 
@@ -209,15 +224,18 @@ def cross_validate(
 
 def blend_weights(members: dict[str, Array], targets: Array) -> ByMember:
     """Return the members' weights that minimise the Poisson deviance. They are non-negative, and add up to 1."""
-    expected, counts = np.hstack(list(members.values())).clip(_MIN_RATE), targets[:, 0]
+    expected = np.hstack(list(members.values())).clip(_MIN_RATE)
+    counts = targets[:, 0]
     usual = np.array([name in (EMBEDDING, TREES, TRANSFERRED) for name in members], dtype=float)
     prior = _PRIOR_EVENTS * usual / usual.sum()
 
     def loss(weights: Array) -> tuple[float, Array]:
-        mixed, scale = expected @ weights, counts.sum() + _PRIOR_EVENTS
+        mixed = expected @ weights
+        scale = counts.sum() + _PRIOR_EVENTS
         value = kl_div(counts, mixed).sum() - prior @ np.log(weights)
         return value / scale, ((1 - counts / mixed) @ expected - prior / weights) / scale
 
-    start, total = np.full(len(members), 1 / len(members)), {"type": "eq", "fun": lambda weights: weights.sum() - 1}
+    start = np.full(len(members), 1 / len(members))
+    total = {"type": "eq", "fun": lambda weights: weights.sum() - 1}
     found = minimize(loss, start, method="SLSQP", jac=True, bounds=[(1e-9, 1)] * len(start), constraints=total).x
     return dict(zip(members, found / found.sum(), strict=True))

@@ -81,7 +81,8 @@ class Predicted:
 
 
 def score_line(predicted: Predicted) -> str:
-    if not (scores := predicted.scores):
+    scores = predicted.scores
+    if not scores:
         return f"There is no score on held-out districts: {predicted.no_score_because}."
     found = ", ".join(f"{words} {score_text(scores[name])}" for name, words in METRIC_NAMES.items() if name in scores)
     guess = {"classes": "commonest class", "numbers": "mean", "counts": "mean rate"}[predicted.kind]
@@ -159,10 +160,12 @@ def _leak_warnings(city: EmbeddedCity, found: Estimate) -> Iterator[str]:
 
 
 def _reach_warnings(found: Estimate) -> Iterator[str]:
-    auroc, top_column = found.shift.auroc, found.shift.top_column
+    auroc = found.shift.auroc
+    top_column = found.shift.top_column
     if auroc >= uncertainty.UNLIKE_AUROC:
         yield f"The labelled roads are unlike the rest (AUROC {auroc:.2f}), most of all in {top_column}."
-    if outside := found.roads["outside"].sum():
+    outside = found.roads["outside"].sum()
+    if outside:
         yield (
             f"{outside:,} roads are marked `outside`, and have no uncertainty: they are unlike the labelled roads, "
             "or too far from enough of them. Label some of them."
@@ -228,7 +231,8 @@ def predict(
 
     `source` names `labels` in messages, and `title` their column on a map.
     """
-    warnings, kind = list[str](), targets.kind_of(labels, unknown) if kind == "auto" else kind
+    warnings = list[str]()
+    kind = targets.kind_of(labels, unknown) if kind == "auto" else kind
     road_column = labels.column if labels.is_road_column else ""
     if per_km and kind != "counts":
         raise GarnerError(
@@ -250,23 +254,28 @@ def predict(
         return targets.checked_values(of.features, of.city.lines, labels, source, kind, unknown)
 
     unshared = _unshared_inputs(own.city, other.city, warnings) if other else []
-    given, cities = values(own, labels, source), [own, other] if other else [own]
+    given = values(own, labels, source)
+    cities = [own, other] if other else [own]
     first, *rest = withhold([one.features for one in cities], without)
-    features, city = rest[0] if rest else first, cities[-1].city
+    features = rest[0] if rest else first
+    city = cities[-1].city
     with threadpool_limits(1):  # NumPy's threads spin while they wait. The folds run in parallel instead.
         if other and not other_labels:
             why = f"no road of {city.store.name} has a label to measure on. Give some with --for-city-labels"
             found = replace(_from_other_city(first, given, features, kind, road_column, unshared), no_score_because=why)
-            task, shown = targets.task_of(first, given, kind), given[:0]
+            task = targets.task_of(first, given, kind)
+            shown = given[:0]
             warnings += [*_leak_warnings(own.city, found), f"There is no score and no uncertainty: {why}."]
         else:
             if other and other_labels:
                 local = values(other, *other_labels)
                 features = _with_transferred(first, given, features, local, kind, road_column, unshared)
-                given, labels = local, other_labels[0]
+                given = local
+                labels = other_labels[0]
             names = pd.factorize(city.roads["name"])[0]
             units = label_units(city.lines, features.segments, features.ways, names, given, labels.entries)
-            task, shown = targets.task_of(features, given, kind, units), given
+            task = targets.task_of(features, given, kind, units)
+            shown = given
             found = estimate(features, task, coverage, use_nearby=NEARBY not in without, road_column=road_column)
             warnings += [*_leak_warnings(city, found), *_reach_warnings(found)]
 
@@ -276,5 +285,6 @@ def predict(
     fit = Fit(
         cities[-1], features, *models, task.classes, per_km, shown, title or labels.column, None if other else task
     )
-    roads, scores = prediction_table(found.roads, fit), _scores(found.comparison, kind)
+    roads = prediction_table(found.roads, fit)
+    scores = _scores(found.comparison, kind)
     return Predicted(roads, scores, kind, found.comparison, found.importance, warnings, found.no_score_because, fit=fit)

@@ -85,11 +85,13 @@ def _as_numbers(roads: pd.DataFrame, fit: Fit) -> pd.DataFrame:
 def predictor_of(predicted: Predicted) -> SavedPredictor:
     """Gather a prediction's models, and fit one more for other cities."""
     fit = predicted.fit
-    if (task := fit.task) is None:
+    task = fit.task
+    if task is None:
         raise GarnerError(
             "Only a prediction from one city's own labels can be saved. Leave out --for-city and --predictor."
         )
-    inputs, space = fit.models[-1].inputs(fit.features), fit.of.city.vector_space
+    inputs = fit.models[-1].inputs(fit.features)
+    space = fit.of.city.vector_space
     inputs = inputs.keeping([name for name in inputs.names if not name.startswith(LOCAL_COLUMNS)])
     with threadpool_limits(1):
         models = estimate(inputs, task, DEFAULT_COVERAGE, use_nearby=False).models
@@ -123,7 +125,8 @@ def write_predictor(predictor: SavedPredictor, uri: str) -> None:
 
 def _try_out(model: Model, predictor: SavedPredictor) -> None:
     """Predict one blank road, and raise an error unless the model gives the predictor's kind of label."""
-    ensemble, road = model.blend.ensemble, predictor.labelled.take(np.arange(1))
+    ensemble = model.blend.ensemble
+    road = predictor.labelled.take(np.arange(1))
     width = len(ensemble.ridges[EMBEDDING].weights) if model.reads_vectors else 0
     blank = {"vectors": np.zeros((1, width), np.float32), "columns": np.zeros((1, len(model.names)), np.float32)}
     road = replace(road, **blank, names=model.names)
@@ -177,7 +180,8 @@ def _with_columns(features: RoadFeatures, names: Sequence[str], city: str) -> Ro
     """Return the features with all these columns. A class that no road of the city has is 0, and no other may lack."""
     absent = [name for name in names if name not in features.names]
     known = {name.partition("=")[0] for name in features.names}
-    if lacking := [name for name in absent if name.partition("=")[0] not in known]:
+    lacking = [name for name in absent if name.partition("=")[0] not in known]
+    if lacking:
         kind = lacking[0].partition(".")[0]
         raise GarnerError(
             f"The predictor reads {lacking[0]}, which {city} lacks. Give the city that input, or fit the predictor "
@@ -189,7 +193,8 @@ def _with_columns(features: RoadFeatures, names: Sequence[str], city: str) -> Ro
 
 def _relocated(model: Model, features: RoadFeatures, rows: Array) -> Model:
     """Give the model's labelled roads the later map's ids of ways, streets and classes, which define neighbours."""
-    if (labelled := model.blend.ensemble.labelled) is None:
+    labelled = model.blend.ensemble.labelled
+    if labelled is None:
         return model
     arrays = model.inputs(features).arrays
     ids = {
@@ -202,7 +207,9 @@ def _relocated(model: Model, features: RoadFeatures, rows: Array) -> Model:
 
 def _on_later_map(models: list[Model], features: RoadFeatures, rows: Array, units: Array | None) -> pd.DataFrame:
     """Return each road's `model`, `gap` and `outside`, given the rows of the labelled roads."""
-    is_labelled, most, fewest = np.isin(np.arange(len(features)), rows), models[0], models[-1]
+    is_labelled = np.isin(np.arange(len(features)), rows)
+    most = models[0]
+    fewest = models[-1]
     gaps = find_gaps(features, rows, units, use_nearby=most.blend.ensemble.labelled is not None)
     districts = features.districts.copy()
     districts[rows] = labelled_districts(features, rows)
@@ -214,7 +221,8 @@ def _on_later_map(models: list[Model], features: RoadFeatures, rows: Array, unit
             continue
         _, is_unlike = covariate_shift(replace(reader.inputs(features), districts=districts), is_labelled, is_served)
         for name, gap in gaps.items():
-            model, served = _nearest_model(models, reader.names, name), gap.is_query & is_served
+            model = _nearest_model(models, reader.names, name)
+            served = gap.is_query & is_served
             # A model for a narrower gap would understate the error.
             is_too_near = _WIDEST_FIRST.index(model.gap) > _WIDEST_FIRST.index(name)
             found.loc[served, "model"] = next(number for number, one in enumerate(models) if one is model)
@@ -225,10 +233,12 @@ def _on_later_map(models: list[Model], features: RoadFeatures, rows: Array, unit
 
 def _require_readable(predictor: SavedPredictor, city: EmbeddedCity, comparison: Comparison) -> None:
     """Raise an error unless the city has the vectors and the inputs that the predictor reads."""
-    name, portable = city.store.name, predictor.for_other_cities
+    name = city.store.name
+    portable = predictor.for_other_cities
     if portable.reads_vectors and not comparison.shares_space:
         own_store = CityStore(city.store.store, predictor.city)
-        if files.info(model := own_store.uri(predictor.model)) is None:
+        model = own_store.uri(predictor.model)
+        if files.info(model) is None:
             model = f"FILE, where FILE is {predictor.model} in the folder of {predictor.city}"
         raise GarnerError(
             f"{name} has another model than {predictor.city} had when the predictor was fitted, so it cannot read "
@@ -272,7 +282,8 @@ def _why_figures_lapse(predictor: SavedPredictor, roads: pd.DataFrame, fit: Fit)
 
 def apply_predictor(predictor: SavedPredictor, of: CityFeatures) -> Predicted:
     """Predict a city. The saved score and intervals are given only on a map that is still like the predictor's own."""
-    city, name = of.city, of.city.store.name
+    city = of.city
+    name = of.city.store.name
     fitted_to = VectorSpace(predictor.city, predictor.model, predictor.vector_space, predictor.inputs)
     has_same_model = compare(city.vector_space, fitted_to).has_same_model
     features = gather_features(city, predictor.axes if has_same_model else of.axes)
@@ -282,14 +293,16 @@ def apply_predictor(predictor: SavedPredictor, of: CityFeatures) -> Predicted:
     _require_readable(predictor, city, compare(city.vector_space, fitted_to, same_place=is_same_place))
     labels = np.array(predictor.classes, dtype=object)[predictor.labels] if predictor.classes else predictor.labels
     given = pd.Series(labels, rows)[is_found]
-    if is_own := has_same_model and is_same_place:
+    is_own = has_same_model and is_same_place
+    if is_own:
         features = _with_columns(features, predictor.models[0].names, name)
         models = [_relocated(model, features, rows) for model in predictor.models]
         units = None if predictor.units is None else predictor.units[is_found]
         with threadpool_limits(1):
             plan = _on_later_map(models, features, rows[is_found], units)
     else:
-        models, given = [predictor.for_other_cities], given[:0]
+        models = [predictor.for_other_cities]
+        given = given[:0]
         features = _with_columns(features, models[0].names, name)
         plan = pd.DataFrame({"model": 0, "gap": "cities", "outside": True}, range(len(features)))
     fit = Fit(
@@ -301,7 +314,8 @@ def apply_predictor(predictor: SavedPredictor, of: CityFeatures) -> Predicted:
     else:
         lapse = f"the predictor was calibrated on {predictor.city}, with other roads or another model"
     if lapse is None:
-        scores, why = predictor.scores, predictor.no_score_because
+        scores = predictor.scores
+        why = predictor.no_score_because
         return Predicted(roads, scores, predictor.kind, importance=predictor.importance, no_score_because=why, fit=fit)
     roads["outside"] = True
     roads[roads.columns[: roads.columns.get_loc("label")].intersection(INTERVAL_COLUMNS)] = np.nan

@@ -21,7 +21,8 @@ from garner_ray.labels.units import road_ways, streets_in_districts
 from garner_ray.probes.scoring import road_districts
 from garner_ray.probes.stored import StoredArray
 
-EMBEDDING, NEARBY = "embedding", "nearby"
+EMBEDDING = "embedding"
+NEARBY = "nearby"
 LOCAL_COLUMNS = ("position.", "photos.component_")
 """The prefixes of the columns that mean something else in each city."""
 _PHOTO_COMPONENTS = 16
@@ -63,7 +64,8 @@ def gather_features(city: EmbeddedCity, axes: Axes) -> RoadFeatures:
         along = {"east": east, "north": north, "northeast": north + east, "northwest": north - east}
         parts.append(pd.DataFrame(along).add_prefix("position."))
     columns = pd.concat(parts, axis=1).drop(columns=["position.lon", "position.lat"], errors="ignore")
-    segments, districts = city.streets, road_districts(city.table)
+    segments = city.streets
+    districts = road_districts(city.table)
     names = pd.factorize(city.roads["name"])[0]
     ways = road_ways(city.table["osm_way_ids"], segments, streets_in_districts(names, segments, districts))
     bearings = np.radians(headings(city.lines)[:, 0])
@@ -87,7 +89,8 @@ def gather_features(city: EmbeddedCity, axes: Axes) -> RoadFeatures:
 def stack_cities(first: RoadFeatures, second: RoadFeatures) -> RoadFeatures:
     """Concatenate two cities' roads, keeping only the columns that mean the same in both."""
     shared = [name for name in first.names if name in second.names and not name.startswith(LOCAL_COLUMNS)]
-    first, added = first.keeping(shared), second.keeping(shared).arrays
+    first = first.keeping(shared)
+    added = second.keeping(shared).arrays
     both: dict[str, Any] = {name: np.concatenate([array, added[name]]) for name, array in first.arrays.items()}
     return replace(first, **both)
 
@@ -111,9 +114,11 @@ def without_unshared(features: RoadFeatures, names: Sequence[str]) -> RoadFeatur
 
 def withhold(cities: list[RoadFeatures], names: Sequence[str]) -> list[RoadFeatures]:
     """Return each city's features without the inputs that the `--without` options name."""
-    every, dropped = [column for city in cities for column in city.names], []
+    every = [column for city in cities for column in city.names]
+    dropped = []
     for name in (name for name in names if name not in (EMBEDDING, NEARBY)):
-        if not (named := [column for column in every if matches_name(column, name)]):
+        named = [column for column in every if matches_name(column, name)]
+        if not named:
             parts = [column.partition("=")[0].partition(".") for column in every]
             hint = did_you_mean(name, [EMBEDDING, NEARBY, *(part[0] for part in parts), *(part[2] for part in parts)])
             raise GarnerError(f"--without {name} names nothing that the city has. {hint}")

@@ -59,7 +59,8 @@ def _counts(labels: assignment.Labels, source: str, lines: Array, unknown: Colle
         f"{len(lines):,} roads, and {(covered == 0).sum():,} of those have a count of zero. "
         "If the rows are measurements instead, give their --column and --kind numbers or classes."
     )
-    if strays := round(counts.sum() - covered.sum()):
+    strays = round(counts.sum() - covered.sum())
+    if strays:
         log.warning(f"{strays:,} events of {source} lie apart from the area that the others cover, and are left out.")
     return covered
 
@@ -104,7 +105,8 @@ def checked_values(
             f"{source}, column {labels.column}, has {given.nunique():,} classes, and it takes 2 to {MAX_CLASSES}. "
             "Choose another --column, or --kind numbers."
         )
-    if (count := count_streets(features, given.index.to_numpy(np.int64))) < MIN_LABELLED_STREETS:
+    count = count_streets(features, given.index.to_numpy(np.int64))
+    if count < MIN_LABELLED_STREETS:
         raise GarnerError(f"{source} labels {count} streets, and it takes {MIN_LABELLED_STREETS}. Label more.")
     if kind != "classes" and np.allclose(given, given.iloc[0], rtol=1e-12, atol=0):
         raise GarnerError(

@@ -21,7 +21,8 @@ UNLIKE_AUROC = 0.75
 # A road is `outside` (out of distribution) if its kind is this many times rarer among labelled roads than others.
 OUTSIDE_RATIO = 5
 # The AUROCs of covariate shift above which labelled roads get importance weights, and others may be outside.
-_ALIKE_AUROC, _OUTSIDE_AUROC = 0.56, 0.6
+_ALIKE_AUROC = 0.56
+_OUTSIDE_AUROC = 0.6
 # A road is outside only if it is also rarer than this share of the held-out labelled roads.
 _USUAL_SHARE = 0.98
 _MIN_ROADS = 30
@@ -101,16 +102,21 @@ class CovariateShift:
 
 def measure_shift(roads: RoadFeatures, is_labelled: Array) -> CovariateShift:
     """Fit trees to tell labelled roads from the rest. Districts are held out, so they cannot learn mere location."""
-    rng, columns, districts = np.random.default_rng(0), roads.columns, roads.districts
+    rng = np.random.default_rng(0)
+    columns = roads.columns
+    districts = roads.districts
     folds = group_folds(districts if len(np.unique(districts)) >= _FOLDS else np.arange(len(districts)), _FOLDS, rng)
-    odds, gains = np.ones(len(columns)), np.zeros(max(columns.shape[1], 1))
+    odds = np.ones(len(columns))
+    gains = np.zeros(max(columns.shape[1], 1))
     for fold in np.unique(folds) if columns.shape[1] else ():
         sides = [np.flatnonzero((folds != fold) & (is_labelled == side)) for side in (True, False)]
-        if (count := min(*map(len, sides), 5000)) >= _MIN_ROADS:
+        count = min(*map(len, sides), 5000)
+        if count >= _MIN_ROADS:
             rows = np.concatenate([rng.permutation(side)[:count] for side in sides])
             trees = boost(columns[rows], ~is_labelled[rows], objective="binary", rounds=50, leaves=6)
             probability = predict_with(trees, columns[folds == fold]).clip(1e-4, 1 - 1e-4)
-            odds[folds == fold], gains = probability / (1 - probability), gains + trees.feature_importance("gain")
+            odds[folds == fold] = probability / (1 - probability)
+            gains = gains + trees.feature_importance("gain")
     auroc = classification(is_labelled.astype(int), np.column_stack([odds, -odds]))["auroc"] / 100
     return CovariateShift(float(np.nan_to_num(auroc, nan=0.5)), odds, [*roads.names, ""][int(gains.argmax())])
 

@@ -24,8 +24,10 @@ COMPONENTS = 256
 PLACE_M = 50  # Photos within this distance show the same place.
 _OWN_WEIGHT = 0.5  # A photo's score mixes its own cosine with the mean cosine of its road's photos.
 COPY_COSINE = 0.95  # Above this, a photo is a copy of the query, and its own cosine is its score.
-_WHITENING_PACKS, _WHITENING_ROADS = 8, 20_000
-RUNNERS_UP, _CANDIDATES = 20, 1024
+_WHITENING_PACKS = 8
+_WHITENING_ROADS = 20_000
+RUNNERS_UP = 20
+_CANDIDATES = 1024
 # `road` is the row of the photo's nearest road, and `place` is in metres from the Earth's centre.
 _PHOTO = np.dtype([("pack", "i4"), ("number", "i4"), ("road", "i8"), ("place", "f8", 3), ("score", "f4")])
 
@@ -41,8 +43,10 @@ class _Pack(NamedTuple):
 
 def _pack(number: int, ids: Array, lon_lat: Array, vectors: Array, matches: Array) -> _Pack:
     """Assemble a pack. The `matches` are sorted by photo, with each photo's nearest road first."""
-    photos, nearest = np.zeros(len(ids), _PHOTO), np.unique(matches[:, 0], return_index=True)[1]
-    photos["pack"], photos["place"] = number, to_ecef(lon_lat)
+    photos = np.zeros(len(ids), _PHOTO)
+    nearest = np.unique(matches[:, 0], return_index=True)[1]
+    photos["pack"] = number
+    photos["place"] = to_ecef(lon_lat)
     photos["number"], photos["road"] = matches[nearest].T
     return _Pack(photos, np.char.encode(ids.astype(str)), vectors, matches)
 
@@ -78,7 +82,8 @@ def _fit_whitening(batches: Iterable[Array]) -> tuple[Array, Array]:
     shares = counts / counts.sum()
     offsets = means - (mean := shares @ means)
     variances, directions = np.linalg.eigh(np.tensordot(shares, covariances, 1) + offsets.T * shares @ offsets)
-    variances, directions = variances[::-1][:COMPONENTS].clip(0), directions[:, ::-1][:, :COMPONENTS]
+    variances = variances[::-1][:COMPONENTS].clip(0)
+    directions = directions[:, ::-1][:, :COMPONENTS]
     # Adding the mean variance keeps the directions that few photos span from being blown up.
     return mean.astype("f4"), (directions / np.sqrt(variances + variances.mean() + 1e-12)).astype("f4")
 
@@ -104,7 +109,8 @@ class PhotoIndex:
     def __init__(self, city: EmbeddedCity) -> None:
         self._file, self._road_count = tempfile.TemporaryFile(), len(city.lines)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        if images := city.trained.earlier(IMAGES):
+        images = city.trained.earlier(IMAGES)
+        if images:
             with closing(sqlite3.connect("")) as database:  # A temporary database on disk, for a join beyond memory.
                 shards = _join(database, city, images)
                 sample = _read_packs(database, city, images, shards[:: len(shards) // _WHITENING_PACKS + 1])
@@ -113,7 +119,8 @@ class PhotoIndex:
             return
         log.warning(f"This run of {city.store.name} has no single photos on record, so its roads' means are searched")
         roads, column = city.pooled("embedding")
-        means, matches = vector_matrix(column), np.column_stack([np.arange(len(roads)), roads])
+        means = vector_matrix(column)
+        matches = np.column_stack([np.arange(len(roads)), roads])
         self._mean, self._projection = _fit_whitening([means[:: len(means) // _WHITENING_ROADS + 1]])
         lon_lat = np.column_stack(measure(city.lines[roads])[1:])
         self._layouts = [self._append(_pack(0, np.full(len(roads), ""), lon_lat, means, matches))]
@@ -139,7 +146,8 @@ class PhotoIndex:
         # A road's photos may lie in several packs, so the cosines wait in a file until every road's mean is known.
         with tempfile.TemporaryFile() as cosines:
             for pack in map(self._load, range(len(self._layouts))):
-                own, (numbers, roads) = pack.vectors @ query, pack.matches.T
+                own = pack.vectors @ query
+                (numbers, roads) = pack.matches.T
                 np.add.at(sums, roads, own[numbers])
                 np.add.at(counts, roads, np.float32(1))
                 cosines.write(own.tobytes())
@@ -176,6 +184,7 @@ class PhotoIndex:
         query = self._whiten(query[None])[0]
         places = self._best(query, max(top, RUNNERS_UP), PLACE_M)
         found = places[:top] if distinct else self._best(query, top, apart_m=0)
-        lead, scores = _lead(found["score"], places["score"]), found["score"].astype(float)
+        lead = _lead(found["score"], places["score"])
+        scores = found["score"].astype(float)
         ids = [self._load(photo["pack"]).ids[photo["number"]].decode() or None for photo in found]
         return pd.DataFrame({"row": found["road"], "score": scores, "lead": lead, "image_id": ids})

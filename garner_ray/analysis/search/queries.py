@@ -54,7 +54,8 @@ def _table(uri: str, spellings: Collection[str], needs: str) -> pd.DataFrame:
 @contextmanager
 def _road_file(given: str | os.PathLike[str]) -> Iterator[tuple[Path, str, pd.DataFrame | None]]:
     """Yield a local copy of a file of roads, its URI, and its table if that has a column of `road_id`s."""
-    if not files.exists(uri := files.absolute(os.fspath(given))):
+    uri = files.absolute(os.fspath(given))
+    if not files.exists(uri):
         raise GarnerError(f"{uri} does not exist. Check the path.")
     with files.local_copy(uri) as path:
         table = None if is_layer(path, uri) else _table(uri, ["roadid", *columns.GEOMETRY], "road_id or geometry")
@@ -73,7 +74,8 @@ def rows_of_route(city: EmbeddedCity, route: object) -> Array:
         route = shapely.GeometryCollection(list(in_degrees(frame, "The route").geometry.explode().dropna()))
     if not isinstance(route, shapely.Geometry):
         raise GarnerError(f"route is {route!r:.60}. Give a line in longitude and latitude, a GeoDataFrame or a file.")
-    if not len(rows := np.unique(roads_along(city.lines, np.array([route]))["row"])):
+    rows = np.unique(roads_along(city.lines, np.array([route]))["row"])
+    if not len(rows):
         raise GarnerError(f"No road of {city.store.name} runs within {REACH_M} m along the route. Check its CRS.")
     return rows
 
@@ -91,7 +93,8 @@ def rows_among(city: EmbeddedCity, given: object) -> Array:
         return rows_of_roads(city, given)
     shapes = np.asarray(as_shapes(given).geometry.values)
     middles = shapely.line_interpolate_point(city.lines, 0.5, normalized=True)
-    if not len(rows := np.unique(shapely.STRtree(shapes[shapely.area(shapes) > 0]).query(middles, "intersects")[0])):
+    rows = np.unique(shapely.STRtree(shapes[shapely.area(shapes) > 0]).query(middles, "intersects")[0])
+    if not len(rows):
         raise GarnerError(f"No road of {city.store.name} lies in that area. Give polygons, or a column road_id.")
     return rows
 
@@ -102,7 +105,8 @@ def _query_table(given: object) -> tuple[pd.DataFrame, str]:
         return pd.DataFrame(given).rename(columns=columns.plain_name).astype(object), "."
     if not isinstance(given, str | os.PathLike):
         raise GarnerError(f"queries is {given!r:.60}. Give a folder of photos, or a table with {_NEEDS}.")
-    if files.is_folder(uri := files.absolute(os.fspath(given))):
+    uri = files.absolute(os.fspath(given))
+    if files.is_folder(uri):
         paths = sorted(path for path, _ in list_photos(uri))
         return pd.DataFrame({"path": paths, "query": [path.removeprefix(f"{uri}/") for path in paths]}), "."
     return _table(uri, [name for names in _KINDS.values() for name in names], _NEEDS), files.parent(uri)
@@ -122,7 +126,8 @@ def read_located_photos(given: object) -> pd.DataFrame:
     photos = pd.DataFrame({"path": [_photo_path(written, folder) for written in text[path]]})
     for name, column in (("lon", lon), ("lat", lat)):
         photos[name] = columns.degrees(pa.chunked_array([pa.array(text[column], pa.string(), from_pandas=True)]))
-    if lacking := photos.isna().any(axis=1).sum():
+    lacking = photos.isna().any(axis=1).sum()
+    if lacking:
         log.warning(f"{lacking:,} photos have no position, and are left out of the calibration")
     return photos.dropna()
 

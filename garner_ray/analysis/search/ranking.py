@@ -18,7 +18,8 @@ def top_k_distinct(scores: Array, count: int, is_duplicate: Callable[[Array, int
     """Like `top_k`, but skips duplicates of better results. `is_duplicate(rows, row)` marks those of `row`."""
     candidates = max(8 * count, 64)
     while True:
-        rows, kept = top_k(scores, candidates), list[int]()
+        rows = top_k(scores, candidates)
+        kept = list[int]()
         while len(kept) < count and len(rows):
             kept.append(rows[0])
             rows = rows[1:][~is_duplicate(rows[1:], rows[0])]

@@ -73,7 +73,8 @@ class Search:
 
     def like_roads(self, query_rows: Array, top: int, min_distance_m: float, *, distinct: bool) -> gpd.GeoDataFrame:
         """Rank roads by cosine to the query roads' length-weighted mean. Distinct places come first, if asked for."""
-        vectors, lengths_m = self._city.vectors, self._city.roads["length_m"].to_numpy(np.float32)[query_rows].clip(1)
+        vectors = self._city.vectors
+        lengths_m = self._city.roads["length_m"].to_numpy(np.float32)[query_rows].clip(1)
         scores = vectors @ unit_rows((lengths_m @ unit_rows(vectors[query_rows]))[None])[0] / self._norms
         is_left = ~self._within(query_rows, np.nextafter(min_distance_m, 0)) if min_distance_m else np.isfinite(scores)
         is_left[query_rows], found = False, query_rows[:0]
@@ -90,10 +91,12 @@ class Search:
 
     @cached_property
     def _encoder_name(self) -> str:
-        city, trained = self._city.store, self._city.trained
+        city = self._city.store
+        trained = self._city.trained
         if trained.encoder is None:
             raise GarnerError(f"{city.name} was built without photos, so it can be searched by road alone.")
-        if name := IMAGES.loadable_encoder(self._city.present_settings, trained.encoder, trained.encoder_id):
+        name = IMAGES.loadable_encoder(self._city.present_settings, trained.encoder, trained.encoder_id)
+        if name:
             return name
         if trained.encoder == trained.encoder_id:
             raise GarnerError(
@@ -177,7 +180,8 @@ class Search:
     def like_text(self, text: str, top: int, *, distinct: bool) -> gpd.GeoDataFrame:
         if not text.strip():
             raise GarnerError("The text is empty. Describe a street, as in 'a narrow lane with trees'.")
-        query, (rows, means) = self._text_encoder.encode(text), self._road_means
+        query = self._text_encoder.encode(text)
+        (rows, means) = self._road_means
         scores = means @ unit_rows(query)[0]
         found = self._ranked(rows, scores, top, distinct=distinct)
         return self._found(pd.DataFrame({"row": rows[found], "score": scores[found].astype(float)}))

@@ -35,7 +35,8 @@ class _ModelActor:
 
 
 def _add_step(dataset: ray.data.Dataset, step: Step) -> ray.data.Dataset:
-    workers, options = step.workers, dict[str, Any](batch_size=1, batch_format="pyarrow")
+    workers = step.workers
+    options = dict[str, Any](batch_size=1, batch_format="pyarrow")
     if not step.holds_model:
         tasks = ray.data.TaskPoolStrategy(size=workers.count)
         return dataset.map_batches(
@@ -84,7 +85,8 @@ def run_pipeline(
             yield from _rows_of_pipeline(items[first : first + _ITEMS_IN_A_PIPELINE], steps)
             continue
         except Exception as raised:
-            if (error := find_garner_error(raised)) is None:
+            error = find_garner_error(raised)
+            if error is None:
                 raise
             error = copy.copy(error)
         # Ray ends the actors only once nothing refers to them, and the first error's traceback does. They would keep

@@ -113,7 +113,8 @@ def executor_for(
     stage: StageStore, capacity: Capacity, settings: RuntimeSettings, connect: Callable[[], object], sources: list[str]
 ) -> Iterator[Executor]:
     """An executor for one stage, whose workers must all see `sources`. Ray's errors leave the block as our own."""
-    nodes, is_lazy = None, capacity.is_one_machine and not capacity.use_gpu and settings.ray != "always"
+    nodes = None
+    is_lazy = capacity.is_one_machine and not capacity.use_gpu and settings.ray != "always"
     if not capacity.is_one_machine:
         from garner_ray.execution.ray.nodes import Nodes
 
@@ -122,7 +123,8 @@ def executor_for(
         with nodes.using(replace(ANY_CPUS, count=1), is_any_cpu=True) if nodes else nullcontext():
             yield RayExecutor(stage, capacity=capacity, connect=connect, is_lazy=is_lazy, nodes=nodes)
     except Exception as error:
-        if found := find_garner_error(error):
+        found = find_garner_error(error)
+        if found:
             raise found from None
         if is_connected() and _is_lost_work(error):
             raise LostWorkError from error

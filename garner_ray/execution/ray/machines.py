@@ -71,7 +71,8 @@ class CpuPool:
 
 
 def cluster_capacity(settings: RuntimeSettings) -> Capacity:
-    is_one_machine, running = is_embedded() and len(_nodes()) == 1, running_machines()
+    is_one_machine = is_embedded() and len(_nodes()) == 1
+    running = running_machines()
     machines = (not is_one_machine and autoscaler_machines()) or running
     has_gpu = any(kind.gpus for kind in machines)
     if settings.device == "gpu" and not has_gpu:
@@ -81,5 +82,6 @@ def cluster_capacity(settings: RuntimeSettings) -> Capacity:
         )
     if not any(kind.cpus >= 1 for kind in machines):
         raise GarnerError("No node of the cluster offers a CPU, and no autoscaler may add one. Add a worker node.")
-    use_gpu, running_gpus = has_gpu and settings.device != "cpu", sum(kind.gpus for kind in running)
+    use_gpu = has_gpu and settings.device != "cpu"
+    running_gpus = sum(kind.gpus for kind in running)
     return Capacity(machines, use_gpu, is_one_machine, settings.device == "gpu", running_gpus)

@@ -41,11 +41,13 @@ def reserved(
 ) -> Iterator[PlacementGroup]:
     """Reserve resources for the block. The autoscaler adds the nodes that they need."""
     # Unlike a request to the autoscaler, a placement group ends with its driver, so no GPU is left running.
-    group, started = placement_group(bundles, bundle_label_selector=selectors), time.monotonic()
+    group = placement_group(bundles, bundle_label_selector=selectors)
+    started = time.monotonic()
     try:
         timeout_s = min(3, wait_s)
         while not group.wait(timeout_s):
-            if (waited := time.monotonic() - started) >= wait_s:
+            waited = time.monotonic() - started
+            if waited >= wait_s:
                 raise _gave_up(what, wait_s)
             log.info(f"Waiting for {what}, each with {bundles[0]} ({waited:.0f} of {wait_s:.0f} s)")
             timeout_s = min(_REMIND_EVERY_S, wait_s - waited)
@@ -56,7 +58,9 @@ def reserved(
 
 class Nodes:
     def __init__(self, wait_s: float, city: CityStore, sources: tuple[str, ...]) -> None:
-        self._wait_s, self._city, self._sources = wait_s, city, sources
+        self._wait_s = wait_s
+        self._city = city
+        self._sources = sources
         self._checked: set[str] = set()
 
     def _wait_for(self, workers: Workers, pool: CpuPool) -> None:
@@ -97,10 +101,12 @@ class Nodes:
             raise GarnerError(f"{node} cannot see {what}. Put it on s3://, or on a disk that every node mounts.")
 
     def _watch(self, workers: Workers, done: threading.Event, gave_up: threading.Event) -> None:
-        last_fit, warned = time.monotonic(), False
+        last_fit = time.monotonic()
+        warned = False
         while not done.wait(min(2, self._wait_s)):
             if workers.room_on(running_machines()) >= workers.count:
-                last_fit, warned = time.monotonic(), False
+                last_fit = time.monotonic()
+                warned = False
             elif time.monotonic() - last_fit > self._wait_s:
                 gave_up.set()
                 _thread.interrupt_main()
@@ -117,7 +123,8 @@ class Nodes:
         pool = CpuPool.of_cluster() if is_any_cpu else CpuPool(needed.count)
         self._wait_for(needed, pool)
         self._check_nodes(pool)
-        done, gave_up = threading.Event(), threading.Event()
+        done = threading.Event()
+        gave_up = threading.Event()
         threading.Thread(target=self._watch, args=(needed, done, gave_up), daemon=True).start()
         try:
             yield

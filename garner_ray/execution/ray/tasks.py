@@ -34,10 +34,12 @@ _on_gpu = ray.remote(max_retries=MAX_RETRIES, max_calls=1)(_call)
 
 def run_tasks(name: str, call: Callable[[Any], T], items: list[Any], workers: Workers) -> Iterator[tuple[int, T, str]]:
     """Yield each item's index, result and node as its task ends. Tasks are submitted only as there is room."""
-    pool, function = CpuPool(workers.count) if workers.gpus else CpuPool.of_cluster(), ray.put(call)
+    pool = CpuPool(workers.count) if workers.gpus else CpuPool.of_cluster()
+    function = ray.put(call)
     options = {"num_cpus": workers.cpus, "num_gpus": workers.gpus, "label_selector": pool.label_selector}
     task: Any = (_on_gpu if workers.gpus else _on_cpu).options(name=name, scheduling_strategy="SPREAD", **options)
-    waiting, running = enumerate(items), dict[Any, int]()
+    waiting = enumerate(items)
+    running = dict[Any, int]()
     try:
         for _ in items:
             for index, item in islice(waiting, min(workers.count, pool.tasks_at_once) - len(running)):

@@ -48,7 +48,8 @@ class _OneMachineBackend(Backend):
     share_cuda_visible_devices = True
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        path, size = f"{backend_config.folder}/{uuid.uuid4().hex}", len(worker_group)
+        path = f"{backend_config.folder}/{uuid.uuid4().hex}"
+        size = len(worker_group)
         ray.get(
             [
                 worker_group.execute_single_async(rank, _join_through_file, backend_config, path, rank, size)

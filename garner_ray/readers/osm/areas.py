@@ -26,7 +26,8 @@ def rings_as_polygons(shapes: Array) -> Array:
 def assemble(lines: Array, is_inner: Array) -> str | None:
     """Return a multipolygon's hex WKB: the ground within an odd number of its rings. A missing way's line is None."""
     # libosmium's own assembler refuses a file whose ids are out of order, as Overpass writes them.
-    shapes, rings = rings_as_polygons(lines), []
+    shapes = rings_as_polygons(lines)
+    rings = []
     is_ring = shapely.get_dimensions(shapes) == 2
     for has_role in (~is_inner, is_inner):
         joined = shapely.build_area(shapely.union_all(lines[has_role & ~is_ring]))
@@ -38,7 +39,8 @@ def assemble(lines: Array, is_inner: Array) -> str | None:
     if shapely.is_missing(lines).any():
         is_covered &= outer > 0  # Otherwise the hole of an outer ring that is missing would be the area.
     elif not is_covered.any():
-        return None if (area := shapely.build_area(shapely.union_all(lines))).is_empty else str(area.wkb_hex)
+        area = shapely.build_area(shapely.union_all(lines))
+        return None if area.is_empty else str(area.wkb_hex)
     return shapely.union_all(faces[is_covered]).wkb_hex if is_covered.any() else None
 
 
@@ -61,7 +63,8 @@ def ring_roles(relation: osmium.osm.Relation) -> dict[int, bool]:
 
 def tagged_areas(file: osmium.io.File, key: str, values: Collection[str]) -> tuple[Array, Array]:
     """Return the polygons whose tag `key` has one of `values`, and the value of each."""
-    factory, locations = osmium.geom.WKBFactory(), node_locations(file)
+    factory = osmium.geom.WKBFactory()
+    locations = node_locations(file)
     is_wanted = osmium.filter.TagFilter(*((key, value) for value in values))
     relations = scan(file, osmium.osm.RELATION, is_wanted, osmium.filter.TagFilter(*AREA_TYPES))
     areas = [(relation.tags[key], ring_roles(relation)) for relation in relations]

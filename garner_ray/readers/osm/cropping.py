@@ -43,7 +43,8 @@ def crop_osm(path: Path, file_format: str, bounds: Bounds, folder: Path, *, rela
     """
     from pyrosm.exceptions import PBFException
 
-    target, plain = folder / "city.osm.pbf", folder / "plain.osm.pbf"
+    target = folder / "city.osm.pbf"
+    plain = folder / "plain.osm.pbf"
     if file_format == "pbf":
         try:
             _crop_pbf(path, bounds, target, relations)

@@ -43,13 +43,18 @@ def _blocks(path: Path) -> Iterator[tuple[Any, Any, Any]]:
 
 def _read_outcodes(path: Path, bounds: Bounds, *, is_sorted: bool = True) -> tuple[Array, Array, list[Array]]:
     """Return sorted node ids, the outcode from each id up to the next, and the member ways of each wanted relation."""
-    (west, south, east, north), last_id = bounds, np.iinfo(np.int64).min
-    ids, codes, members = [np.array([last_id])], [np.zeros(1, np.uint8)], []
+    (west, south, east, north) = bounds
+    last_id = np.iinfo(np.int64).min
+    ids = [np.array([last_id])]
+    codes = [np.zeros(1, np.uint8)]
+    members = []
     for nodes, _, relations in _blocks(path):
         if nodes:
             if is_sorted and (nodes["id"][0] < last_id or (np.diff(nodes["id"]) < 0).any()):
                 return _read_outcodes(path, bounds, is_sorted=False)
-            lon, lat, last_id = nodes["lon"], nodes["lat"], nodes["id"][-1]
+            lon = nodes["lon"]
+            lat = nodes["lat"]
+            last_id = nodes["id"][-1]
             code = (lon < west) + 2 * (lon > east) + 4 * (lat < south) + 8 * (lat > north)
             # Nodes with neighbouring ids mostly lie together, so a sorted file needs only the changes of outcode.
             is_kept = (np.diff(code, prepend=-1) != 0) | (not is_sorted)
@@ -58,18 +63,21 @@ def _read_outcodes(path: Path, bounds: Bounds, *, is_sorted: bool = True) -> tup
         for number in np.flatnonzero(relations["is_wanted"]) if relations else ():
             own = slice(*relations["members_off"][number : number + 2])
             members.append(relations["memids"][own][relations["types"][own] == _WAY_MEMBER])
-    order = np.argsort(all_ids := np.concatenate(ids), kind="stable")
+    all_ids = np.concatenate(ids)
+    order = np.argsort(all_ids, kind="stable")
     return all_ids[order], np.concatenate(codes)[order], members
 
 
 def enclosing_nodes(path: Path, bounds: Bounds) -> Array:
     """Return the positions of nodes of the wanted features whose bounds meet the box but that have none in it."""
     node_ids, node_codes, relations = _read_outcodes(path, bounds)
-    member_ids, found = np.unique(np.concatenate([[0], *relations])), []
+    member_ids = np.unique(np.concatenate([[0], *relations]))
+    found = []
     members: dict[int, tuple[int, int]] = {}  # Each member way's outcode and first node.
     for ways in (ways for _, ways, _ in _blocks(path) if ways):
         has_nodes = np.diff(ways["refs_off"]) > 0
-        starts, ids = ways["refs_off"][:-1][has_nodes], ways["id"][has_nodes]
+        starts = ways["refs_off"][:-1][has_nodes]
+        ids = ways["id"][has_nodes]
         codes = np.bitwise_and.reduceat(node_codes[np.searchsorted(node_ids, ways["refs"], "right") - 1], starts)
         first_nodes = ways["refs"][starts]
         found += first_nodes[ways["is_wanted"][has_nodes] & (codes == _OUTSIDE)].tolist()

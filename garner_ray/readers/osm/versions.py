@@ -51,12 +51,14 @@ def latest_versions(path: Path, target: Path) -> Path:
     file = osmium.io.File(path, "pbf")
     with osmium.io.Reader(file, osmium.osm.NOTHING) as reader:
         header = reader.header()
-    if not (is_history := header.has_multiple_object_versions):
+    is_history = header.has_multiple_object_versions
+    if not is_history:
         # A published extract names the moment that it shows. `osmium merge` drops that, but still says "sorted".
         is_snapshot = header.get("osmosis_replication_timestamp") and header.get("sorting")
         if is_snapshot or (path.stat().st_size > _SMALL_FILE_BYTES and _has_ascending_ids(path)):
             return path
-    if (is_current := _is_current(file)).all() and not is_history:
+    is_current = _is_current(file)
+    if is_current.all() and not is_history:
         return path
     with osmium.SimpleWriter(osmium.io.File(target, "pbf")) as writer:
         for one in compress(osmium.FileProcessor(file), is_current):

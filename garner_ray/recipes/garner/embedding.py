@@ -21,7 +21,8 @@ LEARNT_MAP_SHARE = 0.85
 """The same for the map's encoding. Every road has one, so its share goes by the square root of the coverage."""
 USUAL_COVERAGE = 0.5
 """A mean confidence in the roads' own photos, which is 0 for a road with none and nears 1 for a road with many."""
-OWN_PHOTOS_WIDTH, OWN_PHOTOS_LENGTH = 48, 1.1
+OWN_PHOTOS_WIDTH = 48
+OWN_PHOTOS_LENGTH = 1.1
 """How many values hold a road's own photos, and their length against the usual length of all the rest."""
 _SHARPENING = 1.22
 # What Garner learns from the map alone counts as much as from this coverage.

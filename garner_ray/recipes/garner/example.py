@@ -7,7 +7,8 @@ from garner_ray.recipes.garner.model import CityGarner, Shape
 from garner_ray.recipes.garner.sampling import CHUNK_ROADS, RoadSampler
 from garner_ray.recipes.parts import VIEWS
 
-_CAUSES, _NEGATIVE_DEGREE = 8, 23
+_CAUSES = 8
+_NEGATIVE_DEGREE = 23
 
 
 def example(device: torch.device, *, full_size: bool) -> tuple[CityGarner, RoadSampler]:

@@ -18,8 +18,10 @@ ENCODED_COMPONENTS = 96
 """How many components of the map, and of the photos, the encoders read."""
 # The pretrained recipe's blocks that depend on photos. The map's components are made without them.
 _FROM_PHOTOS = ("photos", "photos_around", "coverage", "similar")
-_MAP_PREFIX, _PHOTO_KEY = "map.", "photo_components"
-_SAMPLED_ROADS, _SAMPLED_SHARDS = 32_000, 16
+_MAP_PREFIX = "map."
+_PHOTO_KEY = "photo_components"
+_SAMPLED_ROADS = 32_000
+_SAMPLED_SHARDS = 16
 
 
 def _of_map(blocks: Blocks) -> Blocks:

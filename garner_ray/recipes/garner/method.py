@@ -164,7 +164,8 @@ def embed_roads(stage: StageStore, files: RoadFiles, *, shape: Shape, model_file
 
 def embed(executor: Executor, inputs: CityInputs, prepared: Receipt, fitted: Receipt) -> Receipt:
     shape = Shape(**fitted.facts["model"]["shape"])
-    if lacking := shape.view_weights.keys() - inputs.graphs.keys():
+    lacking = shape.view_weights.keys() - inputs.graphs.keys()
+    if lacking:
         raise GarnerError(
             f"The model reads the {lacking.pop()} graph, which would give away an input that --without withholds. "
             "Withhold less, or train a model for this city."

@@ -12,7 +12,8 @@ from garner_ray.recipes.garner.model import Batch, Shape
 from garner_ray.recipes.parts import TOPOLOGY, step_rng
 from garner_ray.recipes.products import to_device
 
-CHUNK_ROADS, HELD_CHUNKS = 1024, 16
+CHUNK_ROADS = 1024
+HELD_CHUNKS = 16
 # A chunk stays for about as many draws as it has roads.
 _STEPS_PER_SWAP = 4
 # Without this much noise, the encoders learn a city's few thousand photos by heart.
@@ -79,5 +80,6 @@ class RoadSampler:
         for name, values in rows.items():
             is_kept = rng.random(values.shape, dtype=np.float32) > DROPOUT
             tensors[name] = to_device(values * is_kept / np.float32(1 - DROPOUT), self._device)
-        photos, negatives = tensors.pop("photos"), tensors.pop("negatives", None)
+        photos = tensors.pop("photos")
+        negatives = tensors.pop("negatives", None)
         return Batch(tensors, photos, self._has_photos, negatives)

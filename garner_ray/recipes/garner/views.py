@@ -29,7 +29,8 @@ def reduce_roads(
     basis: StoredFile,
 ) -> Receipt:
     """Store a shard's `blocks` for the embedding, and as `reduced` the matrix that the graphs then average."""
-    city, (number, files) = stage.city, shard
+    city = stage.city
+    (number, files) = shard
     components = Components(city.read_arrays(basis))
     blocks = read_blocks(city, network, files)
     of_map = components.of_map(blocks)

@@ -33,7 +33,8 @@ class _Encode(torch.autograd.Function):
         preactivation, slope = context.saved_tensors
         count = len(preactivation) // 2
         in_mean = (torch.arange(2 * count, device=left.device) < count) / count
-        left, right = torch.cat([left, in_mean[None]]), torch.cat([right, mean_gradient[None]])
+        left = torch.cat([left, in_mean[None]])
+        right = torch.cat([right, mean_gradient[None]])
         gradient = low_rank_product(left, right)
         # In place, since nothing else needs this tensor: it becomes its negative part, then PReLU's derivative less 1.
         slope_gradient = ((left @ preactivation.clamp_(max=0)) * right).sum()

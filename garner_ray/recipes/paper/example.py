@@ -11,7 +11,8 @@ from garner_ray.recipes.paper.sampling import SubgraphSampler
 
 _DEGREES = {"topology": 4, "diffusion": 17, "similarity": 7}
 _NEGATIVE_DEGREE = 23
-FULL_SIZE_ROADS, FULL_SIZE_SAMPLE = 45_000, 4000
+FULL_SIZE_ROADS = 45_000
+FULL_SIZE_SAMPLE = 4000
 
 
 def _random_graph(roads: int, degree: int, rng: np.random.Generator) -> Any:

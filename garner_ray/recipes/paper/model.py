@@ -73,7 +73,8 @@ class Garner(RecipeModel):
 
     def _folded(self, view: str) -> Tensor:
         """Return a view's weight matrix Θ with the projection of X multiplied into it."""
-        weight, split = self.encoders[view].weight, self.shape.attribute_hidden
+        weight = self.encoders[view].weight
+        split = self.shape.attribute_hidden
         projection = torch.cat([self.road_projection.weight.T, self.road_projection.bias[None]])
         return torch.cat([projection @ weight[:split], weight[split:]])
 
@@ -88,7 +89,8 @@ class Garner(RecipeModel):
         """Return two factors of each view's `M·H·Θ`. Without photos H is narrow and fixed, so `M·H` comes first."""
         if self.image_projection:
             return {view: (batch.graphs[view], rows) for view, rows in self.transform(batch.features).items()}
-        hidden, graphs = self._hidden(batch.features), batch.graphs
+        hidden = self._hidden(batch.features)
+        graphs = batch.graphs
         return {view: (Propagation.dense(graphs[view].matrix @ hidden), self._folded(view)) for view in self.encoders}
 
     def forward(self, batch: Batch) -> Tensor:

@@ -67,7 +67,8 @@ class BlockedGraph:
         found = places.take(self._sources.take(blocks, axis=0).ravel())
         kept = np.flatnonzero(found >= 0)
         in_block = kept // _BLOCK
-        targets, sources = owners.take(in_block), found.take(kept).astype(np.int64)
+        targets = owners.take(in_block)
+        sources = found.take(kept).astype(np.int64)
         if self._weights is not None:
             return Edges(targets, sources, self._weights.take((blocks.take(in_block) - in_block) * _BLOCK + kept))
         degrees = np.bincount(targets).take(targets) * np.bincount(sources).take(sources)
@@ -89,7 +90,9 @@ class SubgraphSampler:
 
         `negative_graph` has self-loops. With None, the `-sns` ablation, similarity's negatives are shuffled rows.
         """
-        self._features, self._size, self._seed = features, min(sample_size, len(features)), seed
+        self._features = features
+        self._size = min(sample_size, len(features))
+        self._seed = seed
         self._graphs = {view: BlockedGraph(graph, keep_weights=view == DIFFUSION) for view, graph in graphs.items()}
         self._negative_graph = None if negative_graph is None else BlockedGraph(negative_graph, keep_weights=False)
 
@@ -106,7 +109,8 @@ class SubgraphSampler:
         return positive.stacked_on(positive._replace(sources=shuffle.take(positive.sources)), len(sample))
 
     def batch(self, sample: Array, shuffle: Array) -> Batch:
-        size, device = len(sample), self._features.device
+        size = len(sample)
+        device = self._features.device
         places = np.full(len(self._features) + 1, -1, dtype=np.min_scalar_type(-size))
         places[sample] = np.arange(size)
         stacked = [self._positives_and_negatives(view, sample, places, shuffle) for view in self._graphs]

@@ -28,7 +28,8 @@ from garner_ray.store.manifest import Receipt, Shards, StoredFile, combine
 
 CITY_SCALE = "basis.projection.city_scale"
 """The name of the tensor with each input's mean and standard deviation in the city that the model was fitted to."""
-DISTRICT_HOPS, LONG_STREET_HOPS = 48, 32
+DISTRICT_HOPS = 48
+LONG_STREET_HOPS = 32
 _SAMPLED_ROADS = 12_000
 _STORED_BLOCKS = ("map", "own", "similar", "words", "name", "photos", "photos_around", "coverage")
 
@@ -55,7 +56,8 @@ class CityNetwork:
     """The network's `shape`, and which groups of inputs are `present` in the city."""
 
     def load(self, city: CityStore) -> tuple[RoadNetwork, Array]:
-        tensors, network = city.read_arrays(self.weights), RoadNetwork(NetworkShape(**self.facts["shape"]))
+        tensors = city.read_arrays(self.weights)
+        network = RoadNetwork(NetworkShape(**self.facts["shape"]))
         network.load_state_dict({name: torch.tensor(tensors[name]) for name in network.state_dict()})
         return network.eval(), tensors[CITY_SCALE]
 
@@ -105,7 +107,8 @@ def _at_junction(city: CityStore, matrix: Shards, rows: Array, towards: GraphRow
     own = sparse.csr_array((np.ones(len(rows)), (np.arange(len(rows)), rows)), linked.shape)
     meeting = own + linked + (linked[:, others] @ _links(back, others) if len(others) else 0)
     needed = np.unique(meeting.indices)
-    meeting, values = (meeting[:, needed] > 0).astype(np.float32), read_rows(city, matrix, needed)
+    meeting = (meeting[:, needed] > 0).astype(np.float32)
+    values = read_rows(city, matrix, needed)
     return np.hstack([np.maximum.reduceat(values[meeting.indices], meeting.indptr[:-1]), row_means(meeting) @ values])
 
 
@@ -114,7 +117,8 @@ def spread_network(
     stage: StageStore, shard: int, *, inputs: CityInputs, streets: Shards, hidden: Shards, predicted: Shards
 ) -> Receipt:
     """Store what the network says of the roads at each road's junctions, along its street and in its district."""
-    city, rows = stage.city, np.arange(*shard_starts(inputs.roads)[shard : shard + 2])
+    city = stage.city
+    rows = np.arange(*shard_starts(inputs.roads)[shard : shard + 2])
     graphs = ShardedGraph(city, inputs.graphs[TOPOLOGY]), ShardedGraph(city, inputs.reversed_topology)
     views = {
         "junctions": np.hstack([_at_junction(city, predicted, rows, *pair) for pair in (graphs, graphs[::-1])]),

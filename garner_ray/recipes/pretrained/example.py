@@ -5,7 +5,8 @@ import torch
 
 from garner_ray.recipes.pretrained.network import GROUPS, ChunkSampler, NetworkShape, RoadNetwork
 
-_ROADS, _CAUSES = 1024, 8
+_ROADS = 1024
+_CAUSES = 8
 
 
 def example(device: torch.device, *, full_size: bool) -> tuple[RoadNetwork, ChunkSampler]:

@@ -81,8 +81,10 @@ def read_chunk(city: CityStore, chunks: list[StoredFile], number: int) -> dict[s
 def new_sampler(
     city: CityStore, inputs: CityInputs, prepared: Receipt, settings: FromNetwork, device: torch.device
 ) -> ChunkSampler:
-    shape, chunks = NetworkShape(**prepared.facts["shape"]), prepared.tables["chunks"]
-    roads, present = np.array([file.rows for file in chunks]), np.array(prepared.facts["present"])
+    shape = NetworkShape(**prepared.facts["shape"])
+    chunks = prepared.tables["chunks"]
+    roads = np.array([file.rows for file in chunks])
+    present = np.array(prepared.facts["present"])
     read = partial(read_chunk, city, chunks)
     return ChunkSampler(shape, read, roads, present, settings.sample_size, settings.seed, device)
 

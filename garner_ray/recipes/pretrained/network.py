@@ -42,7 +42,8 @@ class NetworkShape:
     @property
     def input_columns(self) -> Array:
         """For each value of a row of inputs, the index of its column among the road's and then the area's."""
-        roads, areas = len(self.road_groups), len(self.area_groups)
+        roads = len(self.road_groups)
+        areas = len(self.area_groups)
         return np.concatenate([np.tile(np.arange(roads), len(NETWORK_VIEWS)), roads + np.arange(areas)])
 
 

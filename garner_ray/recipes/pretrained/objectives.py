@@ -60,7 +60,8 @@ def shape_of(road_keys: Sequence[str], area_keys: Sequence[str]) -> NetworkShape
 
 def traits(raw: Mapping[str, Array], roads: int) -> Array:
     """Return each road's `TRAITS` from its unscaled inputs, with NaN where one is unknown or withheld."""
-    unknown, rank = np.full(roads, np.nan), np.full(roads, np.nan)
+    unknown = np.full(roads, np.nan)
+    rank = np.full(roads, np.nan)
     for name in filter(lambda name: name.startswith(_CLASS_PREFIX), raw):
         rank[raw[name] > 0] = np.log(_CLASS_KPH.get(name.removeprefix(_CLASS_PREFIX), _PATH_KPH))
     oneway = raw.get("attributes.oneway=True", unknown)

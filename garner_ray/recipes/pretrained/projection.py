@@ -21,13 +21,18 @@ SHARES = {
 }  # fmt: skip
 """Each block's variance. A city has only some of the blocks, so only their ratios matter."""
 _STANDARDISED = ("map", "own", "coverage")
-_LEADING, _CURVED_WIDTH, _LOCAL_LEADING, _LOCAL_WAVES = 48, 384, 4, 24
+_LEADING = 48
+_CURVED_WIDTH = 384
+_LOCAL_LEADING = 4
+_LOCAL_WAVES = 24
 # A ridge regression from few labels is steadiest on a few strong components and a flat tail of weak ones.
-SHARPENING, FLOOR = 1.15, 0.2
+SHARPENING = 1.15
+FLOOR = 0.2
 # No component is amplified more than this, since the weakest may be mere rounding.
 _MAX_GAIN = 10
 _BALANCING_ROUNDS = 5
-_PLACE_WAVES, _PLACE_SCALES_M = 64, (1000, 300, 3000, 500)
+_PLACE_WAVES = 64
+_PLACE_SCALES_M = (1000, 300, 3000, 500)
 Blocks = Mapping[str, Array]
 
 
@@ -59,7 +64,8 @@ def _rotation(components: Array, shared: Array) -> Array:
 
     Users standardise each value, which would otherwise undo the shaping of the variances.
     """
-    agreement, variances = components.T @ shared, components.var(axis=0)
+    agreement = components.T @ shared
+    variances = components.var(axis=0)
     emphasis = np.ones(shared.shape[1], np.float32)
     for _ in range(_BALANCING_ROUNDS):
         # This solves the orthogonal Procrustes problem.
@@ -118,8 +124,10 @@ class Projection:
 
     def _fit_weights(self, features: Array, shared: Array) -> None:
         rank = shared.shape[1]
-        centre, shared_centre = features.mean(axis=0), shared.mean(axis=0)
-        features, shared = features - centre, shared - shared_centre
+        centre = features.mean(axis=0)
+        shared_centre = shared.mean(axis=0)
+        features = features - centre
+        shared = shared - shared_centre
         variances, axes = principal_axes(features, rank)
         sharpened = variances**self.sharpening
         wanted = variances.sum() * (sharpened / sharpened.sum() + FLOOR / rank)

@@ -23,8 +23,11 @@ from garner_ray.recipes.smoothing import StoredMatrix, smooth_shard, undirected_
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, Shards, StoredFile
 
-NEAR_HOPS, STREET_HOPS, AROUND_HOPS = 2, 8, 12
-MAX_SAMPLED_ROADS, CHUNK_ROADS = 64_000, 1024
+NEAR_HOPS = 2
+STREET_HOPS = 8
+AROUND_HOPS = 12
+MAX_SAMPLED_ROADS = 64_000
+CHUNK_ROADS = 1024
 # A road's own photos count as much as the guess from its surroundings when their weights add up to this.
 PHOTO_PRIOR = 0.5
 # Keeps the guess near the city's mean where few of the surrounding roads have photos.
@@ -78,7 +81,8 @@ def photo_confidence(city: CityStore, inputs: CityInputs, shard: int) -> Array:
 @task("scale_roads")
 def scale_roads(stage: StageStore, shard: int, *, inputs: CityInputs, basis: StoredFile) -> Receipt:
     """Store the scaled inputs that describe the roads themselves, and so have views."""
-    city, scalings = stage.city, Scalings.of(stage.city.read_arrays(basis))
+    city = stage.city
+    scalings = Scalings.of(stage.city.read_arrays(basis))
     parts = {name: scaling.rows(city, inputs, shard, "road", "vector") for name, scaling in vars(scalings).items()}
     parts["confidence"] = photo_confidence(city, inputs, shard)
     parts["photos"] = parts["photos"] * parts["confidence"]
@@ -140,7 +144,8 @@ def _views(
 @task("describe_roads")
 def describe_roads(stage: StageStore, shard: int, *, inputs: CityInputs, basis: StoredFile, **graphs: Any) -> Receipt:
     """Store every road's arrays as `rows`, and the shard's share of a sample to train on as `chunks`."""
-    city, scalings = stage.city, Scalings.of(stage.city.read_arrays(basis))
+    city = stage.city
+    scalings = Scalings.of(stage.city.read_arrays(basis))
     roads = city.read_table(inputs.roads[shard], ["name", "h3", "geometry"])
     views = {name: scalings.split(matrix) for name, matrix in _views(city, inputs, shard, **graphs).items()}
     area = {name: scaling.rows(city, inputs, shard, "area") for name, scaling in vars(scalings).items()}
@@ -167,9 +172,11 @@ def describe_roads(stage: StageStore, shard: int, *, inputs: CityInputs, basis: 
         if part.kind in NETWORK_KINDS
         for name, values in zip(part.names, part.read(city, shard, len(roads)).T, strict=True)
     }
-    traits, own = objectives.traits(raw, len(roads)), views["own"]
+    traits = objectives.traits(raw, len(roads))
+    own = views["own"]
     tags = inputs.tags.read(city, shard, len(roads)) if inputs.tags else np.full((len(roads), len(TAG_TARGETS)), np.nan)
-    photos, known = np.full((len(roads), objectives.PHOTO_TARGETS), np.nan), own["confidence"][:, 0] > 0
+    photos = np.full((len(roads), objectives.PHOTO_TARGETS), np.nan)
+    known = own["confidence"][:, 0] > 0
     leading = own["photos"][known, : objectives.PHOTO_TARGETS] / own["confidence"][known]
     photos[known, : leading.shape[1]] = leading
     targets = objectives.targets(scalings.shape, traits, np.hstack([own["network"], area["network"]]), tags, photos)

@@ -80,7 +80,8 @@ def _describe(facts: dict[str, Any]) -> str:
 
 
 def _row_name(result: dict[str, Any]) -> str:
-    name, untrained = str(result["method"]), result.get("untrained_seeds", 0)
+    name = str(result["method"])
+    untrained = result.get("untrained_seeds", 0)
     if not untrained or "untrained" in name:
         return name
     if untrained == result["seeds"]:
@@ -102,7 +103,10 @@ class Evaluation(Result, frozen=True):
 
 
 class Evaluate(Stage[EvaluateSettings, Evaluation]):
-    name, command, settings, result = "evaluate", "evaluate", EvaluateSettings, Evaluation
+    name = "evaluate"
+    command = "evaluate"
+    settings = EvaluateSettings
+    result = Evaluation
     summary = "score the embeddings on road function, traffic speed and photo retrieval"
     headline = ("{methods} methods on {tasks} of 3 tasks",)
     is_optional = True

@@ -25,7 +25,8 @@ from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, Shards
 
 # A class with fewer roads or districts than this could not be in both the training and the test folds.
-MIN_CLASS_ROADS, MIN_CLASS_DISTRICTS = 30, 3
+MIN_CLASS_ROADS = 30
+MIN_CLASS_DISTRICTS = 3
 _MIN_LABELLED_ROADS = 30
 _MAX_PHOTOS = 50_000
 _UNKNOWN_OPTION = "--set evaluate.unknown="
@@ -41,11 +42,13 @@ def _store(stage: StageStore, arrays: dict[str, Array], facts: dict[str, Any]) -
 
 def _splits(roads: pa.Table, given: pd.Series, labels: assignment.Labels, *, whole_labels: bool) -> pd.DataFrame:
     """Return each labelled road's group in spatial splits (`districts`) and in random ones (`units`), by its row."""
-    rows, districts = given.index.to_numpy(np.int64), road_districts(roads)
+    rows = given.index.to_numpy(np.int64)
+    districts = road_districts(roads)
     if not whole_labels:
         return pd.DataFrame({"districts": districts[rows], "units": np.arange(len(rows))}, rows)
     lines = road_lines(roads)
-    segments, names = street_numbers(lines), pd.factorize(roads["name"].to_pandas())[0]
+    segments = street_numbers(lines)
+    names = pd.factorize(roads["name"].to_pandas())[0]
     ways = road_ways(roads["osm_way_ids"], segments, streets_in_districts(names, segments, districts))
     units = label_units(lines, segments, ways, names, given, labels.entries)
     groups = {"districts": keep_together(districts[rows], ways[rows], units), "units": keep_together(ways[rows], units)}
@@ -123,7 +126,8 @@ def _photo_arrays(city: CityStore, images: Images, matcher: RoadMatcher) -> dict
     """Return the photos that match a road, subsampled evenly if there are very many, and their (photo, road) pairs."""
     step = -(-len(images) // _MAX_PHOTOS)
     table = pa.concat_tables(shard.take(np.arange(0, len(shard), step)) for shard in images.with_vectors(city))
-    lon, lat = table["lon"].to_numpy(), table["lat"].to_numpy()
+    lon = table["lon"].to_numpy()
+    lat = table["lat"].to_numpy()
     photo, road, _ = matcher.match(lon=lon, lat=lat, cells=cells_at(lon=lon, lat=lat, resolution=HALO_RESOLUTION))
     used, photo = np.unique(photo, return_inverse=True)
     vectors = vector_matrix(table["embedding"].take(used))
@@ -135,7 +139,8 @@ def _photo_arrays(city: CityStore, images: Images, matcher: RoadMatcher) -> dict
 def retrieval_truth(
     stage: StageStore, queries: Images, *, images: Images, matches: Shards, roads: Shards, radius_m: float
 ) -> Receipt:
-    city, table = stage.city, stage.city.read_tables(roads, ["road_id", "h3", "geometry"])
+    city = stage.city
+    table = stage.city.read_tables(roads, ["road_id", "h3", "geometry"])
     with_photos = city.read_tables(matches, ["road_id"])["road_id"].unique()
     candidates = np.flatnonzero(pc.is_in(table["road_id"], with_photos))
     table = table.take(candidates)
@@ -146,7 +151,8 @@ def retrieval_truth(
     if asked["vectors"].shape[1] != training["vectors"].shape[1]:
         return skipped("the queries' vectors are not from the encoder of the city's photos")
     seen = [set(city.read_tables(side.places)["image_id"].to_pylist()) for side in (images, queries)]
-    if leaked := seen[0] & seen[1]:
+    leaked = seen[0] & seen[1]
+    if leaked:
         advice = "remove them from one table"
         return skipped(f"{len(leaked):,} queries, such as {min(leaked)!r}, are training photos; {advice}")
     if len(np.unique(training["districts"])) < SPATIAL_FOLDS:

@@ -23,7 +23,8 @@ from garner_ray.stages.train import city_inputs
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, fingerprint
 
-ALL_INPUTS, ALL_INPUTS_IN_TREES = "all inputs, ridge", "all inputs, trees"
+ALL_INPUTS = "all inputs, ridge"
+ALL_INPUTS_IN_TREES = "all inputs, trees"
 # Trees take a hundred times as long to fit as a ridge regression.
 _MAX_TREE_SPLITS = 3
 

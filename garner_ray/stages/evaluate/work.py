@@ -45,7 +45,8 @@ def _retrieval_truth(run: Run, queries: Images | None) -> Receipt:
 
 
 def ground_truths(run: Run, queries: Images | None) -> dict[str, Receipt]:
-    chosen, sources = run.settings.of(EVALUATE), EVALUATE.sources(run)
+    chosen = run.settings.of(EVALUATE)
+    sources = EVALUATE.sources(run)
 
     def labelled(label: str, truth: Task, name: str, **more: Any) -> Receipt:
         given: dict[str, Any] = {
@@ -92,7 +93,8 @@ def _aggregate_scores(scored: list[tuple[Method, Receipt]]) -> list[dict[str, An
 
 
 def score_methods(run: Run, truths: dict[str, Receipt], more: list[Method]) -> Receipt:
-    settings, roads = run.settings.of(EVALUATE), run.result(ROADS)
+    settings = run.settings.of(EVALUATE)
+    roads = run.result(ROADS)
     usable = {name: truth for name, truth in truths.items() if "skipped" not in truth.facts}
     chosen = _default_methods(run) + more if usable else []
     # Drop the names from the tasks' keys, so that a method that is in two studies is scored once.

@@ -52,7 +52,10 @@ def _credits(city: CityStore, result: Fetched) -> Iterator[pa.Table]:
 
 
 class FetchPhotos(Stage[FetchSettings, Fetched]):
-    name, command, settings, result = "fetch", "fetch-svi", FetchSettings, Fetched
+    name = "fetch"
+    command = "fetch-svi"
+    settings = FetchSettings
+    result = Fetched
     summary = "download openly licensed photos along the roads"
     headline = ("{photos:,} photos",)
     remarks = {

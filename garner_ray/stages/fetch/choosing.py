@@ -29,7 +29,8 @@ def _as_frame(tables: Iterable[pa.Table]) -> pd.DataFrame:
 def _cached(stage: StageStore, service: Service, group: str, request: _Request, queries: list[Any]) -> list[pa.Table]:
     def response(query: Any) -> pa.Table:
         key = f"{group}/{fingerprint(service.client.base, query)}"
-        if (receipt := stage.receipt(key)) is None:
+        receipt = stage.receipt(key)
+        if receipt is None:
             photos = pa.Table.from_pylist([photo._asdict() for photo in request(query)], PHOTO_SCHEMA)
             stage.write_receipt(key, receipt := Receipt(tables=stage.write_tables(listed=photos)))
         return stage.city.read_table(receipt.file("listed"))
@@ -51,12 +52,14 @@ def _describe(stage: StageStore, service: Service, photos: pd.DataFrame) -> pd.D
 
 def choose_photos(stage: StageStore, access: Access, settings: FetchSettings, roads: StoredFile) -> StoredFile:
     """Store the photos to download, and with them those that have no open licence, which are only counted."""
-    service, streets = access.open(), Streets(road_lines(stage.city.read_table(roads, ["geometry"])), settings.reach_m)
+    service = access.open()
+    streets = Streets(road_lines(stage.city.read_table(roads, ["geometry"])), settings.reach_m)
     found = _as_frame(_cached(stage, service, "list_box", service.list_box, list(map(tile_box, streets.tiles()))))
     while True:
         is_usable = found["licence"].fillna("").map(is_open).astype(bool) | (found["licence"] == NOT_YET_KNOWN)
         chosen = streets.thin(found[is_usable], settings.spacing_m)
-        if (unknown := chosen[chosen["licence"] == NOT_YET_KNOWN]).empty:
+        unknown = chosen[chosen["licence"] == NOT_YET_KNOWN]
+        if unknown.empty:
             photos = pa.Table.from_pandas(pd.concat([chosen, found[~is_usable]]), PHOTO_SCHEMA, preserve_index=False)
             return stage.scratch.write_table("chosen", photos.replace_schema_metadata())
         # Photos keep their listed position and time. More exact ones would change the choice, round after round.

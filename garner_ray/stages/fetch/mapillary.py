@@ -38,14 +38,16 @@ def _graph_status(status: int, body: bytes) -> int:
 
 def _is_panorama(image: dict[str, Any]) -> bool | None:
     """Whether either of a photo's two fields marks it as a panorama, or None if both are missing."""
-    camera, flag = image.get("camera_type"), image.get("is_pano")
+    camera = image.get("camera_type")
+    flag = image.get("is_pano")
     if not camera and flag is None:
         return None
     return bool(flag) or camera in ("spherical", "equirectangular")
 
 
 class Mapillary(Service):
-    name, usual_requests_per_s = "Mapillary", 100
+    name = "Mapillary"
+    usual_requests_per_s = 100
     PAGE = 2000
     _FIELDS = "id,geometry,computed_geometry,camera_type,is_pano,captured_at,creator"
 
@@ -86,7 +88,8 @@ class Mapillary(Service):
 
     def _search(self, box: Box) -> tuple[list[Photo], bool]:
         """Return a box's photos, and whether they are few enough to be complete. Retry with lower limits if told to."""
-        url, limits = f"{self.client.base}/images", [self.PAGE]
+        url = f"{self.client.base}/images"
+        limits = [self.PAGE]
 
         def attempt() -> bytes:
             try:
@@ -110,7 +113,8 @@ class Mapillary(Service):
 
     def _list(self, boxes: list[Box], known: dict[str, Photo], had_new: bool = False) -> None:
         """Add the boxes' photos to `known`. A list may silently fall short, so split until two splits add none."""
-        answers, before = [self._search(box) for box in boxes], len(known)
+        answers = [self._search(box) for box in boxes]
+        before = len(known)
         known.update((photo.image_id, photo) for photos, _ in answers for photo in photos)
         has_new = len(known) > before
         for box, (photos, are_few) in zip(boxes, answers, strict=True):

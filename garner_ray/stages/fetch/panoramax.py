@@ -48,7 +48,8 @@ def _photos_in_tile(tile: bytes, x: int, y: int) -> list[Photo]:
 class Panoramax(Service):
     """Lists photos from map tiles, and searches only for the chosen ones: a search costs 100 times the bytes."""
 
-    name, usual_requests_per_s = "Panoramax", 10
+    name = "Panoramax"
+    usual_requests_per_s = 10
     PAGE = 10_000
 
     def __init__(self, credentials: Mapping[str, str], limiter: RateLimiter) -> None:
@@ -62,7 +63,8 @@ class Panoramax(Service):
 
     @staticmethod
     def _photo(item: dict[str, Any]) -> Photo:
-        facts, (lon, lat, *_) = item["properties"], item["geometry"]["coordinates"]
+        facts = item["properties"]
+        (lon, lat, *_) = item["geometry"]["coordinates"]
         view_degrees = (facts.get("pers:interior_orientation") or {}).get("field_of_view")
         producers = [who["name"] for who in item.get("providers") or [] if "producer" in who.get("roles", [])]
         return Photo(
@@ -84,7 +86,8 @@ class Panoramax(Service):
         return services.all_pages(self.client, self.client.json(f"{self.client.base}/search", query), self._page)
 
     def _search_box(self, box: Box) -> list[Photo]:
-        if len(photos := self._search(bbox=services.as_bbox(box), limit=self.PAGE)) != self.PAGE:
+        photos = self._search(bbox=services.as_bbox(box), limit=self.PAGE)
+        if len(photos) != self.PAGE:
             return photos
         if box[2] - box[0] < SMALLEST_BOX_DEGREES:
             log.warning(f"Panoramax lists only some of the photos at lon {box[0]:.5f}, lat {box[1]:.5f}")
@@ -96,7 +99,8 @@ class Panoramax(Service):
 
     def list_box(self, box: Box) -> list[Photo]:
         west, south, east, north = box
-        (left, top), (right, bottom) = _map_tile(west, north), _map_tile(east, south)
+        (left, top) = _map_tile(west, north)
+        (right, bottom) = _map_tile(east, south)
         with parsing_response(self.name):
             try:
                 tiles = product(range(left, right + 1), range(top, bottom + 1)) if self._has_map else ()

@@ -32,7 +32,8 @@ def as_stored(data: bytes, is_panorama: bool | None) -> bytes:
     A progressive JPEG takes two to three times as long to decode as a baseline one, so it is rewritten once, here.
     """
     picture = open_picture(data)
-    size, is_jpeg = _stored_size(picture, is_panorama), picture.format == "JPEG"
+    size = _stored_size(picture, is_panorama)
+    is_jpeg = picture.format == "JPEG"
     # EXIF says which way is up, and XMP which part of the sphere a panorama shows.
     options: dict[str, Any] = {tag: picture.info[tag] for tag in ("exif", "xmp", "icc_profile") if tag in picture.info}
     stored = io.BytesIO()

@@ -91,14 +91,16 @@ def as_text(value: object) -> str | None:
 
 def quarters(box: Box) -> list[Box]:
     west, south, east, north = box
-    lon, lat = (west + east) / 2, (south + north) / 2
+    lon = (west + east) / 2
+    lat = (south + north) / 2
     return [(w, s, e, n) for w, e in ((west, lon), (lon, east)) for s, n in ((south, lat), (lat, north))]
 
 
 def all_pages(client: Client, first: Any, read: Callable[[Any], tuple[list[Photo], str | None]]) -> list[Photo]:
     """Return the photos of the page `first` and of every next page. `read` gives a page's photos and next link."""
     page, link = read(first)
-    photos, followed = list(page), set()
+    photos = list(page)
+    followed = set()
     while page and link and link not in followed:
         followed.add(link)
         page, link = read(client.json(link))

@@ -27,7 +27,8 @@ class Streets:
     """The roads of one shard, with the two directions of a street as one."""
 
     def __init__(self, lines: Array, reach_m: float) -> None:
-        self._plane, self._reach_m = local_plane(lines), reach_m
+        self._plane = local_plane(lines)
+        self._reach_m = reach_m
         once = np.unique(street_numbers(lines), return_index=True)[1]
         self._lines = shapely.transform(shapely.normalize(lines[once]), self._plane, interleaved=False)
 

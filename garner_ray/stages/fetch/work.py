@@ -35,7 +35,9 @@ _MOST_TASKS = 16**3
 _ATTEMPTS_FOR_A_PHOTO = 4
 # So many failures in a row mean that the connection is gone, not the photos.
 _MOST_FAILURES_IN_A_ROW = 64
-_STORED, _WITHDRAWN, _UNAVAILABLE = "photos", "photos_withdrawn", "photos_unavailable"
+_STORED = "photos"
+_WITHDRAWN = "photos_withdrawn"
+_UNAVAILABLE = "photos_unavailable"
 
 
 def _path(source: str, image_id: str) -> str:
@@ -55,10 +57,12 @@ def _send_chosen(stage: StageStore, chosen: StoredFile, *, count: int) -> Receip
 
 def _download(stage: StageStore, service: Service, photo: tuple[str, str | None, bool | None, str]) -> str:
     image_id, link, is_pano, path = photo
-    if files.info(target := stage.city.uri(path)):
+    target = stage.city.uri(path)
+    if files.info(target):
         return _STORED
     for _ in range(2):
-        if not (link := link or service.fresh_link(image_id, is_flat=is_pano is False)):
+        link = link or service.fresh_link(image_id, is_flat=is_pano is False)
+        if not link:
             return _WITHDRAWN
         try:
             data = as_stored(service.client.read(link, attempts=_ATTEMPTS_FOR_A_PHOTO), is_pano)
@@ -74,7 +78,9 @@ def _download(stage: StageStore, service: Service, photo: tuple[str, str | None,
 
 def _download_batch(stage: StageStore, access: Access, inbox: Inbox) -> Receipt:
     """Download the openly licensed photos that are not in the store yet. The receipt has their rows of the result."""
-    listed, service, outcomes = receive(stage.city, inbox).to_pandas().drop_duplicates("image_id"), access.open(), []
+    listed = receive(stage.city, inbox).to_pandas().drop_duplicates("image_id")
+    service = access.open()
+    outcomes = []
     photos = listed[listed["licence"].fillna("").map(is_open).astype(bool)]
     photos = photos.assign(path=[_path(service.name.lower(), name) for name in photos["image_id"]]).sort_values("path")
     wanted = photos[["image_id", "link", "is_pano", "path"]].astype(object).where(pd.notna, None)
@@ -97,7 +103,8 @@ def _download_batch(stage: StageStore, access: Access, inbox: Inbox) -> Receipt:
 @task("join_photos", scratch=True)
 def _join_photos(stage: StageStore, batches: Shards) -> Receipt:
     """Write all the photos into one table, a batch at a time, since `embed-svi` takes one file."""
-    licences, schema = Counter[str](), stage.city.read_table(batches[0]).schema
+    licences = Counter[str]()
+    schema = stage.city.read_table(batches[0]).schema
     with tempfile.TemporaryDirectory() as folder:
         with pq.ParquetWriter(path := Path(folder, "photos.parquet"), schema, compression="zstd") as writer:
             for photos in stage.city.each_table(batches):
@@ -108,7 +115,8 @@ def _join_photos(stage: StageStore, batches: Shards) -> Receipt:
 
 
 def fetch_svi(executor: Executor, settings: FetchSettings, roads: Shards) -> Receipt:
-    stage, kind = executor.stage, settings.service()
+    stage = executor.stage
+    kind = settings.service()
     requests_per_s = settings.requests_per_s or kind.usual_requests_per_s
     # A thread makes about two requests a second, and more threads would only wait for the rate limit.
     workers = Workers(count=1 + int(requests_per_s / THREADS / 2), cpus=1, threads=THREADS)
@@ -121,7 +129,8 @@ def fetch_svi(executor: Executor, settings: FetchSettings, roads: Shards) -> Rec
         download = partial(_download_batch, stage, access)
         fetched = combine(executor.call("downloading", download, filter(None, batches), workers=workers, seconds=0))
     counts = Counter(fetched.counts)
-    if not (wanted := counts[_STORED] + counts[_WITHDRAWN] + counts[_UNAVAILABLE]):
+    wanted = counts[_STORED] + counts[_WITHDRAWN] + counts[_UNAVAILABLE]
+    if not wanted:
         raise GarnerError(
             f"{kind.name} has no openly licensed photo within {settings.reach_m:g} m of these roads. "
             "Try the other --source, give your own --images, or use --no-images."

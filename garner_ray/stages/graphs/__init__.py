@@ -64,7 +64,10 @@ def _matches(city: CityStore, result: Graphs) -> Iterator[pa.Table]:
 
 
 class BuildGraphs(Stage[GraphSettings, Graphs]):
-    name, command, settings, result = "graphs", "build-graphs", GraphSettings, Graphs
+    name = "graphs"
+    command = "build-graphs"
+    settings = GraphSettings
+    result = Graphs
     summary = "match photos to roads, and build the similarity and diffusion graphs"
     headline = (
         "{roads_with_photos:,} roads with photos",

@@ -49,7 +49,8 @@ def draw_sample(stage: StageStore, blocks: Shards) -> Receipt:
     """Sample the vectors. Store the IVF index's `centroids`, and the `checked` queries that tune and test it."""
     from garner_ray.graphs.nearest import train_centroids
 
-    rng, total = np.random.default_rng(0), sum(block.rows for block in blocks)
+    rng = np.random.default_rng(0)
+    total = sum(block.rows for block in blocks)
     share = max(TRAINING_VECTORS_PER_LIST * list_count(total), CHECKED_QUERIES) / total
     drawn = []
     for file in blocks:
@@ -142,10 +143,12 @@ def _search_approximately(
     chosen = executor.one("choosing lists", choose_probes, exact, lists=lists, k=k)
     lists_of = dict(zip(blocks, lists, strict=True))
     parts = [replace(part, lists=[lists_of[block] for block in part.blocks]) for part in parts]
-    searches, probes = [(part, parts) for part in parts], int(chosen.counts["knn_probes"])
+    searches = [(part, parts) for part in parts]
+    probes = int(chosen.counts["knn_probes"])
     candidates = [[file] for file in _search(executor, workers, searches, k, centroids, probes)]
     measured = executor.one("measuring recall", measure_recall, candidates, exact=exact, k=k)
-    if (recall := measured.counts["knn_recall"]) < 0.95:
+    recall = measured.counts["knn_recall"]
+    if recall < 0.95:
         log.warning(f"The approximate kNN finds only {recall:.0%} of the true neighbours. See graphs.search.")
     return candidates, combine([chosen, measured])
 
@@ -160,12 +163,14 @@ def link_similar(executor: Executor, features: Features, settings: GraphSettings
     blocks = combine(written).tables["blocks"]
     parts = similarity.plan_parts(blocks, settings.index_mib)
     threshold = Threshold(settings.threshold, settings.neighbours) if settings.similarity_graph == "threshold" else None
-    k, vectors = threshold.most_neighbours if threshold else settings.neighbours, sum(block.rows for block in blocks)
+    k = threshold.most_neighbours if threshold else settings.neighbours
+    vectors = sum(block.rows for block in blocks)
     workers = _search_workers(executor.capacity, vectors, len(parts))
     if settings.search == "approximate" or (settings.search == "auto" and vectors > EXACT_UP_TO):
         candidates, measured = _search_approximately(executor, workers, parts, k)
     else:
         found = _search(executor, workers, [(part, parts) for part in parts], k, None, probes=0)
-        candidates, measured = [[file] for file in found], Receipt()
+        candidates = [[file] for file in found]
+        measured = Receipt()
     linked = executor.one("merging neighbours", write_edges, candidates, leaders=leaders, k=k, threshold=threshold)
     return combine([linked, measured, Receipt(counts={"index_shards": len(parts)})])

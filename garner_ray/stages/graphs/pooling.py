@@ -41,7 +41,8 @@ def find_halo(stage: StageStore, road_shard: StoredFile, *, radius_m: float) -> 
 @task("send_to_halos")
 def send_to_halos(stage: StageStore, places: _Places, *, halos: StoredFile, count: int) -> Receipt:
     """Send each photo to every road shard whose halo holds it, with the path of its pack of vectors."""
-    photos, cells = stage.city.read_table(places[0]), stage.city.read_table(halos).to_pandas()
+    photos = stage.city.read_table(places[0])
+    cells = stage.city.read_table(halos).to_pandas()
     pairs = pd.DataFrame({"cell": photos["cell"].to_numpy()}).reset_index().merge(cells)
     packs = pa.array(pd.Series(photos["shard"].to_numpy()).map(places[1]), pa.string())
     photos = photos.drop_columns("shard").append_column("pack", packs).take(pairs["index"].to_numpy())
@@ -68,7 +69,10 @@ def match_photos(stage: StageStore, shard: tuple[StoredFile, Inbox], *, radius_m
     """
     roads = stage.city.read_table(shard[0], ["road_id", "h3", "geometry"])
     matcher = shard_matcher(roads, radius_m)
-    sums, photos, matches, matched = np.zeros((len(roads), 1)), np.zeros(len(roads), dtype=np.int32), [], []
+    sums = np.zeros((len(roads), 1))
+    photos = np.zeros(len(roads), dtype=np.int32)
+    matches = []
+    matched = []
     for near in (read_piece(stage.city, piece) for piece in shard[1]):
         lon, lat, cells = (near[name].to_numpy() for name in ("lon", "lat", "cell"))
         photo, road, distance_m = matcher.match(lon=lon, lat=lat, cells=cells)
@@ -105,7 +109,8 @@ def take_road_vectors(stage: StageStore, source: str, *, source_id: str, roads: 
         rows = np.flatnonzero(places >= 0).astype(np.int32)
         table = {"row": rows, "photos": np.ones_like(rows), "embedding": vector_column(vectors[places[rows]])}
         pooled.append(stage.write_table("pooled", pa.table(table)))
-    if (found := sum(file.rows for file in pooled)) < len(given):
+    found = sum(file.rows for file in pooled)
+    if found < len(given):
         raise GarnerError(f"{len(given) - found:,} rows of {source} repeat a road_id or name none of the city's.")
     return Receipt(tables={"pooled": pooled}, counts={"roads_with_photos": found})
 
@@ -131,7 +136,8 @@ def photos_by_shard(executor: Executor, roads: Roads, images: Images, radius_m: 
     halos = executor.stage.write_table("halos", pa.Table.from_pylist(cells))
     packs = [{number: images.vectors[number].path for number in numbers} for numbers in images.place_packs]
     places = zip(images.places, packs, strict=True)
-    label, count = "sorting photos by road", len(found)
+    label = "sorting photos by road"
+    count = len(found)
     return executor.shuffle(label, send_to_halos, places, count=count, halos=halos, seconds=1)[0]
 
 

@@ -30,7 +30,8 @@ def k_nearest(ids: Array, distances: Array, queries: Array, k: int) -> tuple[Arr
     """Return each query's k nearest candidates other than itself, and their distances. An id of -1 means none."""
     distances = np.where((ids < 0) | (ids == queries[:, None]), np.inf, distances)
     order = np.lexsort((ids, distances), axis=1)[:, :k]
-    ids, distances = np.take_along_axis(ids, order, 1), np.take_along_axis(distances, order, 1)
+    ids = np.take_along_axis(ids, order, 1)
+    distances = np.take_along_axis(distances, order, 1)
     return np.where(np.isfinite(distances), ids, -1), distances
 
 
@@ -53,7 +54,8 @@ def deal_edges(groups: Array, nearest_groups: Array, k: int) -> sparse.csr_array
     taken = np.clip((k - from_own)[:, None] - (np.cumsum(offered, axis=1) - offered), 0, offered)
     roads, columns = np.nonzero(taken)
     by_group = np.argsort(others[roads, columns], kind="stable")
-    roads, columns = roads[by_group], columns[by_group]
+    roads = roads[by_group]
+    columns = columns[by_group]
     from_others = taken[roads, columns]
 
     # For each pair of a road and a group: how many edges the road takes, and the member at which it starts.
@@ -114,7 +116,8 @@ def hash_vectors(stage: StageStore, shard: RoadShard) -> Receipt:
 @task("group_roads")
 def group_roads(stage: StageStore, keys: Shards, *, features: Features) -> Receipt:
     """Store each road's leader: the first road with the same vector, or -1 for a road that has no vector."""
-    table, starts = stage.city.read_tables(keys), shard_starts(features.attributes)
+    table = stage.city.read_tables(keys)
+    starts = shard_starts(features.attributes)
     rows = table["row"].to_numpy()
     _, firsts, groups = np.unique(table["key"].to_numpy(), return_index=True, return_inverse=True)
     leaders = np.full(starts[-1], -1, dtype=np.int32)
@@ -127,7 +130,8 @@ def group_roads(stage: StageStore, keys: Shards, *, features: Features) -> Recei
 def write_block(stage: StageStore, leaders: tuple[RoadShard, StoredFile], *, distance: Distance) -> Receipt:
     """Store a shard's leaders as a block, which holds their city-wide `rows` and their `vectors`."""
     shard, file = leaders
-    (rows, vectors), start = shard.features.appearance(stage.city, 0), np.int64(shard.first_row)
+    (rows, vectors) = shard.features.appearance(stage.city, 0)
+    start = np.int64(shard.first_row)
     leads = stage.city.read_table(file)["leader"].to_numpy()[rows] == rows + start
     vectors = vectors[leads]
     if distance == "cosine":
@@ -170,7 +174,8 @@ def search_part(
     """Search each indexed part in turn for one part's vectors, and store the k nearest candidates of each."""
     from garner_ray.graphs.nearest import IndexShard
 
-    city, (queried, indexed) = stage.city, parts
+    city = stage.city
+    (queried, indexed) = parts
     rows, queries, nearest_lists = queried.read(city, probes)
     means = city.read_arrays(centroids)["vectors"] if centroids else None
 
@@ -180,7 +185,8 @@ def search_part(
         # One more than k, since a road may find itself.
         return index.search(queries, k + 1, nearest_lists)
 
-    hits, distances = np.empty((len(rows), 0), np.int64), np.empty((len(rows), 0), np.float32)
+    hits = np.empty((len(rows), 0), np.int64)
+    distances = np.empty((len(rows), 0), np.float32)
     for more_hits, more_distances in map(search, indexed):
         hits, distances = k_nearest(np.hstack([hits, more_hits]), np.hstack([distances, more_distances]), rows, k)
     candidates = stage.write_arrays("candidates", rows=rows, hits=hits.astype(np.int32), distances=distances)

@@ -24,13 +24,17 @@ def weigh_photos(
 ) -> Receipt:
     """Store a table like `pooled`, in which `photos` is the sum of the weights. `prompts` tell unusable photos."""
     roads = stage.city.read_table(shard[0], ["h3", "geometry"])
-    matcher, texts = shard_matcher(roads, radius_m), stage.city.read_arrays(prompts)["vectors"] if prompts else None
-    sums, totals, unusable = np.zeros((len(roads), 1)), np.zeros(len(roads)), 0
+    matcher = shard_matcher(roads, radius_m)
+    texts = stage.city.read_arrays(prompts)["vectors"] if prompts else None
+    sums = np.zeros((len(roads), 1))
+    totals = np.zeros(len(roads))
+    unusable = 0
     for near in (read_piece(stage.city, piece) for piece in shard[1]):
         lon, lat, cells = (near[name].to_numpy() for name in ("lon", "lat", "cell"))
         photo, road, distance_m = matcher.match(lon=lon, lat=lat, cells=cells)
         for pack, some in near.select(["pack", "row"]).take(photo).to_pandas().groupby("pack")["row"]:
-            vectors, rows = pack_vectors(stage.city, pack), some.to_numpy()
+            vectors = pack_vectors(stage.city, pack)
+            rows = some.to_numpy()
             weights = 1 / (1 + (distance_m[some.index] / HALF_WEIGHT_M) ** 2)
             if texts is not None:
                 weights *= is_usable(vectors, texts)[rows]

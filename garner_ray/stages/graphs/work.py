@@ -23,7 +23,10 @@ def diffuse_shard(stage: StageStore, shard: int, *, reversed_topology: Shards) -
 
 
 def build_graphs(run: Run) -> Receipt:
-    executor, settings, roads, pooled = run.executor, run.settings.of(GRAPHS), run.result(ROADS), Receipt()
+    executor = run.executor
+    settings = run.settings.of(GRAPHS)
+    roads = run.result(ROADS)
+    pooled = Receipt()
     if settings.road_vectors:
         pooled = pool_given_vectors(executor, roads, settings.road_vectors, run.source_ids["road_vectors"])
     elif IMAGES in GRAPHS.needs(run):

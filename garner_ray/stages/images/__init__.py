@@ -95,7 +95,8 @@ class Images(Result, frozen=True):
     def with_vectors(self, city: CityStore) -> Iterator[pa.Table]:
         """Yield tables of the photos' ids, positions and vectors, in H3 order."""
         for places in city.each_table(self.places):
-            shards, rows = places["shard"].to_numpy(), places["row"].to_numpy()
+            shards = places["shard"].to_numpy()
+            rows = places["row"].to_numpy()
             vectors = None
             for shard in np.unique(shards):
                 stored = vector_matrix(city.read_table(self.vectors[shard], ["embedding"])["embedding"])
@@ -108,7 +109,10 @@ class Images(Result, frozen=True):
 
 
 class EmbedPhotos(Stage[ImageSettings, Images]):
-    name, command, settings, result = "images", "embed-svi", ImageSettings, Images
+    name = "images"
+    command = "embed-svi"
+    settings = ImageSettings
+    result = Images
     summary = "encode street-level photos"
     headline = ("{images:,} images", "{rejected:,} rejected")
     remarks = {"kept": "kept without their files", "copies": "copies left out"}
@@ -151,7 +155,9 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
         return {"source": source_id, "encoder": encoder and encoder_id(encoder)}
 
     def verify(self, setup: Setup, result: Images) -> Staleness | None:
-        city, folder, watched = setup.city, result.listed_folder, result.watched
+        city = setup.city
+        folder = result.listed_folder
+        watched = result.watched
         # If the source or the encoder is gone, the existing vectors stay in use.
         if result.revision < REVISION and self._can_encode(setup):
             return Staleness("changed", "garner-ray's method changed")
@@ -174,14 +180,16 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
         return Staleness("changed", "photos changed") if changed else None
 
     def _can_encode(self, setup: Setup) -> bool:
-        photos, encoder = self._source_uri(setup), self.sources(setup)["encoder"]
+        photos = self._source_uri(setup)
+        encoder = self.sources(setup)["encoder"]
         return bool(photos and files.exists(photos) and encoder and encoder_id(encoder))
 
     def normalise_choices(self, choices: Choices, folder: str) -> Choices:
         tidied: Choices = {}
         encoder = (choices.get("images.encoder") or "").removeprefix("local-dir:")
         if encoder and not files.is_s3(encoder):
-            if files.is_folder(local := files.absolute(encoder, folder)):
+            local = files.absolute(encoder, folder)
+            if files.is_folder(local):
                 tidied["images.encoder"] = local
             elif encoder.startswith(("/", ".", "~")):
                 raise GarnerError(f"--encoder {encoder} is not a folder. Check the path.")

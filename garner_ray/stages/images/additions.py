@@ -38,14 +38,18 @@ def _added_rows(stage: StageStore, old: Shards, new: Shards) -> Shards | None:
     if len(new) - same > _MOST_PARTS_COMPARED or parts.row_count(new) - parts.row_count(old) > parts.PART_ROWS:
         return None
     expected = np.concatenate([np.empty(0, np.uint64), *map(_row_hashes, stage.city.each_table(old[same:]))])
-    known, added, line = pd.Index(expected).unique(), [], parts.row_count(new[:same])
+    known = pd.Index(expected).unique()
+    added = []
+    line = parts.row_count(new[:same])
     for rows in stage.city.each_table(new[same:]):
-        is_new = known.get_indexer(pd.Index(hashes := _row_hashes(rows))) < 0
+        hashes = _row_hashes(rows)
+        is_new = known.get_indexer(pd.Index(hashes)) < 0
         added.append(rows.append_column("line", [line + np.arange(len(rows))]).filter(is_new))
         found = hashes[~is_new]
         if sum(map(len, added)) > parts.PART_ROWS or not np.array_equal(found, expected[: len(found)]):
             return None
-        expected, line = expected[len(found) :], line + len(rows)
+        expected = expected[len(found) :]
+        line = line + len(rows)
     if len(expected):
         return None
     return [stage.scratch.write_table("added", pa.concat_tables(added))] if any(map(len, added)) else []
@@ -62,7 +66,8 @@ def _added_catalog(stage: StageStore, last: Manifest, catalog: Catalog) -> Catal
 
 def added_photos(executor: Executor, last: Manifest, catalog: Catalog) -> Catalog | None:
     """Return a catalog of the photos added since the result `last`, or None if anything else may have changed."""
-    stage, is_one_tar = executor.stage, catalog.tars and not catalog.listing
+    stage = executor.stage
+    is_one_tar = catalog.tars and not catalog.listing
     if is_one_tar or last.facts.get("needs_full_run") or stage.damaged_files(last):
         return None
     watched = last.tables["watched"] if catalog.source.kind == "paths" else []

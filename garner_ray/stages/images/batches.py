@@ -70,15 +70,18 @@ def decode_batch(
     The table gains each photo's `checksum`, and its number of `views` or the `reason` that it has none. A JPEG of a
     kind in `gpu_jpegs` has neither: its bytes are passed on as `jpeg`, for the encoder to decode.
     """
-    pictures, reading_s = [np.empty((0, framing.size, framing.size, 3), np.uint8)], 0.0
+    pictures = [np.empty((0, framing.size, framing.size, 3), np.uint8)]
+    reading_s = 0.0
     rows: list[tuple[str | None, str | None, int, bytes | None]] = []
     reads = _read_ahead(photos["path"].to_pylist())
     for read, is_panorama in zip(reads, photos["is_panorama"].to_pylist(), strict=True):
-        asked_at, digest = time.monotonic(), None
+        asked_at = time.monotonic()
+        digest = None
         wait([read])
         reading_s += time.monotonic() - asked_at
         try:
-            digest = checksum(data := read.result())
+            data = read.result()
+            digest = checksum(data)
             may_pass_on = gpu_jpegs and len(data) <= _MAX_GPU_JPEG_BYTES
             if may_pass_on and plain_jpeg_kind(data, is_panorama=is_panorama) in gpu_jpegs:
                 rows.append((digest, None, 0, data))
@@ -98,7 +101,8 @@ def _encode_jpegs(jpegs: list[bytes], encoder: "Encoder") -> tuple[Array, dict[i
 
     from garner_ray.vision.gpu_decoding import decode_jpegs
 
-    (pixels, failed), reasons = decode_jpegs(jpegs, encoder.framing, encoder.device), {}
+    (pixels, failed) = decode_jpegs(jpegs, encoder.framing, encoder.device)
+    reasons = {}
     encoder.undecoded.update(failed.values())
     for number in failed:
         try:
@@ -110,11 +114,14 @@ def _encode_jpegs(jpegs: list[bytes], encoder: "Encoder") -> tuple[Array, dict[i
 
 def encode_batch(decoded: pa.Table, pixels: Array, encoder: "Encoder") -> pa.Table:
     """Add an `embedding` column, unless no photo was decoded. The vector of a row with a `reason` is meaningless."""
-    views, size, reasons = decoded["views"].to_numpy(), encoder.framing.size, decoded["reason"].to_pylist()
+    views = decoded["views"].to_numpy()
+    size = encoder.framing.size
+    reasons = decoded["reason"].to_pylist()
     encoded = []
     if views.any():
         encoded.append((np.flatnonzero(views), encoder.encode(pixels.reshape(-1, size, size, 3), views[views > 0])))
-    if len(passed_on := np.flatnonzero(decoded["jpeg"].is_valid())):
+    passed_on = np.flatnonzero(decoded["jpeg"].is_valid())
+    if len(passed_on):
         found, failures = _encode_jpegs(decoded["jpeg"].drop_null().to_pylist(), encoder)
         encoded.append((passed_on, found))
         for number, reason in failures.items():

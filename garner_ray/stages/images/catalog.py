@@ -26,10 +26,13 @@ from garner_ray.store.manifest import Receipt
 ROW_SCHEMA = BATCH_SCHEMA | {"reason": pa.string()}
 """The columns of a source's rows. `version` changes when the photo's file does, and is null if there is no file."""
 
-NO_HEMISPHERE, NO_ID = "its GPS tags name no hemisphere", "no id"
+NO_HEMISPHERE = "its GPS tags name no hemisphere"
+NO_ID = "no id"
 
-_LON_REF, _LAT_REF = "gpslongituderef", "gpslatituderef"
-_ID, _PATH = columns.PHOTO_ID, columns.PHOTO_PATH
+_LON_REF = "gpslongituderef"
+_LAT_REF = "gpslatituderef"
+_ID = columns.PHOTO_ID
+_PATH = columns.PHOTO_PATH
 _IS_PANORAMA = dict.fromkeys(("true", "1", "yes", "y", "spherical", "equirectangular"), True)
 _IS_PANORAMA |= dict.fromkeys(("false", "0", "no", "n", "perspective", "fisheye"), False)
 
@@ -127,7 +130,8 @@ def reject(rows: pd.DataFrame, which: Any, reason: str) -> None:
 
 def check_rows(rows: pd.DataFrame) -> None:
     """Reject the rows that lack an id or a valid position, and name those without an id after their `line`."""
-    lon, lat = rows["lon"].to_numpy(), rows["lat"].to_numpy()
+    lon = rows["lon"].to_numpy()
+    lat = rows["lat"].to_numpy()
     reject(rows, rows["image_id"].isna(), NO_ID)
     reject(rows, np.isnan(lon) | np.isnan(lat), "no position")
     reject(rows, (lon == 0) & (lat == 0), "position 0,0")
@@ -161,8 +165,10 @@ def find_hemispheres(rows: pd.DataFrame, road_area: Collection[int]) -> None:
 
 def count_near(sample: pd.DataFrame, road_area: Collection[int]) -> Receipt:
     """Count the photos near `road_area`, the H3 cells with roads, both as given and with lon and lat swapped."""
-    lon, lat = sample["lon"].to_numpy(), sample["lat"].to_numpy()
-    near, if_swapped = int(_is_near(lon, lat, road_area).sum()), int(_is_near(lat, lon, road_area).sum())
+    lon = sample["lon"].to_numpy()
+    lat = sample["lat"].to_numpy()
+    near = int(_is_near(lon, lat, road_area).sum())
+    if_swapped = int(_is_near(lat, lon, road_area).sum())
     facts = {"around": f"lon {np.nanmedian(lon):.4f}, lat {np.nanmedian(lat):.4f}"} if if_swapped > near else {}
     return Receipt(counts={"sampled": len(sample), "near": near, "near_if_swapped": if_swapped}, facts=facts)
 

@@ -68,15 +68,18 @@ def encode_photos(
     executor: Executor, pending: list[StoredFile], settings: ImageSettings, timings: Throughput, *, group: str, run: str
 ) -> None:
     """Encode the `pending` photos into packs of nearby photos, and add the encoders' timings to `timings`."""
-    stage, capacity = executor.stage, executor.capacity
-    size, total = settings.shard_photos or BATCH_PHOTOS, parts.row_count(pending)
+    stage = executor.stage
+    capacity = executor.capacity
+    size = settings.shard_photos or BATCH_PHOTOS
+    total = parts.row_count(pending)
     _warn_if_slow(settings.encoder, total, capacity.encoders(settings.encoders, 1))
     areas = filter(None, parts.split_by_place(executor, pending, ROAD_RESOLUTION))
     pack_photos = max(1, parts.PACK_PHOTOS // size) * size
     plans = combine(executor.map("planning packs", _plan_packs, areas, pack_photos=pack_photos)).tables["packs"]
     batches = sum(-(-plan.rows // size) for plan in plans)
     encoders = capacity.encoders(settings.encoders, useful_gpus=-(-batches // _BATCHES_FOR_A_GPU))
-    decoders = capacity.decoders(encoders := replace(encoders, count=min(encoders.count, batches)))
+    encoders = replace(encoders, count=min(encoders.count, batches))
+    decoders = capacity.decoders(encoders)
 
     # The weights load on a CPU, so that a wrong name or a slow download costs no GPU time.
     weights = executor.broadcast(partial(_load_weights, settings.encoder))
@@ -87,7 +90,8 @@ def encode_photos(
     (tuning,) = executor.call("trying the encoder", trial, [max(plans, key=lambda plan: plan.rows)], workers=encoders)
     log.info(str(tuning))
 
-    size, overflows = settings.shard_photos or tuning.batch_photos(encoders.count), 0
+    size = settings.shard_photos or tuning.batch_photos(encoders.count)
+    overflows = 0
     steps = [
         Step(split_pack, (stage.city, size), _IO_WORKERS),
         Step(decode_item, (framing, tuning), decoders),

@@ -19,7 +19,8 @@ _HEAD_BYTES = 1 << 18
 
 def _tags(data: bytes) -> dict[str, Any]:
     picture = open_picture(data)
-    if (position := position_of(picture)) is None:
+    position = position_of(picture)
+    if position is None:
         raise BadPictureError("no EXIF position")
     return {
         "lon": position.lon,
@@ -34,7 +35,8 @@ def _read_tags(path: str) -> dict[str, Any]:
     if path.lower().endswith(RAW_ENDINGS):
         return {"reason": RAW}
     try:
-        if len(head := files.read(path, limit=_HEAD_BYTES)) < _HEAD_BYTES:
+        head = files.read(path, limit=_HEAD_BYTES)
+        if len(head) < _HEAD_BYTES:
             return _tags(head)
         with suppress(BadPictureError):
             return _tags(head)

@@ -37,7 +37,8 @@ def _write_places(
 ) -> Receipt:
     """Store an area's photos, merged with any earlier file. The vector files are numbered from `first_shard`."""
     inbox, earlier = area
-    placed = _without_copies(received := parts.receive_area(stage, inbox))
+    received = parts.receive_area(stage, inbox)
+    placed = _without_copies(received)
     kept = _count(placed["is_kept"])
     # A deleted file that is back under another name was renamed, and is no copy.
     copies = len(received) - len(placed) - (_count(received["is_kept"]) - kept)
@@ -63,7 +64,9 @@ def _index_areas(executor: Executor, plan: Plan, base: Manifest | None) -> list[
     if base is None:
         inboxes = parts.split_by_place(executor, plan.tables["placed"], HALO_RESOLUTION)
         return executor.map("indexing places", _write_places, [(inbox, None) for inbox in inboxes if inbox], **shared)
-    files, cells, packs = base.tables["places"], base.facts["place_cells"], base.facts["place_packs"]
+    files = base.tables["places"]
+    cells = base.facts["place_cells"]
+    packs = base.facts["place_packs"]
     inboxes = parts.send_to_areas(executor, plan.tables["placed"], HALO_RESOLUTION, parts.bounds_at(cells[1:]))
     grown = [(inbox, file) for inbox, file in zip(inboxes, files, strict=True) if inbox]
     written = iter(executor.map("indexing places", _write_places, grown, **shared))
@@ -75,11 +78,14 @@ def _index_areas(executor: Executor, plan: Plan, base: Manifest | None) -> list[
 
 def write_index(executor: Executor, plan: Plan, base: Manifest | None) -> Receipt:
     """Index a finished plan, and return the stage's result. A plan of added photos is merged into `base`."""
-    areas, before = _index_areas(executor, plan, base), base or Receipt()
-    index, reasons = combine(areas), plan.reasons.copy()
+    areas = _index_areas(executor, plan, base)
+    before = base or Receipt()
+    index = combine(areas)
+    reasons = plan.reasons.copy()
     reasons.update(before.facts.get("reject_reasons", {}))
     totals = {name: index.counts.get(name, 0) + before.counts.get(name, 0) for name in ("images", "kept", "copies")}
-    images, encoded = totals.pop("images"), index.counts.get("encoded", 0)
+    images = totals.pop("images")
+    encoded = index.counts.get("encoded", 0)
     counts = {"images": images, "rejected": reasons.total(), "encoded": encoded, "reused": images - encoded}
     made = plan.tables | {"vectors": list(plan.packs.values())}
     tables = {name: before.tables.get(name, []) + made[name] for name in ("vectors", "rejects", "watched", "keys")}

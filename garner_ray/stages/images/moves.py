@@ -46,7 +46,8 @@ def with_earlier_folders(stage: StageStore, source: Source) -> Source:
 
     if source.folder is None or source.kind == "ids":  # A table says which photos there are, wherever they lie.
         return source
-    folders, last = earlier(source.folder), stage.manifest()
+    folders = earlier(source.folder)
+    last = stage.manifest()
     old = last.facts.get("listed_folder") if last else None
     if old and old != source.folder and _has_moved(old, source.folder):
         log.info(f"The photos of {old} are taken to have moved to {source.folder}")

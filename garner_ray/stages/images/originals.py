@@ -49,6 +49,7 @@ class Originals:
         moved = [f"{folder}/{ending}" for folder in self._folders for ending in endings]
         for path in dict.fromkeys([*paths, *moved]):
             with suppress(BadPictureError):
-                if checksum(data := read_photo(path)) == encoded_checksum:
+                data = read_photo(path)
+                if checksum(data) == encoded_checksum:
                     return data, is_panorama
         return None

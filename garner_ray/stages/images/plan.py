@@ -45,7 +45,8 @@ _SAMPLED_POSITIONS = 10_000
 
 def _outcomes(cache: pd.DataFrame) -> pd.DataFrame:
     """Return each file that was ever read, with its vector's location or the reason that it has none, latest first."""
-    packed, checked = cache[cache["pack"].notna()], cache[cache["pack"].isna()]
+    packed = cache[cache["pack"].notna()]
+    checked = cache[cache["pack"].isna()]
     by_content = packed[packed["checksum"].notna()].drop_duplicates(_SAME_CONTENT, keep="last")
     moved = checked.drop(columns=_OUTCOME).merge(by_content[_SAME_CONTENT + _OUTCOME], on=_SAME_CONTENT)
     known = pd.concat([packed, moved, checked[checked["reason"].notna()]], ignore_index=True)
@@ -111,7 +112,8 @@ def match_photos(
     """
     cache = cache[cache["is_fresh"] | ~cache["reason"].isin(TRANSIENT_REASONS)]
     cache = cache.assign(path=moved_paths(cache["path"], source))
-    known, reviews = _outcomes(cache), cache[cache["is_misread"].notna()]
+    known = _outcomes(cache)
+    reviews = cache[cache["is_misread"].notna()]
     encoded = known[known["row"].notna() & keep_deleted]
     if source.kind == "ids" and source.folder:
         photos = rules.find_by_id(photos, _with_deleted_files(listing, encoded, source.folder), source.folder)
@@ -258,7 +260,8 @@ def _match_part(stage: StageStore, part: list[Inbox], *, source: Source, keep_de
     photos = match_photos(
         rows.sort_values("line", ignore_index=True), listing, cache, source, keep_deleted=keep_deleted
     )
-    placed, rejects = photos[photos["reason"].isna() & photos["row"].notna()], photos[photos["reason"].notna()]
+    placed = photos[photos["reason"].isna() & photos["row"].notna()]
+    rejects = photos[photos["reason"].notna()]
     # These files were taken to exist but could not be read, so no listing will show when they can be.
     is_retryable = (photos["reason"].isin(TRANSIENT_REASONS) | photos["is_kept"]) & photos["version"].notna()
     counts = {"photos": len(photos), "located": photos["lon"].count(), "retryable": is_retryable.sum()}
@@ -279,12 +282,17 @@ class Planner:
     def __init__(
         self, executor: Executor, catalog: Catalog, cache: PhotoCache, area: list[int], *, keep_deleted: bool, run: str
     ) -> None:
-        self._executor, self._cache, self._run, source = executor, cache, run, catalog.source
+        self._executor = executor
+        self._cache = cache
+        self._run = run
+        source = catalog.source
         self._options: dict[str, Any] = {"source": source, "keep_deleted": keep_deleted, "max_rows": parts.PACK_PHOTOS}
-        listing, batches = catalog.listing if source.kind == "ids" else [], parts.batched(catalog.rows)
+        listing = catalog.listing if source.kind == "ids" else []
+        batches = parts.batched(catalog.rows)
         count = parts.part_count(catalog.rows, listing, list(map(photos_of, cache.records())))
         first_lines = np.cumsum([0, *map(parts.row_count, batches)]).tolist()
-        numbered, stride = zip(first_lines, batches, strict=False), max(1, first_lines[-1] // _SAMPLED_POSITIONS)
+        numbered = zip(first_lines, batches, strict=False)
+        stride = max(1, first_lines[-1] // _SAMPLED_POSITIONS)
         shared: dict[str, Any] = {"source": source, "area": area, "run": run}
         self._rows, self.sample = executor.shuffle(
             "sorting photos", _send_rows, numbered, count=count, stride=stride, **shared
@@ -295,7 +303,10 @@ class Planner:
         known = send_cache(self._executor, cache := self._cache.records(), len(self._rows), self._run)
         by_id = zip(self._rows, self._listing, known, strict=True)
         matched = self._executor.map("finding what is new", _match_part, by_id, **self._options)
-        total, reasons, examples, used = combine(matched), Counter[str](), dict[str, str](), 0
+        total = combine(matched)
+        reasons = Counter[str]()
+        examples = dict[str, str]()
+        used = 0
         for part in matched:
             reasons.update(part.facts["reasons"])
             examples = part.facts["examples"] | examples

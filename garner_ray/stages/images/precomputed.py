@@ -120,10 +120,12 @@ def _send_to_spans(stage: StageStore, files: list[StoredFile], *, first_lines: l
 
 
 def _with_vectors(pending: pa.Table, column: VectorColumn, span: Span) -> Iterator[pa.Table]:
-    lines, start = pending["line"].to_numpy(), span.first_line
+    lines = pending["line"].to_numpy()
+    start = span.first_line
     for batch in _vector_batches(column, span):
         first, last = np.searchsorted(lines, [start, start + len(batch)])
-        rows, vectors = pending[first:last], batch[lines[first:last] - start]
+        rows = pending[first:last]
+        vectors = batch[lines[first:last] - start]
         if _versions(vectors) != rows["version"].to_pylist():
             raise GarnerError(f"{column.uri} changed while it was being read. Run the command again.")
         yield rows.append_column("embedding", vector_column(vectors))

@@ -16,7 +16,8 @@ from garner_ray.stages.images.sources import LISTING_SCHEMA, MISSING, embedding_
 from garner_ray.stages.images.tars import tar_members
 from garner_ray.store import files
 
-_ROWS_READ, _ROWS_SHOWN = 200, 5
+_ROWS_READ = 200
+_ROWS_SHOWN = 5
 _FIELDS = {
     "id": columns.PHOTO_ID,
     "path": columns.PHOTO_PATH,
@@ -33,17 +34,21 @@ def _of_tar(uri: str) -> tuple[pd.DataFrame, str]:
 
 def _of_folder(folder: str) -> tuple[pd.DataFrame, str]:
     listed = [{"path": path, "version": version} for path, version in islice(list_photos(folder), _ROWS_READ)]
-    if tar := next((file["path"] for file in listed if is_tar(file["path"])), None):
+    tar = next((file["path"] for file in listed if is_tar(file["path"])), None)
+    if tar:
         return _of_tar(tar)
     return parts.as_frame(geotagged(listed, folder)), "Took positions from EXIF and XMP"
 
 
 def _of_table(uri: str, encoding: str | None) -> tuple[pd.DataFrame, str]:
-    text, folder = next(read_chunks(uri, catalog.table_reading(uri, encoding)))[:_ROWS_READ], files.parent(uri)
+    text = next(read_chunks(uri, catalog.table_reading(uri, encoding)))[:_ROWS_READ]
+    folder = files.parent(uri)
     taken = {field: columns.find(text.column_names, spellings) for field, spellings in _FIELDS.items()}
     rows = parts.as_frame(catalog.photo_rows(text, uri))
-    if vectors := embedding_column(uri):
-        rows, taken = rows.assign(version=""), taken | {"path": None, "vectors": vectors}
+    vectors = embedding_column(uri)
+    if vectors:
+        rows = rows.assign(version="")
+        taken = taken | {"path": None, "vectors": vectors}
     elif rows["path"].count():
         rows = catalog.find_by_path(rows, folder)
     else:
@@ -61,7 +66,8 @@ def preview_photos(uri: str, encoding: str | None) -> Summary:
     catalog.reject(rows, rows["version"].isna(), MISSING)
     shown = rows[["image_id", "lon", "lat", "path", "reason"]].round(7).astype(object)
     shown = shown.where(shown.notna(), None)
-    reasons, usable = rows["reason"].value_counts().to_dict(), int(rows["reason"].isna().sum())
+    reasons = rows["reason"].value_counts().to_dict()
+    usable = int(rows["reason"].isna().sum())
     cells = [["" if cell is None else str(cell) for cell in row] for row in shown[:_ROWS_SHOWN].to_numpy()]
     lines = [
         f"Of the first {len(rows):,} photos, {usable:,} have a file or a vector, and a position",

@@ -87,7 +87,9 @@ class Catalog:
 @task("list_folder", scratch=True)
 def _list_folder(stage: StageStore, folder: str, *, part_rows: int, run: str) -> Receipt:
     """Store the path and version of every photo and tar in a folder. `run` makes every run list it again."""
-    found, listing, tars = list_photos(folder), [], []
+    found = list_photos(folder)
+    listing = []
+    tars = []
     while some := list(islice(found, part_rows)):
         listing.append(stage.write_table("watched", pa.table(list(zip(*some, strict=True)), pa.schema(LISTING_SCHEMA))))
         tars += [file for file in some if is_tar(file[0])]
@@ -118,7 +120,8 @@ def _split_table(
 ) -> Receipt:
     """Store a span of a table in parts. `source_id` keeps a changed table from reusing the old one's receipt."""
     chunks = read_photo_table(uri, span.row_groups, encoding)
-    stored, paths = [], 0
+    stored = []
+    paths = 0
     for rows in parts.rebatched(with_vector_versions(chunks, vectors, span) if vectors else chunks, part_rows):
         stored.append(stage.write_table("rows", rows))
         paths += pc.count(rows["path"]).as_py()
@@ -132,7 +135,8 @@ def scan_source(executor: Executor, uri: str, source_id: str, encoding: str | No
         return executor.one("listing photos", _list_folder, folder, part_rows=parts.PART_ROWS, run=run)
 
     if files.is_folder(uri):
-        tars = (folder := listed(uri)).facts["tars"]
+        folder = listed(uri)
+        tars = folder.facts["tars"]
         return Catalog(Source(uri, "tars" if tars else "exif", uri), [], folder.tables["listing"], tars=tars)
     if is_tar(uri) and (found := files.info(uri)):
         return Catalog(Source(uri, "tars"), [], tars=[(uri, version_of(found))])
@@ -147,7 +151,8 @@ def scan_source(executor: Executor, uri: str, source_id: str, encoding: str | No
 
 def with_rows(executor: Executor, catalog: Catalog, run: str, *, are_all_new: bool) -> Catalog:
     """Return the catalog with rows from the photos' tags or the tars' JSON files, unless its source is a table."""
-    source, rows = catalog.source, catalog.rows
+    source = catalog.source
+    rows = catalog.rows
     if source.kind == "exif":
         rows = _locate_photos(executor, source.uri, catalog.listing, run, are_all_new=are_all_new)
     elif source.kind == "tars":

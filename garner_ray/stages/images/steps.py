@@ -40,7 +40,8 @@ def _binary_cell(data: bytes | Array) -> pa.Array:
 
 
 def decode_item(item: pa.Table, framing: Framing, tuning: Tuning) -> pa.Table:
-    (row,), started = item.to_pylist(), time.monotonic()
+    (row,) = item.to_pylist()
+    started = time.monotonic()
     photos, pixels, reading_s = decode_batch(from_bytes(row.pop("photos")), framing, tuning.gpu_jpegs)
     row |= {"reading_s": reading_s, "decoding_s": time.monotonic() - started - reading_s, "decoded_at": time.time()}
     table = pa.Table.from_pylist([row]).append_column("photos", _binary_cell(to_bytes(photos)))
@@ -52,18 +53,22 @@ def new_encoder(
 ) -> "Encoder":
     from garner_ray.vision.encoders import Encoder
 
-    use_gpu, threads = workers.use_cuda, workers.threads
+    use_gpu = workers.use_cuda
+    threads = workers.threads
     return Encoder(weights(), use_gpu=use_gpu, batch_size=batch_size, precision=tuning.precision, threads=threads)
 
 
 class EncoderStep:
     def __init__(self, make_encoder: "Callable[[], Encoder]") -> None:
-        self._encoder, self._name = make_encoder(), uuid.uuid4().hex
+        self._encoder = make_encoder()
+        self._name = uuid.uuid4().hex
         self._idle_since: float | None = None
 
     def __call__(self, item: pa.Table) -> pa.Table:
-        started_at, (batch,) = time.time(), item.drop_columns(["photos", "pixels"]).to_pylist()
-        pixels, overflows = np.frombuffer(item["pixels"][0].as_buffer(), np.uint8), self._encoder.overflows
+        started_at = time.time()
+        (batch,) = item.drop_columns(["photos", "pixels"]).to_pylist()
+        pixels = np.frombuffer(item["pixels"][0].as_buffer(), np.uint8)
+        overflows = self._encoder.overflows
         self._encoder.undecoded.clear()
         photos = encode_batch(from_bytes(item["photos"][0].as_buffer()), pixels, self._encoder)
         batch |= split_wait(self._idle_since or started_at, started_at, batch)

@@ -78,7 +78,8 @@ def tar_members(uri: str, version: str) -> pa.Table:
         raise GarnerError(
             f"{uri} is not a whole, uncompressed tar ({first_line(error)}). Copy or write it again."
         ) from None
-    rows, of_key = [], _shared_fields(described, samples)
+    rows = []
+    of_key = _shared_fields(described, samples)
     for key, sample in samples.items():
         # Names such as `51.5_-0.1.jpg` share a key by chance, and each has a JSON file of its own.
         for name, path in (_photos_of(sample, uri) if key in of_key else sample).items():

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from garner_ray.vision.precision import Precision
 
 _SAMPLED_PHOTOS = 32
-BATCH_PHOTOS, _MOST_BATCH_PHOTOS = 256, 1024
+BATCH_PHOTOS = 256
+_MOST_BATCH_PHOTOS = 1024
 # Ray Data's driver spends about 40 ms on a batch, whatever its size, and the GPUs wait if it falls behind.
 _MOST_BATCHES_PER_S = 10
 
@@ -67,12 +68,14 @@ def _timed(tuning: Tuning, sample: list[tuple[bytes, bool | None]], encoder: "En
     """Return `tuning` with the encoder's measured speed, and the kinds of JPEG that its device decodes faster."""
     from garner_ray.vision.gpu_decoding import gpu_decoding_is_faster, pictures_per_s, why_unusable
 
-    if reason := why_unusable(encoder.device):
+    reason = why_unusable(encoder.device)
+    if reason:
         return replace(tuning, no_gpu_decoding=reason, pictures_per_s=pictures_per_s(encoder))
     by_kind: dict[JpegKind, list[bytes]] = defaultdict(list)
     for data, is_panorama in sample:
         with suppress(BadPictureError):
-            if kind := plain_jpeg_kind(data, is_panorama=is_panorama):
+            kind = plain_jpeg_kind(data, is_panorama=is_panorama)
+            if kind:
                 decode(data, encoder.framing, is_panorama=False)  # Leaves out a damaged file.
                 by_kind[kind].append(data)
     kinds = tuple(kind for kind, files in sorted(by_kind.items()) if gpu_decoding_is_faster(files, encoder, cores))
@@ -84,7 +87,8 @@ def tune(encoder: "Encoder", photos: pa.Table, decoding_cores: float) -> Tuning:
 
     `decoding_cores` is how many CPU cores decode for each encoder.
     """
-    sample, size = cache(lambda: _read_sample(photos)), encoder.framing.size
+    sample = cache(lambda: _read_sample(photos))
+    size = encoder.framing.size
 
     def pixels() -> Array:
         pictures = [np.empty((0, size, size, 3), np.uint8)]

@@ -66,20 +66,24 @@ class _StageRun:
 
         With a `base`, the catalog holds only the photos added since. Return None if they need the whole source.
         """
-        executor, run, may_be_renamed = self.executor, self.run, True
+        executor = self.executor
+        run = self.run
+        may_be_renamed = True
         catalog = with_rows(executor, catalog, run, are_all_new=bool(base))
         planner = Planner(executor, catalog, cache, self.road_area, keep_deleted=self.settings.keep_deleted, run=run)
         if base and (not catalog.rows or rules.looks_swapped(planner.sample)):
             return None
         rules.refuse_swapped(planner.sample, catalog.source.uri)
         for number in range(_MOST_ROUNDS):
-            refusal = (plan := planner.plan()).refusal(catalog.source)
+            plan = planner.plan()
+            refusal = plan.refusal(catalog.source)
             if base and (refusal or (number == 0 and not are_unrelated(executor, base, plan.tables["keys"]))):
                 return None
             if refusal:
                 _remove_working_data(executor.stage)
                 raise refusal
-            if unchecked := plan.tables["unchecked"]:
+            unchecked = plan.tables["unchecked"]
+            if unchecked:
                 executor.map("checking moved photos", check_photos, unchecked, run=run)
             elif unreviewed := plan.tables["unreviewed"]:
                 executor.map("looking for flat photos of 2:1", review_photos, unreviewed)
@@ -98,7 +102,8 @@ class _StageRun:
 
     def add_photos(self, base: Manifest, catalog: Catalog, group: str) -> Receipt | None:
         """Return the result `base` with the photos added since, or None if the source has changed in any other way."""
-        if (added := added_photos(self.executor, base, catalog)) is None:
+        added = added_photos(self.executor, base, catalog)
+        if added is None:
             return None
         cache = PhotoCache(self.executor.stage, group, ignored_keys=set(base.facts["ledger"]))
         plan = self.finished_plan(added, cache, base) if added.rows or added.listing else Plan.empty()
@@ -133,7 +138,8 @@ def _describe_source(result: Receipt, catalog: Catalog) -> None:
 
 
 def _report_changes(result: Receipt, last: Manifest | None) -> None:
-    if kept := result.counts.get("kept"):
+    kept = result.counts.get("kept")
+    if kept:
         log.info(f"{kept:,} photos are gone, and keep their vectors. --set images.keep_deleted=false drops them.")
     if last and (fewer := last.counts.get("images", 0) - result.counts["reused"]) > 0:
         log.warning(
@@ -146,13 +152,16 @@ def embed_svi(
     executor: Executor, settings: ImageSettings, source_ids: dict[str, str | None], road_area: list[int]
 ) -> Receipt:
     assert settings.source is not None
-    stage, this_run = executor.stage, _StageRun(executor, settings, road_area)
+    stage = executor.stage
+    this_run = _StageRun(executor, settings, road_area)
     stage.refuse_foreign_manifest()
     pack_batches(executor, f"before {this_run.run}")  # An interrupted run, of any encoder, may have left some.
-    source_id, last = source_ids["source"] or settings.source, stage.manifest()
+    source_id = source_ids["source"] or settings.source
+    last = stage.manifest()
     catalog = scan_source(executor, settings.source, source_id, settings.encoding, this_run.run)
     catalog = replace(catalog, source=with_earlier_folders(stage, catalog.source))
-    if vectors := catalog.vectors:
+    vectors = catalog.vectors
+    if vectors:
         log.info(f"{settings.source} has an embedding column, so no encoder runs")
     name, identity = (vectors.encoder, vectors.encoder) if vectors else (settings.encoder, source_ids["encoder"])
     if identity is None:

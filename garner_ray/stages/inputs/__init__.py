@@ -128,14 +128,16 @@ class InputSettings(Section):
 
     def with_codes(self, layer: Layer) -> Layer:
         """Return a layer with the codes that `unknown` declares for it, as well as its own."""
-        own, added = layer.codes, self.codes(layer.name)
+        own = layer.codes
+        added = self.codes(layer.name)
         codes = {name: own.get(name, ()) + added.get(name, ()) for name in own | added}
         return layer.model_copy(update={"unknown": codes if set(codes) - {ALL_COLUMNS} else codes.get(ALL_COLUMNS, ())})
 
     def refuse_codes_of_others(self, kinds: Sequence[str]) -> None:
         """Raise an error if `unknown` names anything but these layers or kinds of input."""
         for one in self.unknown:
-            if (name := one.partition("=")[0].partition(".")[0]) not in kinds:
+            name = one.partition("=")[0].partition(".")[0]
+            if name not in kinds:
                 advice = did_you_mean(name, kinds) if kinds else "Leave it out, or add --layer or --road-column."
                 raise GarnerError(f"--unknown {one} names no layer or road column. {advice}")
 
@@ -166,13 +168,17 @@ def _export_table(city: CityStore, result: Inputs) -> Iterator[pa.Table]:
 
 
 def _export_phrases(city: CityStore, result: Inputs) -> Iterator[pa.Table]:
-    if not (columns := [part for part in result.columns if part.kind == "phrases"]):
+    columns = [part for part in result.columns if part.kind == "phrases"]
+    if not columns:
         raise GarnerError(f"{city.name} has no phrases. They need photos from a CLIP encoder: see --phrase.")
     return _export_table(city, result.model_copy(update={"columns": columns}))
 
 
 class ComputeInputs(Stage[InputSettings, Inputs]):
-    name, command, settings, result = "inputs", "compute-inputs", InputSettings, Inputs
+    name = "inputs"
+    command = "compute-inputs"
+    settings = InputSettings
+    result = Inputs
     summary = "describe each road by its network, its surroundings and your own layers"
     headline = ("{columns:,} columns of {kinds} kinds",)
     remarks = {
@@ -212,7 +218,8 @@ class ComputeInputs(Stage[InputSettings, Inputs]):
         return {"osm": osm} | {f"layer {one.name}": one.file for one in settings.layers}
 
     def normalise_choices(self, choices: Choices, folder: str) -> Choices:
-        layers = choices.get(key := self.key("layers"))
+        key = self.key("layers")
+        layers = choices.get(key)
         return {key: [one | {"file": files.absolute(one["file"], folder)} for one in layers]} if layers else {}
 
     def check(self, setup: Setup, choices: Choices) -> None:

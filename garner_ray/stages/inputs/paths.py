@@ -19,7 +19,8 @@ from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, Shards
 
 SUMS_SCHEMA = pa.schema(dict.fromkeys(("range", "row"), pa.int64()) | dict.fromkeys(("sources", "cost", "paths"), "f8"))
-_SECONDS_PER_RIGHT_ANGLE, _DEGREES_PER_METRE = 8, 0.05
+_SECONDS_PER_RIGHT_ANGLE = 8
+_DEGREES_PER_METRE = 0.05
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,12 @@ def link_costs(road: dict[str, Array], before: Array, after: Array, turn: Array)
     """Return `[from, to]` matrices of the costs between linked roads' midpoints, in metres, degrees and seconds."""
     per_road = (road["length_m"], road["bend"], 3.6 * road["length_m"] / road["kph"])
     metres, bend, seconds = ((values[before] + values[after]) / 2 for values in per_road)
-    angle, time = turn + bend + _DEGREES_PER_METRE * metres, seconds + _SECONDS_PER_RIGHT_ANGLE * turn / 90
+    angle = turn + bend + _DEGREES_PER_METRE * metres
+    time = seconds + _SECONDS_PER_RIGHT_ANGLE * turn / 90
     costs = {"distance": metres, "angle": angle, "time": time}
     # In a grid many paths tie. A thousandth of noise shares the traffic among them.
-    noise, shape = 1 + 1e-3 * ((7919 * road["lot"][before] + 104_729 * road["lot"][after]) % 1), (len(road["lot"]),) * 2
+    noise = 1 + 1e-3 * ((7919 * road["lot"][before] + 104_729 * road["lot"][after]) % 1)
+    shape = (len(road["lot"]),) * 2
     return {name: sparse.csr_array(((cost + 1e-3) * noise, (before, after)), shape) for name, cost in costs.items()}
 
 
@@ -61,7 +64,9 @@ def follow_paths(
     stage: StageStore, job: tuple[list[int], list[int]], *, traced: Shards, costs: dict[str, Shards], count: int
 ) -> Receipt:
     """Find the shortest paths for some ranges from some shards, and send each shard the sums for its own roads."""
-    (numbers, shards), starts, found = job, shard_starts(traced), []
+    (numbers, shards) = job
+    starts = shard_starts(traced)
+    found = []
     rows = np.concatenate([np.arange(starts[shard], starts[shard + 1]) for shard in shards])
     draws = stage.city.read_tables([traced[shard] for shard in shards], ["_lot"])["_lot"].to_numpy()
     for number in numbers:
@@ -79,7 +84,8 @@ def follow_paths(
 
 def centralities(sums: pa.Table, first_row: int, count: int, city_roads: int) -> Iterable[tuple[str, Array]]:
     for number, paths in enumerate(RANGES):
-        own, share = sums.filter(sums["range"].to_numpy() == number), paths.share_among(city_roads)
+        own = sums.filter(sums["range"].to_numpy() == number)
+        share = paths.share_among(city_roads)
         rows = own["row"].to_numpy() - first_row
         sources, cost, through = (np.bincount(rows, own[n].to_numpy(), count) for n in ("sources", "cost", "paths"))
         if paths.limit < math.inf:
@@ -92,7 +98,8 @@ def centralities(sums: pa.Table, first_row: int, count: int, city_roads: int) ->
 
 def sum_paths(executor: Executor, traced: Shards, costs: dict[str, Shards]) -> list[Inbox]:
     """Return each shard's inbox of path sums. Each city-wide range is one task, as are a shard's shorter ranges."""
-    shards, short = list(range(len(traced))), [number for number, paths in enumerate(RANGES) if paths.limit < math.inf]
+    shards = list(range(len(traced)))
+    short = [number for number, paths in enumerate(RANGES) if paths.limit < math.inf]
     jobs = [([number], shards) for number in range(len(RANGES)) if number not in short]
     jobs += [(short, [shard]) for shard in shards]
     shared: dict[str, Any] = {"count": len(shards), "traced": traced, "costs": costs}

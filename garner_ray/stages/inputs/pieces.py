@@ -16,7 +16,8 @@ from garner_ray.store.manifest import Shards, StoredFile
 
 def write_pieces(stage: StageStore, roads: Shards, window: Window, pieces: Array, values: Array) -> Shards:
     """Store a file for each shard of roads, with the pieces near it and their rows of `values`, in the same order."""
-    tree, files = shapely.STRtree(pieces), []
+    tree = shapely.STRtree(pieces)
+    files = []
     for shard in stage.city.each_table(roads):
         places = window_longitudes(to_lon_lat(RoadPlaces(road_lines(shard)).all()), window)
         is_near = np.zeros(len(pieces), dtype=bool)

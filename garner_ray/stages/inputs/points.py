@@ -27,7 +27,9 @@ _RING_WIDTH_M = 870
 _CUBE_M = 100
 _POINTS_PER_FILE = 200_000
 # Sums within a narrow radius are averaged over steps along the road. For a wide one, its midpoint is enough.
-_NARROW_M, _STEP_M, _MAX_STEPS = 75, 30, 8
+_NARROW_M = 75
+_STEP_M = 30
+_MAX_STEPS = 8
 
 Batch = tuple[Array, sparse.csr_array]
 """The Earth-centred (ECEF) coordinates of some points, and their amounts as a `[points, columns]` matrix."""
@@ -41,7 +43,8 @@ def _cells_of(points: Array) -> Array:
 
 def window_around(city: CityStore, roads: Shards) -> Window:
     """Return a lon/lat box that covers the roads and their `RADII_M`."""
-    corners, first_lon = [], None
+    corners = []
+    first_lon = None
     for shard in city.each_table(roads):
         lon_lat = shapely.get_coordinates(road_lines(shard))
         first_lon = lon_lat[0, 0] if first_lon is None else first_lon
@@ -80,11 +83,15 @@ def one_hot(columns: Array, amounts: Array, count: int) -> sparse.csr_array:
 
 def write_points(stage: StageStore, batches: Iterable[Batch]) -> Receipt:
     """Store weighted points in H3 order, so that a shard of roads needs only the files near it."""
-    if not (batches := [batch for batch in batches if len(batch[0])]):
+    batches = [batch for batch in batches if len(batch[0])]
+    if not batches:
         return Receipt(tables={"things": []}, facts={"cells": []})
-    points, amounts = np.vstack([at for at, _ in batches]), sparse.vstack([of for _, of in batches], format="csr")
-    order = np.argsort(cells := _cells_of(points), kind="stable")
-    files, held = [], []
+    points = np.vstack([at for at, _ in batches])
+    amounts = sparse.vstack([of for _, of in batches], format="csr")
+    cells = _cells_of(points)
+    order = np.argsort(cells, kind="stable")
+    files = []
+    held = []
     for rows in np.array_split(order, math.ceil(len(order) / _POINTS_PER_FILE)):
         part = amounts[rows].astype(np.float32)
         arrays = {"points": points[rows], "cells": cells[rows], "amounts": part.data, "columns": part.indices}
@@ -108,9 +115,11 @@ class WeightedPoints:
     def _read(self, city: CityStore, places: Array, radius_m: float) -> Batch:
         rings = math.ceil((radius_m * (1 + 1 / CUBES_IN_A_RADIUS) + 2 * _CUBE_M) / _RING_WIDTH_M)
         halo = {cell for centre in np.unique(_cells_of(places)).tolist() for cell in h3.grid_disk(centre, rings)}
-        points, amounts = [np.empty((0, 3))], [sparse.csr_array((0, len(self.names)), dtype=np.float32)]
+        points = [np.empty((0, 3))]
+        amounts = [sparse.csr_array((0, len(self.names)), dtype=np.float32)]
         for file, cells in zip(self.files, self.cells, strict=True):
-            if near := halo.intersection(cells):
+            near = halo.intersection(cells)
+            if near:
                 stored = city.read_arrays(file)
                 rows = np.isin(stored["cells"], list(near))
                 parts = (stored["amounts"], stored["columns"], stored["starts"])

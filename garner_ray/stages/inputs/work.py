@@ -38,7 +38,8 @@ KINDS: dict[str, Callable[[Run], Computed]] = {
 
 def _withhold(run: Run, parts: list[Columns], kinds: list[str]) -> tuple[list[Columns], list[str]]:
     """Apply `--without`. Return the columns that remain, and the names of the withheld kinds and columns."""
-    without, names = run.settings.of(INPUTS).without, [name for part in parts for name in part.names]
+    without = run.settings.of(INPUTS).without
+    names = [name for part in parts for name in part.names]
     # A withheld kind is not computed, so its column names cannot be checked. Accept those that the last run did.
     last = run.executor.stage.manifest()
     accepted = last.inputs.get("without", []) if last and set(kinds) & set(without) else []

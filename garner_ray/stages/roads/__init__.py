@@ -157,7 +157,10 @@ class Roads(Result, frozen=True):
 
 
 class PrepareRoads(Stage[RoadSettings, Roads]):
-    name, command, settings, result = "roads", "prepare-roads", RoadSettings, Roads
+    name = "roads"
+    command = "prepare-roads"
+    settings = RoadSettings
+    result = Roads
     summary = "read or download a map into directed roads, sharded by H3 cell"
     headline = ("{roads:,} roads", "{length_km:,.0f} km", "{links:,} links")
     remarks = {

@@ -50,7 +50,8 @@ def parse_highway(text: str | None) -> str | None:
 
 
 def _speed_kph(value: str) -> float | None:
-    if zone := re.fullmatch(r"[a-z]{2}:zone:?([0-9]{2})", value):
+    zone = re.fullmatch(r"[a-z]{2}:zone:?([0-9]{2})", value)
+    if zone:
         return float(zone[1]) * _KPH_PER_UNIT["mph" if value[:2] in ("gb", "uk", "us") else ""]
     found = re.fullmatch(r"([0-9]{1,4}(?:[.,][0-9]+)?)\s*([a-z/]*)", value)
     if not found or found[2] not in _KPH_PER_UNIT:

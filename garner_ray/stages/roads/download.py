@@ -73,7 +73,8 @@ def _extracts(index: Any) -> list[Extract]:
     parents = {one["properties"]["id"]: one["properties"].get("parent") for one in index["features"]}
     found = []
     for feature in index["features"]:
-        outline, facts = shapely.make_valid(shapely.geometry.shape(feature["geometry"])), feature["properties"]
+        outline = shapely.make_valid(shapely.geometry.shape(feature["geometry"]))
+        facts = feature["properties"]
         lineage = [facts["id"]]
         while (parent := parents.get(lineage[-1])) and parent not in lineage:
             lineage.append(parent)
@@ -92,7 +93,8 @@ def _greedy_cover(
     extracts: list[Extract], area: shapely.Geometry, is_too_large: Callable[[Extract], bool]
 ) -> tuple[list[Extract], float]:
     """Return small extracts that together cover the area's land, and the share of the area that they leave out."""
-    chosen, left = list[Extract](), area
+    chosen = list[Extract]()
+    left = area
 
     def adds_only_sea(extract: Extract) -> bool:
         if any(extract.name in part.ancestors for part in chosen) or _is_grouping(extract, extracts):
@@ -142,7 +144,8 @@ def _choose_extracts(
     if whole and is_better and whole.outline.area < _CONTINENT_SQUARE_DEGREES and size_gb(whole) <= largest_gb:
         return [whole]
     names = " and ".join(extract.name for extract in chosen)
-    if (total_gb := sum(map(size_gb, chosen))) > largest_gb:
+    total_gb = sum(map(size_gb, chosen))
+    if total_gb > largest_gb:
         raise GarnerError(
             f"The area needs {total_gb:.3g} GB of OSM extracts: {names}. Narrow it, give a map file with --roads, or "
             f"allow that with --set roads.largest_download_gb={int(total_gb) + 1}."
@@ -209,7 +212,8 @@ def _verify_download(client: web.Client, url: str, partial: Path) -> None:
 
 
 def _fetch(client: web.Client, store: str, extract: Extract) -> None:
-    if files.info(target := f"{store}/{extract.path}"):
+    target = f"{store}/{extract.path}"
+    if files.info(target):
         return
     # S3 cannot append to an object, so the partial download is kept on this machine's disk.
     folder = platformdirs.user_cache_path("garner-ray") if files.is_s3(store) else Path(store, CACHE)

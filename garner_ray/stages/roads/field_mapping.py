@@ -80,7 +80,8 @@ class FieldMapping:
         if name not in self.columns:
             return np.full(len(frame), None, dtype=object)
         found = texts(frame[self.columns[name]])
-        if not (codes := self.codes.get(name)):
+        codes = self.codes.get(name)
+        if not codes:
             return found
         meanings = {text: codes.get(_normalise_code(text), text) for text in set(found)}
         return np.array([meanings[text] for text in found], dtype=object)
@@ -109,7 +110,8 @@ class FieldDetector:
     """Infers a `FieldMapping` from a file's column names and values. The file's rows can be added in chunks."""
 
     def __init__(self, frame: pd.DataFrame, settings: RoadSettings, label: str) -> None:
-        self._label, self._names = label, [name for name in frame if frame[name].dtype.name != "geometry"]
+        self._label = label
+        self._names = [name for name in frame if frame[name].dtype.name != "geometry"]
         self._chosen = {name: normalise_name(column) for name, column in settings.fields}
         for name, column in self._chosen.items():
             if column and column not in self._names:
@@ -160,7 +162,8 @@ class FieldDetector:
 
     def _meanings(self, name: str, column: str, systems: Iterable[dict[str, str]]) -> dict[str, str] | None:
         """Map a column's values to meanings by the first code system that knows them all. `no;yes` is two values."""
-        values, own = sorted(self._values[column]), self._user_codes[name]
+        values = sorted(self._values[column])
+        own = self._user_codes[name]
         for system in systems:
             known = system | own
             found = {value: {known.get(part) for part in value.split(";")} for value in values if value or "" in own}
@@ -196,8 +199,10 @@ class FieldDetector:
         columns = list(filter(is_about_travel, self._candidates["oneway"]))
         # Fall back only to a column whose name extends the first one's: it may spell out the same codes in words.
         for column in [one for one in columns if one.startswith(columns[0])]:
-            if (codes := self._meanings("oneway", column, self._direction_systems(column))) is not None:
-                mapping.columns["oneway"], mapping.codes["oneway"] = column, codes
+            codes = self._meanings("oneway", column, self._direction_systems(column))
+            if codes is not None:
+                mapping.columns["oneway"] = column
+                mapping.codes["oneway"] = codes
                 return
         if columns:
             raise self._unknown_codes_error("oneway", columns[0], f"{FORWARD}, {BACKWARD} or {BOTH}")
@@ -207,7 +212,8 @@ class FieldDetector:
         if {"highway", "osmid", "osm_id"} & set(self._names):  # In OSM, a kind such as `viaduct` means yes.
             words = (part for value in self._values[column] for part in value.split(";"))
             system = dict.fromkeys((word for word in words if re.fullmatch(r"[a-z_]{3,}", word)), "yes") | system
-        if (codes := self._meanings(name, column, [system])) is None:
+        codes = self._meanings(name, column, [system])
+        if codes is None:
             raise self._unknown_codes_error(name, column, "yes or no")
         mapping.codes[name] = codes
 
@@ -230,7 +236,8 @@ class FieldDetector:
             self._map_flag(mapping, name, mapping.columns[name])
         if "highway" in mapping.columns:
             self._map_classes(mapping, mapping.columns["highway"])
-        if unused := [name for name in user_codes if name not in mapping.columns]:
+        unused = [name for name in user_codes if name not in mapping.columns]
+        if unused:
             raise GarnerError(f"No column of {self._label} gives {unused[0]}. Name it: --road-field {unused[0]}=COLUMN")
         for name, looks in publishers.SUGGESTED_COLUMNS.items():
             alike = [one for one in filter(looks.fullmatch, self._names) if one not in mapping.columns.values()]

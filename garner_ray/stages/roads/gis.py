@@ -20,7 +20,8 @@ from garner_ray.stages.roads.passthrough import passthrough_columns
 from garner_ray.stages.roads.repair import repair
 
 # Ids count as junction ids if the lines that share one end within this distance, at all but this share of the ids.
-_JUNCTION_M, _STRAY_SHARE = 30, 0.1
+_JUNCTION_M = 30
+_STRAY_SHARE = 0.1
 # pgRouting marks a closed direction with a negative cost, and osm2po with this cost.
 _CLOSED_COST = 1_000_000
 
@@ -57,8 +58,10 @@ def _directions(frame: pd.DataFrame, mapping: FieldMapping, junction: Array) -> 
 
 
 def _speeds(frame: pd.DataFrame, mapping: FieldMapping, unit: str | None, rows: Array, is_against: Array) -> pa.Array:
-    column, speeds = mapping.columns.get("maxspeed", ""), mapping.values(frame, "maxspeed")[rows]
-    if (other := publishers.BACKWARD_SPEEDS.get(column)) in frame:
+    column = mapping.columns.get("maxspeed", "")
+    speeds = mapping.values(frame, "maxspeed")[rows]
+    other = publishers.BACKWARD_SPEEDS.get(column)
+    if other in frame:
         speeds = np.where(is_against, texts(frame[other])[rows], speeds)
     suffix = " mph" * (unit == "mph" if unit else column.endswith("mph"))
     # GIS files write 0 for a limit that is not known.
@@ -99,7 +102,8 @@ def _line_keys(lines: Array) -> list[bytes]:
 
 def _distinct_roads(lines: Array, direction: Array, ids: Array | None) -> tuple[Array, Array]:
     """Return each distinct directed road's line number, and whether the road runs against that line."""
-    along, against = np.flatnonzero(direction >= 0), np.flatnonzero(direction < 0)
+    along = np.flatnonzero(direction >= 0)
+    against = np.flatnonzero(direction < 0)
     taken = np.concatenate([along, against, np.flatnonzero(direction == 0)])
     is_against = np.arange(len(taken)) >= len(along)
     roads = pd.DataFrame({"key": _line_keys(np.where(is_against, shapely.reverse(lines[taken]), lines[taken]))})
@@ -138,29 +142,36 @@ def read_gis(
     counts = Counter(features_without_a_line=len(features) - len(np.unique(feature)))
     if mapping.is_gmns and "dir_flag" in frame:
         lines = np.where(texts(frame["dir_flag"]) == "-1", shapely.reverse(lines), lines)
-    tags, is_walked = _tags(frame, mapping), settings.network == "walk"
+    tags = _tags(frame, mapping)
+    is_walked = settings.network == "walk"
     direction = _directions(frame, mapping, tags["junction"]) * (not is_walked)  # One-way rules do not bind walkers.
     is_as_given = mapping.is_export or bool(is_directed and not is_walked)
     are_trusted = mapping.is_export or is_directed is not None or "from" in dict(settings.fields)
-    ids, end_levels = _junction_ids(frame, lines, mapping, are_trusted=are_trusted), _end_levels(frame)
+    ids = _junction_ids(frame, lines, mapping, are_trusted=are_trusted)
+    end_levels = _end_levels(frame)
 
     is_point = np.array([len(key) == 8 for key in _line_keys(lines)]) & (not is_as_given)
     rows = np.flatnonzero(~is_point | (ids is not None and ids[:, 0] != ids[:, 1]))
     if not len(rows):
         raise GarnerError(f"{label} holds no roads: none of its lines has any length.")
-    counts["lines_without_length"], lines = len(lines) - len(rows), lines[rows]
+    counts["lines_without_length"] = len(lines) - len(rows)
+    lines = lines[rows]
     if ids is None and end_levels is None and settings.repair and not is_as_given:
         height = (tags["bridge"] == "yes").astype(int) - (tags["tunnel"] == "yes")
-        levels = np.where((level := _numbers(mapping.values(frame, "level"))) != 0, level, height)
+        level = _numbers(mapping.values(frame, "level"))
+        levels = np.where(level != 0, level, height)
         lines, parents, repairs = repair(lines, levels[rows], settings, label)
-        rows, counts = rows[parents], counts + repairs
+        rows = rows[parents]
+        counts = counts + repairs
     elif settings.snap_m or settings.cut_crossings:
         raise GarnerError(f"{label} says itself where its lines meet. To go by geometry, add --road-field from=,to=")
-    taken, is_against = np.arange(len(lines)), np.zeros(len(lines), dtype=bool)
+    taken = np.arange(len(lines))
+    is_against = np.zeros(len(lines), dtype=bool)
     if not is_as_given:
         taken, is_against = _distinct_roads(lines, direction[rows], None if ids is None else ids[rows])
         counts["repeated_lines"] = len(lines) - len(np.unique(taken))
-    lines, rows = np.where(is_against, shapely.reverse(lines[taken]), lines[taken]), rows[taken]
+    lines = np.where(is_against, shapely.reverse(lines[taken]), lines[taken])
+    rows = rows[taken]
 
     columns = {tag: pa.array(values, pa.string()) for tag, values in tags.items()}
     columns["osm_way_ids"] = _way_ids(mapping.values(frame, "osm_id"))

@@ -36,7 +36,8 @@ def _edges(graph: nx.MultiGraph, label: str) -> gpd.GeoDataFrame:
     # OSMnx writes no geometry for a straight edge.
     lines = shapely.from_wkt([text if isinstance(text, str) else None for text in frame.get("geometry", ends)])
     straight = shapely.is_missing(lines)
-    if lost := np.isnan(ends[straight]).any(axis=(1, 2)).sum():
+    lost = np.isnan(ends[straight]).any(axis=(1, 2)).sum()
+    if lost:
         raise GarnerError(
             f"{label} has no coordinates for {lost:,} of its {len(frame):,} edges: their nodes lack x and y. "
             "Save the graph again with its nodes' attributes, as osmnx.save_graphml does."
@@ -93,7 +94,8 @@ def read_road_layer(path: Path, label: str, settings: RoadSettings, area: shapel
         settings.refuse_gis_settings(label)
         return read_overture(frame, label=label, network=settings.network, area=area)
     if area is not None:
-        if (inside := frame.geometry[frame.intersects(area)]).empty:
+        inside = frame.geometry[frame.intersects(area)]
+        if inside.empty:
             raise outside_error(label, area)
         # A road's id depends on the other roads between its two junctions, so read as far as those junctions lie.
         reach = shapely.box(*inside.total_bounds)

@@ -40,11 +40,17 @@ def _highways(file: osmium.io.File) -> osmium.FileProcessor:
 
 def _read_ways(file: osmium.io.File, network: Network, keys: Sequence[str]) -> Ways:
     wanted = {source for key in keys for source in source_keys(key)}
-    ids, tags, further_tags, directions, sizes, nodes = [], [], [], [], [], array("q")
+    ids = []
+    tags = []
+    further_tags = []
+    directions = []
+    sizes = []
+    nodes = array("q")
     unknown = 0
     for way in _highways(file).with_filter(node_locations(file)):
         assert isinstance(way, osmium.osm.Way)
-        if not is_in_network(get := way.tags.get, network):
+        get = way.tags.get
+        if not is_in_network(get, network):
             continue
         if network == "drive" and not is_for_driving(way.tags["highway"]):
             unknown += 1
@@ -67,7 +73,8 @@ def _read_ways(file: osmium.io.File, network: Network, keys: Sequence[str]) -> W
     node_ids, x, y = located.T
     own_ids = pa.ListArray.from_arrays(np.arange(len(ids) + 1, dtype=np.int32), pa.array(ids, pa.int64()))
     node_way = np.repeat(np.arange(len(ids)), sizes)
-    lon, lat = x / _UNITS_PER_DEGREE, y / _UNITS_PER_DEGREE
+    lon = x / _UNITS_PER_DEGREE
+    lat = y / _UNITS_PER_DEGREE
     return Ways(own_ids, tags, np.array(directions), node_way, node_ids, lon, lat, keys, further_tags, unknown)
 
 

@@ -52,7 +52,8 @@ def _open_headings(segment: Record, at: float, network: Network) -> set[str]:
     headings = {"forward", "backward"}
     for rule in _rules_at(segment, "access_restrictions", at):
         when = rule.get("when") or {}
-        modes, is_denied = _parse_nested(when.get("mode")), rule["access_type"] == "denied"
+        modes = _parse_nested(when.get("mode"))
+        is_denied = rule["access_type"] == "denied"
         is_private = "as_private" in (_parse_nested(when.get("recognized")) or [])
         ruled = {when["heading"]} if when.get("heading") else {"forward", "backward"}
         if (modes and not _MODES[network] & set(modes)) or (network == "walk" and len(ruled) == 1):
@@ -118,7 +119,8 @@ def _pieces(segment: Record) -> Iterator[tuple[str, str, float, Array]]:
         return points[nearest] if is_vertex else [np.interp(at_m, along_m, values) for values in points.T]
 
     for start, end in pairwise(sorted(cuts)):
-        start_m, end_m = start * along_m[-1], end * along_m[-1]
+        start_m = start * along_m[-1]
+        end_m = end * along_m[-1]
         inner = points[(along_m >= start_m + _SAME_POINT_M) & (along_m <= end_m - _SAME_POINT_M)]
         yield cuts[start], cuts[end], (start + end) / 2, np.vstack([point(start_m), inner, point(end_m)])
 
@@ -130,7 +132,12 @@ def _way_ids(segment: Record) -> list[int]:
 
 def _ways(frame: gpd.GeoDataFrame, network: Network) -> tuple[Ways, Array, int]:
     """Convert segments to ways. Also return the connector ids by node number, and how many segments were left out."""
-    ends, osm_ids, tags, directions, points, used = [], [], [], [], [np.empty((0, 2))], set()
+    ends = []
+    osm_ids = []
+    tags = []
+    directions = []
+    points = [np.empty((0, 2))]
+    used = set()
     roads = frame[(frame["subtype"] == "road") & (frame.geom_type == "LineString")]
     for number, segment in enumerate(roads.fillna({"start_lr": 0, "end_lr": 1}).to_dict("records")):
         for start, end, at, line in _pieces(segment):
@@ -145,9 +152,12 @@ def _ways(frame: gpd.GeoDataFrame, network: Network) -> tuple[Ways, Array, int]:
     connectors, numbers = np.unique(np.array(ends, dtype=object), return_inverse=True)
     sizes = np.array([len(line) for line in points[1:]], dtype=np.int64)
     # Connectors get the lowest node numbers, so that an isolated ring is cut at a connector.
-    node_ids, last = len(connectors) + np.arange(sizes.sum()), np.cumsum(sizes) - 1
-    node_ids[last - sizes + 1], node_ids[last] = numbers[::2], numbers[1::2]
-    node_way, (lon, lat) = np.repeat(np.arange(len(sizes)), sizes), np.concatenate(points).T
+    node_ids = len(connectors) + np.arange(sizes.sum())
+    last = np.cumsum(sizes) - 1
+    node_ids[last - sizes + 1] = numbers[::2]
+    node_ids[last] = numbers[1::2]
+    node_way = np.repeat(np.arange(len(sizes)), sizes)
+    (lon, lat) = np.concatenate(points).T
     ways = Ways(pa.array(osm_ids, pa.list_(pa.int64())), tags, np.array(directions), node_way, node_ids, lon, lat)
     return ways, connectors, len(frame) - len(used)
 

@@ -30,9 +30,11 @@ def _exportable(column: pd.Series) -> pa.Array:
 
 def passthrough_columns(features: pd.DataFrame, used: Collection[str], *, is_export: bool) -> dict[str, pa.Array]:
     """Return the extra columns, renamed where a name clashes. `used` names, in lower case, those read as fields."""
-    kept, taken = {}, set(_RESERVED)
+    kept = {}
+    taken = set(_RESERVED)
     for header, column in features.items():
-        name, plain = str(header).strip(), str(header).strip().lower()
+        name = str(header).strip()
+        plain = str(header).strip().lower()
         if not name or plain in used or column.dtype.name == "geometry":
             continue
         if is_export and (plain in ROAD_COLUMNS or _EXPORTED.fullmatch(plain)):

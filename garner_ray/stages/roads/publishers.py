@@ -2,7 +2,9 @@
 
 import re
 
-FORWARD, BACKWARD, BOTH = "forward", "backward", "both"
+FORWARD = "forward"
+BACKWARD = "backward"
+BOTH = "both"
 
 # Each field is read from the first of these columns that a file has.
 COLUMNS = {
@@ -52,7 +54,8 @@ def _codes(**meanings: str) -> dict[str, str]:
     return {code: meaning for meaning, codes in meanings.items() for code in codes.split("|")}
 
 
-_YES, _NO = "yes|y|true|t|1|ja|oui", "no|n|false|f|0|none|nein|non"
+_YES = "yes|y|true|t|1|ja|oui"
+_NO = "no|n|false|f|0|none|nein|non"
 YES_OR_NO = _codes(yes=_YES, no=_NO)
 _IN_WORDS = _codes(
     forward="ft|from-to|forward|with|positive|in direction|indirection|same direction|sens direct|follow-digitization",

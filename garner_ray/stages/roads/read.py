@@ -18,7 +18,8 @@ from garner_ray.store import files
 
 
 def _read_lines(path: Path, label: str, settings: RoadSettings, area: shapely.Geometry | None) -> DirectedLines:
-    file_format, network = sniff(path, label) if path.is_file() else "folder", settings.network
+    file_format = sniff(path, label) if path.is_file() else "folder"
+    network = settings.network
     if is_osm(file_format):
         settings.refuse_gis_settings(label, is_osm=True)
         settings.refuse_unless_default(("layer", "repair"), f"{label} is an OSM file")
@@ -73,6 +74,7 @@ def read_roads(settings: RoadSettings, area: shapely.Geometry | None = None) -> 
     table = pa.table(columns | {"geometry": geometry})
     if area is not None:
         shapely.prepare(area)
-        if not len(table := table.filter(shapely.intersects(area, roads.lines))):
+        table = table.filter(shapely.intersects(area, roads.lines))
+        if not len(table):
             raise outside_error(settings.source, area)
     return RoadTable(table, roads.counts, roads.notes)

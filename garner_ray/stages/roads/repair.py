@@ -16,7 +16,8 @@ from garner_ray.graphs.matrices import connected_components
 from garner_ray.stages.roads import RoadSettings
 from garner_ray.stages.roads.lines import position_keys
 
-SNAP_M, _WIDEST_GAP_M = 1, 15
+SNAP_M = 1
+_WIDEST_GAP_M = 15
 # Overpasses can look like flaws, so a file is left as it is if its repairs number under this share of its lines.
 FLAWED_SHARE = 0.01
 # A network is fragmented if its largest connected component holds less than this share of its lines.
@@ -51,7 +52,8 @@ class Lines:
 
     def with_points(self, lines: Array, lon_lat: Array) -> "Lines":
         """Return a copy with each point of `lon_lat` inserted into its line of `lines`, at the nearest position."""
-        plane = local_plane(shapes := self.shapes)
+        shapes = self.shapes
+        plane = local_plane(shapes)
         points = np.column_stack(plane(*self.lon_lat.T))
         along_m = np.cumsum([0, *np.linalg.norm(np.diff(points, axis=0), axis=1)])
         first, last = np.split(self.ends, 2)
@@ -64,7 +66,8 @@ class Lines:
 
     def cut_at_shared_points(self) -> "Lines":
         """Cut each line at the vertices where another line ends, or passes on the same level."""
-        keys, is_end = position_keys(self.lon_lat), np.isin(np.arange(len(self.owners)), self.ends)
+        keys = position_keys(self.lon_lat)
+        is_end = np.isin(np.arange(len(self.owners)), self.ends)
         points = pd.DataFrame({"key": keys, "level": self.levels[self.rows][self.owners]})
         points["street"] = street_numbers(self.shapes)[self.owners]
         is_cut = np.isin(keys, keys[is_end]) | (points.groupby(["key", "level"])["street"].transform("nunique") > 1)
@@ -77,11 +80,14 @@ class Lines:
 
     def snapped(self, reach_m: float) -> tuple["Lines", int]:
         """Snap each dangling end to an end within reach, or else to a line on its level. Also return how many moved."""
-        plane, ends = local_plane(shapes := self.shapes), self.ends
+        shapes = self.shapes
+        plane = local_plane(shapes)
+        ends = self.ends
         keys, first, junction = np.unique(position_keys(self.lon_lat[ends]), return_index=True, return_inverse=True)
         streets = np.tile(street_numbers(shapes), 2)
         degree = np.bincount(np.unique(np.column_stack([junction, 2 * streets + _is_loop_end(junction)]), axis=0)[:, 0])
-        lon_lat, line = self.lon_lat[ends[first]], self.owners[ends[first]]
+        lon_lat = self.lon_lat[ends[first]]
+        line = self.owners[ends[first]]
         points = np.column_stack(plane(*lon_lat.T))
         one, other = KDTree(points).query_pairs(reach_m, output_type="ndarray").T
         joined_pairs = list(zip(*np.sort(np.split(junction, 2), 0), strict=True))
@@ -93,9 +99,11 @@ class Lines:
         moved = lon_lat[target]
 
         loose = np.flatnonzero((degree == 1) & (np.bincount(groups)[groups] == 1))
-        flat, levels = shapely.transform(shapes, plane, interleaved=False), self.levels[self.rows]
+        flat = shapely.transform(shapes, plane, interleaved=False)
+        levels = self.levels[self.rows]
         end, onto = shapely.STRtree(flat).query(shapely.points(points[loose]), "dwithin", distance=reach_m)
-        end, sides = loose[end], np.column_stack(np.split(junction, 2))
+        end = loose[end]
+        sides = np.column_stack(np.split(junction, 2))
         # A short stub's end lies near the line that the stub branches from, and must not be snapped back onto it.
         is_apart = ~(sides[line[end]][:, :, None] == sides[onto][:, None, :]).any(axis=(1, 2))
         gap_m = shapely.distance(shapely.points(points[end]), flat[onto])
@@ -103,7 +111,8 @@ class Lines:
         near = near[(is_apart | (gap_m < 0.05)) & (streets[onto] != streets[line[end]])]
         near = near[levels[near["onto"]] == levels[line[near["end"]]]].sort_values("gap_m", kind="stable")
         near = near[near["street"] == near.groupby("end")["street"].transform("first")]
-        end, onto = near["end"].to_numpy(), near["onto"].to_numpy()
+        end = near["end"].to_numpy()
+        onto = near["onto"].to_numpy()
         feet = shapely.get_point(shapely.shortest_line(flat[onto], shapely.points(points[end])), 0)
         moved[end] = np.column_stack(plane(shapely.get_x(feet), shapely.get_y(feet), inverse=True))
         all_points = self.lon_lat.copy()
@@ -113,7 +122,9 @@ class Lines:
         return lines.cut_at_shared_points(), int(is_moved.sum())
 
     def cut_at_crossings(self) -> "Lines":
-        plane, levels = local_plane(shapes := self.shapes), self.levels[self.rows]
+        shapes = self.shapes
+        plane = local_plane(shapes)
+        levels = self.levels[self.rows]
         flat = shapely.transform(shapes, plane, interleaved=False)
         one, other = shapely.STRtree(flat).query(flat, "crosses")
         one, other = (side[(one < other) & (levels[one] == levels[other])] for side in (one, other))
@@ -138,7 +149,8 @@ def _check_connected(lines: Lines, settings: RoadSettings, label: str) -> None:
     remedies = {} if settings.cut_crossings else {crossing: lines.cut_at_crossings()}
     remedies |= {} if settings.snap_m is not None else {short: lines.snapped(_WIDEST_GAP_M)[0]}
     for cause, repaired in remedies.items():
-        if (left := repaired.components().max() + 1) <= len(sizes) / 2:
+        left = repaired.components().max() + 1
+        if left <= len(sizes) / 2:
             raise GarnerError(
                 f"The roads of {label} are in {len(sizes):,} pieces, and could be in {left:,}: lines {cause}. "
                 "To take them as they are, add --set roads.repair=false."

@@ -83,10 +83,13 @@ def tag_columns(
     `road`, `way`, `against` and `mm` give each segment's road, way, direction and length. A road takes the known value
     that holds for most of its length, and in a tie the one that sorts first.
     """
-    table, notes = pd.DataFrame(index=range(road[-1] + 1)), []
+    table = pd.DataFrame(index=range(road[-1] + 1))
+    notes = []
     for key in keys:
-        values, unreadable = _way_values(key, way_tags), []
-        if parse := _number_parser(key):
+        values = _way_values(key, way_tags)
+        unreadable = []
+        parse = _number_parser(key)
+        if parse:
             numbers = {text: parse(text) for text in values.dropna().unique()}
             unreadable = sorted(text for text, number in numbers.items() if number is None and split_values(text))
             values = values.map(numbers).astype(float)

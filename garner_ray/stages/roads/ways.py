@@ -80,7 +80,8 @@ def _is_through_node(starts: Array, ends: Array, is_oneway: Array, node_count: i
     """
     pairs = np.unique(np.minimum(starts, ends) * node_count + np.maximum(starts, ends))
     neighbours = np.bincount(np.concatenate(np.divmod(pairs, node_count)), minlength=node_count)
-    leaving, entering = np.bincount(starts, minlength=node_count), np.bincount(ends, minlength=node_count)
+    leaving = np.bincount(starts, minlength=node_count)
+    entering = np.bincount(ends, minlength=node_count)
     oneway = np.bincount(np.concatenate([starts[is_oneway], ends[is_oneway]]), minlength=node_count)
     passes = (leaving == entering) & ((leaving == 1) | ((leaving == 2) & (oneway == 0)))
     return np.asarray((neighbours == 2) & passes)
@@ -150,7 +151,8 @@ def _merge_ways(ways: Ways, road_numbers: Array, way_numbers: Array) -> pa.Table
             rows[road] = tuple(";".join(sorted(filter(None, set(values)))) or None for values in by_tag)
     columns = {tag: pa.array(values, pa.string()) for tag, values in zip(TAGS, zip(*rows, strict=True), strict=True)}
     lists = ways.osm_ids.take(members)
-    owners, ids = roads[pc.list_parent_indices(lists).to_numpy()], lists.flatten().to_numpy()
+    owners = roads[pc.list_parent_indices(lists).to_numpy()]
+    ids = lists.flatten().to_numpy()
     order = np.lexsort((ids, owners))
     order = order[(np.diff(owners[order], prepend=-1) != 0) | (np.diff(ids[order], prepend=0) != 0)]
     id_offsets = np.searchsorted(owners[order], every_road).astype(np.int32)
@@ -177,22 +179,26 @@ def join_ways(ways: Ways, *, label: str, network: Network, area: shapely.Geometr
         reason = "its ways have no node coordinates" if ways.tags else f"no way belongs to the {network} network"
         raise GarnerError(f"{label} holds no roads: {reason}. Use an extract with highways and their nodes.")
     wanted = np.ones(len(located), dtype=bool) if area is None else _near(ways, area)
-    if not len(first := first[wanted[first]]):
+    first = first[wanted[first]]
+    if not len(first):
         raise outside_error(label, area)
     direction = ways.directions[ways.node_way[first]]
     starts = np.concatenate([first[direction >= 0], first[direction <= 0] + 1])
     ends = np.concatenate([first[direction >= 0] + 1, first[direction <= 0]])
     is_oneway = ways.directions[ways.node_way[starts]] != 0
     order, roads = chain_segments(ways.node_ids[starts], ways.node_ids[ends], is_oneway)
-    starts, ends = starts[order], ends[order]
+    starts = starts[order]
+    ends = ends[order]
 
     heads = np.flatnonzero(np.diff(roads, prepend=-1))
     points = np.insert(ends, heads, starts[heads])
     lines = shapely.linestrings(ways.lon[points], ways.lat[points], indices=np.insert(roads, heads, roads[heads]))
     counts = {"ways_cut_at_absent_nodes": len(np.unique(ways.node_way[wanted & ~located]))}
     counts["ways_of_unknown_class"] = ways.of_unknown_class
-    u, v = ways.node_ids[starts[heads]], ways.node_ids[ends[np.append(heads[1:], len(ends)) - 1]]
-    columns, notes = _merge_ways(ways, roads, ways.node_way[starts]), list[str]()
+    u = ways.node_ids[starts[heads]]
+    v = ways.node_ids[ends[np.append(heads[1:], len(ends)) - 1]]
+    columns = _merge_ways(ways, roads, ways.node_way[starts])
+    notes = list[str]()
     if ways.further_keys:
         # Measure along the way, and in whole millimetres, so that both directions of a street break ties alike.
         first = np.minimum(starts, ends)

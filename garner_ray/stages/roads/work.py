@@ -89,7 +89,8 @@ def write_topology(stage: StageStore, junction_shards: Shards) -> Receipt:
     """Link the roads in one task. The whole city's junction ids take only 16 bytes a road, so it needs no halos."""
     junctions = stage.city.read_tables(junction_shards)
     links = link_roads(*(junctions[end].to_numpy(zero_copy_only=False) for end in ("start", "end")))
-    topology, starts = normalise(with_self_loops(links)), shard_starts(junction_shards)
+    topology = normalise(with_self_loops(links))
+    starts = shard_starts(junction_shards)
     graphs = {"topology": topology, "topology_reversed": topology.T.tocsr()}
     tables = {name: write_graph(stage, name, graph, starts) for name, graph in graphs.items()}
     return Receipt(tables=tables, counts={"links": links.nnz})
@@ -99,13 +100,15 @@ def _shard_by_cell(executor: Executor, blocks: Shards, shard_roads: int) -> list
     parsed = executor.map("parsing attributes", describe_block, blocks, seconds=_BLOCK_ROADS / _ROADS_PER_SECOND)
     tables = combine(parsed).tables
     cuts = executor.one("planning shards", plan_shards, tables["cells"], shard_roads=shard_roads).facts
-    label, count = "sharding by H3 cell", len(cuts["first_cells"])
+    label = "sharding by H3 cell"
+    count = len(cuts["first_cells"])
     inboxes, _ = executor.shuffle(label, send_to_shards, tables["described"], count=count, seconds=0.1, **cuts)
     return executor.map(label, write_road_shard, inboxes, seconds=shard_roads / _ROADS_PER_SECOND)
 
 
 def prepare_roads(executor: Executor, settings: RoadSettings, source_id: str | None) -> Receipt:
-    store, extract = executor.stage.city.store, None
+    store = executor.stage.city.store
+    extract = None
     area = city_area(store, settings)
     if settings.source is None:
         from garner_ray.stages.roads.download import fetch_extract

@@ -132,7 +132,10 @@ def city_inputs(
 
 
 class Train(Stage[TrainSettings, Trained]):
-    name, command, settings, result = "train", "train", TrainSettings, Trained
+    name = "train"
+    command = "train"
+    settings = TrainSettings
+    result = Trained
     summary = "train the model and embed every road"
     headline = ("{embeddings:,} × {embedding_dim} embeddings", "{recipe} recipe", "{training}")
     alternatives = (
@@ -158,7 +161,8 @@ class Train(Stage[TrainSettings, Trained]):
         if settings.model:
             with suppress(GarnerError):
                 return recipe_named(self.read_model(setup.city.store, settings.model).card["recipe"])
-            if trained := self.finished(setup.city):  # The given model is gone, but its result remains.
+            trained = self.finished(setup.city)
+            if trained:  # The given model is gone, but its result remains.
                 return recipe_named(trained.card["recipe"])
         return recipe_named(settings.recipe)
 
@@ -175,19 +179,22 @@ class Train(Stage[TrainSettings, Trained]):
         return {"source": settings.model or ",".join(settings.with_cities) or None, "pretrained": start}
 
     def source_ids(self, setup: Setup) -> dict[str, str | None]:
-        settings, source = setup.settings.of(self), self.sources(setup)["source"]
+        settings = setup.settings.of(self)
+        source = self.sources(setup)["source"]
         start = None if settings.model else settings.of_recipe.start
         start_id = start and files.content_id(located(start))
         return {"source": source and self._source_id(setup, source), "pretrained": start_id}
 
     def _source_id(self, setup: Setup, location: str) -> str | None:
-        store, others = setup.city.store, setup.settings.of(self).with_cities
+        store = setup.city.store
+        others = setup.settings.of(self).with_cities
         if others:
             results = [stage.finished(CityStore(store, other)) for other in others for stage in self.needs(setup)]
             return fingerprint([result.content_id for result in results if result is not None])
         if is_model_file(location):
             return files.content_id(located(location))
-        trained = self.finished(city := CityStore(store, location))
+        city = CityStore(store, location)
+        trained = self.finished(city)
         return files.content_id(city.uri(trained.model[0].path)) if trained else None
 
     def code_version(self, setup: Setup) -> int:
@@ -214,7 +221,8 @@ class Train(Stage[TrainSettings, Trained]):
         return {} if recipe == default_recipe(has_photos=had_photos).name else {"train.recipe": recipe}
 
     def check(self, setup: Setup, choices: Choices) -> None:
-        settings, city = setup.settings.of(self), setup.city
+        settings = setup.settings.of(self)
+        city = setup.city
         if city.name in (settings.model, *settings.with_cities):
             raise GarnerError(f"--model and --with-city name other cities than {city.name}, the one to embed.")
         self.other_cities(setup)
@@ -226,7 +234,8 @@ class Train(Stage[TrainSettings, Trained]):
                 raise self.retired(setup)
         if choices.get("train.pretrained"):
             self.read_start(settings)
-        if not (recipe := self.recipe(setup)).reads_columns:
+        recipe = self.recipe(setup)
+        if not recipe.reads_columns:
             chosen = [INPUTS.key(name) for name, value in setup.settings.of(INPUTS) if value]
             chosen += [ROADS.key("columns")] * bool(setup.settings.of(ROADS).columns)
             names = ", ".join(chosen)
@@ -245,7 +254,8 @@ class Train(Stage[TrainSettings, Trained]):
 
     def check_workers(self, setup: Setup, capacity: Capacity) -> None:
         """Refuse more workers than the machines can ever hold."""
-        if not (settings := setup.settings.of(self)).model:
+        settings = setup.settings.of(self)
+        if not settings.model:
             capacity.trainers(settings.workers)
 
     def read_model(self, store: str, model: str) -> TrainedModel:
@@ -253,14 +263,16 @@ class Train(Stage[TrainSettings, Trained]):
         if is_model_file(model):
             return read_model_file(require_file(self, "model", located(model)))
         city = existing_city(store, model)
-        if (trained := self.finished(city)) is None:
+        trained = self.finished(city)
+        if trained is None:
             raise GarnerError(f"{model} has no model yet. Run: garner train {city.options()}")
         city.read_bytes(trained.model[0])  # Reading verifies the checksum.
         return read_model_file(city.uri(trained.model[0].path))
 
     def read_start(self, settings: TrainSettings) -> TrainedModel | None:
         """Read the model whose network training starts from, if there is one."""
-        if (path := settings.of_recipe.start) is None:
+        path = settings.of_recipe.start
+        if path is None:
             return None
         start = read_model_file(require_file(self, "pretrained", located(path)))
         if not recipe_named(start.card["recipe"]).makes_networks:
@@ -286,7 +298,8 @@ class Train(Stage[TrainSettings, Trained]):
         store = city.stage(self.name)
         for name in (*runs.run_names(store), runs.CURRENT):
             with suppress(GarnerError):  # A damaged record is reported when it is used.
-                if not (manifest := runs.read_run(store, name)).city_folder:
+                manifest = runs.read_run(store, name)
+                if not manifest.city_folder:
                     runs.write_run(store, name, with_recovered_record(city, manifest))
 
     def facts_to_show(self, manifest: Manifest) -> dict[str, Any]:

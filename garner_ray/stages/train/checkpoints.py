@@ -8,7 +8,8 @@ from garner_ray.store import files
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt
 
-_UNDER_WAY, _FINISHED = "checkpoints", "finished"
+_UNDER_WAY = "checkpoints"
+_FINISHED = "finished"
 
 
 def is_under_way(stage: StageStore) -> bool:
@@ -52,7 +53,8 @@ class Checkpoints:
             keys |= self._keys(_FINISHED, self.steps - 1)
         for key in sorted(keys, key=keys.__getitem__, reverse=True):
             with suppress(DamagedFileError):
-                if receipt := self.stage.receipt(key):
+                receipt = self.stage.receipt(key)
+                if receipt:
                     return self.stage.city.read_bytes(receipt.files()[0])
         return None
 

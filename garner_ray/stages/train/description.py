@@ -15,7 +15,8 @@ def is_untrained(made: Receipt) -> bool:
 
 
 def _in_words(made: Receipt) -> str:
-    card, counts = made.facts["model"], made.counts
+    card = made.facts["model"]
+    counts = made.counts
     if "steps" not in counts:
         if made.facts.get("kept_since"):
             return "nothing trained: the city's model was kept"

@@ -118,7 +118,8 @@ def _new_monitor(job: Job, checkpoints: Checkpoints, step: int) -> Monitor:
 
 
 def _store_result(job: Job, checkpoints: Checkpoints, trainer: Trainer) -> Receipt:
-    stage, losses = checkpoints.stage, trainer.losses()
+    stage = checkpoints.stage
+    losses = trainer.losses()
     kept_step, best_loss = trainer.best()
     made = store_model(stage, job, trainer.model, trainer.best_weights(), is_untrained=kept_step == 0)
     made.tables |= stage.write_tables(losses=pa.table({"loss": pa.array(losses, pa.float32())}))

@@ -10,9 +10,11 @@ from garner_ray.geo.cells import cell_numbers
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Shards
 
-_PHOTO_CELLS, _MIN_PHOTO_CELLS = 256, 8
+_PHOTO_CELLS = 256
+_MIN_PHOTO_CELLS = 8
 # Vectors are of another kind if their spread changes by this factor, or their mean moves by this share of it.
-_SPREAD_RATIO, _MEAN_SHIFT = 3, 0.5
+_SPREAD_RATIO = 3
+_MEAN_SHIFT = 0.5
 # The same places' vectors from two encoders have a correlation near 0.
 _MIN_CORRELATION = 0.25
 
@@ -30,7 +32,8 @@ class Footprint:
 
     @classmethod
     def of(cls, city: CityStore, roads: Shards, pooled: Shards | None) -> "Footprint":
-        cells, means = [], pd.DataFrame()
+        cells = []
+        means = pd.DataFrame()
         for shard, file in enumerate(roads):
             cells.append(cell_numbers(city.read_table(file, ["h3"])["h3"].to_pylist()))
             if pooled and pooled[shard].rows:

@@ -19,7 +19,8 @@ from garner_ray.store.manifest import FORMAT_VERSION
 log = logging.getLogger(__name__)
 
 CARD_KEY = "garner"
-HUB_PREFIX, _HUB_FILE = "hf://", "model.safetensors"
+HUB_PREFIX = "hf://"
+_HUB_FILE = "model.safetensors"
 _CARD_FIELDS = {"recipe", "shape", "vocabulary", "encoder", "encoder_id", "image_dim", "ablation", "cities"}
 
 
@@ -50,7 +51,8 @@ def located(model: str) -> str:
         return model
     from huggingface_hub import hf_hub_download
 
-    if not (name := re.fullmatch(r"([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.+))?", model.removeprefix(HUB_PREFIX))):
+    name = re.fullmatch(r"([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.+))?", model.removeprefix(HUB_PREFIX))
+    if not name:
         raise GarnerError(f"{model} names no model. Write {HUB_PREFIX}OWNER/NAME.")
     try:
         return str(hf_hub_download(name[1], name[3] or _HUB_FILE, revision=name[2]))
@@ -61,7 +63,8 @@ def located(model: str) -> str:
 def read_model_file(uri: str) -> TrainedModel:
     try:
         with files.local_copy(uri) as path, safetensors.safe_open(path, "numpy") as file:
-            card, data = json.loads(file.metadata()[CARD_KEY]), path.read_bytes()
+            card = json.loads(file.metadata()[CARD_KEY])
+            data = path.read_bytes()
         if card["format_version"] > FORMAT_VERSION:
             raise GarnerError(f"{uri} was written by a later garner-ray. Upgrade garner-ray.")
         if not card.keys() >= _CARD_FIELDS:
@@ -97,10 +100,13 @@ def require_same_inputs(theirs: dict[str, Any], ours: dict[str, Any], owner: str
 
 def require_known_kinds(model: dict[str, Any], ours: dict[str, Any], owner: str, city: str) -> None:
     """Compare two cards: raise if the city has a kind of input that the model lacks, and warn of the reverse."""
-    known, given = set(model.get("kinds", ())), set(ours.get("kinds", ()))
-    if new := ",".join(sorted(given - known)):
+    known = set(model.get("kinds", ()))
+    given = set(ours.get("kinds", ()))
+    new = ",".join(sorted(given - known))
+    if new:
         raise GarnerError(f"{owner} was trained without {new}, which {city} has. Add --without {new}.")
-    if lacking := ", ".join(sorted(known - given)):
+    lacking = ", ".join(sorted(known - given))
+    if lacking:
         log.warning(
             f"{owner} was trained with {lacking}, which {city} lacks: its roads count as average in that, and "
             "its vectors do not compare with those of a city that has it"

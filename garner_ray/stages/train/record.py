@@ -16,7 +16,8 @@ def with_record(city: CityStore, manifest: Manifest, stages: Iterable[AnyStage])
     """Return the manifest with the present results of `stages` as those that it was made from."""
     made_from = {}
     for stage in stages:
-        if earlier := city.stage(stage.name).manifest():
+        earlier = city.stage(stage.name).manifest()
+        if earlier:
             tables = {name: shards for name, shards in earlier.tables.items() if name not in stage.result.cache_tables}
             made_from[stage.name] = earlier.model_copy(update={"tables": tables})
     return manifest.model_copy(update={"made_from": made_from, "city_folder": city.uri()})
@@ -26,9 +27,11 @@ def with_recovered_record(city: CityStore, manifest: Manifest) -> Manifest:
     """Give a manifest of an earlier release, which has no record, those present results that it provably used."""
     if manifest.city_folder:
         return manifest
-    used, readers = [], [manifest]
+    used = []
+    readers = [manifest]
     for stage in (INPUTS, GRAPHS, IMAGES, FETCH, ROADS):
-        if (present := city.stage(stage.name).manifest()) is None:
+        present = city.stage(stage.name).manifest()
+        if present is None:
             continue
         content_id = stage.result.of(present).content_id
         is_named = any(reader.inputs.get(f"{stage.name} result") == content_id for reader in readers)

@@ -60,7 +60,8 @@ def way_targets(tags: Mapping[str, str], routes: list[str]) -> dict[str, float |
 
 
 def _read_ways(file: osmium.io.File, wanted: set[int]) -> pd.DataFrame:
-    routes, found = defaultdict(list), {}
+    routes = defaultdict(list)
+    found = {}
     for relation in osmium.FileProcessor(file, osmium.osm.RELATION).with_filter(osmium.filter.KeyFilter("route")):
         assert isinstance(relation, osmium.osm.Relation)
         for way_id in {member.ref for member in relation.members if member.type == "w"} & wanted:
@@ -82,7 +83,8 @@ def read_tags(stage: StageStore, source: str, *, source_id: str | None, roads: S
         with reading_osm(source), as_plain_osm(path, file_format, source) as (path, file_format):
             targets = _read_ways(osmium.io.File(path, file_format), set(way_ids)).reindex(way_ids)
     targets = targets.reset_index(drop=True)
-    if land_use := osm_labels(source, table):
+    land_use = osm_labels(source, table)
+    if land_use:
         targets = targets.assign(**{name: 1.0 * land_use.values.isin(uses) for name, uses in _LAND_USES.items()})
     targets = targets.reindex(columns=TAG_TARGETS).astype(np.float32)
     parts = (
@@ -99,7 +101,8 @@ def with_tags(executor: Executor, inputs: CityInputs) -> CityInputs:
     source = manifest.sources.get("osm") if manifest else None
     if source and (source_id := files.source_id(source)):
         read = executor.one("reading tags", read_tags, source, source_id=source_id, roads=inputs.roads)
-        if shards := read.tables.get("tags"):
+        shards = read.tables.get("tags")
+        if shards:
             return replace(inputs, tags=Columns(kind="tags", form="label", names=list(TAG_TARGETS), shards=shards))
     log.warning(f"{city.name} has no OSM map at hand, so the network learns no tags from it")
     return inputs

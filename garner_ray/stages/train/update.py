@@ -67,7 +67,8 @@ def require_seen_columns(run: Run, card: dict[str, Any], owner: str) -> None:
     if "inputs" not in card:
         return
     present = InputProfile.model_validate(_described_now(run).facts["fitted_inputs"])
-    if found := unseen_columns(present, InputProfile.model_validate(card["inputs"])):
+    found = unseen_columns(present, InputProfile.model_validate(card["inputs"]))
+    if found:
         raise GarnerError(
             f"The inputs of {run.city.name} are unlike those that {owner} was fitted to: {found[0].text}. Give them "
             f"the same unit and classes, or add --without {found[0].without[0]}."
@@ -90,7 +91,8 @@ def _fitted_city(run: Run, manifest: Manifest, before: Trained) -> Receipt:
 def _has_same_settings(run: Run, manifest: Manifest) -> bool:
     # A manifest of an earlier release records this stage's settings alone.
     own = {TRAIN.key(name): manifest.inputs.get(name, value) for name, value in TRAIN.settings().inputs().items()}
-    then, now = own | manifest.facts.get("settings", {}), chosen_settings(run)
+    then = own | manifest.facts.get("settings", {})
+    now = chosen_settings(run)
     is_own_start = run.settings.of(TRAIN).of_recipe.own_start or manifest.sources.get("pretrained")
     has_other_start = is_own_start and run.source_ids["pretrained"] != manifest.inputs.get("pretrained")
     is_same = all(now.get(name, value) == value for name, value in then.items())
@@ -99,7 +101,8 @@ def _has_same_settings(run: Run, manifest: Manifest) -> bool:
 
 def _why_unfit(run: Run, before: Trained, fitted: Receipt) -> str | None:
     """Return why the earlier model does not suit the city as it is now, or None if it does."""
-    roads, graphs = run.result(ROADS), run.result(GRAPHS)
+    roads = run.result(ROADS)
+    graphs = run.result(GRAPHS)
     if roads.vocabulary != before.card["vocabulary"]:
         return "the roads have other attributes"
     present = _described_now(run)
@@ -113,14 +116,16 @@ def _why_unfit(run: Run, before: Trained, fitted: Receipt) -> str | None:
     if now.share_within(then) < _MIN_KNOWN_SHARE:
         return "most roads lie in other districts than it was fitted to"
     profiles = (InputProfile.model_validate(one.facts["fitted_inputs"]) for one in (present, fitted))
-    if found := differences(*profiles, same_place=True):
+    found = differences(*profiles, same_place=True)
+    if found:
         return f"the inputs are unlike those that it was fitted to: {found[0].text}"
     return None
 
 
 def model_to_keep(run: Run) -> tuple[TrainedModel, Receipt] | None:
     """Return the city's model, and the entries of its manifest that stay true, unless a new model is to be made."""
-    manifest, settings = run.executor.stage.manifest(), run.settings.of(TRAIN)
+    manifest = run.executor.stage.manifest()
+    settings = run.settings.of(TRAIN)
     wants_new = settings.retrain or settings.of_recipe.is_pretraining
     if manifest is None or wants_new or manifest.version != TRAIN.code_version(run):
         return None

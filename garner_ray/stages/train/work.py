@@ -38,7 +38,9 @@ _SAMPLED_ROADS_PER_GPU = 1_000_000
 def _report_coverage(roads: Roads, graphs: Graphs) -> None:
     if graphs.pooled is None:
         return
-    covered, total, unmatched = sum(file.rows for file in graphs.pooled), len(roads), graphs.photos_unmatched
+    covered = sum(file.rows for file in graphs.pooled)
+    total = len(roads)
+    unmatched = graphs.photos_unmatched
     share = covered / total
     log.info(f"{covered:,} of {total:,} roads have photos ({share:.1%}); {unmatched:,} photos matched no road")
     if covered < MIN_COVERAGE * total:
@@ -73,12 +75,14 @@ def _say_if_starting_again(job: Job, checkpoints: Checkpoints) -> None:
 
 
 def _fit_unless_stored(executor: Executor, job: Job) -> Receipt:
-    stage, settings = executor.stage, job.settings
+    stage = executor.stage
+    settings = job.settings
     run_id = fingerprint(job.run_id(), executor.version)
     # --retrain uses no training but its own, which it tells by the result that it is to replace.
     replaced = stage.manifest() if settings.retrain else None
     key = f"fit/{fingerprint(run_id, job.steps, settings.workers, replaced)}"
-    if fitted := stage.receipt(key):
+    fitted = stage.receipt(key)
+    if fitted:
         return fitted
     checkpoints = Checkpoints(stage, run_id, job.steps, continues=not settings.retrain)
     workers = executor.capacity.trainers(settings.workers, _useful_gpus(job), small_steps=job.recipe.has_small_steps)
@@ -89,7 +93,8 @@ def _fit_unless_stored(executor: Executor, job: Job) -> Receipt:
     with Progress("training", job.steps, "steps") as progress:
         fitted = executor.train(partial(_fit, job, checkpoints), workers, progress.set)
     assert fitted is not None
-    if resumed := fitted.counts["resumed_from_step"]:
+    resumed = fitted.counts["resumed_from_step"]
+    if resumed:
         log.info(f"Training went on from the checkpoint at step {resumed:,}")
     fitted.counts["workers"] = workers.count
     stage.write_receipt(key, fitted)
@@ -99,8 +104,10 @@ def _fit_unless_stored(executor: Executor, job: Job) -> Receipt:
 
 
 def _new_job(run: Run, inputs: CityInputs) -> Job:
-    executor, settings = run.executor, run.settings.of(TRAIN)
-    recipe, start = recipe_named(settings.recipe), TRAIN.read_start(settings)
+    executor = run.executor
+    settings = run.settings.of(TRAIN)
+    recipe = recipe_named(settings.recipe)
+    start = TRAIN.read_start(settings)
     cities = {run.city.name: inputs}
     for city in TRAIN.other_cities(run):
         columns = INPUTS.required(city) if recipe.reads_columns else None
@@ -123,7 +130,8 @@ def _new_job(run: Run, inputs: CityInputs) -> Job:
 
 def _completed(executor: Executor, job: Job, fitted: Receipt, for_card: dict[str, Any]) -> Receipt:
     """Return `fitted` with the finished model file, which also holds whatever the recipe fits after training."""
-    city, model_file = executor.stage.city, fitted.file("model")
+    city = executor.stage.city
+    model_file = fitted.file("model")
     cities = {name: (one.inputs, one.prepared) for name, one in ({city.name: job} | job.others).items()}
     further = job.recipe.load().after_training(executor, model_file, cities, job.settings.of_recipe)
     card = fitted.facts["model"] | for_card
@@ -145,7 +153,10 @@ def _make_model(executor: Executor, job: Job, for_card: dict[str, Any]) -> Recei
 
 
 def train(run: Run) -> Receipt:
-    executor, settings, roads, graphs = run.executor, run.settings.of(TRAIN), run.result(ROADS), run.result(GRAPHS)
+    executor = run.executor
+    settings = run.settings.of(TRAIN)
+    roads = run.result(ROADS)
+    graphs = run.result(GRAPHS)
     _report_coverage(roads, graphs)
     if len(roads) < _MIN_ROADS and not settings.model:
         raise GarnerError(
@@ -154,7 +165,8 @@ def train(run: Run) -> Receipt:
         )
     columns = run.result(INPUTS) if INPUTS in TRAIN.needs(run) else None
     kept = None if settings.model else model_to_keep(run)
-    if given := TRAIN.read_model(run.city.store, settings.model) if settings.model else kept and kept[0]:
+    given = TRAIN.read_model(run.city.store, settings.model) if settings.model else kept and kept[0]
+    if given:
         recipe = recipe_named(given.card["recipe"])
         inputs = city_inputs(roads, graphs, given.card["ablation"], columns, recipe)
         if settings.model:
@@ -171,7 +183,8 @@ def train(run: Run) -> Receipt:
             raise TRAIN.retired(run)
         inputs = city_inputs(roads, graphs, settings.ablation, columns, recipe)
         job = _new_job(run, inputs)
-        prepared, fitted = job.prepared, _make_model(executor, job, own_inputs_for_card(run))
+        prepared = job.prepared
+        fitted = _make_model(executor, job, own_inputs_for_card(run))
     embedded = recipe.load().embed(executor, inputs, prepared, fitted)
     result = combine([fitted, kept[1] if kept else Receipt(), embedded])
     result.counts["embeddings"] = len(roads)

@@ -10,15 +10,21 @@ from garner_ray.arrays import Array
 from garner_ray.recipes.products import linear
 from garner_ray.stages.evaluate.baselines.network import DIM, Network, convolution, minimise
 
-EDGE_DROP, FEATURE_MASK, DECORRELATION, CCA_EPOCHS = 0.3, 0.2, 1e-3, 50
+EDGE_DROP = 0.3
+FEATURE_MASK = 0.2
+DECORRELATION = 1e-3
+CCA_EPOCHS = 50
 
-FEATURE_DROP, POWER, GGD_EPOCHS = 0.1, 5, 100
+FEATURE_DROP = 0.1
+POWER = 5
+GGD_EPOCHS = 100
 
 
 def cca_ssg(network: Network, rng: np.random.Generator) -> Array:
     """CCA-SSG (Zhang et al., NeurIPS 2021): make two augmented views agree, and decorrelate their dimensions."""
     features = torch.tensor(network.attributes)
-    first, second = nn.Linear(features.shape[1], DIM), nn.Linear(DIM, DIM)
+    first = nn.Linear(features.shape[1], DIM)
+    second = nn.Linear(DIM, DIM)
 
     def encode(edges: sparse.csr_array, rows: Tensor) -> Tensor:
         propagate = convolution(edges)
@@ -43,8 +49,10 @@ def cca_ssg(network: Network, rng: np.random.Generator) -> Array:
 
 def ggd(network: Network, rng: np.random.Generator) -> Array:
     """GGD (Zheng et al., NeurIPS 2022): tell the graph's nodes from those of a copy with shuffled features."""
-    features, propagate = torch.tensor(network.attributes), convolution(network.neighbours)
-    encoder, projector = nn.Sequential(nn.Linear(features.shape[1], DIM), nn.PReLU()), nn.Linear(DIM, DIM)
+    features = torch.tensor(network.attributes)
+    propagate = convolution(network.neighbours)
+    encoder = nn.Sequential(nn.Linear(features.shape[1], DIM), nn.PReLU())
+    projector = nn.Linear(DIM, DIM)
     is_real = (torch.arange(2 * len(network)) < len(network)).float()
 
     def loss() -> Tensor:

@@ -55,7 +55,8 @@ class Network:
 
 
 def read_network(city: CityStore, roads: Roads, graphs: Graphs) -> Network:
-    features, split = graphs.features(roads), len(roads.vocabulary)
+    features = graphs.features(roads)
+    split = len(roads.vocabulary)
     rows = np.concatenate([features.rows(city, shard) for shard in range(len(features.attributes))])
     table = city.read_tables(roads.roads, ["highway", "geometry"])
     lines = road_lines(table)

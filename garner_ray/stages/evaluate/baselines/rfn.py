@@ -9,7 +9,8 @@ from garner_ray.arrays import Array
 from garner_ray.graphs.matrices import with_self_loops
 from garner_ray.stages.evaluate.baselines.network import DIM, Network, attend, minimise
 
-HIDDEN, EPOCHS = 32, 60
+HIDDEN = 32
+EPOCHS = 60
 _LINKS_PER_STEP = 4096
 
 
@@ -19,7 +20,8 @@ class _Fusion(nn.Module):
     def __init__(self, road_dim: int, between_dim: int, output_dim: int) -> None:
         super().__init__()
         width = 2 * road_dim + between_dim
-        self.interaction, self.score = nn.Linear(width, width, bias=False), nn.Linear(width, 1, bias=False)
+        self.interaction = nn.Linear(width, width, bias=False)
+        self.score = nn.Linear(width, 1, bias=False)
         self.output = nn.Linear(width, output_dim)
 
     def forward(self, roads: Tensor, between: Tensor, targets: Tensor, sources: Tensor) -> Tensor:
@@ -29,8 +31,10 @@ class _Fusion(nn.Module):
 
 
 def rfn(network: Network, rng: np.random.Generator) -> Array:
-    relations, links = with_self_loops(network.neighbours).tocoo(), network.links.tocoo()
-    targets, sources = torch.tensor(relations.row).long(), torch.tensor(relations.col).long()
+    relations = with_self_loops(network.neighbours).tocoo()
+    links = network.links.tocoo()
+    targets = torch.tensor(relations.row).long()
+    sources = torch.tensor(relations.col).long()
     # The features of a pair of roads: the turn angle, which road leads into which, and their junction's degree.
     turn = network.bearings[relations.row] - network.bearings[relations.col]
     ends = [(relations.row, relations.col), (relations.col, relations.row)]
@@ -38,7 +42,8 @@ def rfn(network: Network, rng: np.random.Generator) -> Array:
     junction = np.log1p(np.diff(network.links.indptr))[np.where(follows[0] > 0, relations.row, relations.col)]
     between = torch.tensor(np.column_stack([np.sin(turn), np.cos(turn), *follows, junction]), dtype=torch.float32)
     features = torch.tensor(network.attributes)
-    first, second = _Fusion(features.shape[1], between.shape[1], HIDDEN), _Fusion(HIDDEN, between.shape[1], 2 * HIDDEN)
+    first = _Fusion(features.shape[1], between.shape[1], HIDDEN)
+    second = _Fusion(HIDDEN, between.shape[1], 2 * HIDDEN)
     head = nn.Sequential(nn.Linear(2 * HIDDEN, DIM), nn.ELU())
 
     def encode() -> Tensor:
@@ -47,12 +52,14 @@ def rfn(network: Network, rng: np.random.Generator) -> Array:
         return encoded
 
     def loss() -> Tensor:
-        chosen, encoded = rng.integers(links.nnz, size=_LINKS_PER_STEP), encode()
+        chosen = rng.integers(links.nnz, size=_LINKS_PER_STEP)
+        encoded = encode()
         road, linked, other = (
             (encoded - encoded.mean(dim=0)).index_select(0, torch.tensor(rows).long())
             for rows in (links.row[chosen], links.col[chosen], rng.integers(len(network), size=_LINKS_PER_STEP))
         )
-        positive, negative = (road * linked).sum(dim=1), (road * other).sum(dim=1)
+        positive = (road * linked).sum(dim=1)
+        negative = (road * other).sum(dim=1)
         return (functional.softplus(-positive) + functional.softplus(negative)).mean()
 
     minimise([*first.parameters(), *second.parameters(), *head.parameters()], loss, steps=EPOCHS, rate=0.01)

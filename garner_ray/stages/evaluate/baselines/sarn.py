@@ -12,9 +12,17 @@ from torch.nn import functional
 from garner_ray.arrays import Array
 from garner_ray.stages.evaluate.baselines.network import DIM, Network, attend, minimise
 
-NEAR_M, PARALLEL_RADIANS, CELL_M, EDGE_DROP = 200, np.pi / 8, 1200, 0.4
-TEMPERATURE, LOCAL_SHARE, MOMENTUM, STEPS = 0.05, 0.4, 0.95, 60
-_HEADS, _HIDDEN, _BATCH = 4, 64, 2048
+NEAR_M = 200
+PARALLEL_RADIANS = np.pi / 8
+CELL_M = 1200
+EDGE_DROP = 0.4
+TEMPERATURE = 0.05
+LOCAL_SHARE = 0.4
+MOMENTUM = 0.95
+STEPS = 60
+_HEADS = 4
+_HIDDEN = 64
+_BATCH = 2048
 # The importance of a road class. A link's weight is the mean importance of its two roads.
 _IMPORTANCE = {"motorway": 6, "trunk": 5, "primary": 4, "secondary": 3, "tertiary": 2}
 
@@ -22,7 +30,8 @@ _IMPORTANCE = {"motorway": 6, "trunk": 5, "primary": 4, "secondary": 3, "tertiar
 class _GraphAttention(nn.Module):
     def __init__(self, input_dim: int) -> None:
         super().__init__()
-        self.project, self.score = nn.Linear(input_dim, _HIDDEN), nn.Linear(_HIDDEN, 2 * _HEADS, bias=False)
+        self.project = nn.Linear(input_dim, _HIDDEN)
+        self.score = nn.Linear(_HIDDEN, 2 * _HEADS, bias=False)
 
     def forward(self, rows: Tensor, edges: Tensor) -> Tensor:
         projected = self.project(rows)
@@ -35,8 +44,10 @@ class _GraphAttention(nn.Module):
 class _Encoder(nn.Module):
     def __init__(self, input_dim: int) -> None:
         super().__init__()
-        self.first, self.second = _GraphAttention(input_dim), _GraphAttention(_HIDDEN)
-        self.widen, self.head = nn.Linear(_HIDDEN, DIM), nn.Linear(DIM, 32)
+        self.first = _GraphAttention(input_dim)
+        self.second = _GraphAttention(_HIDDEN)
+        self.widen = nn.Linear(_HIDDEN, DIM)
+        self.head = nn.Linear(DIM, 32)
 
     def forward(self, features: Tensor, edges: Tensor, rows: Tensor) -> Tensor:
         return functional.elu(self.widen(self.second(self.first(features, edges), edges)[rows]))
@@ -75,7 +86,8 @@ def sarn(network: Network, rng: np.random.Generator) -> Array:
         for slow, fast in zip(momentum_encoder.parameters(), encoder.parameters(), strict=True):
             slow.lerp_(fast.detach(), 1 - MOMENTUM)
         rows = torch.randperm(len(network))[:_BATCH]
-        queries, keys = project(encoder, rows), project(momentum_encoder, rows)
+        queries = project(encoder, rows)
+        keys = project(momentum_encoder, rows)
         _, cell = cells[rows].unique(return_inverse=True)
         local = (queries @ keys.T / TEMPERATURE).masked_fill(cell[:, None] != cell, -torch.inf)
         members = functional.one_hot(cell).float()

@@ -11,11 +11,18 @@ from garner_ray.arrays import Array
 from garner_ray.graphs.matrices import with_self_loops
 from garner_ray.stages.evaluate.baselines.network import DIM, Network, minimise
 
-WALKS_PER_ROAD, WALK_LENGTH, WINDOW, NEGATIVES = 5, 40, 10, 5
-_WALKS_PER_STEP, _SHARED_NEGATIVES = 256, 64
+WALKS_PER_ROAD = 5
+WALK_LENGTH = 40
+WINDOW = 10
+NEGATIVES = 5
+_WALKS_PER_STEP = 256
+_SHARED_NEGATIVES = 64
 
-NEAR_M, PASSES = 500, 3
-_SOURCES_PER_STEP, _PAIRS_PER_SOURCE, _FAR_PER_NEAR = 128, 16, 2
+NEAR_M = 500
+PASSES = 3
+_SOURCES_PER_STEP = 128
+_PAIRS_PER_SOURCE = 16
+_FAR_PER_NEAR = 2
 
 
 def deepwalk(network: Network, rng: np.random.Generator) -> Array:

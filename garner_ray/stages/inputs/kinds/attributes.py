@@ -11,7 +11,8 @@ from garner_ray.store.manifest import Receipt, StoredFile
 
 @task("write_attributes")
 def write_attributes(stage: StageStore, shard: tuple[StoredFile, StoredFile], *, vocabulary: list[str]) -> Receipt:
-    roads, matrix = stage.city.read_table(shard[0]), vector_matrix(stage.city.read_table(shard[1])["attributes"])
+    roads = stage.city.read_table(shard[0])
+    matrix = vector_matrix(stage.city.read_table(shard[1])["attributes"])
     columns = {name.replace("=None", "=unknown"): values for name, values in zip(vocabulary, matrix.T, strict=True)}
     columns.pop("log_length", None)
     columns |= {name: roads[name].to_numpy() for name in ("length_m", "lanes", "maxspeed_kph")}

@@ -62,7 +62,8 @@ def _touched(lines: Array, tree: shapely.STRtree, features: Array, columns: dict
     for rows in place_batches(shapely.bounds(lines)[:, :2], 0)[0]:
         box = shapely.box(*shapely.total_bounds(lines[rows]) + np.array([-1e-6, -1e-6, 1e-6, 1e-6]))
         near = np.sort(tree.query(box))
-        touches = np.tile(holds_box(polygons := tree.geometries[near], box), (len(rows), 1))
+        polygons = tree.geometries[near]
+        touches = np.tile(holds_box(polygons, box), (len(rows), 1))
         others = np.flatnonzero(~touches[0])
         shapely.prepare(polygons[others])
         polygon, road = shapely.STRtree(lines[rows]).query(polygons[others], "intersects")
@@ -77,12 +78,15 @@ def _touched(lines: Array, tree: shapely.STRtree, features: Array, columns: dict
 def read_shapes(stage: StageStore, layer: Layer, *, source_id: str, roads: Shards) -> Receipt:
     """Store a layer's points, and for each shard of roads the pieces of its lines and polygons that are near."""
     features = features_of(layer, bounds_around(stage.city, roads))
-    shapes, columns = features.shapes, model_columns(features.columns, layer.file)
-    values, window = np.array([*columns.values()], float).reshape(-1, len(shapes)).T, window_around(stage.city, roads)
+    shapes = features.shapes
+    columns = model_columns(features.columns, layer.file)
+    values = np.array([*columns.values()], float).reshape(-1, len(shapes)).T
+    window = window_around(stage.city, roads)
     points, feature = clipped_parts(shapes, 0, window)
     amounts = sparse.csr_array(_amounts(values[feature].astype(np.float32), 0))
     made = write_points(stage, [(to_ecef(shapely.get_coordinates(points)), amounts)])
-    sizes, tables = [size for dimension, size in enumerate(_SIZES) if len(simple_parts(shapes, dimension)[0])], {}
+    sizes = [size for dimension, size in enumerate(_SIZES) if len(simple_parts(shapes, dimension)[0])]
+    tables = {}
     if "length_m" in sizes:
         lines, feature = clipped_parts(shapes, 1, window)
         pieces, line = cut_lines(lines)
@@ -92,7 +96,8 @@ def read_shapes(stage: StageStore, layer: Layer, *, source_id: str, roads: Shard
         pieces, polygon = cut_polygons(polygons)
         tables["polygons"] = write_pieces(stage, roads, window, pieces, values[feature[polygon]])
         # A census tract may be far wider than any radius, so each road also takes the polygons that it touches.
-        tree, tables["touched"] = shapely.STRtree(polygons), []
+        tree = shapely.STRtree(polygons)
+        tables["touched"] = []
         for shard in stage.city.each_table(roads):
             lines = shapely.transform(road_lines(shard), lambda lon_lat: window_longitudes(lon_lat, window))
             tables["touched"].append(stage.write_table("touched", _touched(lines, tree, feature, columns)))
@@ -102,8 +107,12 @@ def read_shapes(stage: StageStore, layer: Layer, *, source_id: str, roads: Shard
 
 @task("write_layer")
 def write_layer(stage: StageStore, shard: int, *, kind: str, roads: Shards, read: Receipt) -> Receipt:
-    city, columns, window = stage.city, read.facts["values"], read.facts["window"]
-    places, road, area = RoadPlaces(road_lines(city.read_table(roads[shard], ["geometry"]))), {}, dict[str, Array]()
+    city = stage.city
+    columns = read.facts["values"]
+    window = read.facts["window"]
+    places = RoadPlaces(road_lines(city.read_table(roads[shard], ["geometry"])))
+    road = {}
+    area = dict[str, Array]()
     names = [*_SIZES, *(f"{part} {name}" for part in ("total", "known") for name in columns)]
     sums = WeightedPoints.of(names, [read]).sums(city, places, RADII_M)
     if "lines" in read.tables:
@@ -127,7 +136,9 @@ def write_layer(stage: StageStore, shard: int, *, kind: str, roads: Shards, read
 def compute(layer: Layer, run: Run) -> Computed:
     if rasters.is_raster(layer.file, layer.layer):
         return rasters.compute(layer, run)
-    executor, roads, source_id = run.executor, run.result(ROADS).roads, run.source_ids[f"layer {layer.name}"]
+    executor = run.executor
+    roads = run.result(ROADS).roads
+    source_id = run.source_ids[f"layer {layer.name}"]
     read = executor.one(f"reading {layer.name}", read_shapes, layer, source_id=source_id, roads=roads)
     for note in read.facts["notes"]:  # A worker's own log does not reach the user.
         log.info(note)

@@ -15,7 +15,8 @@ from garner_ray.vision.phrases import quality_prompts
 
 @task("write_photo_counts")
 def write_photo_counts(stage: StageStore, shard: tuple[StoredFile, StoredFile]) -> Receipt:
-    pooled, counts = stage.city.read_table(shard[1], ["row", "photos"]), np.zeros(shard[0].rows)
+    pooled = stage.city.read_table(shard[1], ["row", "photos"])
+    counts = np.zeros(shard[0].rows)
     counts[pooled["row"].to_numpy()] = pooled["photos"].to_numpy()
     return write_columns(stage, "photos", road={"count": counts})
 

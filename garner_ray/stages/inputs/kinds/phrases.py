@@ -36,7 +36,8 @@ def score_phrases(
     stage: StageStore, shard: tuple[StoredFile, StoredFile], *, names: list[str], phrases: StoredFile
 ) -> Receipt:
     """Store each phrase's score: 100 times the cosine that the photos gain by it, or null for a road without any."""
-    pooled, scores = stage.city.read_table(shard[1], ["row", "embedding"]), np.full((shard[0].rows, len(names)), np.nan)
+    pooled = stage.city.read_table(shard[1], ["row", "embedding"])
+    scores = np.full((shard[0].rows, len(names)), np.nan)
     if len(pooled):
         directions = stage.city.read_arrays(phrases)["vectors"]
         scores[pooled["row"].to_numpy()] = 100 * unit_rows(vector_matrix(pooled["embedding"])) @ directions.T
@@ -59,7 +60,8 @@ def _text_encoder(run: Run, own: tuple[str, ...]) -> str | None:
 
 
 def compute(run: Run) -> Computed:
-    settings, graphs = run.settings.of(INPUTS), run.result(GRAPHS)
+    settings = run.settings.of(INPUTS)
+    graphs = run.result(GRAPHS)
     if "photos" in settings.without or not (encoder := _text_encoder(run, settings.phrases)):
         return Computed()
     phrases = {column_name(phrase): phrase for phrase in (*STREET_PHRASES, *settings.phrases)}

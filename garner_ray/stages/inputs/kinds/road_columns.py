@@ -32,7 +32,8 @@ def write_road_columns(stage: StageStore, shards: Shards, *, codes: dict[str, tu
 
 
 def compute(run: Run) -> Computed:
-    if not (shards := run.result(ROADS).columns):
+    shards = run.result(ROADS).columns
+    if not shards:
         return Computed()
     codes = run.settings.of(INPUTS).codes(ROAD_COLUMNS_KIND)
     made = run.executor.one("your columns", write_road_columns, shards, codes=codes)

@@ -57,10 +57,13 @@ def _reduce_by_road(reduce: np.ufunc, count: int, roads: Array, values: Array, o
 @task("trace_streets")
 def trace_streets(stage: StageStore, roads: Shards, *, junctions: Shards) -> Receipt:
     """Store each road's street and junction measures, and the link costs. It is one task, as streets span shards."""
-    parts, ids = [_read_roads(stage.city, file) for file in roads], stage.city.read_tables(junctions)
+    parts = [_read_roads(stage.city, file) for file in roads]
+    ids = stage.city.read_tables(junctions)
     road = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     ends = np.unique(np.concatenate([ids["start"].to_numpy(), ids["end"].to_numpy()]), return_inverse=True)[1]
-    (start, end), count, starts = np.split(ends, 2), len(ids), shard_starts(roads)
+    (start, end) = np.split(ends, 2)
+    count = len(ids)
+    starts = shard_starts(roads)
     after, before = link_roads(start, end).nonzero()
     turn = streets.degrees_between(road["leaves"][before], road["enters"][after])
     street = streets.straight_streets(count, before, after, turn)
@@ -97,16 +100,20 @@ def _end_points(lines: Array) -> list[Array]:
 
 @task("write_street_things")
 def write_street_points(stage: StageStore, shard: tuple[StoredFile, StoredFile]) -> Receipt:
-    roads, traced = stage.city.read_table(shard[0], ["oneway", "geometry"]), stage.city.read_table(shard[1]).to_pandas()
-    points, road, length_m = points_along(lines := road_lines(roads), 50)
-    oneway, kph = roads["oneway"].to_numpy()[road], traced["_kph"].to_numpy()[road]
+    roads = stage.city.read_table(shard[0], ["oneway", "geometry"])
+    traced = stage.city.read_table(shard[1]).to_pandas()
+    lines = road_lines(roads)
+    points, road, length_m = points_along(lines, 50)
+    oneway = roads["oneway"].to_numpy()[road]
+    kph = traced["_kph"].to_numpy()[road]
     # Multiplying the bearings by four makes all the streets of a right-angled grid point the same way.
     turned = 4 * np.radians(traced["_enters"].to_numpy()[road])
     amounts = np.zeros((len(road), len(_AMOUNTS)))
     amounts[:, :6] = np.column_stack([kph > 0, kph >= 45, kph >= 70, oneway, np.sin(turned), np.cos(turned)])
     batches = [(points, sparse.csr_array(amounts * (length_m * np.where(oneway, 1, 0.5))[:, None]))]
     for side, ends in zip(("start", "end"), _end_points(lines), strict=True):
-        degree, amounts = traced[f"degree_{side}"].to_numpy(), np.zeros((len(ends), len(_AMOUNTS)))
+        degree = traced[f"degree_{side}"].to_numpy()
+        amounts = np.zeros((len(ends), len(_AMOUNTS)))
         amounts[:, 6:] = np.column_stack([degree <= 1, degree == 3, degree > 3])
         batches.append((ends, sparse.csr_array(amounts * traced[[f"_share_{side}"]].to_numpy())))
     return write_points(stage, batches)
@@ -116,10 +123,14 @@ def write_street_points(stage: StageStore, shard: tuple[StoredFile, StoredFile])
 def write_structure(
     stage: StageStore, job: tuple[int, Inbox], *, roads: Shards, traced: Shards, things: WeightedPoints
 ) -> Receipt:
-    (shard, sums), city, starts = job, stage.city, shard_starts(roads)
-    table, own = city.read_table(roads[shard], ["length_m", "geometry"]), city.read_table(traced[shard])
+    (shard, sums) = job
+    city = stage.city
+    starts = shard_starts(roads)
+    table = city.read_table(roads[shard], ["length_m", "geometry"])
+    own = city.read_table(traced[shard])
     road = {name: own[name].to_numpy() for name in own.column_names if not name.startswith("_")}
-    first, last = _end_points(lines := road_lines(table))
+    lines = road_lines(table)
+    first, last = _end_points(lines)
     road["curvature"] = (1 - np.linalg.norm(last - first, axis=1) / table["length_m"].to_numpy().clip(0.1)).round(3)
     road |= centralities(receive(city, sums, SUMS_SCHEMA), starts[shard], len(table), starts[-1])
     area: dict[str, Array] = {}
@@ -133,7 +144,8 @@ def write_structure(
 
 
 def compute(run: Run) -> Computed:
-    executor, roads = run.executor, run.result(ROADS)
+    executor = run.executor
+    roads = run.result(ROADS)
     costs = executor.one("tracing streets", trace_streets, roads.roads, junctions=roads.junctions).tables
     traced = costs.pop("traced")
     sums = sum_paths(executor, traced, costs)

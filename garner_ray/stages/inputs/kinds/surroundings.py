@@ -46,7 +46,8 @@ def read_surroundings(stage: StageStore, source: str, *, source_id: str, roads: 
             return Receipt()
         with reading_osm(source), as_plain_osm(path, file_format, source) as (path, file_format):
             if crop and (bounds := bounds_around(stage.city, roads)):
-                path, file_format = crop_osm(path, file_format, bounds, Path(folder), relations=True), "pbf"
+                path = crop_osm(path, file_format, bounds, Path(folder), relations=True)
+                file_format = "pbf"
             features, left_out = read_osm_features(osmium.io.File(path, file_format))
     window = window_around(stage.city, roads)
     points = write_points(stage, weighted_points(features, window))
@@ -61,7 +62,8 @@ def write_surroundings(stage: StageStore, shard: int, *, roads: Shards, read: Re
     sums = WeightedPoints.of(FEATURE_TYPES, [read]).sums(stage.city, places, RADII_M)
     pieces, values = read_pieces(stage.city, read.tables["polygons"][shard])
     types, floors = values.T
-    for type_id in (present := np.unique(types).astype(int)):
+    present = np.unique(types).astype(int)
+    for type_id in present:
         pieces[types == type_id] = without_overlaps(pieces[types == type_id])
     pieces, rows = simple_parts(pieces, 2)
     amounts = np.column_stack([types[:, None] == present, (types == BUILT) * (floors - 1).clip(0)])[rows]
@@ -71,10 +73,13 @@ def write_surroundings(stage: StageStore, shard: int, *, roads: Shards, read: Re
 
 
 def compute(run: Run) -> Computed:
-    source, roads, is_explicit = INPUTS.sources(run)["osm"], run.result(ROADS).roads, bool(run.settings.of(INPUTS).osm)
+    source = INPUTS.sources(run)["osm"]
+    roads = run.result(ROADS).roads
+    is_explicit = bool(run.settings.of(INPUTS).osm)
     assert source is not None
     read = Receipt()
-    if source_id := run.source_ids["osm"]:
+    source_id = run.source_ids["osm"]
+    if source_id:
         crop = is_explicit or run.settings.of(ROADS).has_area
         shared: dict[str, Any] = {"source_id": source_id, "roads": roads, "crop": crop}
         read = run.executor.one("reading surroundings", read_surroundings, source, **shared)

@@ -15,7 +15,8 @@ from garner_ray.readers.numbers import DecimalMark, ParsedColumn, parse_column, 
 from garner_ray.readers.unknown import REAL_PREFIX, describe_unknown
 from garner_ray.stages.inputs import ALL_COLUMNS
 
-MAX_COLUMNS, MAX_CLASSES = 64, 16
+MAX_COLUMNS = 64
+MAX_CLASSES = 16
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,10 @@ class ColumnReader:
     def __init__(
         self, frame: pd.DataFrame, label: str, kind: str, codes: Mapping[str, Iterable[str]], mark: DecimalMark
     ) -> None:
-        self._frame, self._label, self._kind, self._mark = frame, label, kind, mark
+        self._frame = frame
+        self._label = label
+        self._kind = kind
+        self._mark = mark
         self._codes = {name: list(codes.get(ALL_COLUMNS, ())) for name in frame}
         for name in codes.keys() - {ALL_COLUMNS}:
             self._codes[find_column(name, frame, label)] += codes[name]
@@ -77,7 +81,8 @@ class ColumnReader:
         return OwnColumn(name, "classes", values, unknown, remark)
 
     def read(self, name: str) -> OwnColumn:
-        return self.numbers(name, parsed) if _is_measurement(parsed := self.parse(name)) else self.classes(name)
+        parsed = self.parse(name)
+        return self.numbers(name, parsed) if _is_measurement(parsed) else self.classes(name)
 
 
 def model_columns(columns: list[OwnColumn], label: str) -> dict[str, Array]:

@@ -27,7 +27,8 @@ def _describe(column: OwnColumn) -> tuple[dict[str, Any], list[str]]:
     facts: dict[str, Any] = {"kind": column.kind, "known": len(known), "unknown": dict(column.unknown)}
     shown = column.remark
     if column.kind == "numbers" and len(known):
-        facts["range"], shown = [known.min().item(), known.max().item()], f"{known.min():.7g} to {known.max():.7g}"
+        facts["range"] = [known.min().item(), known.max().item()]
+        shown = f"{known.min():.7g} to {known.max():.7g}"
     elif column.kind == "classes":
         facts["classes"] = [name.removeprefix(f"{column.name}=") for name in column.values]
         shown = ", ".join(facts["classes"])[:60]
@@ -53,10 +54,12 @@ def _roads_within(shapes: Array, lines: Array, bounds: Bounds | None) -> dict[in
 
 
 def preview_layer(layer: Layer, city: CityStore | None) -> Summary:
-    lines, bounds = None, None
+    lines = None
+    bounds = None
     if city:
         shards = ROADS.required(city).roads
-        lines, bounds = road_lines(city.read_tables(shards, ["geometry"])), bounds_around(city, shards)
+        lines = road_lines(city.read_tables(shards, ["geometry"]))
+        bounds = bounds_around(city, shards)
     if rasters.is_raster(layer.file, layer.layer):
         return rasters.describe_raster(layer, lines)
     features = features_of(layer, bounds)

@@ -92,7 +92,8 @@ def _read_near(layer: Layer, bounds: Bounds | None) -> gpd.GeoDataFrame:
         west, south, east, north = bounds
         if west < 0 and (frame.empty or east >= 0):  # The file's longitudes may run from 0 to 360.
             turned = read(bounds=(box := (west + 360, south, east + 360, north)))
-            if len(turned := turned[turned.intersects(shapely.box(*box))]):
+            turned = turned[turned.intersects(shapely.box(*box))]
+            if len(turned):
                 turned = turned.set_geometry(turned.translate(xoff=-360))
                 frame = pd.concat([frame, turned]) if len(frame) else turned
     frame.attrs = whole.attrs
@@ -103,7 +104,8 @@ def features_of(layer: Layer, bounds: Bounds | None) -> Features:
     """Read the features that intersect `bounds`, or all of them, and decide what each column holds."""
     if layer.classes is not None:
         raise GarnerError(f"`classes` is for rasters, and {layer.file} is none. Name its columns of text in `columns`.")
-    if (frame := _read_near(layer, bounds)).empty:
+    frame = _read_near(layer, bounds)
+    if frame.empty:
         raise GarnerError(
             f"Nothing of {layer.file} lies near the roads. Check its CRS, that it is of this place, and that its "
             "longitudes and latitudes are not swapped."
@@ -112,8 +114,10 @@ def features_of(layer: Layer, bounds: Bounds | None) -> Features:
     attributes.attrs = frame.attrs
     read = _columns(attributes, layer)
     notes = [*frame.attrs.get("notes", ()), *column_notes(read, layer.name)]
-    if unplaced := frame.attrs.get("rows_without_a_shape"):
+    unplaced = frame.attrs.get("rows_without_a_shape")
+    if unplaced:
         notes.append(f"{layer.name}: {unplaced:,} rows are left out, whose position is empty, 0,0 or out of range")
-    if unsure := [f"{one.name} ({one.remark})" for one in read if one.remark.startswith(("looks", "numbers"))]:
+    unsure = [f"{one.name} ({one.remark})" for one in read if one.remark.startswith(("looks", "numbers"))]
+    if unsure:
         notes.append(f"{layer.name}: leaving out {', '.join(unsure)}. Name a column in `columns` to use it")
     return Features(shapely.force_2d(frame.geometry.to_numpy()), read, notes)

@@ -20,7 +20,8 @@ from garner_ray.stages.inputs.osm.features import (
 from garner_ray.stages.inputs.osm.reading import Features
 from garner_ray.stages.inputs.points import Batch, one_hot
 
-_SPACING_M, _MAX_POINTS = 25, 100_000
+_SPACING_M = 25
+_MAX_POINTS = 100_000
 # Points are placed on straight chords, and a longer one would run far underground.
 _MAX_SEGMENT_DEG = 0.05
 # Two polygons of one type are one thing if their intersection is this share of their union.
@@ -36,13 +37,15 @@ def _of_types(is_type: Array, *names: str) -> tuple[Array, Array]:
 
 def _drawn_twice(shapes: Array) -> tuple[Array, Array]:
     """Return the rows of the first and the later of each pair of valid polygons that cover about the same ground."""
-    area, bounds = shapely.area(shapes), shapely.bounds(shapes)
+    area = shapely.area(shapes)
+    bounds = shapely.bounds(shapes)
     polygons = np.flatnonzero(area > 0)
     first, later = polygons[shapely.STRtree(shapes[polygons]).query(shapes[polygons])]
     # Comparing the bounds first spares nearly every overlay.
     slack = (bounds[:, 2:] - bounds[:, :2]).max(axis=1) / 4
     is_alike = (first < later) & (np.abs(bounds[first] - bounds[later]).max(axis=1) < slack[first])
-    first, later = first[is_alike], later[is_alike]
+    first = first[is_alike]
+    later = later[is_alike]
     shared = shapely.area(shapely.intersection(shapes[first], shapes[later]))
     is_same = shared > _SAME_GROUND * (area[first] + area[later] - shared)
     return first[is_same], later[is_same]
@@ -59,7 +62,8 @@ def weighted_points(features: Features, window: Window) -> Iterator[Batch]:
     """Yield the points of the counted types, of the buildings by size, and along the types that are lines."""
     shapes = repaired(features.shapes)
     shapes = np.where(shapely.is_empty(shapes), features.shapes, shapes)
-    (first, later), is_type = _drawn_twice(shapes), features.is_type.copy()
+    (first, later) = _drawn_twice(shapes)
+    is_type = features.is_type.copy()
     np.logical_and.at(is_type, later, ~is_type[first])
     rows, type_ids = _of_types(is_type, *COUNTED)
     yield _counted(shapes[rows], type_ids, window)

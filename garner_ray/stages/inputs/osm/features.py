@@ -52,7 +52,8 @@ AREAS: Rules = {
 BUILDING_SIZES_M2 = (80, 200, 600, 2000)
 BUILDINGS = (*(f"buildings_under_{size}m2" for size in BUILDING_SIZES_M2), "buildings_larger")
 FEATURE_TYPES = (*COUNTED, *LINES, *AREAS, *BUILDINGS, "built_m2", "upper_floors_m2")
-BUILT, UPPER_FLOORS = FEATURE_TYPES.index("built_m2"), FEATURE_TYPES.index("upper_floors_m2")
+BUILT = FEATURE_TYPES.index("built_m2")
+UPPER_FLOORS = FEATURE_TYPES.index("upper_floors_m2")
 
 _MAX_FLOORS = 200
 

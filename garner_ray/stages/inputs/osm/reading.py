@@ -33,9 +33,11 @@ class _Feature(NamedTuple):
 
 def _features(file: osmium.io.File) -> Iterator[_Feature]:
     """Yield the nodes, multipolygons and ways that are of any feature type. The file need not be sorted."""
-    factory, locations = osmium.geom.WKBFactory(), node_locations(file)
+    factory = osmium.geom.WKBFactory()
+    locations = node_locations(file)
     for node in scan(file, osmium.osm.NODE, osmium.filter.KeyFilter(*KEYS)):
-        if (found := classify(node.tags))[0]:
+        found = classify(node.tags)
+        if found[0]:
             yield _Feature(*found, factory.create_point(node) if node.location.valid() else None)
     areas = [
         (found, ring_roles(relation))
@@ -49,21 +51,24 @@ def _features(file: osmium.io.File) -> Iterator[_Feature]:
     taken: dict[int, set[int]] = {}
     for (types, floors), is_inner in areas:
         lines = shapely.from_wkb(np.array([members[way].shape if way in members else None for way in is_inner], object))
-        if shape := assemble(lines, np.array([*is_inner.values()], bool)):
+        shape = assemble(lines, np.array([*is_inner.values()], bool))
+        if shape:
             outers = [way for way, inner in is_inner.items() if not inner and way in members]
             taken |= {way: taken.get(way, set()) | types for way in outers}
             floors = floors if floors > 1 else max((members[way].floors for way in outers), default=floors)
         yield _Feature(types, floors, shape)
     for way in scan(file, osmium.osm.WAY, osmium.filter.KeyFilter(*KEYS), locations):
         types, floors = classify(way.tags)
-        if types := types.difference(taken.get(way.id, ())):
+        types = types.difference(taken.get(way.id, ()))
+        if types:
             yield _Feature(types, floors, way_line(factory, way))
 
 
 def read_osm_features(file: osmium.io.File) -> tuple[Features, int]:
     """Return the file's features, and the number of those that are left out because their nodes are missing."""
     batches = [Features(np.empty(0, object), np.empty((0, len(FEATURE_TYPES)), bool), np.empty(0))]
-    found, left_out = _features(file), 0
+    found = _features(file)
+    left_out = 0
     while some := list(islice(found, _FEATURES_PER_BATCH)):
         whole = [feature for feature in some if feature.shape]
         left_out += len(some) - len(whole)

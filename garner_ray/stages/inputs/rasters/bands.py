@@ -16,7 +16,8 @@ from garner_ray.stages.inputs import ALL_COLUMNS, Layer
 from garner_ray.stages.inputs.rasters.opening import layer_setting
 from garner_ray.store import files
 
-MAX_BANDS, MAX_CLASS_COLUMNS = 16, 64
+MAX_BANDS = 16
+MAX_CLASS_COLUMNS = 64
 
 Histogram = list[tuple[float, int]]
 """A band's distinct values in order, with how often each was sampled. Of many, it has the lowest and the highest."""
@@ -138,7 +139,8 @@ def _legend_in_file(raster: Any, number: int, uri: str) -> str | None:
         return "an attribute table"
     for table in (name for name in files.companions(uri) if name.lower() == f"{uri.lower()}.vat.dbf"):
         with tempfile.TemporaryDirectory() as folder, suppress(RuntimeError):
-            (copy := Path(folder, "table.dbf")).write_bytes(files.read(table))
+            copy = Path(folder, "table.dbf")
+            copy.write_bytes(files.read(table))
             if "object" in pyogrio.read_info(copy)["dtypes"]:
                 return "an attribute table"
     is_coloured = any(len({entry.get(f"c{n}") for n in "123"}) > 1 for entry in band.iterfind("ColorTable/Entry"))
@@ -160,7 +162,8 @@ def _is_run(values: Array) -> bool:
 
 def _are_plainly_numbers(raster: Any, number: int, values: Array) -> bool:
     """Whether a band of whole values, which the file does not mark as classes, can be taken for numbers."""
-    count, unit = len(values), raster.units[number - 1] or raster.tags(number).get("GRIB_UNIT")
+    count = len(values)
+    unit = raster.units[number - 1] or raster.tags(number).get("GRIB_UNIT")
     # The mean of a mask of 0 and 1 is its share.
     if unit not in (None, "1", "none", "[-]") or not 1 < count <= _MOST_LIKELY_CLASSES or set(values) == {0, 1}:
         return True
@@ -177,7 +180,8 @@ def _why_classes(raster: Any, number: int, values: Array, layer: Layer) -> str |
     is_scaled = (raster.scales[number - 1], raster.offsets[number - 1]) != (1, 0)
     if is_scaled or (values % 1).any() or not len(values) or _is_colour(raster, number):
         return None
-    legend, is_few = _legend_in_file(raster, number, layer.file), len(values) <= _MOST_LIKELY_CLASSES
+    legend = _legend_in_file(raster, number, layer.file)
+    is_few = len(values) <= _MOST_LIKELY_CLASSES
     if legend and is_few:
         return f"it has {legend}"
     if not legend and _are_plainly_numbers(raster, number, values):
@@ -197,7 +201,9 @@ def _why_classes(raster: Any, number: int, values: Array, layer: Layer) -> str |
 
 def interpret_band(raster: Any, number: int, sampled: Histogram, layer: Layer) -> Band:
     """Decide how to read a band, from the raster's metadata, the layer's settings and the values that were sampled."""
-    name, scale, offset = f"band{number}", raster.scales[number - 1], raster.offsets[number - 1]
+    name = f"band{number}"
+    scale = raster.scales[number - 1]
+    offset = raster.offsets[number - 1]
     values, counts = np.array(sampled).reshape(-1, 2).T
     declared, real = map(np.array, _declared_codes(layer, name))
     # A code may be given as it is stored, or as it is after the scale and offset.
@@ -210,7 +216,9 @@ def interpret_band(raster: Any, number: int, sampled: Histogram, layer: Layer) -
     notes = [f"{value:.7g} is taken for unknown, at {count:,.0f} sampled points" for value, count in found if count]
     notes += [f"you declared as unknown: {', '.join(f'{code:g}' for code in declared)}"] * bool(len(declared))
     unknown = sorted({*values[is_unknown].tolist(), *codes[np.isfinite(codes)].tolist()})
-    values, counts, classes = values[~is_unknown], counts[~is_unknown], None
+    values = values[~is_unknown]
+    counts = counts[~is_unknown]
+    classes = None
     reason = _why_classes(raster, number, values, layer) if layer.classes is None else layer.classes and "you set that"
     if reason:
         if (values % 1).any() or len(sampled) >= 2 * _VALUES_AT_EACH_END:

@@ -81,7 +81,8 @@ def _grids(source: str) -> dict[str, tuple[str, bool]]:
 
 def _rasters(path: Path, stack: ExitStack) -> dict[str, str]:
     """Return the GDAL path of each raster at `path`, by the name that `Layer.layer` chooses it with."""
-    if (members := _archive_members(path, stack)) is None:
+    members = _archive_members(path, stack)
+    if members is None:
         found = _grids(f"/vsigzip/{path}" if path.suffix.lower() == ".gz" else str(path))
         # The bounds of a NetCDF file's axes are grids too, but have no place on Earth.
         placed = {name: source for name, (source, is_placed) in found.items() if is_placed}
@@ -95,7 +96,8 @@ def _rasters(path: Path, stack: ExitStack) -> dict[str, str]:
 
 
 def _has_vectors(path: Path, stack: ExitStack) -> bool:
-    if members := _archive_members(path, stack):
+    members = _archive_members(path, stack)
+    if members:
         return any(name.lower().endswith((".shp", ".geojson", ".gdbtable", ".fgb")) for name in members)
     if path.suffix.lower() != ".gpkg":
         return False

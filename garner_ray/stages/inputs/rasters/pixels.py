@@ -39,7 +39,9 @@ class PixelReader:
     def __init__(self, raster: Any, bands: list[int], label: str) -> None:
         import rasterio
 
-        self.raster, self.bands, transform = raster, bands, raster.transform
+        self.raster = raster
+        self.bands = bands
+        transform = raster.transform
         if not has_grid(raster):
             raise GarnerError(
                 f"{label} has no CRS and regular grid that place its pixels on the Earth. Put its world file or header "
@@ -58,7 +60,8 @@ class PixelReader:
             self._to_crs = Transformer.from_crs(4326, crs, always_xy=True)
         except ProjError:
             raise GarnerError(f"The CRS of {label} is not tied to the Earth. Assign its true CRS.") from None
-        self._to_pixels, self._west = ~transform, x.min()
+        self._to_pixels = ~transform
+        self._west = x.min()
         self._full_turn = round(math.tau / crs.axis_info[0].unit_conversion_factor, 6) if crs.is_geographic else None
 
     def locate(self, lon: Array, lat: Array) -> tuple[Array, Array, Array]:
@@ -77,7 +80,8 @@ class PixelReader:
         """Return `[bands, pixels]` values. It reads by window, as rasterio's `sample` makes a call for each point."""
         values = np.empty((len(self.bands), len(rows)))
         for some in pd.Series(rows).groupby([rows // _WINDOW_PIXELS, columns // _WINDOW_PIXELS]).indices.values():
-            row, column = rows[some], columns[some]
+            row = rows[some]
+            column = columns[some]
             window = self._window((row.min(), row.max() + 1), (column.min(), column.max() + 1))
             values[:, some] = window[:, row - row.min(), column - column.min()].astype(float).filled(np.nan)
         return values

@@ -29,7 +29,8 @@ __all__ = ["compute", "describe_raster", "is_raster"]
 
 log = logging.getLogger(__name__)
 
-_POINTS_AROUND, _GOLDEN_ANGLE = 24, 137.508
+_POINTS_AROUND = 24
+_GOLDEN_ANGLE = 137.508
 _PATCH_REACH_PIXELS = 128
 _BATCH_ROADS = 16_000
 
@@ -43,7 +44,8 @@ def _reader(raster: Any, layer: Layer) -> PixelReader:
 
 def _sample_points(lines: Array) -> Iterator[tuple[int, Array, Array, Array]]:
     """Yield each radius with its points' roads, longitudes and latitudes. Radius 0 has the points along the roads."""
-    (points, roads, _), (_, lon, lat) = points_along(lines, 15, most=64), measure(lines)
+    (points, roads, _) = points_along(lines, 15, most=64)
+    (_, lon, lat) = measure(lines)
     along = to_lon_lat(points)
     yield 0, roads, along[:, 0], along[:, 1]
     # Points on a golden-angle spiral cover a disc evenly.
@@ -73,15 +75,19 @@ def _survey(reader: PixelReader, lines: Array) -> Survey:
 
 def _interpret(reader: PixelReader, surveys: Sequence[Survey], layer: Layer) -> list[Band]:
     """Decide how to read each band, once for the whole city, so that all shards have the same columns."""
-    bands, points = [], sum(survey["points"] for survey in surveys)
+    bands = []
+    points = sum(survey["points"] for survey in surveys)
     for place, number in enumerate(reader.bands):
         pairs = np.array([pair for survey in surveys for pair in survey["histograms"][place]]).reshape(-1, 2)
-        bands.append(band := interpret_band(reader.raster, number, histogram(*pairs.T), layer))
-        if masked := sum(survey["masked"][place] for survey in surveys):
+        band = interpret_band(reader.raster, number, histogram(*pairs.T), layer)
+        bands.append(band)
+        masked = sum(survey["masked"][place] for survey in surveys)
+        if masked:
             band.notes.append(f"{masked:,} of {points:,} sampled points have no data")
         if not reader.raster.crs and not place:
             band.notes.append("the file names no CRS, and is taken to be in degrees of longitude and latitude")
-    if (count := sum(len(band.classes or ()) for band in bands)) > MAX_CLASS_COLUMNS:
+    count = sum(len(band.classes or ()) for band in bands)
+    if count > MAX_CLASS_COLUMNS:
         raise GarnerError(
             f"The bands of {layer.file} have {count:,} classes in all, and the limit is {MAX_CLASS_COLUMNS}. "
             "Name fewer bands with `columns`."
@@ -91,12 +97,15 @@ def _interpret(reader: PixelReader, surveys: Sequence[Survey], layer: Layer) -> 
 
 def _measure(reader: PixelReader, bands: Sequence[Band], lines: Array) -> tuple[dict[str, Array], dict[str, Array]]:
     """Return the columns that describe each road itself, and those that describe the area around it."""
-    road, area = dict[str, Array](), dict[str, Array]()
+    road = dict[str, Array]()
+    area = dict[str, Array]()
     for radius, roads, lon, lat in _sample_points(lines):
         inside, rows, columns = reader.locate(lon, lat)
         for band, stored in zip(bands, reader.at(rows, columns), strict=True):
-            is_known = ~np.isnan(stored := band.known(stored))
-            values, owners = stored[is_known], roads[inside][is_known]
+            stored = band.known(stored)
+            is_known = ~np.isnan(stored)
+            values = stored[is_known]
+            owners = roads[inside][is_known]
             if band.classes is None:
                 found = {band.name: values * band.scale + band.offset}
             else:
@@ -138,7 +147,8 @@ def write_raster(stage: StageStore, roads: StoredFile, *, layer: Layer, source_i
 
 
 def compute(layer: Layer, run: Run) -> Computed:
-    executor, roads = run.executor, run.result(ROADS)
+    executor = run.executor
+    roads = run.result(ROADS)
     shared: dict[str, Any] = {"layer": layer, "source_id": run.source_ids[f"layer {layer.name}"]}
     surveys = [one.facts for one in executor.map(f"reading {layer.name}", survey_raster, roads.roads, **shared)]
     found = executor.one(f"reading {layer.name}", interpret_raster, surveys, **shared)
@@ -147,7 +157,8 @@ def compute(layer: Layer, run: Run) -> Computed:
         for note in band.notes:
             log.info(f"{layer.name}.{band.name}: {note}")
     shards = executor.map(f"measuring {layer.name}", write_raster, roads.roads, bands=bands, **shared)
-    if not (covered := combine(shards).counts["roads_with_a_value"]):
+    covered = combine(shards).counts["roads_with_a_value"]
+    if not covered:
         raise GarnerError(
             f"No pixel of {layer.file} with a known value lies on a road. Check its CRS, and that it is of this place."
         )
