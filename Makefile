@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-UV := $(shell PATH="$$PATH:$(BIN)" command -v uv)
+# Looked for at each use, since choosing torch may fetch it.
+UV = $(shell PATH="$$PATH:$(BIN):.venv/uv/bin" command -v uv)
+# uv does not read pip's settings. Behind a mirror that only those name, use `make PIP_INSTALL='.venv/bin/pip install'`.
 PIP_INSTALL ?= $(if $(UV),$(UV) pip install --python $(BIN)/python --compile-bytecode,$(BIN)/pip install)
 PINNED := --quiet --constraint constraints.txt
 GPU_PACKAGES := ./cluster/faiss-gpu torch torchvision

@@ -1,1 +1,3 @@
-__version__ = "0.1.0"
+"""The release's number. CHANGELOG.md has a section for it."""
+
+__version__ = "0.4.0"
