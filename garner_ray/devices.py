@@ -28,6 +28,7 @@ def require_usable_gpu(device: torch.device) -> None:
 
 
 def usable_device(name: str | torch.device) -> torch.device:
+    """Return the torch device of that name, after checking that a GPU can be used."""
     device = torch.device(name)
     if device.type == "cuda":
         require_usable_gpu(device)
@@ -80,6 +81,7 @@ def scoped_torch_state(threads: int) -> Iterator[None]:
 
 
 def training_dtype(device: torch.device) -> torch.dtype:
+    """Return the type that training autocasts to: bfloat16 where it is native, float16 on older GPUs, or float32."""
     if device.type != "cuda":
         return torch.float32
     # A V100 would only emulate bfloat16.

@@ -66,6 +66,7 @@ def _work(expected: Losses, rank: int, device: torch.device, _: object) -> tuple
 
 
 def check_collective(workers: Workers, *, embedded: bool, wait_s: float) -> Passed:
+    """Check that Ray Train's workers reach each other, and together give the losses of one worker on a CPU."""
     deadline = time.monotonic() + wait_s
 
     def watch(*_: object) -> None:
@@ -83,7 +84,8 @@ def check_collective(workers: Workers, *, embedded: bool, wait_s: float) -> Pass
     joined = f"sums {_MIB} MiB in {seconds * 1000:.1f} ms" if workers.count > 1 else "starts, with no peer to reach"
     node_count = len(set(nodes))
     figures = {"workers": workers.count, "nodes": node_count, "all_reduce_s": round(seconds, 5)} | trained.figures
-    return Passed(f"{how} {joined} on {node_count} node{'s' * (node_count > 1)}; {trained.detail}", figures)
+    where = "1 node" if node_count == 1 else f"{node_count} nodes"
+    return Passed(f"{how} {joined} on {where}; {trained.detail}", figures)
 
 
 # Each check gets a new process: a process keeps the first GPU that it saw, and FAISS and torch cannot share one.
@@ -101,10 +103,12 @@ class Place:
     cpus: float = 0
 
     def start(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Start `function(*arguments)` here, in a new process, and return its Ray object reference."""
         return _in_own_process.options(**self.options).remote(function, *arguments)
 
 
 def running_nodes() -> dict[str, Place]:
+    """Return each live node as a place for checks, by its Ray id."""
     return {
         node["NodeID"]: Place(
             # Nodes may share an address, so add the end of the id. Ray's fake nodes share its start.
@@ -118,6 +122,7 @@ def running_nodes() -> dict[str, Place]:
 
 
 def reserved_gpus(group: PlacementGroup) -> list[Place]:
+    """Return a place for each GPU that a placement group has reserved, ordered by node."""
     nodes = running_nodes()
     seen = Counter[str]()
     places = []
@@ -130,7 +135,8 @@ def reserved_gpus(group: PlacementGroup) -> list[Place]:
 
 def gather(check: str, started: dict[str, Any], fix: str, wait_s: float) -> list[Finding]:
     """Wait for a check's tasks, given in `started` by the name of their place, and return a finding for each."""
-    log.info(f"Checking the {check} in {len(started)} place{'s' * (len(started) != 1)}")
+    places = "1 place" if len(started) == 1 else f"{len(started)} places"
+    log.info(f"Checking the {check} in {places}")
     ray.wait(list(started.values()), num_returns=len(started), timeout=wait_s)
 
     def answer(task: Any) -> Passed:
@@ -218,6 +224,7 @@ def _running_workers(capacity: Capacity) -> int:
 
 
 def examine(store: str, settings: Settings) -> list[Finding]:
+    """Run every check on the connected cluster, after starting the nodes that training would use."""
     capacity = cluster_capacity(settings.of(RUNTIME))
     wait_s = settings.of(RUNTIME).wait_s
     first = capacity.trainers(settings.of(TRAIN).workers or 1)

@@ -38,6 +38,7 @@ _MAX_TRAINING_ERROR = 0.1
 
 
 def check_driver(device: torch.device) -> Passed:
+    """Check that torch has a driver and kernels for the GPU, and that a matrix product there is right."""
     require_usable_gpu(device)
     # Small whole numbers, whose products are exact at any precision.
     matrix = (torch.arange(64 * 64) % 7).view(64, 64).float()
@@ -73,9 +74,9 @@ def check_encoder(encoder: Encoder, expected: Array) -> Passed:
         )
     started = time.perf_counter()
     encoded = 0
-    while (elapsed := time.perf_counter() - started) < _TIMED_S:
+    while time.perf_counter() - started < _TIMED_S:
         encoded += len(encoder.encode(pixels))
-    rate = encoded / elapsed
+    rate = encoded / (time.perf_counter() - started)
     return Passed(
         f"{encoder.name} on {encoder.device.type} in {encoder.precision}, {rate:,.1f} photos a second, "
         f"within {error:.1%} of the CPU's",

@@ -17,6 +17,8 @@ class Passed:
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check in one place, such as a node or a GPU."""
+
     check: str
     where: str
     state: Literal["ok", "failed", "skipped"]
@@ -41,6 +43,7 @@ def failure(check: str, where: str, error: BaseException, fix: str) -> Finding:
 
 
 def attempt(check: str, where: str, run: Callable[[], Passed], fix: str) -> Finding:
+    """Run a check and return its finding. An error becomes a failed finding, with `fix` as its advice."""
     try:
         passed = run()
     except Exception as error:  # One run should show every fault, whatever library raises it.
@@ -54,10 +57,12 @@ def _photos_per_s(findings: Sequence[Finding]) -> float | None:
 
 
 def as_json(findings: Sequence[Finding]) -> dict[str, Any]:
+    """Return the findings, and the encoders' total speed, for `--json`."""
     return {"photos_per_s": _photos_per_s(findings), "checks": [asdict(finding) for finding in findings]}
 
 
 def as_text(findings: Sequence[Finding]) -> str:
+    """Return a line for each finding, and a last line that counts them."""
     states = [finding.state for finding in findings]
     rate = _photos_per_s(findings)
     counts = f"{states.count('ok')} checks passed, {states.count('failed')} failed, {states.count('skipped')} skipped."
@@ -66,6 +71,7 @@ def as_text(findings: Sequence[Finding]) -> str:
 
 
 def require_healthy(findings: Sequence[Finding]) -> None:
+    """Raise an error that lists all the findings if any check failed."""
     if any(finding.state == "failed" for finding in findings):
         # The failures come last, since the end of a job's log is what Ray shows.
         ordered = sorted(findings, key=lambda finding: finding.state == "failed")

@@ -23,6 +23,7 @@ STORAGE_FIX = "Give every node the right to read, write, list and delete there."
 
 
 def check_search(use_gpu: bool) -> Passed:
+    """Check that FAISS's exact and inverted-file searches find the neighbours that NumPy finds."""
     import faiss
 
     from garner_ray.graphs.nearest import IndexShard, nearest_lists, train_centroids

@@ -25,6 +25,8 @@ class Machines:
 
 @dataclass(frozen=True)
 class Workers:
+    """A number of like workers, and the resources that each reserves."""
+
     count: int
     cpus: float
     """The CPUs that each worker reserves. It may be less than `threads`, to leave room for the tasks that feed it."""
@@ -32,17 +34,21 @@ class Workers:
     gpus: int = 0
 
     def __str__(self) -> str:
-        return f"{self.count} {'GPU' if self.gpus else 'CPU'} worker{'s' * (self.count != 1)}"
+        kind = "GPU" if self.gpus else "CPU"
+        return f"1 {kind} worker" if self.count == 1 else f"{self.count} {kind} workers"
 
     @property
     def resources(self) -> dict[str, float]:
+        """One worker's reservation, under Ray's names for the resources."""
         return {"CPU": self.cpus} | ({"GPU": self.gpus} if self.gpus else {})
 
     @property
     def use_cuda(self) -> bool:
+        """Whether the workers compute on a GPU. Those of the fake test cluster reserve one, but use CPUs."""
         return bool(self.gpus) and not _gpus_are_fake()
 
     def room_on(self, machines: Sequence[Machines]) -> int:
+        """Return how many such workers fit on `machines`."""
         return sum(
             kind.count * int(min(kind.cpus / self.cpus + 1e-6, kind.gpus if self.gpus else float("inf")))
             for kind in machines
@@ -55,6 +61,8 @@ ANY_CPUS = Workers(count=sys.maxsize, cpus=1, threads=1)
 
 @dataclass(frozen=True)
 class Capacity:
+    """The machines that a stage may use, counting those that an autoscaler may add."""
+
     machines: list[Machines]
     use_gpu: bool
     is_one_machine: bool
@@ -64,6 +72,7 @@ class Capacity:
 
     @classmethod
     def of_these_cpus(cls) -> "Capacity":
+        """Return the capacity of this machine's cores, with no GPU."""
         from joblib import cpu_count  # It knows a container's quota, as Ray does.
 
         return cls([Machines(cpu_count(), 0)], use_gpu=False, is_one_machine=True)
@@ -81,6 +90,7 @@ class Capacity:
         return self.gpu_workers(self.gpus_for(useful_gpus)) if has_gpus else ANY_CPUS
 
     def gpu_workers(self, count: int) -> Workers:
+        """Return `count` workers of one GPU each, which reserve at most half of a node's CPUs between them."""
         threads = max(1, min(1 if _gpus_are_fake() else 4, *(int(kind.cpus / kind.gpus) for kind in self._usable())))
         cpus = min(1, *(kind.cpus / kind.gpus / 2 for kind in self._usable()))
         return Workers(count, cpus, threads, gpus=1)

@@ -41,6 +41,7 @@ class Step:
 
     @property
     def holds_model(self) -> bool:
+        """Whether each worker keeps a model between items, as an actor on Ray."""
         return isinstance(self.function, type)
 
 
@@ -107,6 +108,7 @@ class Executor(ABC):
         return [receipt for (receipt, _), _ in ran]
 
     def one(self, label: str, task: Task, item: Any, **shared: Any) -> Receipt:
+        """Run `task` on a single item, as `map` does, and return its receipt."""
         return self.map(label, task, [item], **shared)[0]
 
     def shuffle(
@@ -122,9 +124,11 @@ class Executor(ABC):
     def _in_order(
         self, label: str, name: str, function: Callable[[Any], T], items: list[Any], workers: Workers, seconds: float
     ) -> list[tuple[T, str]]:
+        if not items:
+            return []
         results = {}
         with Progress(label, len(items), "tasks") as progress:
-            for index, result, node in self.run_each(name, function, items, workers, seconds) if items else ():
+            for index, result, node in self.run_each(name, function, items, workers, seconds):
                 results[index] = result, node
                 progress.advance()
         return [results[index] for index in range(len(items))]
@@ -136,5 +140,6 @@ class Executor(ABC):
         return replace(self, stage=CityStore(self.stage.city.store, name).stage(self.stage.name))
 
     def summary(self) -> dict[str, Any]:
+        """Return how many tasks ran, on which nodes, and how many were skipped for having a receipt."""
         ran = {node: count for node, count in self.runs_by_node.items() if node}
         return {"run": sum(ran.values()), "reused": self.runs_by_node[None], "run_by_node": ran}

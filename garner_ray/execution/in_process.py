@@ -32,6 +32,8 @@ def _run_ahead(step: Step, items: Iterable[pa.Table], threads: ThreadPoolExecuto
 
 
 class InProcessExecutor(Executor):
+    """Runs tasks in a loop, a stream's steps in threads, and training on one worker."""
+
     def run_each(
         self, name: str, function: Callable[[Any], T], items: list[Any], workers: Workers, seconds: float
     ) -> Iterator[tuple[int, T, str]]:

@@ -43,6 +43,7 @@ Inbox = list[Piece]
 
 
 def to_bytes(table: pa.Table, compression: str | None = None) -> bytes:
+    """Serialise a table as an Arrow IPC stream."""
     buffer = pa.BufferOutputStream()
     options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
     with pa.ipc.new_stream(buffer, table.schema, options=options) as writer:
@@ -51,6 +52,7 @@ def to_bytes(table: pa.Table, compression: str | None = None) -> bytes:
 
 
 def from_bytes(data: bytes) -> pa.Table:
+    """Read the table that `to_bytes` wrote."""
     return pa.ipc.open_stream(data).read_all()
 
 
@@ -99,6 +101,7 @@ def relay(stage: StageStore, pieces: Inbox) -> Receipt:
 
 
 def pieces_by_address(sent: Receipt) -> dict[int, Inbox]:
+    """Return the inbox of each receiver, or of each group, whose address is negative, from the senders' receipt."""
     addressed: dict[int, Inbox] = defaultdict(list)
     for file in sent.tables.get("sent", []):
         for address, rows, start, size, expected in sent.facts[file.path]:
@@ -114,6 +117,7 @@ def relay_batches(sent: Receipt) -> list[Inbox]:
 
 
 def read_piece(city: CityStore, piece: Piece) -> pa.Table:
+    """Read one piece of a sender's file, and check it against its checksum."""
     try:
         data = files.read(city.uri(piece.file.path), start=piece.start, limit=piece.size)
     except FileNotFoundError:

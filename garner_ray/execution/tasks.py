@@ -8,6 +8,8 @@ from garner_ray.store.manifest import Receipt
 
 
 class Task(Protocol):
+    """A function of one item that writes files to a stage's store, and returns a receipt that lists them."""
+
     key: str
     is_scratch: bool
 

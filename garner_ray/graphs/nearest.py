@@ -14,6 +14,7 @@ _BATCH_QUERIES = 4096
 
 
 def train_centroids(sample: Array, count: int) -> Array:
+    """Return `count` k-means centroids of `sample`, one for each list of an inverted file."""
     kmeans = faiss.Kmeans(sample.shape[1], count, niter=10, seed=0, min_points_per_centroid=1)
     kmeans.train(sample)
     return np.asarray(kmeans.centroids)

@@ -56,6 +56,7 @@ class Encoder:
 
     @cached_property
     def model(self) -> Model:
+        """The model in the encoder's precision and on its device. It is converted on first use."""
         return convert(self.weights.model, self.precision, self.device, self.framing.size)
 
     @cached_property
@@ -66,8 +67,10 @@ class Encoder:
         """Switch to the fastest precision that preserves the vectors of `sample()`, which is called only if needed."""
         choice = Choice()
         precisions = faster_precisions(self.weights.model, self.device)
-        if precisions and len(pixels := sample()[:_CALIBRATION_PICTURES]):
-            choice = choose(self.weights.model, precisions, self._normalised(torch.tensor(pixels, device=self.device)))
+        if precisions:
+            pixels = torch.tensor(sample()[:_CALIBRATION_PICTURES], device=self.device)
+            if len(pixels):
+                choice = choose(self.weights.model, precisions, self._normalised(pixels))
         self.precision = choice.precision
         vars(self).pop("model", None)
         return choice
@@ -103,7 +106,8 @@ class Encoder:
         """Return a float32 vector for each picture; or, given each photo's number of `views`, their mean for each."""
         vectors = self._vectors(self.model, pixels)
         # The precision was chosen on a sample, so an unusual picture can still overflow.
-        if self.precision != "fp32" and (rows := np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist()):
+        rows = np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist()
+        if rows and self.precision != "fp32":
             vectors[rows] = self._vectors(self._fp32_model, pixels[rows])
             self.overflows += len(rows)
         if not np.isfinite(vectors).all():

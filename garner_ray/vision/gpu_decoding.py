@@ -83,7 +83,8 @@ def _framed_pictures(files: Sequence[bytes], framing: Framing, device: torch.dev
     except RuntimeError as error:
         lacks_memory = _lacks_memory(error)
     # The error is the same for a bad file and for a decoder that did not start. A sound file tells them apart.
-    if not lacks_memory and (found := _failure_on_a_sound_file(device)):
+    found = None if lacks_memory else _failure_on_a_sound_file(device)
+    if found:
         return [found[0]] * len(files)
     if len(files) == 1:
         return ["memory" if lacks_memory else "file"]

@@ -19,6 +19,7 @@ _MIN_EDGE_DEVIATION = 2
 
 
 def is_two_to_one(size: tuple[int, int]) -> bool:
+    """Whether a picture of that width and height has the shape of a full equirectangular panorama."""
     return abs(size[0] / size[1] - 2) < 0.01
 
 

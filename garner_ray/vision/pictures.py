@@ -169,7 +169,7 @@ def decode(data: bytes, framing: Framing, *, is_panorama: bool | None = None) ->
     """
     picture = open_picture(data)
     with _decoding():
-        (whole, orientation) = _upright_size(picture)
+        whole, orientation = _upright_size(picture)
         sphere = sphere_of(picture)
         is_panorama = _is_panorama_by_header(picture) if is_panorama is None else is_panorama
         # Decode at 1.5 times the size that is needed, so that the encoder's own filter does the last of the scaling.

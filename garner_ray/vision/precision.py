@@ -25,6 +25,8 @@ _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 @dataclass(frozen=True)
 class Choice:
+    """The precision that a model will run in."""
+
     precision: Precision = "fp32"
     refusals: Sequence[str] = ()
     """Why each faster precision was rejected, for the log."""
@@ -113,9 +115,10 @@ def choose(model: nn.Module, precisions: Sequence[Precision], pictures: Tensor) 
         except Exception as error:  # A model that does not convert fails in many ways.
             refusals.append(f"it does not run in {precision} ({first_line(error)})")
             continue
+        cosine = torch.cosine_similarity(vectors, exact).min()
         if not vectors.isfinite().all():
             refusals.append(f"it overflows in {precision}")
-        elif (cosine := torch.cosine_similarity(vectors, exact).min()) < MIN_COSINE:
+        elif cosine < MIN_COSINE:
             refusals.append(f"in {precision} its vectors have a cosine of only {cosine:.4f} with fp32's")
         else:
             return Choice(precision, refusals)

@@ -30,6 +30,8 @@ class LostWorkError(Exception):
 
 @dataclass
 class RayExecutor(InProcessExecutor):
+    """Runs tasks as Ray tasks, streams through Ray Data, and training through Ray Train."""
+
     connect: Callable[[], object] = field(kw_only=True)
     is_lazy: bool = field(default=False, kw_only=True)
     """Whether work that is not worth starting Ray for runs in this process, as on one machine with no GPU."""
@@ -94,7 +96,7 @@ class RayExecutor(InProcessExecutor):
 
 
 def find_capacity(settings: RuntimeSettings, connect: Callable[[], object]) -> Capacity:
-    """What work can run on. Ray is asked, and so started, unless this is plainly one machine with no GPU."""
+    """Return the machines that work can run on. This starts Ray, unless there is plainly one machine with no GPU."""
     may_use_gpu = settings.device == "gpu" or (settings.device == "auto" and shutil.which("nvidia-smi"))
     if is_embedded() and not (is_connected() or may_use_gpu or settings.ray == "always"):
         return Capacity.of_these_cpus()

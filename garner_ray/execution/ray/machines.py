@@ -18,12 +18,13 @@ def _nodes() -> list[dict[str, Any]]:
 
 
 def running_machines() -> list[Machines]:
+    """Return the CPUs and GPUs of each node that is up."""
     shapes = [node["Resources"] for node in _nodes()]
     return [Machines(shape.get("CPU", 0), shape.get("GPU", 0)) for shape in shapes]
 
 
 def autoscaler_machines() -> list[Machines]:
-    """The cluster at its largest. Ray does not publish that, so it is read from the autoscaler's config.
+    """Return the cluster at its largest, from the autoscaler's config, since Ray does not publish that.
 
     Ray's launcher leaves the config in the head's home. `GARNER_AUTOSCALER_CONFIG` is another path, or YAML.
     """
@@ -58,6 +59,7 @@ class CpuPool:
 
     @classmethod
     def of_cluster(cls) -> "CpuPool":
+        """Return the pool of the connected cluster."""
         machines = [] if is_embedded() else autoscaler_machines()
         cpus = int(sum(kind.count * int(kind.cpus) for kind in machines if not kind.gpus))
         if not (cpus and any(kind.gpus for kind in machines)):
@@ -67,10 +69,12 @@ class CpuPool:
 
     @property
     def label_selector(self) -> dict[str, str]:
+        """The Ray label selector that keeps a task off the avoided nodes."""
         return {"ray.io/node-id": f"!in({','.join(self.avoided_nodes)})"} if self.avoided_nodes else {}
 
 
 def cluster_capacity(settings: RuntimeSettings) -> Capacity:
+    """Return the connected cluster's capacity. Raise if it has no CPU, or lacks a GPU that `settings` require."""
     is_one_machine = is_embedded() and len(_nodes()) == 1
     running = running_machines()
     machines = (not is_one_machine and autoscaler_machines()) or running

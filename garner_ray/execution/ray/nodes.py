@@ -57,6 +57,8 @@ def reserved(
 
 
 class Nodes:
+    """Waits for a stage's machines, and checks once that each can read the store and the sources."""
+
     def __init__(self, wait_s: float, city: CityStore, sources: tuple[str, ...]) -> None:
         self._wait_s = wait_s
         self._city = city

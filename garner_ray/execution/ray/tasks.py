@@ -19,6 +19,7 @@ MAX_RETRIES = 10
 
 
 def node_name() -> str:
+    """Return a short name for the Ray node that this process runs on."""
     return str(ray.get_runtime_context().get_node_id())[-8:]
 
 
@@ -41,11 +42,12 @@ def run_tasks(name: str, call: Callable[[Any], T], items: list[Any], workers: Wo
     waiting = enumerate(items)
     running = dict[Any, int]()
     try:
-        for _ in items:
+        for _item in items:
             for index, item in islice(waiting, min(workers.count, pool.tasks_at_once) - len(running)):
                 running[task.remote(function, item)] = index
-            while not (finished := ray.wait(list(running), timeout=1)[0]):  # So that an interrupt is noticed.
-                pass
+            finished: list[Any] = []
+            while not finished:
+                finished, _ = ray.wait(list(running), timeout=1)  # The timeout lets an interrupt be noticed.
             result, node = ray.get(finished[0])
             yield running.pop(finished[0]), result, node
     finally:

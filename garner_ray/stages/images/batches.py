@@ -40,6 +40,7 @@ _S3_REQUESTS = 16
 
 
 def read_photo(path: str, limit: int = MAX_FILE_BYTES + 1) -> bytes:
+    """Return up to `limit` bytes of a file, or of a tar's member. Raise `BadPictureError` if that cannot be done."""
     try:
         uri, start, size = member_span(path) or (path, 0, limit)
         data = files.read(uri, start=start, limit=min(size, limit)) if size else b""
@@ -101,7 +102,7 @@ def _encode_jpegs(jpegs: list[bytes], encoder: "Encoder") -> tuple[Array, dict[i
 
     from garner_ray.vision.gpu_decoding import decode_jpegs
 
-    (pixels, failed) = decode_jpegs(jpegs, encoder.framing, encoder.device)
+    pixels, failed = decode_jpegs(jpegs, encoder.framing, encoder.device)
     reasons = {}
     encoder.undecoded.update(failed.values())
     for number in failed:

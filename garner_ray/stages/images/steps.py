@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 
 def split_pack(item: pa.Table, city: CityStore, shard_photos: int) -> Iterator[pa.Table]:
+    """Yield a pack's planned photos in batches of `shard_photos`."""
     (row,) = item.to_pylist()
     for number, batch in enumerate(parts.rebatched([city.read_table(StoredFile(**row["plan"]))], shard_photos)):
         yield pa.Table.from_pylist([{"pack": row["pack"], "number": number, "photos": to_bytes(batch)}])
@@ -40,6 +41,7 @@ def _binary_cell(data: bytes | Array) -> pa.Array:
 
 
 def decode_item(item: pa.Table, framing: Framing, tuning: Tuning) -> pa.Table:
+    """Read and decode a batch's photos, and add their pixels and the time that this took."""
     (row,) = item.to_pylist()
     started = time.monotonic()
     photos, pixels, reading_s = decode_batch(from_bytes(row.pop("photos")), framing, tuning.gpu_jpegs)
@@ -51,6 +53,7 @@ def decode_item(item: pa.Table, framing: Framing, tuning: Tuning) -> pa.Table:
 def new_encoder(
     weights: "Callable[[], Weights]", workers: Workers, batch_size: int | None, tuning: Tuning
 ) -> "Encoder":
+    """Make one worker's encoder from the broadcast weights, in the run's precision."""
     from garner_ray.vision.encoders import Encoder
 
     use_gpu = workers.use_cuda
@@ -59,6 +62,8 @@ def new_encoder(
 
 
 class EncoderStep:
+    """Encodes decoded batches with one model, and records how long it waited for each, and why."""
+
     def __init__(self, make_encoder: "Callable[[], Encoder]") -> None:
         self._encoder = make_encoder()
         self._name = uuid.uuid4().hex
@@ -80,6 +85,7 @@ class EncoderStep:
 
 
 def store_item(item: pa.Table, stage: StageStore) -> pa.Table:
+    """Store a batch's vectors, and pass on its timings alone."""
     (row,) = item.select(["pack", "number", "photos"]).to_pylist()
     store_loose(stage, row["pack"], row["number"], from_bytes(row["photos"]))
     return item.drop_columns("photos")

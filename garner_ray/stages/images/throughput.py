@@ -30,6 +30,7 @@ class Throughput:
     """How many JPEGs the GPUs were given and did not decode, by cause."""
 
     def add(self, batch: dict[str, Any]) -> None:
+        """Count the timings of one encoded batch."""
         self.photos += batch["count"]
         self.started_at = min(self.started_at, batch["started_at"])
         self.ended_at = max(self.ended_at, batch["ended_at"])
@@ -38,6 +39,7 @@ class Throughput:
         self.undecoded += Counter({cause: batch.get(f"undecoded_{cause}", 0) for cause in ADVICE})
 
     def summary(self) -> dict[str, Any]:
+        """Return the speed, and the share of time spent waiting for each cause, for the stage's manifest."""
         seconds = max(self.ended_at - self.started_at, 1e-9)
         return {
             "photos_per_s": round(self.photos / seconds, 1),
@@ -51,6 +53,7 @@ class Throughput:
 
 
 def describe_throughput(summary: dict[str, Any]) -> str:
+    """Put the result of `Throughput.summary` into words."""
     shares = summary["waited_for"]
     causes = ", ".join(f"{shares[cause]:.0%} for {words}" for cause, words in CAUSES.items() if shares[cause] >= 0.005)
     waited = f"the encoders waited {sum(shares.values()):.0%} of the time"

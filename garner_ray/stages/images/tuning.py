@@ -27,6 +27,8 @@ _MOST_BATCHES_PER_S = 10
 
 @dataclass(frozen=True)
 class Tuning:
+    """How all the encoders of a run work, as chosen by a trial on a sample of its photos."""
+
     precision: "Precision" = "fp32"
     refusals: tuple[str, ...] = ()
     """Why each faster precision was rejected."""
