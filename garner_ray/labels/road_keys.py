@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from garner_ray.labels.points import in_named_direction, match_points
 from garner_ray.readers import columns
-from garner_ray.readers.tables import refuse_rounded_ids
+from garner_ray.readers.text_tables import refuse_rounded_ids
 
 log = logging.getLogger(__name__)
 

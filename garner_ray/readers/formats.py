@@ -3,11 +3,14 @@
 import re
 import zipfile
 from pathlib import Path
+from typing import Literal
 
 from garner_ray.errors import GarnerError, first_line
 from garner_ray.store import sidecars
 
 Bounds = tuple[float, float, float, float]  # West, south, east and north.
+Shape = Literal["Point", "LineString", "Polygon"] | None
+"""The geometry type to look for among a file's layers. None accepts any type."""
 MAX_UNPACKED_BYTES = 4 << 30
 MAX_DOCUMENT_BYTES = 2 << 30
 RASTER_ADVICE = "A raster can be an input, with --layer NAME=FILE. For any other use, turn it into polygons or points."

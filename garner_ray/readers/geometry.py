@@ -1,8 +1,9 @@
-"""Gives a plain table its shapes: from a column of WKT, WKB or GeoJSON, or from its longitudes and latitudes."""
+"""Gives a plain table its shapes, from WKT, WKB, GeoJSON or coordinates, and converts them to and from degrees."""
 
 import tempfile
 from collections.abc import Hashable
 from pathlib import Path
+from typing import Any
 
 import geopandas as gpd
 import numpy as np
@@ -10,18 +11,21 @@ import pandas as pd
 import pyarrow as pa
 import pyogrio
 import shapely
-from pyproj import CRS
-from pyproj.exceptions import CRSError
+from pyproj import CRS, Transformer
+from pyproj.exceptions import CRSError, ProjError
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.readers import columns
+from garner_ray.readers.formats import Bounds
 from garner_ray.readers.unknown import NO_NUMBER
 
 _CURVES = "CURVE|CIRCULAR|SURFACE"
 # Reprojection moves the middle of such an edge by centimetres. No real outline is long enough to need more of them.
 _LONGEST_EDGE_M = 1000
 _MOST_EDGES = 1_000_000
+# A local projection can fold a wider box onto itself.
+_WIDEST_PROJECTED_DEGREES = 20
 
 
 def _as_text(column: pd.Series) -> pd.Series:
@@ -97,6 +101,20 @@ def to_degrees(shapes: gpd.GeoSeries) -> gpd.GeoSeries:
     return gpd.GeoSeries(found, shapes.index, shapes.crs, name=shapes.name).to_crs(4326)
 
 
+def projected_bounds(bounds: Bounds, crs: Any) -> Bounds | None:
+    """Return `bounds` transformed from degrees to `crs`, or None if no box there is sure to contain them."""
+    if crs is None or CRS(crs).equals(4326, ignore_axis_order=True):
+        return bounds
+    if max(bounds[2] - bounds[0], bounds[3] - bounds[1]) > _WIDEST_PROJECTED_DEGREES:
+        return None
+    try:
+        box = Transformer.from_crs(4326, crs, always_xy=True).transform_bounds(*bounds)
+    except ProjError:
+        return None
+    west, south, east, north = box
+    return box if np.isfinite(box).all() and west < east and south < north else None
+
+
 def _are_projected(shapes: Array) -> bool:
     """Whether most of the shapes lie beyond the range of degrees."""
     return bool(_fit_degrees(shapes).sum() < (shapely.get_num_coordinates(shapes) > 0).sum() / 2)
@@ -115,11 +133,13 @@ def _points(frame: pd.DataFrame) -> Array | None:
 
 
 def with_geometry(frame: pd.DataFrame, label: str, prj: Path | None = None) -> pd.DataFrame:
-    """Return a table as a GeoDataFrame without a CRS, or unchanged if no column holds shapes or coordinates.
+    """Return a table as a GeoDataFrame without a CRS, or unchanged if it is one or has no shapes or coordinates.
 
     The shapes are turned into degrees if they name their CRS, or if `prj`, the table's `.prj` file, does. The
     result's `attrs` say that it `is_table`, so that its coordinates are not also taken for values.
     """
+    if isinstance(frame, gpd.GeoDataFrame):
+        return frame
     shapes = None
     code = 0
     name = geometry_column(frame)
@@ -148,8 +168,10 @@ def with_geometry(frame: pd.DataFrame, label: str, prj: Path | None = None) -> p
     return located
 
 
-def without_shapes(frame: pd.DataFrame) -> gpd.GeoDataFrame:
-    """Return a GeoDataFrame in which no row has a shape, for a batch whose cells of shapes are all empty."""
+def as_geodataframe(frame: pd.DataFrame) -> gpd.GeoDataFrame:
+    """Return a GeoDataFrame unchanged, and a plain frame as one in which no row has a shape."""
+    if isinstance(frame, gpd.GeoDataFrame):
+        return frame
     return gpd.GeoDataFrame(frame.drop(columns="geometry", errors="ignore"), geometry=np.full(len(frame), None))
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 
 from garner_ray.readers.columns import GEOMETRY, LAT, LON, plain_name
 from garner_ray.readers.formats import Bounds, sniff
-from garner_ray.readers.geometry import with_geometry, without_shapes
+from garner_ray.readers.geometry import as_geodataframe, projected_bounds, with_geometry
 
 # Nullable types keep a long integer id exact when its column has gaps.
 EXACT_INTEGERS: dict[str, Any] = {"types_mapper": {pa.int64(): pd.Int64Dtype(), pa.int32(): pd.Int32Dtype()}.get}
@@ -25,7 +26,7 @@ def _is_geoparquet(schema: pa.Schema) -> bool:
     return b"geo" in (schema.metadata or {})
 
 
-def read_whole(source: Path | pa.BufferReader, label: str) -> Any:
+def _read_whole(source: Path | pa.BufferReader, label: str) -> Any:
     """Return a GeoDataFrame, or a DataFrame if the file is plain Parquet without shapes or coordinates."""
     if _is_geoparquet(pq.read_schema(source)):
         return gpd.read_parquet(source, to_pandas_kwargs=EXACT_INTEGERS)
@@ -36,8 +37,7 @@ def _as_frame(table: pa.Table, label: str) -> gpd.GeoDataFrame:
     """Convert a table through an in-memory file, since GeoPandas decodes GeoParquet's metadata only from files."""
     file = pa.BufferOutputStream()
     pq.write_table(table, file, compression="none", use_dictionary=False)
-    frame = read_whole(pa.BufferReader(file.getvalue()), label)
-    return frame if isinstance(frame, gpd.GeoDataFrame) else without_shapes(frame)
+    return as_geodataframe(_read_whole(pa.BufferReader(file.getvalue()), label))
 
 
 def _geometry_column(schema: pa.Schema) -> tuple[str, dict[str, list[str]] | None]:
@@ -54,24 +54,12 @@ def _locating_columns(schema: pa.Schema) -> list[str]:
     return [name for name in schema.names if plain_name(name) in (*GEOMETRY, *LON, *LAT)] or list(schema.names)
 
 
-def read_batches(path: Path, label: str, is_wanted: Callable[[str], bool]) -> Iterator[gpd.GeoDataFrame]:
-    with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        locating = _locating_columns(file.schema_arrow)
-        columns = [name for name in file.schema_arrow.names if name in locating or is_wanted(name)]
-        for batch in file.iter_batches(BATCH_ROWS, columns=columns):
-            yield _as_frame(pa.table(batch), label)
-
-
-def read_crs(path: Path, label: str) -> Any:
-    return _as_frame(pq.read_schema(path).empty_table(), label).crs
-
-
-def read_within(path: Path, label: str, bounds: Bounds) -> gpd.GeoDataFrame:
+def _read_within(path: Path, label: str, bounds: Bounds) -> gpd.GeoDataFrame:
     """Read the rows whose bounding boxes intersect `bounds`, which are in the file's CRS."""
     west, south, east, north = bounds
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
         locating = _locating_columns(file.schema_arrow)
-        (_, covering) = _geometry_column(file.schema_arrow)
+        _, covering = _geometry_column(file.schema_arrow)
         groups = list(range(file.num_row_groups))
         kept = []
         if covering:
@@ -84,6 +72,35 @@ def read_within(path: Path, label: str, bounds: Bounds) -> gpd.GeoDataFrame:
             left, bottom, right, top = _as_frame(rows.select(locating), label).bounds.to_numpy().T
             kept.append(rows.filter((right >= west) & (left <= east) & (top >= south) & (bottom <= north)))
         return _as_frame(pa.concat_tables(kept) if kept else file.schema_arrow.empty_table(), label)
+
+
+@dataclass(frozen=True)
+class ParquetLayer:
+    """A layer in one Parquet file, or in several parts."""
+
+    parts: list[Path]
+    label: str
+
+    def read(self, bounds: Bounds | None) -> pd.DataFrame:
+        """Return the rows in the file's CRS and order: all, or at least those that meet `bounds`, in degrees."""
+        return pd.concat([self._read_part(part, bounds) for part in self.parts])
+
+    def batches(self, is_wanted: Callable[[str], bool]) -> Iterator[gpd.GeoDataFrame]:
+        """Yield every row in batches, in the file's CRS, with the wanted columns and those that give its shape."""
+        for part in self.parts:
+            with pq.ParquetFile(part, buffer_size=1 << 20, pre_buffer=False) as file:
+                locating = _locating_columns(file.schema_arrow)
+                columns = [name for name in file.schema_arrow.names if name in locating or is_wanted(name)]
+                for batch in file.iter_batches(BATCH_ROWS, columns=columns):
+                    yield _as_frame(pa.table(batch), self.label)
+
+    def _read_part(self, part: Path, bounds: Bounds | None) -> pd.DataFrame:
+        if bounds:
+            crs = _as_frame(pq.read_schema(part).empty_table(), self.label).crs
+            box = projected_bounds(bounds, crs)
+            if box:
+                return _read_within(part, self.label, box)
+        return _read_whole(part, self.label)
 
 
 def find_parts(path: Path, label: str) -> list[Path]:

@@ -1,238 +1,264 @@
-"""Reads a user's table in any supported format. Every cell is returned as text, so no id is ever altered."""
+"""Turns what a user gives, a file of any format, a frame or an Arrow table, into rows.
 
-import math
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from itertools import islice
+| To get | Call |
+|---|---|
+| Rows with their shapes, if they have any | `read_table` |
+| Shapes, which the rows must have | `read_shapes` |
+| Columns, with shapes only as `lon` and `lat` | `read_columns`, `read_ids`; `read_chunks` for a large file |
+
+GeoPandas and GDAL are slow to import, so they are imported only once there are shapes.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from garner_ray.errors import GarnerError, first_line
-from garner_ray.readers import columns, rows
-from garner_ray.readers.archives import is_workbook, unpacked
-from garner_ray.readers.columns import is_geometry, plain_name
-from garner_ray.readers.extra_rows import data_rows
-from garner_ray.readers.formats import refuse_huge_document, sniff
+from garner_ray.errors import GarnerError
+from garner_ray.readers import columns
+from garner_ray.readers.archives import unpacked
+from garner_ray.readers.formats import Shape
 from garner_ray.readers.rows import Reading
+from garner_ray.readers.sources import is_layer as is_layer
+from garner_ray.readers.sources import local_file, sidecar
+from garner_ray.readers.text_tables import as_frame, frame_as_text, parquet_chunks, table_chunks
+from garner_ray.readers.text_tables import cell_text as cell_text
+from garner_ray.readers.text_tables import open_parquet as open_parquet
+from garner_ray.readers.text_tables import refuse_rounded_ids as refuse_rounded_ids
 from garner_ray.store import files
 
-_LAYER_ENDINGS = (".geojson", ".gpkg", ".shp", ".fgb", ".kml", ".gpx", ".geojsonl", ".gml", ".vrt", ".tar", ".tgz")
-_TEXT_ENDINGS = (".csv", ".tsv", ".psv", ".txt", ".json", ".jsonl", ".ndjson")
-# GeoJSON, TopoJSON or Esri's JSON, or a bare GeoJSON geometry.
-_JSON_LAYER = re.compile(
-    rb'"type"\s*:\s*"(Feature(Collection)?|Topology)"|"features"\s*:\s*\[|"esriGeometry'
-    rb'|^\W*("type"\s*:\s*"\w+"\s*,\s*)?"(coordinates|geometries)"\s*:'
-)
-_CHUNK_ROWS = 16_384
+if TYPE_CHECKING:
+    import geopandas as gpd
+    import pandas as pd
+
+_GPX_LAYERS = {b"<trk": "tracks", b"<rte": "routes", b"<wpt": "waypoints"}
 
 
-def cell_text(cell: object) -> str | None:
-    if isinstance(cell, float):
-        if abs(cell) >= 1e15:  # A float this large has lost digits, which `refuse_rounded_ids` sees by this form.
-            return f"{cell:.15e}"
-        return None if math.isnan(cell) else str(int(cell)) if cell.is_integer() else str(cell)
-    if isinstance(cell, bytes):  # Such as a shape in WKB.
-        return cell.hex() or None
-    if cell is None or isinstance(cell, list | dict):
-        return None
-    text = str(cell).strip().strip("\u200b")
-    # Drop the apostrophe that `garner export` and others add to keep a spreadsheet from running a cell as a formula.
-    return (text[1:] if text.startswith(("'=", "'+", "'-", "'@")) else text) or None
+@dataclass(frozen=True)
+class UserTable:
+    """Rows that were read from a file or a frame, with or without shapes."""
+
+    rows: "pd.DataFrame | pa.Table"
+    """A GeoDataFrame in WGS 84, a frame without shapes, or a plain file's cells as text under plain names."""
+    reading: Reading
+
+    @property
+    def shapes(self) -> "gpd.GeoDataFrame | None":
+        """The rows as a GeoDataFrame in WGS 84, or None if they have no shapes."""
+        import geopandas as gpd
+
+        return self.rows if isinstance(self.rows, gpd.GeoDataFrame) else None
+
+    def as_frame(self) -> "pd.DataFrame":
+        """Return the rows as a frame, whose columns keep any types that the source gave them."""
+        return as_frame(self.rows) if isinstance(self.rows, pa.Table) else self.rows
+
+    def as_text(self) -> pa.Table:
+        """Return the wanted columns as text, under plain names. Each shape is replaced by a `lon` and a `lat` in it."""
+        if isinstance(self.rows, pa.Table):
+            return self.rows
+        from garner_ray.readers.geometry import with_lon_lat
+
+        return frame_as_text(self.rows if self.shapes is None else with_lon_lat(self.rows), self.reading)
 
 
-def refuse_rounded_ids(ids: pa.ChunkedArray, label: str) -> None:
-    rounded = ids.filter(pc.match_substring_regex(ids, r"^[0-9][.,][0-9]+[eE]\+[0-9]{2}$"))
-    if len(rounded):
-        raise GarnerError(
-            f"{label} has the id {rounded[0].as_py()}: a spreadsheet has rounded a long number, and its digits "
-            "are lost. Use the original file, or import that column as text."
-        )
+def _in_memory(given: object) -> Any:
+    """Return an Arrow table as a frame, and anything else unchanged."""
+    if not isinstance(given, pa.Table):
+        return given
+    from garner_ray.readers.geoparquet import EXACT_INTEGERS
+
+    return given.to_pandas(**EXACT_INTEGERS)
 
 
-def _wanted_positions(header: Sequence[object], reading: Reading) -> dict[str, int]:
-    positions: dict[str, int] = {}
-    for position, name in enumerate(map(plain_name, header)):
-        if header[position] is None or not name or not reading.wants(name):
-            continue
-        name = str(header[position]).strip() if reading.keeps_names else name
-        if name in positions:
-            raise GarnerError(f"{reading.label} has two columns named {header[position]!r}. Rename or remove one.")
-        positions[name] = position
-    return positions
+def _located(frame: "pd.DataFrame", label: str, prj: Path | None = None) -> "pd.DataFrame":
+    """Return a frame as a GeoDataFrame in WGS 84, or unchanged if it has neither shapes nor coordinates."""
+    import geopandas as gpd
+
+    from garner_ray.readers.geometry import with_geometry
+    from garner_ray.readers.layers import in_degrees
+
+    frame = with_geometry(frame, label, prj)
+    return in_degrees(frame, label) if isinstance(frame, gpd.GeoDataFrame) else frame
 
 
-def _padded_texts(cells: rows.Rows, width: int, label: str) -> Iterator[list[str | None]]:
-    for row in cells:
-        texts = [cell_text(cell) for cell in row]
-        if any(texts[width:]):
-            raise GarnerError(
-                f"{label} has a row with more cells than its header: {','.join(map(str, row))[:200]}. "
-                "Quote the cells that hold the delimiter, such as numbers with a decimal comma."
-            )
-        yield texts[:width] + [None] * (width - len(texts))
+def _from_layer(path: Path, reading: Reading, shape: Shape) -> UserTable:
+    from garner_ray.readers.layers import read_rows
+
+    frame = read_rows(path, label=reading.label, shape=shape, encoding=reading.encoding)
+    for note in frame.attrs.get("notes", ()):
+        reading.warn(note)
+    return UserTable(frame, reading)
 
 
-def _from_rows(cells: rows.Rows, reading: Reading, delimiter: str) -> Iterator[pa.Table]:
-    header = next(cells)
-    data = data_rows([cell_text(cell) for cell in header], _padded_texts(cells, len(header), reading.label), reading)
-    kept = list(islice(data, _CHUNK_ROWS))
-    shapes = [plain_name(name) for row in kept[:1] for name, cell in zip(header, row, strict=True) if is_geometry(cell)]
-    positions = _wanted_positions(header, replace(reading, wanted=reading.wanted and {*reading.wanted, *shapes}))
-    schema = pa.schema(dict.fromkeys(positions, pa.string()), {"delimiter": delimiter})
-    while kept:
-        yield pa.table({name: [row[position] for row in kept] for name, position in positions.items()}, schema)
-        kept = list(islice(data, _CHUNK_ROWS))
+def _from_plain_table(path: Path, reading: Reading) -> UserTable:
+    from garner_ray.readers.geometry import geometry_column
 
-
-def _from_arrow(table: pa.Table, reading: Reading) -> pa.Table:
-    texts = {}
-    for name, position in _wanted_positions(table.column_names, reading).items():
-        column = table.column(position)
-        if pa.types.is_integer(column.type):
-            texts[name] = column.cast(pa.string())
-        else:
-            chunks = [pa.array(map(cell_text, chunk.to_pylist()), pa.string()) for chunk in column.chunks]
-            texts[name] = pa.chunked_array(chunks, pa.string())
-    return pa.table(texts)
-
-
-def as_frame(table: pa.Table) -> Any:
-    """Return a table of text as a pandas frame, with the delimiter of its file among the `attrs`."""
-    frame = table.to_pandas()
-    frame.attrs["delimiter"] = (table.schema.metadata or {}).get(b"delimiter", b"").decode()
-    return frame
-
-
-def frame_as_text(frame: Any, reading: Reading) -> pa.Table:
-    """Return the wanted columns of a pandas frame as text, under their plain names."""
-    cells = frame.astype(object).where(frame.notna(), None)
-    texts = [pa.array(map(cell_text, column), pa.string()) for _, column in cells.items()]
-    table = _from_arrow(pa.table(texts, list(map(str, frame))), reading)
-    if not reading.is_header(table.column_names):
-        raise _no_header(reading)
-    (table,) = _not_empty(iter([table]), reading)
-    return table
-
-
-@contextmanager
-def open_parquet(uri: str, label: str) -> Iterator[pq.ParquetFile]:
-    """Open a Parquet file so that it can be read a batch at a time, however large its row groups are."""
+    text = pa.concat_tables(table_chunks(path, reading))
+    frame = as_frame(text)
+    prj = sidecar(path, ".prj")
+    has_needed_columns = reading.is_header(text.column_names)
+    if has_needed_columns and not prj and geometry_column(frame) is None:
+        return UserTable(text, reading)
     try:
-        with files.open_seekable(uri) as file:
-            yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    except (pa.ArrowException, OSError) as error:
-        raise GarnerError(f"{label} is not a whole Parquet file ({first_line(error)}). Write it again.") from None
+        return UserTable(_located(frame, reading.label, prj), reading)
+    except GarnerError:
+        if not has_needed_columns:
+            raise
+        return UserTable(text, reading)  # Its shapes are cut off or have no CRS, but its ids or coordinates will do.
 
 
-def _from_parquet(uri: str, reading: Reading, row_groups: Sequence[int] | None = None) -> Iterator[pa.Table]:
-    with open_parquet(uri, reading.label) as file:
-        flat = [field for field in file.schema_arrow if not pa.types.is_nested(field.type)]
-        schema = pa.schema(field for field in flat if reading.wants(plain_name(field.name)))
-        names = set(map(plain_name, schema.names))
-        if not reading.is_header(names | ({"lon", "lat"} if columns.find(names, columns.GEOMETRY) else set())):
-            raise _no_header(reading)
-        for batch in file.iter_batches(_CHUNK_ROWS, row_groups, schema.names, use_threads=False):
-            yield _from_arrow(pa.table(batch), reading)
+def _from_frame(frame: "pd.DataFrame", reading: Reading) -> UserTable:
+    import geopandas as gpd
+    import pandas as pd
+
+    has_named_index = any(name and name not in frame for name in frame.index.names)
+    frame = frame.reset_index(drop=not has_named_index)
+    if not (isinstance(frame, gpd.GeoDataFrame) and frame.active_geometry_name):
+        frame = pd.DataFrame(frame)
+        if reading.is_header(set(map(columns.plain_name, frame))):
+            return UserTable(frame, reading)
+    return UserTable(_located(frame, reading.label), reading)
 
 
-def is_layer(path: Path, label: str) -> bool:
-    """Whether a file or a folder is of a GIS format, which GDAL or GeoPandas reads, rather than a plain table."""
-    with unpacked(path, label) as inner:
-        if inner.is_dir() or inner.name.lower().endswith((*_LAYER_ENDINGS, ".tar.gz")):
-            return True
-        file_format = sniff(inner, label)
-        if file_format == "parquet":
-            with suppress(pa.ArrowException, OSError):
-                return b"geo" in (pq.read_schema(inner).metadata or {})
-            return False
-        if file_format == "zip":
-            return not is_workbook(inner, label)
-        start = files.read(str(inner), limit=4096)
-        if re.match(rb"\W*\{", start) or inner.suffix.lower() in _TEXT_ENDINGS:
-            return bool(_JSON_LAYER.search(start))
-        from garner_ray.readers.layers import gdal_opens
+def read_table(given: object, reading: Reading, shape: Shape = None) -> UserTable:
+    """Read a file, a frame or an Arrow table whole. Of a file's several layers, read the one that has this `shape`.
 
-        return gdal_opens(inner, label)
+    A plain file has shapes if a column holds them, or if a `.prj` file places its coordinates. A plain frame's columns
+    are searched for shapes only if it lacks the columns that `reading` needs.
+    """
+    if not isinstance(given, str | os.PathLike):
+        return _from_frame(_in_memory(given), reading)
+    with local_file(given) as (source, _), unpacked(source, reading.label) as path:
+        return _from_layer(path, reading, shape) if is_layer(path, reading.label) else _from_plain_table(path, reading)
 
 
-def sidecar(path: Path, ending: str) -> Path | None:
-    """Return the file beside a table that has its name and this ending, such as `.prj`, if there is one."""
-    return next((found for one in (ending, ending.upper()) if (found := path.with_suffix(one)).is_file()), None)
+def _gpx_layer(path: Path) -> str | None:
+    """Return the layer of a GPX file that has content. GDAL lists all five, also the empty ones."""
+    text = path.read_bytes()
+    return next((name for tag, name in _GPX_LAYERS.items() if tag in text), None)
 
 
-def _no_header(reading: Reading, text: str = "") -> GarnerError:
-    head = text[:4096].strip()
-    start = f" It starts with {head.splitlines()[0][:150]!r}." if head else ""
-    return GarnerError(f"{reading.label} needs a header row with {reading.needs}.{start} Rename its columns to these.")
+def _shapes_as_frame(given: Any) -> "pd.DataFrame | None":
+    """Return a frame, a series, a list of shapes or one shape as a frame, and None for anything else."""
+    import geopandas as gpd
+    import pandas as pd
+    import shapely
+
+    if isinstance(given, pd.DataFrame):
+        return given
+    if isinstance(given, gpd.GeoSeries):
+        return gpd.GeoDataFrame(geometry=given)
+    listed = list(given) if isinstance(given, Iterable) else [given]
+    shapes = np.array(listed, dtype=object).ravel()
+    if not shapely.is_valid_input(shapes).all():
+        return None
+    return gpd.GeoDataFrame(geometry=shapes, index=given.index if isinstance(given, pd.Series) else None)
 
 
-def _not_empty(chunks: Iterator[pa.Table], reading: Reading) -> Iterator[pa.Table]:
-    has_rows = False
-    for chunk in filter(len, chunks):
-        has_rows = True
-        yield chunk
-    if not has_rows:
-        raise GarnerError(f"{reading.label} has a header but no rows. Export it again.")
+def read_shapes(
+    given: object,
+    layer: str | None = None,
+    encoding: str | None = None,
+    *,
+    shape: Shape = None,
+    setting: str = "--layer",
+    label: str = "The frame of shapes",
+) -> "gpd.GeoDataFrame":
+    """Return a file, a frame, an Arrow table or Shapely's shapes as a GeoDataFrame in WGS 84, with the given index.
 
+    Shapes without a CRS are taken to be in degrees. Of a file's several layers, `layer` or else `shape` chooses one.
+    In error messages, `setting` is the option that names a layer, and `label` stands for shapes in memory.
+    """
+    import geopandas as gpd
 
-def table_chunks(path: Path, reading: Reading) -> Iterator[pa.Table]:
-    """Yield the wanted columns of a plain table that is not in an archive, in batches. Shapes stay text."""
-    file_format = sniff(path, reading.label)
-    text = ""
-    delimiter = ""
-    if file_format == "parquet":
-        return _not_empty(_from_parquet(str(path), reading), reading)
-    if file_format == "zip":
-        cells = rows.sheet_rows(path, reading)
-    elif re.match(r"\s*\[?\s*\{", text := rows.read_text(path, reading)):
-        if text[:4096].lstrip().startswith("["):
-            refuse_huge_document(path, reading.label, "JSON Lines")
-        cells = rows.json_rows(text, reading)
-    else:
-        cells, delimiter = rows.delimited_rows(text, reading)
-    if cells is None:
-        raise _no_header(reading, text)
-    return _not_empty(_from_rows(cells, reading, delimiter), reading)
+    from garner_ray.readers.layers import read_layer
+
+    if isinstance(given, str | os.PathLike):
+        with local_file(given) as (path, uri):
+            if layer is None and path.suffix.lower() == ".gpx":
+                layer = _gpx_layer(path)
+            return read_layer(path, label=uri, shape=shape, layer=layer, setting=setting, encoding=encoding)
+    if layer or encoding:
+        raise GarnerError("layer and encoding apply to a file, and these shapes are in memory. Leave them out.")
+    frame = _shapes_as_frame(_in_memory(given))
+    if frame is not None:
+        frame = _located(frame, label)
+    if not isinstance(frame, gpd.GeoDataFrame):
+        raise GarnerError(
+            "These are no shapes. Give a file, a GeoDataFrame, a frame with lon and lat, or Shapely's shapes."
+        )
+    return frame
 
 
 def _with_positions(chunk: pa.Table, reading: Reading, prj: Path | None = None) -> pa.Table:
     """Return a chunk with `lon` and `lat` from its shapes, if it needs them, or in degrees if `prj` names a CRS."""
     if reading.is_header(chunk.column_names) and not prj:
         return chunk
-    from garner_ray.readers.geometry import with_geometry, with_lon_lat
+    from garner_ray.readers.geometry import with_geometry
 
-    frame = with_geometry(chunk.to_pandas(), reading.label, prj)
-    return frame_as_text(with_lon_lat(frame) if hasattr(frame, "crs") else frame, reading)
+    return UserTable(with_geometry(chunk.to_pandas(), reading.label, prj), reading).as_text()
 
 
 def local_chunks(path: Path, reading: Reading) -> Iterator[pa.Table]:
     """Yield the wanted columns of a table or a GIS layer in batches, under plain names. Shapes give `lon` and `lat`."""
     with unpacked(path, reading.label) as inner:
-        if not is_layer(inner, reading.label):
-            yield from (
-                _with_positions(chunk, reading, sidecar(inner, ".prj")) for chunk in table_chunks(inner, reading)
-            )
+        if is_layer(inner, reading.label):
+            yield _from_layer(inner, reading, "Point").as_text()
             return
-        from garner_ray.readers.geometry import with_lon_lat
-        from garner_ray.readers.layers import read_rows
-
-        frame = read_rows(inner, label=reading.label, shape="Point", encoding=reading.encoding)
-        for note in frame.attrs.get("notes", ()):
-            reading.warn(note)
-        yield frame_as_text(with_lon_lat(frame) if hasattr(frame, "crs") else frame, reading)
+        for chunk in table_chunks(inner, reading):
+            yield _with_positions(chunk, reading, sidecar(inner, ".prj"))
 
 
 def read_chunks(uri: str, reading: Reading, row_groups: Sequence[int] | None = None) -> Iterator[pa.Table]:
     """Yield batches of a local or S3 table, as `local_chunks` does. `row_groups` selects parts of a Parquet file."""
     if row_groups is not None:
-        chunks = _not_empty(_from_parquet(uri, reading, row_groups), reading)
-        yield from (_with_positions(chunk, reading) for chunk in chunks)
+        for chunk in parquet_chunks(uri, reading, row_groups):
+            yield _with_positions(chunk, reading)
         return
     with files.local_copy(uri) as path:
         yield from local_chunks(path, reading)
+
+
+def _file_columns(path: Path, label: str, spellings: Sequence[str], needs: str) -> "pd.DataFrame":
+    reading = Reading(label, lambda names: bool(columns.find(names, spellings)), needs)
+    return pa.concat_tables(local_chunks(path, reading)).to_pandas()
+
+
+def _frame_columns(given: object) -> "pd.DataFrame | None":
+    import pandas as pd
+
+    frame = _in_memory(given)
+    return pd.DataFrame(frame).rename(columns=columns.plain_name) if isinstance(frame, pd.DataFrame) else None
+
+
+def read_columns(given: object, spellings: Sequence[str], needs: str) -> "pd.DataFrame | None":
+    """Return a file, a frame or an Arrow table as a frame with plain column names, and None for anything else.
+
+    A file's cells are text, and its header is the first row that has one of `spellings`. `needs` lists those in words,
+    for the error if no row does.
+    """
+    if not isinstance(given, str | os.PathLike):
+        return _frame_columns(given)
+    with local_file(given) as (path, uri):
+        return _file_columns(path, uri, spellings, needs)
+
+
+def read_ids(given: object, column: str) -> "pd.Series | None":
+    """Return the filled cells of `column` in a plain file, a frame or an Arrow table.
+
+    Return None for anything that lacks the column, and for a GIS layer, which is to be read for its shapes.
+    """
+    name = columns.plain_name(column)
+    if isinstance(given, str | os.PathLike):
+        with local_file(given) as (path, uri):
+            if is_layer(path, uri):
+                return None
+            frame = _file_columns(path, uri, [name, *columns.GEOMETRY], f"{column} or geometry")
+    else:
+        frame = _frame_columns(given)
+    return frame[name].dropna() if frame is not None and name in frame else None

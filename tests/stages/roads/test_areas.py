@@ -10,7 +10,7 @@ import pytest
 import shapely
 
 from garner_ray.errors import GarnerError
-from garner_ray.readers import geoparquet, layers
+from garner_ray.readers import gdal, geoparquet
 from garner_ray.readers.layers import read_layer
 from garner_ray.stages.roads import RoadSettings
 from garner_ray.stages.roads.lines import bounds_to_read
@@ -27,7 +27,7 @@ FAR = -1
 
 @pytest.fixture
 def streets(monkeypatch):
-    for reader in (geoparquet, layers):
+    for reader in (geoparquet, gdal):
         monkeypatch.setattr(reader, "BATCH_ROWS", 500)
     return street_grid(40, spacing_m=600)
 

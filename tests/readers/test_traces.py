@@ -2,7 +2,7 @@ import geopandas as gpd
 import pytest
 
 from garner_ray.errors import GarnerError
-from garner_ray.readers.shapes import as_traces
+from garner_ray.readers.traces import as_traces
 
 
 def traced(times):
