@@ -86,14 +86,16 @@ def checks(weights: Weights, device: torch.device, *, timed: bool) -> Iterator[F
         yield attempt("speed", where, partial(_time_steps, recipe, device), computing.TRAINING_FIX)
 
 
-def _time_command(name: str | None, device: torch.device, model_seconds: float | None) -> None:
+def _time_command(name: str | None, device: torch.device, work_s: float | None) -> None:
     if not find_spec("ray"):
         print("\nembed-svi was not timed, since it needs all of garner-ray: make install-gpu")
         return
     from garner_ray.stages.images import PAPER_ENCODER
 
     usual_name, usual_seconds = (PAPER_ENCODER, 300) if device.type == "cuda" else (encoder.SMALL_CLIP, 60)
-    print("", HEADER, *feeding.measure(name or usual_name, device, model_seconds or usual_seconds), sep="\n")
+    print("", HEADER, sep="\n")
+    for result in feeding.measure(name or usual_name, device, work_s or usual_seconds):
+        print(result, flush=True)
 
 
 def main() -> int:
@@ -103,7 +105,7 @@ def main() -> int:
     parser.add_argument("--checks-only", action="store_true", help="time the encoder and nothing else")
     parser.add_argument("--peers", action="store_true", help="also time the step and the encoder beside their peers")
     parser.add_argument("--encoder", help=f"for embed-svi (default: its own, or {encoder.SMALL_CLIP} on a CPU)")
-    parser.add_argument("--seconds", type=float, help="of the model's work in each embed-svi (default: 300, or 60)")
+    parser.add_argument("--seconds", type=float, help="of work in each embed-svi (default: 300, or 60)")
     arguments = parser.parse_args()
     device = torch.device("cuda" if arguments.require_gpu or torch.cuda.is_available() else "cpu")
     if arguments.model and not timm.is_model(arguments.model):

@@ -36,6 +36,8 @@ def seconds(work: Callable[[], object], repeats: int = 1, *, warm_up: bool = Fal
 
 
 def _duration(value: float) -> str:
+    if value < 0.01:
+        return f"{value * 1000:.2f} ms"
     return f"{value * 1000:,.1f} ms" if value < 1 else f"{value:,.1f} s"
 
 

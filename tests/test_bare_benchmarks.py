@@ -50,8 +50,9 @@ def test_the_whole_command_is_timed_beside_the_bare_model_and_a_plain_loop(tiny_
     from benchmarks import feeding
 
     monkeypatch.setattr(feeding, "KINDS", [feeding.Kind("panoramas", (256, 128), progressive=True, views=4)])
-    with_bare, with_loop = feeding.measure(str(tiny_clip), torch.device("cpu"), model_seconds=0)
+    with_bare, after_start_up, with_loop = feeding.measure(str(tiny_clip), torch.device("cpu"), work_s=0)
     assert "16 panoramas" in with_bare.work
+    assert "after start-up" in after_start_up.work
     assert "DataLoader" in with_loop.work
 
 
