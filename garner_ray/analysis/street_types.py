@@ -9,7 +9,6 @@ import geopandas as gpd
 import numpy as np
 import pandas as pd
 from sklearn.cluster import KMeans
-from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import adjusted_rand_score
 from threadpoolctl import threadpool_limits
@@ -18,6 +17,7 @@ from garner_ray.analysis.comparability import compare
 from garner_ray.analysis.embedded import EmbeddedCity, with_columns
 from garner_ray.analysis.traits import NOTABLE, Traits, named_inputs
 from garner_ray.arrays import Array
+from garner_ray.components import axes_of_covariance, covariance_of
 from garner_ray.errors import GarnerError
 
 MAX_TYPES = 30
@@ -62,8 +62,8 @@ def _cluster(vectors: Array, lengths_m: Array, count: int | None, seed: int) -> 
         # A tiny town may have fewer distinct streets than types.
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.simplefilter("ignore", RuntimeWarning)
-        axes = PCA(min(_COMPONENTS, len(sample), vectors.shape[1]), svd_solver="covariance_eigh").fit(vectors[sample])
-        points = axes.transform(vectors)
+        _, axes = axes_of_covariance(covariance_of(vectors[sample]), min(_COMPONENTS, len(sample)))
+        points = (vectors - vectors[sample].mean(axis=0)) @ axes.astype(vectors.dtype)
         weights = lengths_m[sample].clip(1, _MAX_WEIGHT_M)
         means = KMeans(count or _steadiest_count(points[sample], weights), n_init=_STARTS, random_state=seed)
         distances = means.fit(points[sample], sample_weight=weights).transform(points)

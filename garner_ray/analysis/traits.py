@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from garner_ray import asinh
 from garner_ray.analysis.embedded import EmbeddedCity
 from garner_ray.analysis.wording import Wording, number_text, wording
 from garner_ray.arrays import Array
@@ -19,6 +20,7 @@ _OBSCURE = re.compile(r"structure\.(links|least_turn|degree|closeness_200deg|bet
 MAX_DEVIATIONS = 3
 # Two roads agree if both lie this many standard deviations to one side, and differ if twice as far apart.
 NOTABLE = 0.5
+_SAMPLE_ROADS = 20_000
 _NUMBERS = ("lanes", "maxspeed_kph", "length_m", "oneway", "bridge", "tunnel")
 _WORDS = ("highway", "junction", "access")
 
@@ -41,20 +43,16 @@ class Traits:
         self.wordings: list[Wording] = list(map(wording, self.names))
 
     def _fit_scale(self) -> tuple[Array, Array, Array]:
-        sample = pd.DataFrame(self.values[:: len(self.values) // 20_000 + 1], dtype=float)
-        unit = sample.abs()[sample != 0].mean().fillna(1)
-        compressed = np.arcsinh(sample / unit)
-        deviation = compressed.std(ddof=0)
-        parts = unit, compressed.mean().fillna(0), deviation.where(deviation > 1e-6, 1)
-        unit, mean, deviation = (part.to_numpy(np.float32) for part in parts)
-        return unit, mean, deviation
+        sample = self.values[:: len(self.values) // _SAMPLE_ROADS + 1].astype(np.float64)
+        unit = asinh.mean_magnitude(sample)
+        unit[unit == 0] = 1
+        mean, deviation = asinh.moments(sample, unit)
+        deviation = np.where(deviation > 1e-6, deviation, 1)
+        return unit.astype(np.float32), mean.astype(np.float32), deviation.astype(np.float32)
 
     def scaled(self, rows: Array | slice = slice(None)) -> Array:
         """Return standard scores, after asinh has compressed long tails. An unknown value stays NaN."""
-        unit, mean, deviation = self._scale
-        return np.asarray(
-            ((np.arcsinh(self.values[rows] / unit) - mean) / deviation).clip(-MAX_DEVIATIONS, MAX_DEVIATIONS)
-        )
+        return asinh.standardised(self.values[rows], *self._scale).clip(-MAX_DEVIATIONS, MAX_DEVIATIONS)
 
     @cached_property
     def is_flag(self) -> Array:

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from garner_ray import asinh
 from garner_ray.arrays import Array
 from garner_ray.columns.named import Columns
+from garner_ray.components import MIN_VARIANCE_SHARE, axes_of_covariance, covariance_of, with_fixed_signs
 from garner_ray.errors import GarnerError
 from garner_ray.execution.tasks import task
 from garner_ray.geo.nearby import to_ecef
@@ -32,8 +34,9 @@ def _fit_scalars(values: Array) -> Array | None:
     magnitudes = np.abs(values[np.abs(values) > 1e-6])
     if not len(magnitudes):
         return None
-    compressed = np.arcsinh(values / (unit := 0.7 * np.median(magnitudes)))
-    return np.array([unit, compressed.mean(), compressed.std()]) if compressed.std() > 1e-6 else None
+    unit = 0.7 * np.median(magnitudes)
+    mean, deviation = asinh.moments(values, unit)
+    return np.array([unit, mean, deviation]) if deviation > 1e-6 else None
 
 
 def fit_vectors(vectors: Array, count: int = COMPONENTS) -> Array | None:
@@ -41,14 +44,11 @@ def fit_vectors(vectors: Array, count: int = COMPONENTS) -> Array | None:
     vectors = vectors[~np.isnan(vectors[:, 0])].astype(np.float64)
     if len(vectors) < 2 or not np.ptp(vectors, axis=0).any():
         return None
-    variances, directions = np.linalg.eigh(np.atleast_2d(np.cov(vectors, rowvar=False)))
-    kept = np.flatnonzero(variances > 1e-6 * variances[-1])[::-1][:count]
+    variances, axes = axes_of_covariance(covariance_of(vectors, ddof=1), count)
+    kept = np.flatnonzero(variances > MIN_VARIANCE_SHARE * variances[0])
     variances = variances[kept]
-    directions = directions[:, kept].T
-    # An eigenvector's sign is arbitrary, and must not depend on the machine.
-    signs = np.sign(directions[np.arange(len(kept)), np.abs(directions).argmax(axis=1)])
-    scales = signs * variances**-0.25 / np.sqrt(np.sqrt(variances).mean())
-    return np.asarray(np.vstack([vectors.mean(axis=0), directions * scales[:, None]]))
+    scales = variances**-0.25 / np.sqrt(np.sqrt(variances).mean())
+    return np.vstack([vectors.mean(axis=0), (with_fixed_signs(axes[:, kept]) * scales).T])
 
 
 def _fourier_frequencies(places: Array) -> Array:
@@ -115,7 +115,8 @@ class Scaling:
             return np.asarray(_FOURIER_AMPLITUDE * np.hstack([np.cos(phases), np.sin(phases)]))
         if key.startswith("vector/"):
             return np.asarray((values - fitted[0].astype(np.float32)) @ fitted[1:].T.astype(np.float32))
-        return np.asarray((np.arcsinh(values / fitted[0]) - fitted[1]) / fitted[2])[:, None]
+        unit, mean, deviation = fitted
+        return asinh.standardised(values, unit, mean, deviation)[:, None]
 
     def rows(self, city: CityStore, inputs: CityInputs, shard: int, *forms: str) -> Array:
         """Return a shard's scaled inputs of the given forms. A missing value or column is 0, the training mean."""

@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 import numpy as np
 
+from garner_ray import asinh
 from garner_ray.analysis.predict.features import RoadFeatures, neighbours
 from garner_ray.arrays import Array
 from garner_ray.probes.ridge import Probe, fit_probe, group_folds
@@ -46,13 +47,14 @@ class InputScale:
 
     @classmethod
     def fit(cls, train: Array) -> Self:
-        unit = (np.nansum(np.abs(train), axis=0) / (np.nan_to_num(train) != 0).sum(axis=0).clip(1)).clip(1e-9)
-        mean = np.nansum(np.arcsinh(train / unit), axis=0) / (~np.isnan(train)).sum(axis=0).clip(1)
-        scaled = np.nan_to_num(np.arcsinh(train / unit) - mean).astype(np.float32)
+        unit = asinh.mean_magnitude(train).clip(1e-9)
+        mean, _ = asinh.moments(train, unit)
+        scaled = np.nan_to_num(asinh.standardised(train, unit, mean)).astype(np.float32)
         return cls(unit, mean, np.array([scaled.min(axis=0), scaled.max(axis=0)]))
 
     def __call__(self, columns: Array) -> Array:
-        return np.asarray(np.nan_to_num(np.arcsinh(columns / self.unit) - self.mean).astype("f4").clip(*self.limits))
+        scaled = np.nan_to_num(asinh.standardised(columns, self.unit, self.mean)).astype(np.float32)
+        return np.asarray(scaled.clip(*self.limits))
 
     def for_ridges(self, roads: RoadFeatures) -> dict[str, Array]:
         """Return the features of each ridge that has any."""

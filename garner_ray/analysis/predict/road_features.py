@@ -13,6 +13,7 @@ from garner_ray.analysis.predict.features import RoadFeatures
 from garner_ray.analysis.traits import named_inputs
 from garner_ray.arrays import Array, vector_matrix
 from garner_ray.columns.named import leaks_road_class, matches_name
+from garner_ray.components import axes_of_covariance, covariance_of
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.geo.lines import measure, plane_at
 from garner_ray.geo.nearby import to_ecef
@@ -26,6 +27,7 @@ NEARBY = "nearby"
 LOCAL_COLUMNS = ("position.", "photos.component_")
 """The prefixes of the columns that mean something else in each city."""
 _PHOTO_COMPONENTS = 16
+_SAMPLE_ROADS = 10_000
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,9 @@ class Axes:
         if not city.has_photos:
             return cls(lon, lat, np.empty((0, 0)))
         vectors = vector_matrix(city.pooled("embedding")[1])
-        covariance = np.atleast_2d(np.cov(vectors[:: len(vectors) // 10_000 + 1], rowvar=False, ddof=0))
-        return cls(lon, lat, np.linalg.eigh(covariance)[1][:, ::-1][:, :_PHOTO_COMPONENTS].astype(np.float32))
+        sample = vectors[:: len(vectors) // _SAMPLE_ROADS + 1]
+        _, directions = axes_of_covariance(covariance_of(sample), _PHOTO_COMPONENTS)
+        return cls(lon, lat, directions.astype(np.float32))
 
 
 def _photos(city: EmbeddedCity, directions: Array) -> pd.DataFrame:

@@ -14,6 +14,7 @@ import pandas as pd
 from garner_ray.analysis.embedded import EmbeddedCity
 from garner_ray.analysis.search.ranking import top_k, top_k_distinct
 from garner_ray.arrays import Array, unit_rows, vector_matrix
+from garner_ray.components import axes_of_covariance, covariance_of
 from garner_ray.geo.lines import measure
 from garner_ray.geo.nearby import to_ecef
 from garner_ray.stages.images import IMAGES, Images
@@ -77,15 +78,18 @@ def _read_packs(database: sqlite3.Connection, city: EmbeddedCity, images: Images
 
 def _fit_whitening(batches: Iterable[Array]) -> tuple[Array, Array]:
     """Return the mean and the projection of a PCA whitening. All streets look alike, and this brings out details."""
-    moments = [(len(x), x.mean(axis=0), np.atleast_2d(np.cov(x.T, ddof=0))) for x in map(unit_rows, batches)]
+    moments = [(len(x), x.mean(axis=0), covariance_of(x)) for x in map(unit_rows, batches)]
     counts, means, covariances = map(np.array, zip(*moments, strict=True))
     shares = counts / counts.sum()
-    offsets = means - (mean := shares @ means)
-    variances, directions = np.linalg.eigh(np.tensordot(shares, covariances, 1) + offsets.T * shares @ offsets)
-    variances = variances[::-1][:COMPONENTS].clip(0)
-    directions = directions[:, ::-1][:, :COMPONENTS]
+    mean = shares @ means
+    offsets = means - mean
+    within_batches = np.tensordot(shares, covariances, 1)
+    between_batches = offsets.T * shares @ offsets
+    variances, axes = axes_of_covariance(within_batches + between_batches, COMPONENTS)
+    variances = variances.clip(0)
     # Adding the mean variance keeps the directions that few photos span from being blown up.
-    return mean.astype("f4"), (directions / np.sqrt(variances + variances.mean() + 1e-12)).astype("f4")
+    projection = axes / np.sqrt(variances + variances.mean() + 1e-12)
+    return mean.astype(np.float32), projection.astype(np.float32)
 
 
 def _lead(scores: Array, best_scores: Array) -> Array:

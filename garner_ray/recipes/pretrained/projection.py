@@ -13,6 +13,7 @@ import numpy as np
 from scipy import linalg
 
 from garner_ray.arrays import Array
+from garner_ray.components import principal_axes as principal_axes
 
 SHARES = {
     "first": 0.06, "second": 0.05, "first_in_city": 0.12, "second_in_city": 0.09, "traits": 0.05, "junctions": 0.07,
@@ -46,17 +47,6 @@ def place_waves(places: Array) -> Array:
     frequencies[:3, -4:] = 0
     phases = places @ frequencies
     return np.stack([np.cos(phases), np.sin(phases)], axis=2).reshape(len(places), -1).astype(np.float32)
-
-
-def principal_axes(centred: Array, count: int) -> tuple[Array, Array]:
-    """Return up to `count` of the largest variances, and their axes as columns. Those of no variance are left out."""
-    is_wide = len(centred) < centred.shape[1]
-    variances, axes = linalg.eigh(centred @ centred.T if is_wide else centred.T @ centred, driver="evd")
-    kept = np.flatnonzero(variances > 1e-6 * variances[-1].clip(1e-6))[::-1][:count]
-    axes = centred.T @ axes[:, kept] / np.sqrt(variances[kept]) if is_wide else axes[:, kept]
-    # An eigenvector's sign is arbitrary, and must not depend on the machine.
-    signs = np.sign(axes[np.abs(axes).argmax(axis=0), np.arange(len(kept))])
-    return variances[kept] / len(centred), axes * signs
 
 
 def _rotation(components: Array, shared: Array) -> Array:
