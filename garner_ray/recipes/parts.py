@@ -1,12 +1,10 @@
-"""What the recipes share: the names of the views, a view's encoder, and the graph for spectral negatives."""
+"""What the recipes share: the names of the views, the graph for spectral negatives, sampling and loading."""
 
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import safetensors.torch
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
 
 from garner_ray.arrays import Array
 from garner_ray.recipes.declaration import BASIS_PREFIX
@@ -49,17 +47,6 @@ def random_regular_graph(road_count: int, degree: int, seed: int) -> "sparse.csr
         _add_cycle(neighbours, column, rng)
     parts = (np.ones(neighbours.size, np.float32), np.sort(neighbours).ravel(), np.arange(road_count + 1) * degree)
     return sparse.csr_array(parts, shape=(road_count, road_count))
-
-
-class ViewEncoder(nn.Module):
-    def __init__(self, hidden_dim: int, embedding_dim: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(hidden_dim, embedding_dim)))
-        self.bias = nn.Parameter(torch.zeros(embedding_dim))
-        self.slope = nn.Parameter(torch.tensor([0.25]))
-
-    def activate(self, propagated: Tensor) -> Tensor:
-        return functional.prelu(propagated + self.bias, self.slope)
 
 
 def is_held_out(cells: "pa.ChunkedArray") -> Array:

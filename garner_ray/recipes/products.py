@@ -1,4 +1,4 @@
-"""Matrix products, by the fastest kernels that torch has for them."""
+"""Dense and sparse matrix products by torch's fastest kernels, and copies to a device. All use plain autograd."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from garner_ray.arrays import Array
@@ -26,6 +26,11 @@ def to_device_together(arrays: Sequence[Array], device: torch.device) -> tuple[T
     return to_device(np.concatenate(arrays), device).split_with_sizes([len(array) for array in arrays])
 
 
+def without_autocast(device: torch.device) -> torch.autocast:
+    """Return a context in which mixed precision is off, so that float32 tensors stay float32."""
+    return torch.autocast(device.type, enabled=False)
+
+
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `rows @ weight.T + bias`."""
     # MKL, which is behind `@`, leaves AVX-512 unused on AMD. A 1 × 1 convolution goes to oneDNN, which uses it.
@@ -37,48 +42,32 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return convolved.permute(0, 2, 3, 1).reshape(len(rows), -1)
 
 
-def low_rank_product(left: Tensor, right: Tensor) -> Tensor:
-    """Return `left.T @ right` for factors of two or three rows, in a fifth of the time that BLAS takes."""
-    rows = torch.arange(len(right), device=right.device).expand(left.shape[1], -1)
-    return functional.embedding_bag(rows, right, mode="sum", per_sample_weights=left.T.contiguous())
+class Linear(nn.Linear):
+    """`nn.Linear` for a matrix of rows, by the kernel that `linear` chooses."""
 
-
-@dataclass(frozen=True)
-class SparseRows:
-    offsets: Tensor
-    columns: Tensor
-    weights: Tensor
-
-    @classmethod
-    def of(cls, matrix: "sparse.csr_array", device: torch.device) -> "SparseRows":
-        parts = (matrix.indptr[:-1].astype(np.int64), matrix.indices.astype(np.int64), matrix.data.astype(np.float32))
-        return cls(*(to_device(part, device) for part in parts))
-
-    def __matmul__(self, rows: Tensor) -> Tensor:
-        """Return the sparse product with `rows`, by `embedding_bag`: several times faster than torch's CSR product."""
-        weights = self.weights.to(rows.dtype)
-        return functional.embedding_bag(self.columns, rows, self.offsets, mode="sum", per_sample_weights=weights)
-
-
-@dataclass(frozen=True)
-class DenseRows:
-    values: Tensor
-
-    def __matmul__(self, rows: Tensor) -> Tensor:
-        return linear(self.values, rows.T)
+    def forward(self, rows: Tensor) -> Tensor:
+        return linear(rows, self.weight, self.bias)
 
 
 @dataclass(frozen=True)
 class Propagation:
-    """A graph as a `[target, source]` matrix, together with the transpose that every backward pass needs."""
+    """A graph as a sparse `[target, source]` matrix in CSR form. `graph @ rows` sums each target's weighted sources."""
 
-    matrix: SparseRows | DenseRows
-    transposed: SparseRows | Tensor
-
-    @classmethod
-    def dense(cls, matrix: Tensor) -> "Propagation":
-        return cls(DenseRows(matrix), matrix.T)
+    offsets: Tensor
+    """The index of each target's first edge."""
+    sources: Tensor
+    weights: Tensor
 
     @classmethod
     def of(cls, matrix: "sparse.csr_array", device: torch.device) -> "Propagation":
-        return cls(SparseRows.of(matrix, device), SparseRows.of(matrix.T.tocsr(), device))
+        """Copy a SciPy matrix to `device`."""
+        return cls(
+            offsets=to_device(matrix.indptr[:-1].astype(np.int64), device),
+            sources=to_device(matrix.indices.astype(np.int64), device),
+            weights=to_device(matrix.data.astype(np.float32), device),
+        )
+
+    def __matmul__(self, rows: Tensor) -> Tensor:
+        """Return the sparse product with `rows`, by `embedding_bag`: several times faster than torch's CSR product."""
+        weights = self.weights.to(rows.dtype)
+        return functional.embedding_bag(self.sources, rows, self.offsets, mode="sum", per_sample_weights=weights)

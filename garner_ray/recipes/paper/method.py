@@ -62,10 +62,13 @@ def embed_shard(
     model = with_weights(Garner(_shape(inputs)), city.read_bytes(model_file))
     graphs = [ShardedGraph(city, shards).shard(shard) for shards in inputs.graphs.values()]
     rows = propagate(graphs, shard_starts(inputs.features.attributes), features.reader(city, shard))
-    propagated = {
-        view: model.transform(torch.from_numpy(values), torch.from_numpy(graph.sum(axis=1))[:, None], [view])[view]
-        for view, graph, values in zip(inputs.graphs, graphs, rows, strict=True)
-    }
+    # Transforming is affine, so M·transform(F) = transform(M·F) + (M's row sums - 1)·transform(0). In this order
+    # only the shard's own rows are transformed, and not all their neighbours.
+    at_zero = model.transform(torch.zeros(1, model.shape.attribute_dim + model.shape.image_dim))
+    propagated = {}
+    for view, graph, values in zip(inputs.graphs, graphs, rows, strict=True):
+        row_sums = torch.from_numpy(graph.sum(axis=1))[:, None]
+        propagated[view] = model.transform(torch.from_numpy(values), [view])[view] + (row_sums - 1) * at_zero[view]
     table = pa.table({"embedding": vector_column(model.embed(propagated).numpy())})
     return Receipt(tables=stage.write_tables(embeddings=table))
 

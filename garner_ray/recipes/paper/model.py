@@ -1,5 +1,16 @@
-"""Garner: three one-layer encoders over three graphs of the same roads, trained to agree with each other."""
+"""The paper's model: three one-layer encoders over three graphs of the same roads, trained to agree with each other.
 
+    H         = [X·Wx + bx, C·Wc + bc]    the roads' attributes X and geographic configuration C (their photo vectors)
+    Z_v       = PReLU(M_v·H·Θ_v + b_v)    for each view v, whose graph is M_v: topology, diffusion and similarity
+    s_v       = sigmoid(mean of Z_v's rows)
+    D_v(z, s) = zᵀ·W_v·s + c_v            for diffusion and similarity
+
+The negatives N_v come from the same encoders: on shuffled rows of H or, for similarity, on a random regular graph
+(spectral negative sampling). D_v learns to accept (Z_v, s_topology) and (Z_topology, s_v), and to reject the same pairs
+with N in place of Z. In the shapes below, n is the number of roads and d is `embedding_dim`.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -7,16 +18,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from garner_ray.recipes.loop import OptimiserSettings, RecipeModel
-from garner_ray.recipes.paper.encoded import Encoded
-from garner_ray.recipes.parts import TOPOLOGY, VIEWS, ViewEncoder
-from garner_ray.recipes.products import Propagation, linear
+from garner_ray.recipes.parts import TOPOLOGY, VIEWS
+from garner_ray.recipes.products import Linear, Propagation, linear, without_autocast
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The widths of X, of C (0 without photos), of their two parts of H and of Z, and the views that are in use."""
+
     attribute_dim: int
     image_dim: int
-    """The width of the photo vectors, or 0 for a model without photos."""
     attribute_hidden: int = 256
     image_hidden: int = 256
     embedding_dim: int = 512
@@ -25,14 +36,48 @@ class Shape:
 
 @dataclass(frozen=True)
 class Batch:
+    """A uniform sample of n roads, and each view's graph among them."""
+
     features: Tensor
-    """The attributes and photo vectors, `[X, C]`, of the n sampled roads."""
+    """`[X, C]`, as `[n, attribute_dim + image_dim]`."""
     graphs: dict[str, Propagation]
-    """For each view, a `[2n, n]` matrix: its graph, and below that the graph that gives its negatives."""
+    """`[2n, n]` for each view: M_v, above the matrix that gives N_v (M_v with shuffled columns, or a random graph)."""
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What one view's encoder makes of a batch."""
+
+    positives: Tensor  # Z_v, [n, d]
+    negatives: Tensor  # N_v, [n, d]
+    summary: Tensor  # s_v, [d]
+
+
+class ViewEncoder(nn.Module):
+    """One graph convolution, `PReLU(M·H·Θ + b)`. Θ comes before M, so positives and negatives share one `H·Θ`."""
+
+    def __init__(self, hidden_dim: int, embedding_dim: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(hidden_dim, embedding_dim)))
+        self.bias = nn.Parameter(torch.zeros(embedding_dim))
+        self.slope = nn.Parameter(torch.tensor([0.25]))
+
+    def transform(self, hidden: Tensor) -> Tensor:
+        """Return `H·Θ`, `[n, d]`. It is float32 even under mixed precision, as is all that follows it."""
+        return linear(hidden, self.weight.T).float()
+
+    def activate(self, propagated: Tensor) -> Tensor:
+        """Return Z, given `M·H·Θ`."""
+        with without_autocast(propagated.device):
+            return functional.prelu(propagated + self.bias, self.slope)
+
+    def forward(self, graph: Propagation, hidden: Tensor) -> Tensor:
+        """Return one row of d values for each row of the graph's matrix."""
+        return self.activate(graph @ self.transform(hidden))
 
 
 class Critic(nn.Module):
-    """The bilinear discriminator `D(z, s) = zᵀ·W·s + c`, of a road's encoding z and a graph summary s."""
+    """The bilinear discriminator `D(z, s) = zᵀ·W·s + c`, of a road's encoding z and a graph's summary s."""
 
     def __init__(self, embedding_dim: int) -> None:
         super().__init__()
@@ -40,77 +85,74 @@ class Critic(nn.Module):
         self.weight = nn.Parameter(torch.empty(embedding_dim, embedding_dim).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(1).uniform_(-bound, bound))
 
-    def query(self, summary: Tensor) -> Tensor:
-        """Return `W·s`, which is the same for all roads."""
-        return self.weight @ summary
+    def forward(self, roads: Tensor, summary: Tensor) -> Tensor:
+        """Return `[n]` logits for `[n, d]` roads. `W·s` is the same for every road, so it comes first."""
+        return roads @ (self.weight @ summary) + self.bias
 
 
 class Garner(RecipeModel):
+    """The projections, one encoder for each view, and one critic for each view but topology."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
-        self.road_projection = nn.Linear(shape.attribute_dim, shape.attribute_hidden)
-        self.image_projection = nn.Linear(shape.image_dim, shape.image_hidden) if shape.image_dim else None
+        self.road_projection = Linear(shape.attribute_dim, shape.attribute_hidden)
+        self.image_projection = Linear(shape.image_dim, shape.image_hidden) if shape.image_dim else None
         hidden_dim = shape.attribute_hidden + (shape.image_hidden if shape.image_dim else 0)
-        self.encoders = {view: ViewEncoder(hidden_dim, shape.embedding_dim) for view in shape.views}
+        self.encoders = {view: self.new_encoder(hidden_dim) for view in shape.views}
         self.critics = {view: Critic(shape.embedding_dim) for view in shape.views if view != TOPOLOGY}
-        for role, modules in (("encoder", self.encoders), ("critic", self.critics)):
-            for view, module in modules.items():
-                self.add_module(f"{view}_{role}", module)
+        # Model files have the weights under these names.
+        for view, encoder in self.encoders.items():
+            self.add_module(f"{view}_encoder", encoder)
+        for view, critic in self.critics.items():
+            self.add_module(f"{view}_critic", critic)
+
+    def new_encoder(self, hidden_dim: int) -> ViewEncoder:
+        """Return an untrained encoder for one view."""
+        return ViewEncoder(hidden_dim, self.shape.embedding_dim)
 
     def optimiser_settings(self) -> OptimiserSettings:
         return OptimiserSettings(weight_decay=0, learning_rate_scales={})
 
-    def _hidden(self, features: Tensor, weight_sums: Tensor | None = None) -> Tensor:
-        """Return `[X, 1, C·Wc + bc]`: H, except that X is narrow and so `_folded` applies its projection."""
-        attributes, images = features.split([self.shape.attribute_dim, self.shape.image_dim], dim=1)
-        hidden = [attributes, torch.ones_like(attributes[:, :1]) if weight_sums is None else weight_sums]
-        if self.image_projection:
-            hidden.append(linear(images, self.image_projection.weight, self.image_projection.bias))
-            if weight_sums is not None:
-                hidden[-1] += (weight_sums - 1) * self.image_projection.bias
-        return torch.cat(hidden, dim=1)
+    def project(self, features: Tensor) -> Tensor:
+        """Return H, `[n, attribute_hidden + image_hidden]`, given `[X, C]`."""
+        attributes, geo_configuration = features.split([self.shape.attribute_dim, self.shape.image_dim], dim=1)
+        parts = [self.road_projection(attributes)]
+        if self.image_projection is not None:
+            parts.append(self.image_projection(geo_configuration))
+        return torch.cat(parts, dim=1)
 
-    def _folded(self, view: str) -> Tensor:
-        """Return a view's weight matrix Θ with the projection of X multiplied into it."""
-        weight = self.encoders[view].weight
-        split = self.shape.attribute_hidden
-        projection = torch.cat([self.road_projection.weight.T, self.road_projection.bias[None]])
-        return torch.cat([projection @ weight[:split], weight[split:]])
+    def encode(self, batch: Batch) -> dict[str, Encoding]:
+        """Return each view's positives, negatives and summary."""
+        hidden = self.project(batch.features)
+        encodings = {}
+        for view, encoder in self.encoders.items():
+            positives, negatives = encoder(batch.graphs[view], hidden).chunk(2)
+            encodings[view] = Encoding(positives, negatives, summary=positives.mean(dim=0).sigmoid())
+        return encodings
 
-    def transform(
-        self, features: Tensor, weight_sums: Tensor | None = None, views: list[str] | None = None
-    ) -> dict[str, Tensor]:
-        """Return `H·Θ` for each view; or `M·H·Θ`, given `M·features` and M's row sums, which scale the biases."""
-        hidden = self._hidden(features, weight_sums)
-        return {view: linear(hidden, self._folded(view).T) for view in views or self.encoders}
+    def contrast(self, critic: Critic, view: Encoding, topology: Encoding) -> Tensor:
+        """Return the critic's binary cross-entropy on the roads of each of two views, given the other's summary."""
+        true = torch.cat([critic(view.positives, topology.summary), critic(topology.positives, view.summary)])
+        false = torch.cat([critic(view.negatives, topology.summary), critic(topology.negatives, view.summary)])
+        labels = torch.cat([torch.ones_like(true), torch.zeros_like(false)])  # [4n]
+        return functional.binary_cross_entropy_with_logits(torch.cat([true, false]), labels)
 
-    def _factors(self, batch: Batch) -> dict[str, tuple[Propagation, Tensor]]:
-        """Return two factors of each view's `M·H·Θ`. Without photos H is narrow and fixed, so `M·H` comes first."""
-        if self.image_projection:
-            return {view: (batch.graphs[view], rows) for view, rows in self.transform(batch.features).items()}
-        hidden = self._hidden(batch.features)
-        graphs = batch.graphs
-        return {view: (Propagation.dense(graphs[view].matrix @ hidden), self._folded(view)) for view in self.encoders}
+    def loss(self, encodings: dict[str, Encoding]) -> Tensor:
+        """Return the mean of topology's contrasts with diffusion (the First Law) and similarity (the Third)."""
+        terms = [self.contrast(critic, encodings[view], encodings[TOPOLOGY]) for view, critic in self.critics.items()]
+        return torch.stack(terms).mean()
 
     def forward(self, batch: Batch) -> Tensor:
-        """Return the loss. Shuffling and propagating commute with Θ, so one product serves positives and negatives."""
-        factors = self._factors(batch)
-        # Sums over neighbours and the critics stay in float32 under mixed precision.
-        with torch.autocast(batch.features.device.type, enabled=False):
-            encoded = {}
-            for view, encoder in self.encoders.items():
-                vector_count = len(self.critics) if view == TOPOLOGY else 1
-                encoded[view] = Encoded.of(*factors[view], encoder.bias, encoder.slope, vector_count=vector_count)
-            summaries = {view: rows.mean.sigmoid() for view, rows in encoded.items()}
-            critics = self.critics.items()
-            # Each view's roads against topology's summary, and topology's roads against each view's summary.
-            views = torch.cat([encoded[view].dot(critic.query(summaries[TOPOLOGY])[None]) for view, critic in critics])
-            topology = encoded[TOPOLOGY].dot(torch.stack([critic.query(summaries[view]) for view, critic in critics]))
-            logits = torch.stack([views, topology]) + torch.stack([critic.bias for _, critic in critics])
-            is_true = torch.arange(logits.shape[-1], device=logits.device) < len(batch.features)
-            return functional.binary_cross_entropy_with_logits(logits, is_true.float().expand_as(logits))
+        encodings = self.encode(batch)
+        with without_autocast(batch.features.device):
+            return self.loss(encodings)
+
+    def transform(self, features: Tensor, views: Iterable[str] | None = None) -> dict[str, Tensor]:
+        """Return `H·Θ_v` for each view, or for those named. Embedding relies on its being affine in `[X, C]`."""
+        hidden = self.project(features)
+        return {view: self.encoders[view].transform(hidden) for view in views or self.encoders}
 
     def embed(self, propagated: dict[str, Tensor]) -> Tensor:
-        """Return the embeddings: the mean of the views' encodings, given each view's `M·H·Θ` on the whole graph."""
+        """Return the `[n, d]` embeddings, the mean of the views' Z_v, given each `M_v·H·Θ_v` on the whole graph."""
         return torch.stack([self.encoders[view].activate(rows) for view, rows in propagated.items()]).mean(dim=0)

@@ -8,7 +8,7 @@ import torch
 from garner_ray.arrays import Array
 from garner_ray.recipes.paper.model import Batch
 from garner_ray.recipes.parts import DIFFUSION, SIMILARITY, step_rng
-from garner_ray.recipes.products import Propagation, SparseRows, to_device_together
+from garner_ray.recipes.products import Propagation, to_device_together
 
 if TYPE_CHECKING:
     from scipy import sparse
@@ -25,11 +25,6 @@ class Edges(NamedTuple):
 
     def stacked_on(self, other: "Edges", row_count: int) -> "Edges":
         return Edges(*map(np.concatenate, zip(self, other._replace(targets=other.targets + row_count), strict=True)))
-
-    def transposed(self, column_count: int) -> "Edges":
-        # The narrowest type is fastest, since NumPy uses radix sort for integers of up to 16 bits.
-        order = self.sources.astype(np.min_scalar_type(column_count)).argsort(kind="stable")
-        return Edges(self.sources.take(order), self.targets.take(order), self.weights.take(order))
 
     def offsets(self, row_count: int) -> Array:
         """Return the index of each row's first edge, as in a CSR matrix."""
@@ -109,16 +104,16 @@ class SubgraphSampler:
         return positive.stacked_on(positive._replace(sources=shuffle.take(positive.sources)), len(sample))
 
     def batch(self, sample: Array, shuffle: Array) -> Batch:
+        """Return the batch of the roads in `sample`. `shuffle` is the permutation of them that gives negatives."""
         size = len(sample)
         device = self._features.device
         places = np.full(len(self._features) + 1, -1, dtype=np.min_scalar_type(-size))
         places[sample] = np.arange(size)
         stacked = [self._positives_and_negatives(view, sample, places, shuffle) for view in self._graphs]
-        transposed = [edges.transposed(size) for edges in stacked]
-        offsets = [edges.offsets(2 * size) for edges in stacked] + [edges.offsets(size) for edges in transposed]
-        sources = [edges.sources for edges in stacked + transposed]
-        roads, *parts = to_device_together([sample, *offsets, *sources], device)
-        weights = to_device_together([edges.weights for edges in stacked + transposed], device)
-        matrices = list(map(SparseRows, parts[: len(offsets)], parts[len(offsets) :], weights))
-        graphs = map(Propagation, matrices[: len(stacked)], matrices[len(stacked) :])
+        indices = [sample, *(edges.offsets(2 * size) for edges in stacked), *(edges.sources for edges in stacked)]
+        roads, *offsets_and_sources = to_device_together(indices, device)
+        offsets = offsets_and_sources[: len(stacked)]
+        sources = offsets_and_sources[len(stacked) :]
+        weights = to_device_together([edges.weights for edges in stacked], device)
+        graphs = map(Propagation, offsets, sources, weights)
         return Batch(self._features.index_select(0, roads), dict(zip(self._graphs, graphs, strict=True)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -70,20 +70,28 @@ def read_network(city: CityStore, roads: Roads, graphs: Graphs) -> Network:
 
 
 class _Convolve(torch.autograd.Function):
+    """`M @ rows` for a constant M, with the gradient `Mᵀ @ gradient`: twice as fast as autograd, which sorts M's edges.
+
+    It saves no activation and its backward pass is itself, so it may be used again and differentiated to any order.
+    """
+
     @staticmethod
-    def forward(context: Any, graph: Propagation, rows: Tensor) -> Tensor:
-        context.graph = graph
-        return graph.matrix @ rows.detach()
+    def forward(context: Any, matrix: Propagation, transposed: Propagation, rows: Tensor) -> Tensor:
+        context.matrix = matrix
+        context.transposed = transposed
+        return matrix @ rows.detach()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
-        return None, context.graph.transposed @ gradient.contiguous()
+        return None, None, _Convolve.apply(context.transposed, context.matrix, gradient.contiguous())  # type: ignore[no-untyped-call]
 
 
 def convolution(edges: sparse.csr_array) -> Callable[[Tensor], Tensor]:
     """Return a differentiable function that propagates rows over these edges, as a GCN layer does."""
-    graph = Propagation.of(normalise(with_self_loops(edges)), torch.device("cpu"))
-    return lambda rows: _Convolve.apply(graph, rows)  # type: ignore[no-untyped-call]
+    normalised = normalise(with_self_loops(edges))
+    matrix = Propagation.of(normalised, torch.device("cpu"))
+    transposed = Propagation.of(normalised.T.tocsr(), torch.device("cpu"))
+    return partial(_Convolve.apply, matrix, transposed)
 
 
 def minimise(
