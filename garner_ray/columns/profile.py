@@ -18,6 +18,7 @@ from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Shards
 
 BUILT_IN_KINDS = ("attributes", "structure", "surroundings", "photos", "phrases", "position")
+"""The kinds of input that are the same in every city. Any other is the user's own: a layer, or `columns`."""
 _PATH_CLASSES = ("footway", "path", "steps", "pedestrian", "cycleway")
 _BUILT_AREA = "surroundings.built_m2_200m"
 _OF_BUILDINGS = ("buildings", "built", "upper_floors", "homes", "workplaces")

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from garner_ray.arrays import Array
+from garner_ray.components import principal_axes
 from garner_ray.execution.tasks import task
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.recipes.pretrained.blocks import one_thread, read_samples
-from garner_ray.recipes.pretrained.projection import Blocks, Projection, principal_axes
+from garner_ray.recipes.pretrained.projection import Blocks, Projection
 from garner_ray.recipes.scaling import fit_vectors
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, Shards

@@ -258,6 +258,14 @@ class Train(Stage[TrainSettings, Trained]):
         if not settings.model:
             capacity.trainers(settings.workers)
 
+    def publish(self, city: CityStore, manifest: Manifest, earlier: Sequence[AnyStage]) -> Manifest:
+        """Publish the result with a record of what it was made from, and keep the one it replaces as `previous`."""
+        store = city.stage(self.name)
+        manifest = with_record(city, manifest, earlier)
+        runs.keep_previous(store, manifest)
+        store.publish(manifest)
+        return manifest
+
     def read_model(self, store: str, model: str) -> TrainedModel:
         """Read a model, given the path of its file or the name of a city in the store."""
         if is_model_file(model):
