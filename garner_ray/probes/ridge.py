@@ -1,5 +1,6 @@
 """The linear model that is fitted on frozen embeddings: ridge regression on standardised values."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -23,6 +24,10 @@ class Probe:
     def __call__(self, features: Array) -> Array:
         return np.asarray(features @ self.weights.astype(np.float32) + self.intercept)
 
+    def terms(self, features: Array, output: int) -> Array:
+        """Return `[rows, features]`: what each feature adds to one output."""
+        return np.asarray(features * self.weights[:, output])
+
 
 def group_folds(groups: Array, count: int, rng: np.random.Generator) -> Array:
     """Return a fold number for each row, with whole groups kept together and folds of similar size."""
@@ -31,6 +36,17 @@ def group_folds(groups: Array, count: int, rng: np.random.Generator) -> Array:
     folds = np.empty(len(sizes), dtype=np.int64)
     folds[order] = (np.cumsum(sizes[order]) - sizes[order] / 2) * count // len(groups)
     return folds[inverse]
+
+
+def held_out_masks(folds: Array) -> Iterator[Array]:
+    """Yield a mask of each fold's rows, in the order of the folds' numbers."""
+    return (folds == fold for fold in np.unique(folds))
+
+
+def in_row_order(parts: list[Array], folds: Array) -> Array:
+    """Join one array for each of the `held_out_masks`, and put the rows back in their first order."""
+    order = np.argsort(np.argsort(folds, kind="stable"))
+    return np.concatenate(parts)[order]
 
 
 @dataclass(frozen=True)

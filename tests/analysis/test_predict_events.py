@@ -39,10 +39,11 @@ def test_the_ridge_is_scikit_learns():
     counts = rng.poisson(3 * km * np.exp(features[:, 0] / 2))
     (fit,) = poisson.ridge_path(features, counts, km, np.array([0.1]))
     peer = PoissonRegressor(alpha=0.1 * counts.sum() / km.sum()).fit(features, counts / km, sample_weight=km)
-    np.testing.assert_allclose(fit(features), peer.predict(features), rtol=0.01)
+    rates = fit(features)[:, 0]
+    np.testing.assert_allclose(rates, peer.predict(features), rtol=0.01)
     task = poisson.CountTask(np.arange(500), counts, np.zeros(500), km=km)
-    model, null = (mean_poisson_deviance(counts, km * rate) for rate in (fit(features), counts.sum() / km.sum()))
-    assert task.measure((km * fit(features))[:, None]) == {"deviance_explained": pytest.approx(1 - model / null)}
+    model, null = (mean_poisson_deviance(counts, km * rate) for rate in (rates, counts.sum() / km.sum()))
+    assert task.measure((km * rates)[:, None]) == {"deviance_explained": pytest.approx(1 - model / null)}
 
 
 @pytest.mark.parametrize("lon", [24.9, 179.95])

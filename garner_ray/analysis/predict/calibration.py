@@ -111,13 +111,13 @@ def calibrate(task: LabelTask, cv: blend.CrossValidation, calibration: Calibrati
     folds = cv.folds[rows]
     mixed = {name: members[name] for name in cv.final.members}
     are_counts = isinstance(task, poisson.CountTask)
-    fit_weights = poisson.blend_weights if are_counts else blend.blend_weights
-    mixture = fit_weights(mixed, targets)
+    loss = cv.ensemble.loss
+    mixture = loss.blend_weights(mixed, targets)
     query = blend.blended(cv.final.members, mixture)
-    methods = {BLEND: blend.cross_blended(mixed, targets, folds, fit_weights)}
+    methods = {BLEND: blend.cross_blended(loss, mixed, targets, folds)}
     if EMBEDDING in members:
         rest = {name: values for name, values in mixed.items() if not name.startswith(EMBEDDING)}
-        methods[NO_EMBEDDING] = blend.cross_blended(rest, targets, folds, fit_weights)
+        methods[NO_EMBEDDING] = blend.cross_blended(loss, rest, targets, folds)
     if task.classes:
         sharpness = uncertainty.inverse_temperature(methods[BLEND], targets, weights)
         fitted = Blend(cv.ensemble, mixture, sharpness)

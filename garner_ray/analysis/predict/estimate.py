@@ -13,7 +13,9 @@ from garner_ray.analysis.predict.features import RoadFeatures
 from garner_ray.analysis.predict.fitted import Blend
 from garner_ray.analysis.predict.gaps import Gap, find_gaps, labelled_districts
 from garner_ray.analysis.predict.leaks import Leak, find_leaks
+from garner_ray.analysis.predict.loss import Examples
 from garner_ray.analysis.predict.road_features import drop_columns
+from garner_ray.analysis.predict.squared import SquaredLoss
 from garner_ray.analysis.predict.uncertainty import CovariateShift, measure_shift, of_unlabelled_class
 from garner_ray.arrays import Array
 from garner_ray.probes.scoring import LabelTask
@@ -135,7 +137,7 @@ def estimate(
     `road_column` is the plain name of the roads' own column that the labels were taken from, if they were.
     """
     are_counts = isinstance(task, poisson.CountTask)
-    cross_validate = poisson.cross_validate if are_counts else blend.cross_validate
+    loss = poisson.PoissonLoss() if are_counts else SquaredLoss()
     gaps = find_gaps(features, task.rows, task.units, use_nearby=use_nearby)
     is_labelled = np.isin(np.arange(len(features)), task.rows)
     low, high = (0, np.inf) if are_counts else label_range(task.labels, features.segments[task.rows])
@@ -163,7 +165,8 @@ def estimate(
                 continue
             is_outside = (is_unlike | gap.is_remote)[query]
             is_scored = ~is_outside & ~is_labelled[query]
-            cv = cross_validate(inputs.take(query), labelled, scaled.targets, gap.groups, use_nearby=use_nearby)
+            train = Examples(labelled, scaled.targets, gap.groups)
+            cv = blend.cross_validate(loss, train, inputs.take(query), use_nearby=use_nearby)
             rows = _test_rows(name, cv.folds, labelled.ways)
             basis = Calibration(rows, gap.groups[rows], weights[rows], is_scored, coverage, (low / unit, high / unit))
             found = calibrate(scaled, cv, basis)

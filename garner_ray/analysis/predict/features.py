@@ -1,7 +1,7 @@
 """The features from which `predict` learns, and the weights with which labelled neighbours inform a road."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -56,32 +56,57 @@ class RoadFeatures:
         return replace(self, columns=self.columns[:, [self.names.index(name) for name in names]], names=names)
 
     def places_alone(self) -> "RoadFeatures":
-        """Return the roads without their embedding and inputs. That is all that `neighbours` reads."""
+        """Return the roads without their embedding and inputs. That is all that `neighbourhoods` reads."""
         return replace(self.keeping([]), vectors=self.vectors[:, :0], transferred=self.transferred[:, :0])
 
     def of_kinds(self, *kinds: str) -> "RoadFeatures":
         return self.keeping([name for name in self.names if name.partition(".")[0] in kinds])
 
 
-def _nearest(query: Array, train: Array, count: int, power: int) -> tuple[sparse.csr_array, Array]:
-    """Return inverse-distance weights of the nearest `train` points (all 0 if none), and the smallest distance."""
+class Neighbours(NamedTuple):
+    """The labelled roads that lie nearest to each of some roads."""
+
+    weights: sparse.csr_array
+    """`[roads, labelled roads]`: inverse-distance weights. A row adds up to 1, or to 0 if it has no neighbour."""
+    distance_m: Array
+    """To each road's nearest neighbour. It is infinite if there is none."""
+
+    def mean(self, values: Array) -> Array:
+        """Return each road's weighted mean of `values`, which has a row for each labelled road."""
+        return np.asarray(self.weights @ values)
+
+
+class Neighbourhoods(NamedTuple):
+    """The nearest labelled roads on the same way, on the same street, of the same class, close by and in the area."""
+
+    way: Neighbours
+    street: Neighbours
+    road_class: Neighbours
+    close: Neighbours
+    area: Neighbours
+
+
+def _nearest(query: Array, train: Array, *, count: int, power: int) -> Neighbours:
+    """Return each query point's `count` nearest `train` points, with weights that fall by a `power` of the distance."""
     distance_m, rows = KDTree(train).query(query, list(range(1, count + 1)), distance_upper_bound=_APART_M / 2)
     weights = (distance_m + _SOFTENING_M) ** -float(power)
     weights /= weights.sum(axis=1, keepdims=True).clip(1e-300)
+    # A missing neighbour has a row past the last, and a weight of 0.
     cells = (np.repeat(np.arange(len(query)), count), rows.clip(max=len(train) - 1).ravel())
-    return sparse.csr_array((weights.ravel(), cells), shape=(len(query), len(train))), distance_m[:, 0]
+    return Neighbours(sparse.csr_array((weights.ravel(), cells), shape=(len(query), len(train))), distance_m[:, 0])
 
 
-def neighbours(query: RoadFeatures, train: RoadFeatures) -> list[tuple[sparse.csr_array, Array]]:
-    """Return `_nearest` for five neighbourhoods: same way, same street, same class, close by, and the wider area."""
+def neighbourhoods(query: RoadFeatures, train: RoadFeatures) -> Neighbourhoods:
+    """Find the `train` roads in each neighbourhood of each `query` road."""
 
-    def along(roads: RoadFeatures, group: Array) -> Array:
-        return np.column_stack([roads.places, _HEADING_M * roads.headings, _APART_M * group])
+    def within(roads: RoadFeatures, groups: Array) -> Array:
+        """Return points that are near each other only if their roads are of one group."""
+        return np.column_stack([roads.places, _HEADING_M * roads.headings, _APART_M * groups])
 
-    return [
-        _nearest(along(query, query.ways), along(train, train.ways), 4, 2),
-        _nearest(along(query, query.streets), along(train, train.streets), 6, 1),
-        _nearest(along(query, query.road_classes), along(train, train.road_classes), 10, 1),
-        _nearest(query.places, train.places, 8, 2),
-        _nearest(query.places, train.places, 40, 1),
-    ]
+    return Neighbourhoods(
+        way=_nearest(within(query, query.ways), within(train, train.ways), count=4, power=2),
+        street=_nearest(within(query, query.streets), within(train, train.streets), count=6, power=1),
+        road_class=_nearest(within(query, query.road_classes), within(train, train.road_classes), count=10, power=1),
+        close=_nearest(query.places, train.places, count=8, power=2),
+        area=_nearest(query.places, train.places, count=40, power=1),
+    )

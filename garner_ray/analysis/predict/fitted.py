@@ -2,17 +2,15 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Annotated
 
 import numpy as np
 import pandas as pd
-from pydantic import Field
 from scipy.special import softmax
 
 from garner_ray.analysis.predict.blend import blended
 from garner_ray.analysis.predict.features import RoadFeatures
-from garner_ray.analysis.predict.members import CORRECTED, INPUTS, MEAN, NEARBY, TREES, ByMember, Ensemble, Predictions
-from garner_ray.analysis.predict.poisson import RateEnsemble
+from garner_ray.analysis.predict.members import CORRECTED, INPUTS, MEAN, NEARBY, TREES, ByMember, Predictions
+from garner_ray.analysis.predict.stored_ensemble import StoredEnsemble
 from garner_ray.analysis.predict.uncertainty import ErrorModel
 from garner_ray.arrays import Array
 from garner_ray.probes.stored import StoredFloat
@@ -44,7 +42,7 @@ class Effects:
 
 @dataclass(frozen=True)
 class Blend:
-    ensemble: Annotated[Ensemble | RateEnsemble, Field(discriminator="loss")]
+    ensemble: StoredEnsemble
     weights: ByMember
     calibration: Intervals | float
     """The intervals of numbers and counts, or the inverse temperature of classes."""
@@ -81,7 +79,8 @@ class Blend:
             if name not in (INPUTS, TREES):
                 of_members[name] = of_members.get(name, 0) + weight * (members[name] - members[MEAN])
             elif weight > _NO_WEIGHT:
-                own, nearby = np.hsplit(weight * self.ensemble.effects(name, query, output), [len(query.names)])
+                effects = weight * self.ensemble.effects(name, query, output, members[name])
+                own, nearby = np.hsplit(effects, [len(query.names)])
                 of_columns += own
                 of_members[NEARBY] += nearby.sum(axis=1)
         del of_members[MEAN]

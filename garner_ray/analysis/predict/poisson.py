@@ -1,34 +1,20 @@
-"""The ensemble of `members.py` for counts of events: every member has a Poisson loss, with road length as exposure."""
+"""The ensemble's loss for counts of events: the Poisson deviance, with a log link and road length as exposure."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import Literal, Self
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import exprel, kl_div
 
-from garner_ray.analysis.predict import blend
-from garner_ray.analysis.predict.features import RoadFeatures, neighbours
-from garner_ray.analysis.predict.members import (
-    CORRECTED,
-    EMBEDDING,
-    INPUTS,
-    MEAN,
-    NEARBY,
-    TRANSFERRED,
-    TREES,
-    ByMember,
-    InputScale,
-    Predictions,
-    split_gains,
-)
+from garner_ray.analysis.predict.features import Neighbourhoods, RoadFeatures
+from garner_ray.analysis.predict.loss import Examples, KnownLabels, Loss
+from garner_ray.analysis.predict.members import CORRECTED, FAVOURED, MEAN, NEARBY, ByMember, Members
 from garner_ray.arrays import Array
-from garner_ray.probes.ridge import group_folds
+from garner_ray.probes.ridge import group_folds, held_out_masks
 from garner_ray.probes.scoring import LabelTask, Scores
 from garner_ray.probes.stored import StoredArray, StoredTrees
-from garner_ray.probes.trees import MAX_ROWS, MIN_BASELINE_SHARE, boost, contributions, predict_with
+from garner_ray.probes.trees import MAX_ROWS, boost
 
 # A shorter road still collects the events at its two junctions.
 _MIN_EXPOSURE_M = 10
@@ -45,6 +31,7 @@ def exposure(roads: RoadFeatures) -> Array:
 
 
 def deviances(counts: Array, predicted: Array) -> Array:
+    """Return each road's Poisson deviance, which is 0 where the predicted count is exact."""
     return np.asarray(2 * kl_div(counts, predicted.clip(_MIN_RATE)))
 
 
@@ -57,6 +44,7 @@ class CountTask(LabelTask):
     """Counts of events on some roads. A count may be a fraction, since roads share an event that is equally near."""
 
     km: Array
+    """Each labelled road's exposure."""
 
     def losses(self, predicted: Array, test: Array | slice = slice(None)) -> Array:
         return deviances(self.labels[test], predicted[:, 0])
@@ -65,8 +53,10 @@ class CountTask(LabelTask):
         """Return the share of Poisson deviance explained (D²), where one rate for every kilometre explains none."""
         counts = self.labels[test]
         km = self.km[test]
+        if not counts.any():
+            return {"deviance_explained": np.nan}
         null = deviances(counts, km * _mean_rate(counts, km)).sum()
-        return {"deviance_explained": 1 - self.losses(predicted, test).sum() / null if counts.any() else np.nan}
+        return {"deviance_explained": 1 - self.losses(predicted, test).sum() / null}
 
 
 @dataclass(frozen=True)
@@ -76,12 +66,16 @@ class RateProbe:
     centre: StoredArray
     weights: StoredArray
     limits: tuple[float, float]
-    """The training roads' lowest and highest sums. An exponential runs away on unusual roads, so none goes beyond."""
+    """The training roads' lowest and highest linear scores. Others are clipped, or an odd road's rate would explode."""
     highest_rate: float
 
     def __call__(self, features: Array) -> Array:
         logs = ((features - self.centre) @ self.weights).clip(*self.limits)
-        return np.asarray(self.highest_rate * np.exp(logs - self.limits[1]))
+        return np.asarray(self.highest_rate * np.exp(logs - self.limits[1]))[:, None]
+
+    def terms(self, features: Array, output: int) -> Array:
+        """Return `[roads, features]`: what each feature adds to the log of the rate, which is the only output."""
+        return np.asarray((features - self.centre) * self.weights)
 
 
 def ridge_path(features: Array, counts: Array, km: Array, penalties: Array) -> Iterator[RateProbe]:
@@ -92,9 +86,9 @@ def ridge_path(features: Array, counts: Array, km: Array, penalties: Array) -> I
     km = km[rows]
     centre = features.mean(axis=0)
     spread = features.std(axis=0)
-    rate = _mean_rate(counts, km)
     spread = np.maximum(spread, max(1e-2 * spread.mean(), 1e-12))
     scaled = ((features - centre) / spread).astype(np.float32)
+    rate = _mean_rate(counts, km)
     shares = counts / (rate * km.sum())
 
     def loss(weights: Array, penalty: float) -> tuple[float, Array]:
@@ -103,139 +97,119 @@ def ridge_path(features: Array, counts: Array, km: Array, penalties: Array) -> I
         expected = km * np.exp(logs - logs.max())
         value = shares.sum() * (np.log(expected.sum()) + logs.max()) - shares @ logs + penalty * weights @ weights / 2
         residuals = shares.sum() * expected / expected.sum() - shares
-        return value, residuals.astype(np.float32) @ scaled + penalty * weights
+        gradient = residuals.astype(np.float32) @ scaled + penalty * weights
+        return value, gradient
 
     weights = np.zeros(len(centre))
     for penalty in penalties:
-        weights = minimize(loss, weights, (penalty,), "L-BFGS-B", jac=True, options={"maxiter": 100, "ftol": 1e-6}).x
+        options = {"maxiter": 100, "ftol": 1e-6}
+        weights = minimize(loss, weights, args=(penalty,), method="L-BFGS-B", jac=True, options=options).x
         logs = scaled @ weights.astype(np.float32)
-        highest_rate = rate / float(np.average(np.exp(logs - logs.max()), weights=km))
-        yield RateProbe(centre, (weights / spread).astype("f4"), (float(logs.min()), float(logs.max())), highest_rate)
+        yield RateProbe(
+            centre=centre,
+            weights=(weights / spread).astype(np.float32),
+            limits=(float(logs.min()), float(logs.max())),
+            highest_rate=rate / float(np.average(np.exp(logs - logs.max()), weights=km)),
+        )
 
 
-def _best_penalty(features: Array, counts: Array, km: Array, groups: Array) -> float:
-    """Lower the penalty for as long as the cross-validated deviance falls."""
-    folds = group_folds(groups, _INNER_FOLDS, np.random.default_rng(0))
-    tests = [folds == fold for fold in np.unique(folds) if (folds != fold).any()]
-    paths = [ridge_path(features[~test], counts[~test], km[~test], _PENALTIES) for test in tests]
-    best = _PENALTIES[0]
-    least = np.inf
-    for penalty, *fits in zip(_PENALTIES, *paths, strict=True):
-        pairs = zip(tests, fits, strict=True)
-        loss = sum(deviances(counts[test], km[test] * fit(features[test])).sum() for test, fit in pairs)
-        if loss >= least:
-            break
-        best = penalty
-        least = loss
-    return float(best)
+def _counts_and_km(train: Examples) -> tuple[Array, Array]:
+    return train.targets[:, 0], exposure(train.roads)
 
 
-def _boost_rates(columns: Array, counts: Array, km: Array, min_share: float = 0) -> dict[int, StoredTrees]:
-    """Return trees for the only output, which predict multiples of the mean rate, unless there is nothing to learn."""
-    if not columns.shape[1] or not counts.any():
-        return {}
-    # Rates that are weighted by exposure have the same Poisson loss as counts with an offset.
-    ratios = counts / km / _mean_rate(counts, km)
-    return {0: boost(columns, ratios, objective="poisson", weights=km / km.mean(), min_share=min_share)}
+def _nearby_ratios(near: Neighbourhoods, known: KnownLabels, member: str) -> list[Array]:
+    """Return, for each neighbourhood, the ratio of its events to those that a member expects, shrunk towards 1."""
+    prior = max(known.targets.mean() / 2, _MIN_RATE)
+    return [(one.mean(known.targets) + prior) / (one.mean(known.fits[member]) + prior) for one in near]
 
 
-def _tree_ratios(trees: dict[int, StoredTrees], columns: Array) -> Array:
-    return predict_with(trees[0], columns) if trees else np.ones(len(columns))
+class PoissonLoss(Loss):
+    """Poisson regression. There is one output, whose rate is in events for each kilometre."""
 
+    trees_read_nearby = False
 
-def _nearby_ratios(query: RoadFeatures, train: RoadFeatures, counts: Array, expected: Array) -> Array:
-    """Return `[roads, neighbourhoods]`: the ratio of real to expected events nearby, shrunk towards 1."""
-    prior = max(counts.mean() / 2, _MIN_RATE)
-    found = neighbours(query, train)
-    return np.column_stack([(weights @ counts + prior) / (weights @ expected + prior) for weights, _ in found])
+    def exposure(self, roads: RoadFeatures) -> Array:
+        return exposure(roads)[:, None]
 
+    def mean_rate(self, train: Examples) -> Array:
+        return np.array([_mean_rate(*_counts_and_km(train))])
 
-@dataclass(frozen=True)
-class RateEnsemble:
-    """The fitted members."""
+    def best_penalty(self, features: Array, train: Examples) -> float:
+        """Lower the penalty for as long as the cross-validated deviance falls."""
+        counts, km = _counts_and_km(train)
+        folds = group_folds(train.groups, _INNER_FOLDS, np.random.default_rng(0))
+        tests = [test for test in held_out_masks(folds) if not test.all()]
+        paths = [ridge_path(features[~test], counts[~test], km[~test], _PENALTIES) for test in tests]
+        best = _PENALTIES[0]
+        least = np.inf
+        for penalty in _PENALTIES:
+            loss = 0.0
+            for test, path in zip(tests, paths, strict=True):
+                rates = next(path)(features[test])[:, 0]
+                loss += deviances(counts[test], km[test] * rates).sum()
+            if loss >= least:
+                break
+            best = penalty
+            least = loss
+        return float(best)
 
-    mean: float
-    scale: InputScale
-    ridges: dict[str, RateProbe]
-    trees: dict[int, StoredTrees]
-    labelled: RoadFeatures | None
-    """Where the labelled roads lie. None if nearby labels are not used, and `counts` and `expected` are empty then."""
-    counts: StoredArray
-    expected: dict[str, StoredArray]
-    """The count that each ridge expects on each labelled road."""
-    loss: Literal["poisson"] = "poisson"
+    def fit_ridge(self, features: Array, train: Examples, penalty: float) -> RateProbe:
+        counts, km = _counts_and_km(train)
+        return next(ridge_path(features, counts, km, np.array([penalty])))
 
-    @classmethod
-    def fit(cls, train: RoadFeatures, targets: Array, groups: Array, *, use_nearby: bool, penalties: ByMember) -> Self:
+    def fit_trees(self, columns: Array, train: Examples, output: int, min_share: float = 0) -> StoredTrees | None:
+        """Fit trees that predict multiples of the mean rate."""
+        counts, km = _counts_and_km(train)
+        if not counts.any():
+            return None
+        # Rates that are weighted by exposure have the same Poisson loss as counts with an offset.
+        ratios = counts / km / _mean_rate(counts, km)
+        return boost(columns, ratios, objective="poisson", weights=km / km.mean(), min_share=min_share)
+
+    def tree_rates(self, predicted: dict[int, Array], rates: Members) -> Array:
+        return rates[MEAN] * predicted[0][:, None] if predicted else rates[MEAN]
+
+    def record_fit(self, targets: Array, predicted: Array) -> Array:
+        """Return the expected counts."""
+        return predicted
+
+    def with_nearby(self, rates: Members, near: Neighbourhoods, known: KnownLabels) -> Members:
+        """Multiply each ridge by the ratio of real to expected events nearby. `NEARBY` does that to the mean."""
+        found = {}
+        for name, rate in rates.items():
+            found[name] = rate
+            ratios = _nearby_ratios(near, known, name)
+            if name == MEAN:
+                found[NEARBY] = rate * np.hstack(ratios).mean(axis=1, keepdims=True)
+            else:
+                found |= {f"{name}{CORRECTED}{number}": rate * ratio for number, ratio in enumerate(ratios)}
+        return found
+
+    def error_features(self, members: Members, near: Neighbourhoods | None, known: KnownLabels | None) -> Array:
+        """Return the root of the members' mean, which is the standard deviation of a Poisson count."""
+        return np.asarray(np.sqrt(np.mean(list(members.values()), axis=0)))
+
+    def effects(self, terms: Array, predicted: Array) -> Array:
+        """Share out the events that all the columns add, in proportion to each column's term in the log."""
+        # Terms with the sum s add `predicted * (1 - exp(-s))` events, and `exprel(-s)` is `(1 - exp(-s)) / s`.
+        events_per_term = predicted * exprel(-terms.sum(axis=1).clip(-20))
+        return np.asarray(terms * events_per_term[:, None])
+
+    def blend_weights(self, members: Members, targets: Array) -> ByMember:
+        expected = np.hstack(list(members.values())).clip(_MIN_RATE)
         counts = targets[:, 0]
-        km = exposure(train)
-        scale = InputScale.fit(train.columns)
-        features = scale.for_ridges(train)
-        ridges = {name: next(ridge_path(features[name], counts, km, np.array([penalties[name]]))) for name in features}
-        expected = {name: km * ridges[name](features[name]) for name in ridges}
-        labels = (train.places_alone(), counts, expected) if use_nearby else (None, counts[:0], {})
-        return cls(_mean_rate(counts, km), scale, ridges, _boost_rates(train.columns, counts, km), *labels)
+        is_favoured = np.array([name in FAVOURED for name in members], dtype=float)
+        prior = _PRIOR_EVENTS * is_favoured / is_favoured.sum()
+        events = counts.sum() + _PRIOR_EVENTS
 
-    def __call__(self, query: RoadFeatures) -> Predictions:
-        rates = {MEAN: np.full(len(query), self.mean)}
-        train = self.labelled
-        if train:
-            ratios = _nearby_ratios(query, train, self.counts, self.mean * exposure(train))
-            rates[NEARBY] = self.mean * ratios.mean(axis=1)
-        for name, features in self.scale.for_ridges(query).items():
-            rates[name] = self.ridges[name](features)
-            corrections = _nearby_ratios(query, train, self.counts, self.expected[name]).T if train else ()
-            rates |= {f"{name}{CORRECTED}{number}": rates[name] * one for number, one in enumerate(corrections)}
-        rates[TREES] = self.mean * _tree_ratios(self.trees, query.columns)
-        members = {name: (values * exposure(query))[:, None] for name, values in rates.items()}
-        # A Poisson count's spread is the root of its mean.
-        spread = np.sqrt(np.mean(list(members.values()), axis=0))
-        return Predictions(members, spread, split_gains([*self.trees.values()], query.names))
+        def loss(weights: Array) -> tuple[float, Array]:
+            mixed = expected @ weights
+            value = kl_div(counts, mixed).sum() - prior @ np.log(weights)
+            gradient = (1 - counts / mixed) @ expected - prior / weights
+            return value / events, gradient / events
 
-    def effects(self, member: str, query: RoadFeatures, output: int) -> Array:
-        """Return the events that each column adds to `INPUTS` or `TREES`, in proportion to its log factor."""
-        if member == INPUTS:
-            features = self.scale(query.columns)
-            ridge = self.ridges[INPUTS]
-            logs = (features - ridge.centre) * ridge.weights
-            rates = ridge(features)
-        else:
-            logs = contributions(self.trees[output], query.columns)
-            rates = self.mean * _tree_ratios(self.trees, query.columns)
-        return np.asarray(logs * (rates * exposure(query) * exprel(-logs.sum(axis=1).clip(-20)))[:, None])
-
-
-def _plain_trees(query: RoadFeatures, train: RoadFeatures, targets: Array, groups: Array) -> Array:
-    train_x, query_x = (part.of_kinds("attributes", "position").columns for part in (train, query))
-    counts = targets[:, 0]
-    km = exposure(train)
-    ratios = _tree_ratios(_boost_rates(train_x, counts, km, MIN_BASELINE_SHARE), query_x)
-    return np.asarray(_mean_rate(counts, km) * ratios * exposure(query))[:, None]
-
-
-def cross_validate(
-    query: RoadFeatures, train: RoadFeatures, targets: Array, groups: Array, *, use_nearby: bool
-) -> blend.CrossValidation:
-    ridges = InputScale.fit(train.columns).for_ridges(train)
-    penalties = {name: _best_penalty(ridges[name], targets[:, 0], exposure(train), groups) for name in ridges}
-    members = partial(RateEnsemble.fit, use_nearby=use_nearby, penalties=penalties)
-    return blend.run_folds(query, train, targets, groups, members, _plain_trees)
-
-
-def blend_weights(members: dict[str, Array], targets: Array) -> ByMember:
-    """Return the members' weights that minimise the Poisson deviance. They are non-negative, and add up to 1."""
-    expected = np.hstack(list(members.values())).clip(_MIN_RATE)
-    counts = targets[:, 0]
-    usual = np.array([name in (EMBEDDING, TREES, TRANSFERRED) for name in members], dtype=float)
-    prior = _PRIOR_EVENTS * usual / usual.sum()
-
-    def loss(weights: Array) -> tuple[float, Array]:
-        mixed = expected @ weights
-        scale = counts.sum() + _PRIOR_EVENTS
-        value = kl_div(counts, mixed).sum() - prior @ np.log(weights)
-        return value / scale, ((1 - counts / mixed) @ expected - prior / weights) / scale
-
-    start = np.full(len(members), 1 / len(members))
-    total = {"type": "eq", "fun": lambda weights: weights.sum() - 1}
-    found = minimize(loss, start, method="SLSQP", jac=True, bounds=[(1e-9, 1)] * len(start), constraints=total).x
-    return dict(zip(members, found / found.sum(), strict=True))
+        start = np.full(len(members), 1 / len(members))
+        bounds = [(1e-9, 1)] * len(members)
+        sum_to_one = {"type": "eq", "fun": lambda weights: weights.sum() - 1}
+        found = minimize(loss, start, method="SLSQP", jac=True, bounds=bounds, constraints=sum_to_one).x
+        return dict(zip(members, found / found.sum(), strict=True))

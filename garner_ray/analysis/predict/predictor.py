@@ -18,7 +18,7 @@ from garner_ray.analysis.predict.estimate import INTERVAL_COLUMNS, Model, as_lab
 from garner_ray.analysis.predict.features import RoadFeatures
 from garner_ray.analysis.predict.gaps import find_gaps, labelled_districts
 from garner_ray.analysis.predict.members import EMBEDDING, MEAN
-from garner_ray.analysis.predict.poisson import RateEnsemble
+from garner_ray.analysis.predict.poisson import PoissonLoss
 from garner_ray.analysis.predict.prediction import (
     DEFAULT_COVERAGE,
     CityFeatures,
@@ -131,7 +131,7 @@ def _try_out(model: Model, predictor: SavedPredictor) -> None:
     blank = {"vectors": np.zeros((1, width), np.float32), "columns": np.zeros((1, len(model.names)), np.float32)}
     road = replace(road, **blank, names=model.names)
     found = model.blend.predict(road)
-    kind = "classes" if "lower" not in found else "counts" if isinstance(ensemble, RateEnsemble) else "numbers"
+    kind = "classes" if "lower" not in found else "counts" if isinstance(ensemble.loss, PoissonLoss) else "numbers"
     outputs = len(predictor.classes) if kind == "classes" else 1
     if kind != predictor.kind or model.gap not in _WIDEST_FIRST or ensemble(road).members[MEAN].shape[1] != outputs:
         raise ValueError(f"its kind is {predictor.kind}, and it holds a model of other {kind}")
@@ -193,15 +193,15 @@ def _with_columns(features: RoadFeatures, names: Sequence[str], city: str) -> Ro
 
 def _relocated(model: Model, features: RoadFeatures, rows: Array) -> Model:
     """Give the model's labelled roads the later map's ids of ways, streets and classes, which define neighbours."""
-    labelled = model.blend.ensemble.labelled
-    if labelled is None:
+    known = model.blend.ensemble.known
+    if known is None:
         return model
     arrays = model.inputs(features).arrays
     ids = {
         name: np.where(rows < 0, arrays[name].max() + 1, arrays[name][rows])
         for name in ("ways", "streets", "road_classes")
     }
-    ensemble = replace(model.blend.ensemble, labelled=replace(labelled, **ids))
+    ensemble = replace(model.blend.ensemble, known=replace(known, roads=replace(known.roads, **ids)))
     return replace(model, blend=replace(model.blend, ensemble=ensemble))
 
 
@@ -210,7 +210,7 @@ def _on_later_map(models: list[Model], features: RoadFeatures, rows: Array, unit
     is_labelled = np.isin(np.arange(len(features)), rows)
     most = models[0]
     fewest = models[-1]
-    gaps = find_gaps(features, rows, units, use_nearby=most.blend.ensemble.labelled is not None)
+    gaps = find_gaps(features, rows, units, use_nearby=most.blend.ensemble.known is not None)
     districts = features.districts.copy()
     districts[rows] = labelled_districts(features, rows)
     further = features.keeping([name for name in most.names if name not in fewest.names])
