@@ -23,6 +23,7 @@ _SURVIVING = {"topology": 0.27, "diffusion": 1.4, "similarity": 0.53, "negative"
 
 
 def _graph(name: str, device: torch.device) -> Tensor:
+    """Return a random normalised graph with self-loops, with as many edges as the named one has in a sample."""
     edges = torch.cat(
         [torch.randint(SAMPLE, (2, int(_SURVIVING[name] * SAMPLE))), torch.arange(SAMPLE).expand(2, -1)], 1
     )
@@ -39,6 +40,7 @@ def _propagation(matrix: Tensor) -> Propagation:
 
 
 def _batch(features: Tensor, graphs: dict[str, Tensor], shuffle: Tensor) -> Batch:
+    """Return the model's batch of these graphs, in which shuffling H's rows is shuffling a graph's columns."""
     stacked = {}
     for view in VIEWS:
         negative = graphs["negative"] if view == "similarity" else graphs[view].index_select(1, shuffle.argsort())

@@ -11,8 +11,8 @@ from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Shards
 
 Form = Literal["road", "area", "vector", "place", "label"]
-"""What columns hold: numbers about the road itself, numbers about its area, a learnt vector, lon and lat, or numbers
-that describe the road but that no model is given as inputs."""
+"""What columns hold: numbers about the `road` itself or about its `area`, a learnt `vector`, lon and lat (`place`), or
+numbers that describe the road but that no model is given as inputs (`label`)."""
 
 
 class Columns(BaseModel, frozen=True):

@@ -29,7 +29,7 @@ class _Source(NamedTuple):
     """Something that a map may have or lack as a whole."""
 
     words: str
-    """What a road that has it is, to follow "20% of the roads"."""
+    """The end of a sentence that starts "20% of the roads", such as "have photos"."""
     without: tuple[str, ...]
     """The names that `--without` takes to withhold it."""
     least_share: float = 0.15
@@ -63,6 +63,8 @@ _MAX_SHIFT_IN_RANGES = 2
 
 
 class ColumnProfile(BaseModel, frozen=True):
+    """Summary statistics of one input column, over a sample of roads."""
+
     varies: bool
     share: float
     """The share of the roads whose value is known and not 0."""
@@ -75,6 +77,7 @@ class ColumnProfile(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, sample: pd.Series, *, varies: bool) -> "ColumnProfile":
+        """Summarise a sample of a column. `varies` says whether the whole column has more than one value."""
         known = sample.dropna().to_numpy(float)
         magnitudes = np.abs(known[known != 0])
         size = np.quantile(magnitudes, 0.75) if len(magnitudes) else 0
@@ -86,6 +89,8 @@ _ABSENT = ColumnProfile(varies=False, share=0, size=0, low=0, middle=0, high=0)
 
 
 class InputProfile(BaseModel, frozen=True):
+    """A summary of a city's inputs that is small enough to store with a model or a predictor."""
+
     network: str
     """Which ways were kept: the `roads.network` setting."""
     kinds: list[str]
@@ -124,7 +129,9 @@ def profile_inputs(
 ) -> InputProfile:
     """Summarise a city's inputs. Without `columns`, they are the roads' attributes and any `pooled` photos."""
     attributes, _ = _sampled(city, roads, ["highway", "oneway", "lanes", "maxspeed_kph"])
-    kinds = {part.kind for part in columns} - {"phrases"} or {"attributes", *(["photos"] if pooled else [])}
+    kinds = {part.kind for part in columns} - {"phrases"}
+    if not kinds:
+        kinds = {"attributes", "photos"} if pooled else {"attributes"}
     coverage = dict.fromkeys(_SOURCES, 0.0)
     given = {name.partition("=")[0] for part in columns for name in part.names}
     for name, share in _attribute_coverage(attributes).items():
@@ -155,6 +162,8 @@ def profile_inputs(
 
 @dataclass(frozen=True)
 class Difference:
+    """One way in which two sets of inputs are unlike, and how to remove it."""
+
     text: str
     """The difference in words, with the first side's figure before the second's."""
     without: tuple[str, ...]
@@ -162,6 +171,7 @@ class Difference:
 
 
 def _are_apart(first: float, second: float, least: float, ratio: float) -> bool:
+    """Whether the larger value is at least `least`, and more than `ratio` times the smaller."""
     return max(first, second) >= least and max(first, second) > ratio * min(first, second)
 
 
@@ -187,30 +197,38 @@ def _column_difference(first: ColumnProfile, second: ColumnProfile, *, same_plac
     return None
 
 
+def _varying_inputs(profile: InputProfile) -> set[str]:
+    """Return the user's inputs that vary. The classes of a column, such as `columns.surface=gravel`, are one input."""
+    return {name.partition("=")[0] for name, column in profile.columns.items() if column.varies}
+
+
 def _own_differences(
     first: InputProfile, second: InputProfile, names: Iterable[str], *, same_place: bool
 ) -> Iterator[Difference]:
-    # The classes of a column, such as `columns.surface=gravel`, are one input.
-    varying = [{name.partition("=")[0] for name, one in side.columns.items() if one.varies} for side in (first, second)]
+    varying = [_varying_inputs(first), _varying_inputs(second)]
     for name in names:
         stem = name.partition("=")[0]
-        pair = first.columns.get(name, _ABSENT), second.columns.get(name, _ABSENT)
+        one = first.columns.get(name, _ABSENT)
+        other = second.columns.get(name, _ABSENT)
         text = None
         if (stem in varying[0]) != (stem in varying[1]):
             states = ["varies" if stem in side else "is absent or the same on every road" for side in varying]
             text = f"{stem} {states[0]}, and in the other it {states[1]}"
         elif stem in varying[0] and "=" not in name:
-            found = _column_difference(*pair, same_place=same_place)
-            text = found and f"{name} {found}"
-        elif stem in varying[0] and _are_apart(pair[0].share, pair[1].share, _COLUMN_SHARE, _COLUMN_RATIO):
-            text = f"{name} holds for {pair[0].share:.0%} of the roads, against {pair[1].share:.0%}"
+            found = _column_difference(one, other, same_place=same_place)
+            text = f"{name} {found}" if found else None
+        elif stem in varying[0] and _are_apart(one.share, other.share, _COLUMN_SHARE, _COLUMN_RATIO):
+            text = f"{name} holds for {one.share:.0%} of the roads, against {other.share:.0%}"
         if text:
             kind = name.partition(".")[0]
             yield Difference(text, (stem if kind == "columns" else kind,))
 
 
 def unseen_columns(city: InputProfile, fitted_to: InputProfile) -> list[Difference]:
-    """Return the user's columns that another city's model cannot see. A city may have less than that one had."""
+    """Return the city's own columns that a model cannot read, as they are unlike those it was `fitted_to`.
+
+    A column that the city has on far fewer roads, or not at all, does not count.
+    """
     names = [
         name
         for name, column in city.columns.items()
@@ -220,7 +238,7 @@ def unseen_columns(city: InputProfile, fitted_to: InputProfile) -> list[Differen
 
 
 def names_to_withhold(found: Sequence[Difference]) -> list[str]:
-    """Return what to give `--without` to be rid of the differences. It refuses a part of a kind that it withholds."""
+    """Return the names for `--without` that remove the differences, less the parts of a kind that is named whole."""
     names = [name for difference in found for name in difference.without]
     return [name for name in names if not ("surroundings" in names and name in _OF_BUILDINGS)]
 

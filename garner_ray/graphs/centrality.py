@@ -25,6 +25,7 @@ def _subtree_sizes(parents: Array) -> Array:
 
 
 def _sums_of_trees(costs: csr_array, sources: Array, limit: float) -> Array:
+    """Return what `path_sums` does, for one batch of sources, from their shortest-path trees."""
     count = costs.shape[0]
     cost, predecessors = csgraph.dijkstra(costs, indices=sources, limit=limit, return_predecessors=True)
     # A source has no predecessor, so it is left out of its own tree.
@@ -32,8 +33,11 @@ def _sums_of_trees(costs: csr_array, sources: Array, limit: float) -> Array:
     numbers = np.full(predecessors.size, -1, dtype=np.int32)
     numbers[reached] = np.arange(len(reached))
     roads = reached % count
-    descendants = _subtree_sizes(numbers[reached - roads + predecessors.ravel()[reached]]) - 1
-    return np.column_stack([np.bincount(roads, values, count) for values in (None, cost.ravel()[reached], descendants)])
+    parents = numbers[reached - roads + predecessors.ravel()[reached]]
+    source_counts = np.bincount(roads, minlength=count)
+    total_costs = np.bincount(roads, cost.ravel()[reached], count)
+    paths_through = np.bincount(roads, _subtree_sizes(parents) - 1, count)
+    return np.column_stack([source_counts, total_costs, paths_through])
 
 
 def path_sums(costs: csr_array, sources: Array, limit: float) -> Array:

@@ -41,7 +41,7 @@ def neighbourhood(graph: GraphRows, seeds: Array, hops: int) -> tuple[Array, spa
             rings.append(ring)
             pieces.append(graph[ring])
     rows = sparse.vstack(pieces, format="csr")
-    columns = places[rows.indices]
+    columns = places[rows.indices]  # -1 for a road beyond the last ring. Its edges are dropped.
     local = sparse.csr_array((rows.data * (columns >= 0), columns.clip(0), rows.indptr), shape=(reach[-1],) * 2)
     local.eliminate_zeros()
     return np.concatenate(rings), local, reach

@@ -10,6 +10,7 @@ MAX_ROADS_AT_A_JUNCTION = 500
 
 
 def with_self_loops(graph: sparse.csr_array) -> sparse.csr_array:
+    """Return the graph with an edge of weight at least 1 from each road to itself."""
     return graph.maximum(sparse.eye_array(graph.shape[0], dtype=graph.dtype)).tocsr().sorted_indices()
 
 

@@ -29,6 +29,7 @@ def graph_table(graph: sparse.csr_array) -> pa.Table:
 
 
 def graph_matrix(table: pa.Table, road_count: int) -> sparse.csr_array:
+    """Return the `[targets, road_count]` matrix of a table that `graph_table` made."""
     sources = table["sources"].combine_chunks()
     weights = table["weights"].combine_chunks()
     parts = (weights.values.to_numpy(), sources.values.to_numpy(), sources.offsets.to_numpy())
@@ -49,6 +50,7 @@ def split_by_shard(rows: Array, starts: Array) -> Iterator[tuple[int, Array, Arr
 
 
 def write_graph(stage: StageStore, name: str, graph: sparse.csr_array, starts: Array) -> list[StoredFile]:
+    """Store a graph as one table for each shard of its targets. `starts` is as `shard_starts` gives it."""
     return [stage.write_table(name, graph_table(graph[start:stop])) for start, stop in pairwise(starts)]
 
 
@@ -62,6 +64,7 @@ class ShardedGraph:
         self.starts = shard_starts(shards)
 
     def shard(self, number: int) -> sparse.csr_array:
+        """Return the rows of one shard's roads, with a column for every road of the city. They are cached."""
         if number not in self._loaded:
             self._loaded[number] = graph_matrix(self._city.read_table(self._shards[number]), self.starts[-1])
         return self._loaded[number]
@@ -72,10 +75,12 @@ class ShardedGraph:
         return stacked[np.argsort(np.concatenate([places for _, places, _ in pieces]))]
 
     def whole(self) -> sparse.csr_array:
+        """Read all the shards as one square matrix."""
         return graph_matrix(self._city.read_tables(self._shards), self.starts[-1])
 
 
 def sources_of(graphs: Sequence[sparse.csr_array]) -> Array:
+    """Return the sorted roads that have an edge into any row of these graphs."""
     return np.unique(np.concatenate([graph.indices for graph in graphs]))
 
 
@@ -85,7 +90,8 @@ def propagate(graphs: Sequence[sparse.csr_array], starts: Array, read: Callable[
     totals: list[Array] = []
     for number, _, rows in split_by_shard(sources_of(graphs), starts):
         values = read(number, rows)
-        totals = totals or [np.zeros((graph.shape[0], values.shape[1]), dtype=np.float32) for graph in graphs]
+        if not totals:
+            totals = [np.zeros((graph.shape[0], values.shape[1]), dtype=np.float32) for graph in graphs]
         for total, graph in zip(totals, by_source, strict=True):
             block = graph[:, starts[number] + rows].tocsr()
             touched = np.flatnonzero(np.diff(block.indptr))
@@ -94,11 +100,15 @@ def propagate(graphs: Sequence[sparse.csr_array], starts: Array, read: Callable[
 
 
 class ShardedMatrix(Protocol):
-    def rows(self, city: CityStore, shard: int) -> Array: ...
+    """A stored matrix with a row for each road, which is read one shard at a time."""
+
+    def rows(self, city: CityStore, shard: int) -> Array:
+        """Return the rows of one shard's roads."""
 
 
 @task("request_rows")
 def request_rows(stage: StageStore, shard: int, *, graphs: list[list[StoredFile]], count: int) -> Receipt:
+    """Send each other shard a list of its roads that are neighbours of this shard's."""
     views = [ShardedGraph(stage.city, shards) for shards in graphs]
     starts = views[0].starts
     wanted = sources_of([view.shard(shard) for view in views])
@@ -109,9 +119,12 @@ def request_rows(stage: StageStore, shard: int, *, graphs: list[list[StoredFile]
 
 @task("answer_requests")
 def answer_requests(stage: StageStore, inbox: Inbox, *, matrix: ShardedMatrix, count: int) -> Receipt:
+    """Send the requested rows of one shard of `matrix` to the shards that asked for them."""
     requests = receive(stage.city, inbox)
-    values = matrix.rows(stage.city, requests["owner"][0].as_py())[requests["row"].to_numpy()]
-    return send(stage, requests.append_column("embedding", vector_column(values)), requests["asker"].to_numpy(), count)
+    shard = requests["owner"][0].as_py()
+    values = matrix.rows(stage.city, shard)[requests["row"].to_numpy()]
+    answers = requests.append_column("embedding", vector_column(values))
+    return send(stage, answers, requests["asker"].to_numpy(), count)
 
 
 @dataclass(frozen=True)
@@ -127,6 +140,7 @@ class Neighbours:
 
     @classmethod
     def of(cls, executor: Executor, graphs: list[list[StoredFile]], matrix: ShardedMatrix) -> "Neighbours":
+        """Exchange the rows that each shard needs in any of `graphs`, unless the city has few shards."""
         count = len(graphs[0])
         if count <= READ_WHOLE_UP_TO:
             return cls(matrix, None)
@@ -137,7 +151,8 @@ class Neighbours:
 
     def reader(self, city: CityStore, asker: int) -> Callable[[int, Array], Array]:
         """Return the function `read(shard, rows)` with which `propagate` fetches rows for the shard `asker`."""
-        sent = receive(city, self.inboxes[asker]).sort_by("row") if self.inboxes and self.inboxes[asker] else None
+        inbox = self.inboxes[asker] if self.inboxes else None
+        sent = receive(city, inbox).sort_by("row") if inbox else None
 
         def read(shard: int, rows: Array) -> Array:
             if sent is None or shard == asker:
@@ -157,9 +172,11 @@ class Features:
     pooled_mean: StoredFile | None
 
     def road_attributes(self, city: CityStore, shard: int) -> Array:
+        """Return a shard's rows of X."""
         return vector_matrix(city.read_table(self.attributes[shard])["attributes"])
 
     def mean_vector(self, city: CityStore) -> Array:
+        """Return the mean of the roads' photo vectors, which is empty in a city without photos."""
         return vector_matrix(city.read_table(self.pooled_mean)["embedding"])[0] if self.pooled_mean else np.empty(0)
 
     def appearance(self, city: CityStore, shard: int) -> tuple[Array, Array]:

@@ -19,6 +19,7 @@ _SELF_WEIGHT = 0.5
 
 
 def degrees_between(bearings: Array, others: Array) -> Array:
+    """Return the angle between each pair of compass bearings, from 0 to 180 degrees."""
     return np.asarray(np.abs((bearings - others + 180) % 360 - 180))
 
 
@@ -51,7 +52,9 @@ def straight_streets(count: int, before: Array, after: Array, turn: Array) -> Ar
 def junction_shapes(start: Array, end: Array) -> tuple[Array, Array]:
     """Return each junction's degree, and whether it is on a dead-end branch, given the roads' junction indices."""
     count = max(start.max(), end.max()) + 1
-    start, end = start[start != end], end[start != end]  # A loop joins no two junctions.
+    is_link = start != end  # A loop joins no two junctions.
+    start = start[is_link]
+    end = end[is_link]
     joined = sparse.csr_array((np.ones(len(start)), (start, end)), shape=(count, count))
     joined = ((joined + joined.T) > 0).astype(np.int32)
     is_dead = np.zeros(count, dtype=bool)

@@ -21,6 +21,8 @@ BASIS_PREFIX = "basis."
 
 
 class Sampler(Protocol):
+    """A source of training batches for one city."""
+
     def __call__(self, step: int, rank: int) -> Any:
         """Return a worker's batch for a step. It may depend on nothing but the seed, the step and the rank."""
 
@@ -87,9 +89,9 @@ class Recipe:
     weighs_photos: bool = False
     """Whether it reads each road's photos weighted by their distance and quality, in place of their plain mean."""
     makes_networks: bool = False
-    """Whether its models hold a network that other models can start from."""
+    """Whether its models hold a neural network that other models can start from, with `--pretrained`."""
     shared_kinds: frozenset[str] = frozenset()
-    """Cities that have only these kinds of input, and leave the same network as it is, get comparable vectors."""
+    """Cities get comparable vectors if they have only these kinds of input, and use the same network untuned."""
     has_small_steps: bool = False
     """Whether its steps are so short that more CPU threads gain little, and all stall when one is preempted."""
     version: int = 1
@@ -103,7 +105,7 @@ class Recipe:
 
     @property
     def settings(self) -> "type[RecipeSettings]":
-        """The class that declares the settings which the recipe reads."""
+        """The class that declares the recipe's settings."""
         if self.is_retired:
             return cast("type[RecipeSettings]", import_module("garner_ray.recipes.settings").RecipeSettings)
         return cast("type[RecipeSettings]", import_module(f"{self.package}.settings").Settings)

@@ -7,12 +7,18 @@ import numpy as np
 from garner_ray.arrays import Array
 from garner_ray.execution.executor import Executor
 from garner_ray.execution.tasks import task
-from garner_ray.graphs.matrices import row_means
-from garner_ray.graphs.sharded import Neighbours, ShardedGraph, propagate, shard_starts
+from garner_ray.graphs.sharded import Neighbours, ShardedGraph
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.recipes.parts import SIMILARITY, TOPOLOGY
 from garner_ray.recipes.scaling import Scaling
-from garner_ray.recipes.smoothing import StoredMatrix, smooth_shard, undirected_topology, write_matrix, write_streets
+from garner_ray.recipes.smoothing import (
+    StoredMatrix,
+    similar_means,
+    smooth_shard,
+    undirected_topology,
+    write_matrix,
+    write_streets,
+)
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, Shards, StoredFile, combine
 
@@ -24,6 +30,7 @@ VIEW_GAINS = (1.4, 1.7, 0.5)
 
 @task("scale_shard")
 def scale_shard(stage: StageStore, shard: int, *, inputs: CityInputs, scaling: StoredFile) -> Receipt:
+    """Store the scaled inputs that describe a shard's roads themselves, as opposed to their areas."""
     rows = Scaling(stage.city.read_arrays(scaling)).rows(stage.city, inputs, shard, "road", "vector")
     return Receipt(tables={"scaled": [write_matrix(stage, "scaled", rows)]})
 
@@ -42,16 +49,13 @@ def gather_views(
     """Store, as `rows`, each road's own inputs, those of its area, and then its three views."""
     city = stage.city
     own = StoredMatrix(scaled).rows(city, shard)
-    views = [
-        smooth_shard(city, scaled, shard, ShardedGraph(city, streets), [STREET_HOPS]),
-        smooth_shard(city, scaled, shard, undirected_topology(city, inputs), [AROUND_HOPS]),
-        np.zeros_like(own),
-    ]
-    if similar:
-        graph = row_means(ShardedGraph(city, inputs.graphs[SIMILARITY]).shard(shard))
-        (views[-1],) = propagate([graph], shard_starts(inputs.roads), similar.reader(city, shard))
+    along_street = smooth_shard(city, scaled, shard, ShardedGraph(city, streets), [STREET_HOPS])
+    around = smooth_shard(city, scaled, shard, undirected_topology(city, inputs), [AROUND_HOPS])
+    of_similar = similar_means(city, inputs, shard, similar) if similar else np.zeros_like(own)
+    views = [along_street, around, of_similar]
     area = Scaling(city.read_arrays(scaling)).rows(city, inputs, shard, "area")
-    rows = np.hstack([own, area, *map(np.multiply, views, VIEW_GAINS)]).astype(np.float16)
+    weighted = [view * gain for view, gain in zip(views, VIEW_GAINS, strict=True)]
+    rows = np.hstack([own, area, *weighted]).astype(np.float16)
     return Receipt(tables={"rows": [stage.write_arrays("rows", rows=rows)]})
 
 

@@ -17,11 +17,15 @@ TAG_TARGETS = (
 
 @dataclass(frozen=True)
 class CityInputs:
+    """The stored files of one city's roads, graphs and inputs, and the facts that a model needs about them."""
+
     roads: list[StoredFile]
     features: Features
     graphs: dict[str, list[StoredFile]]
+    """The shards of each view's graph, by the view's name."""
     reversed_topology: list[StoredFile]
     vocabulary: list[str]
+    """The names of the columns of X, the road attributes."""
     image_dim: int
     encoder: str | None
     encoder_id: str | None
@@ -32,6 +36,7 @@ class CityInputs:
 
     @property
     def shards(self) -> range:
+        """The numbers of the city's shards."""
         return range(len(self.features.attributes))
 
     @property
@@ -41,6 +46,7 @@ class CityInputs:
 
     @property
     def roads_with_photos(self) -> int:
+        """How many roads have a photo vector among the `columns`."""
         return sum(file.rows for file in self.photo_vectors.shards) if self.photo_vectors else 0
 
     def card(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from garner_ray.devices import keep_freed_memory, training_dtype
 
@@ -28,6 +29,8 @@ STEPS_BETWEEN_VALIDATIONS = 50
 
 @dataclass(frozen=True, kw_only=True)
 class OptimiserSettings:
+    """The choices of the optimiser that belong to a model, and not to the user's settings."""
+
     weight_decay: float
     """AdamW's decoupled weight decay. 0 gives plain Adam."""
     learning_rate_scales: Mapping[str, float]
@@ -41,7 +44,8 @@ class RecipeModel(nn.Module, ABC):
     """A dataclass of the model's dimensions, which the model file records."""
 
     @abstractmethod
-    def optimiser_settings(self) -> OptimiserSettings: ...
+    def optimiser_settings(self) -> OptimiserSettings:
+        """Return the weight decay and the learning rate factors that suit this model."""
 
 
 def prefetched(draw: Callable[[int], T], steps: range, count: int, device: torch.device) -> Generator[T, None, None]:
@@ -75,6 +79,22 @@ class _AllReducedLoss(nn.Module):
     def forward(self, batch: Any) -> Tensor:
         loss: Tensor = self.model(batch)
         return loss + self.carrier * loss.detach()
+
+
+def _new_optimiser(wrapped: _AllReducedLoss, settings: OptimiserSettings, learning_rate: float) -> Optimizer:
+    """Return Adam or AdamW, with one group of parameters for each learning rate."""
+    model = wrapped.model
+    scales = settings.learning_rate_scales
+    unknown = scales.keys() - {name.partition(".")[0] for name, _ in model.named_parameters()}
+    if unknown:
+        raise ValueError(f"learning_rate_scales names {sorted(unknown)}, which {type(model).__name__} lacks")
+    by_rate: dict[float, list[Tensor]] = {0.0: [wrapped.carrier]}
+    for name, value in model.named_parameters():
+        rate = learning_rate * scales.get(name.partition(".")[0], 1)
+        by_rate.setdefault(rate, []).append(value)
+    groups = [{"params": values, "lr": rate} for rate, values in by_rate.items()]
+    adam = torch.optim.AdamW if settings.weight_decay else torch.optim.Adam
+    return adam(groups, lr=learning_rate, weight_decay=settings.weight_decay, fused=True)
 
 
 class Trainer:
@@ -115,19 +135,8 @@ class Trainer:
             self._module = DistributedDataParallel(
                 self._wrapped, broadcast_buffers=False, bucket_cap_mb=1024, gradient_as_bucket_view=True
             )
-        settings = model.optimiser_settings()
-        scales = settings.learning_rate_scales
-        decay = settings.weight_decay
-        unknown = scales.keys() - {name.partition(".")[0] for name, _ in model.named_parameters()}
-        if unknown:
-            raise ValueError(f"learning_rate_scales names {sorted(unknown)}, which {type(model).__name__} lacks")
-        by_rate: dict[float, list[Tensor]] = {0.0: [self._wrapped.carrier]}
-        for name, value in model.named_parameters():
-            by_rate.setdefault(learning_rate * scales.get(name.partition(".")[0], 1), []).append(value)
-        groups = [{"params": values, "lr": rate} for rate, values in by_rate.items()]
-        adam = torch.optim.AdamW if decay else torch.optim.Adam
-        self._optimiser = adam(groups, lr=learning_rate, weight_decay=decay, fused=True)
-        self._rates = list(by_rate)
+        self._optimiser = _new_optimiser(self._wrapped, model.optimiser_settings(), learning_rate)
+        self._rates = [group["lr"] for group in self._optimiser.param_groups]
         self._scaler = GradScaler(device.type, enabled=self._dtype == torch.float16)
         self._losses = torch.full((steps,), torch.nan, device=device)
         self._best_loss = torch.tensor(torch.inf, device=device)
@@ -140,8 +149,9 @@ class Trainer:
 
     def take_step(self, batch: Any) -> None:
         """Take one optimiser step. It reads nothing back from the device, so the host never waits for a GPU."""
+        decay = min(1, 2 - 2 * self.step / self.steps) if self._decays else 1
         for group, rate in zip(self._optimiser.param_groups, self._rates, strict=True):
-            group["lr"] = rate * min(1, 2 - 2 * self.step / self.steps) if self._decays else rate
+            group["lr"] = rate * decay
         self._optimiser.zero_grad()
         with self._autocast():
             loss = self._module(batch)
@@ -158,7 +168,7 @@ class Trainer:
         self._losses[self.step].copy_(loss)
         if not self._held_out:
             # The host notices a few steps late that the patience has run out. Those steps must not count.
-            self._keep_if_best(loss, self.step - self._best_step <= self._patience)
+            self._keep_if_best(loss, is_eligible=self.step - self._best_step <= self._patience)
 
     @torch.no_grad()
     def _validate(self) -> None:
@@ -166,7 +176,7 @@ class Trainer:
             loss = torch.stack([self.model(batch) for batch in self._held_out]).mean()
         if self._module is not self._wrapped:
             torch.distributed.broadcast(loss, 0)  # GPUs round differently, and all must stop at one step.
-        self._keep_if_best(loss, True)
+        self._keep_if_best(loss, is_eligible=True)
 
     @torch.no_grad()
     def _keep_if_best(self, loss: Tensor, is_eligible: Tensor | bool) -> None:
@@ -182,7 +192,9 @@ class Trainer:
     def run(self, sampler: Callable[[int, int], Any], *, prefetch: bool | None = None) -> Iterator[float]:
         """Train to the end, and yield the latest loss every few steps."""
         # By default only a GPU prefetches batches: on a CPU the step needs the cores that the sampler would take.
-        ahead = STEPS_BETWEEN_LOSS_READS * (self._device.type != "cpu" if prefetch is None else prefetch)
+        if prefetch is None:
+            prefetch = self._device.type != "cpu"
+        ahead = STEPS_BETWEEN_LOSS_READS if prefetch else 0
         steps = range(self.step, self.steps)
         with closing(prefetched(lambda step: sampler(step, self._rank), steps, ahead, self._device)) as batches:
             while self.step < self._last_step():
@@ -192,7 +204,7 @@ class Trainer:
                     self._validate()
                 yield float(self._losses[self.step - 1])
         self._state_at_end = self.state()
-        # A longer run would not validate at this step, so the state that it continues from must not have either.
+        # This comes after the state is saved, since a longer run that continues from it would not validate here.
         if self._held_out and self.step % STEPS_BETWEEN_VALIDATIONS:
             self._validate()
 
@@ -201,10 +213,11 @@ class Trainer:
         return self._losses[first : min(self.step, self._last_step())].tolist()
 
     def best(self) -> tuple[int, float]:
-        """Return how many steps the weights that are kept have taken, and their loss. After 0 they are untrained."""
+        """Return the step at which the kept weights were saved, and their loss. At step 0 they are untrained."""
         return int(self._best_step), float(self._best_loss)
 
     def best_weights(self) -> dict[str, Tensor]:
+        """Return the weights that gave the lowest loss, on the CPU, by parameter name."""
         return {name: value.cpu() for name, value in self._best.items()}
 
     def state(self) -> dict[str, Tensor]:
@@ -220,13 +233,16 @@ class Trainer:
         return {name: value.detach().cpu().clone() for name, value in state.items()}
 
     def restore(self, state: dict[str, Tensor]) -> None:
+        """Continue from a checkpoint that `state` returned."""
+
         def with_prefix(prefix: str) -> dict[str, Tensor]:
             found = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
             return {name: value.to(self._device, copy=True) for name, value in found.items()}
 
         self.step = len(state["losses"])
         self._losses[: self.step] = state["losses"]
-        self._best_loss, self._best_step = (state["best_loss"].to(self._device), state["best_step"].to(self._device))
+        self._best_loss = state["best_loss"].to(self._device)
+        self._best_step = state["best_step"].to(self._device)
         self._best = with_prefix("best/")
         self.model.load_state_dict(with_prefix("model/"))
         numbers = {int(name.partition("/")[0]) for name in with_prefix("adam/")}

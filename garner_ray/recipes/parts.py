@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from scipy import sparse
 
-TOPOLOGY, DIFFUSION, SIMILARITY = VIEWS = ("topology", "diffusion", "similarity")
+TOPOLOGY = "topology"
+DIFFUSION = "diffusion"
+SIMILARITY = "similarity"
+VIEWS = (TOPOLOGY, DIFFUSION, SIMILARITY)
 HELD_OUT_ONE_CELL_IN = 20
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -22,10 +25,15 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 def _add_cycle(neighbours: Array, column: int, rng: np.random.Generator) -> None:
     """Fill two columns of `neighbours` with a random cycle through all roads that repeats no earlier edge."""
     cycle = rng.permutation(len(neighbours))
-    while len(repeats := np.flatnonzero((neighbours[cycle, :column] == np.roll(cycle, -1)[:, None]).any(axis=1))):
+    while True:
+        following = np.roll(cycle, -1)
+        repeats = np.flatnonzero((neighbours[cycle, :column] == following[:, None]).any(axis=1))
+        if not len(repeats):
+            break
         for place, other in zip(repeats, rng.integers(len(cycle), size=len(repeats)), strict=True):
             cycle[[place, other]] = cycle[[other, place]]
-    neighbours[cycle, column], neighbours[cycle, column + 1] = np.roll(cycle, -1), np.roll(cycle, 1)
+    neighbours[cycle, column] = following
+    neighbours[cycle, column + 1] = np.roll(cycle, 1)
 
 
 def random_regular_graph(road_count: int, degree: int, seed: int) -> "sparse.csr_array":
@@ -37,9 +45,10 @@ def random_regular_graph(road_count: int, degree: int, seed: int) -> "sparse.csr
         # On so few roads, random cycles repeat edges too often. NetworkX copes, but takes minutes on a large city.
         import networkx
 
-        is_dense = 2 * degree >= road_count
-        graph = networkx.random_regular_graph(road_count - 1 - degree if is_dense else degree, road_count, seed)
-        graph = networkx.complement(graph) if is_dense else graph
+        if 2 * degree >= road_count:  # A dense graph is quicker to draw as the complement of a sparse one.
+            graph = networkx.complement(networkx.random_regular_graph(road_count - 1 - degree, road_count, seed))
+        else:
+            graph = networkx.random_regular_graph(degree, road_count, seed)
         return networkx.to_scipy_sparse_array(graph, nodelist=range(road_count), dtype=np.float32)
     rng = np.random.default_rng(seed)
     neighbours = np.empty((road_count, degree), dtype=np.int32)
@@ -62,6 +71,7 @@ def step_rng(seed: int, step: int, rank: int) -> np.random.Generator:
 
 
 def with_weights(model: Model, data: bytes) -> Model:
+    """Load a model file's weights into `model`, and return it in evaluation mode."""
     tensors = safetensors.torch.load(data)
     model.load_state_dict({name: value for name, value in tensors.items() if not name.startswith(BASIS_PREFIX)})
     return model.eval()

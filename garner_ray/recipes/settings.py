@@ -37,7 +37,7 @@ class RecipeSettings(Training):
 
     @property
     def own_start(self) -> str | None:
-        """The same, if the user chose it."""
+        """The model to start from if the user chose one, and None otherwise."""
         return None
 
     @property
@@ -60,11 +60,14 @@ class RecipeSettings(Training):
 
 
 class SpectralNegatives(RecipeSettings):
+    """The settings of a recipe that uses spectral negative sampling."""
+
     negative_degree: int = Field(default=22, ge=2, le=256, multiple_of=2)
     """The degree of the random regular graph that gives spectral negatives."""
 
     @property
     def has_spectral_negatives(self) -> bool:
+        """Whether spectral negatives are in use. Every ablation leaves them out."""
         return self.ablation == "none"
 
     def unused(self) -> Iterator[Unused]:

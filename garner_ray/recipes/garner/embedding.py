@@ -11,23 +11,23 @@ from garner_ray.recipes.garner.model import CityGarner
 from garner_ray.recipes.pretrained.projection import Projection
 
 MAP_SHARES = {"components": 0.55, "map_around": 0.22, "place": 0.2, "curved": 0.5, "local": 0.03}
-"""Each block's variance in any city."""
+"""The variance that each block of map features gets before the projection, in any city."""
 PHOTO_SHARES = {
     "photos": 0.07, "photos_nearby": 0.12, "photos_around": 0.65, "coverage": 0.1, "similar": 0.08,
     "learnt_photos": 0.42,
 }  # fmt: skip
 """Each block's variance in a city of the `USUAL_COVERAGE`. In any other it is in proportion to the coverage."""
 LEARNT_MAP_SHARE = 0.85
-"""The same for the map's encoding. Every road has one, so its share goes by the square root of the coverage."""
+"""The variance of the map's encoding at the `USUAL_COVERAGE`. It grows with the square root of the coverage."""
 USUAL_COVERAGE = 0.5
 """A mean confidence in the roads' own photos, which is 0 for a road with none and nears 1 for a road with many."""
 OWN_PHOTOS_WIDTH = 48
 OWN_PHOTOS_LENGTH = 1.1
 """How many values hold a road's own photos, and their length against the usual length of all the rest."""
 _SHARPENING = 1.22
-# What Garner learns from the map alone counts as much as from this coverage.
+# A floor on the coverage, so that the map's encoding still counts in a city without photos.
 _LEAST_COVERAGE = 0.01
-# Keeps a mean of photos near the city's where few of the roads that it is taken over have any.
+# Shrinks a mean of photos towards the city's mean where few of the averaged roads have photos.
 _SPARSE_PRIOR = 0.1
 
 
@@ -38,7 +38,7 @@ def _mean_photo(sums: Array) -> Array:
 
 @torch.inference_mode()
 def with_learnt(model: CityGarner, stored: dict[str, Array]) -> dict[str, Array]:
-    """Return the blocks of some roads, given their stored `blocks` and `views`."""
+    """Return some roads' blocks of features and their encodings, given their stored `blocks` and `views`."""
     rows = {name: values.astype(np.float32) for name, values in stored.items()}
     blocks = {name: rows[name] for name in ("components", "map_around", "place", "photos", "coverage", "similar")}
     blocks["own_photos"] = rows["own_photos"][:, :OWN_PHOTOS_WIDTH]
@@ -52,7 +52,8 @@ def with_learnt(model: CityGarner, stored: dict[str, Array]) -> dict[str, Array]
         sums, weights = np.hsplit(rows["photos_nearby"], [-1])
         own = model.photo_encoder(torch.from_numpy(rows["own_photos"])).numpy()
         nearby = model.photo_encoder(torch.from_numpy(sums / weights.clip(1e-3))).numpy()
-        blocks["learnt_photos"] = confidence * own + (1 - confidence) * weights / (weights + _SPARSE_PRIOR) * nearby
+        nearby_share = (1 - confidence) * weights / (weights + _SPARSE_PRIOR)
+        blocks["learnt_photos"] = confidence * own + nearby_share * nearby
     return blocks
 
 
@@ -75,7 +76,7 @@ class Embedder:
 
     @classmethod
     def fit(cls, blocks: dict[str, Array], embedding_dim: int, seed: int) -> "Embedder":
-        """Fit to a sample of roads."""
+        """Fit the projection to the blocks of a sample of roads."""
         shares = block_shares(float(blocks["coverage"][:, 0].mean()))
         width = blocks["own_photos"].shape[1]
         projection = Projection({}, shares, _SHARPENING)

@@ -12,7 +12,9 @@ _NEGATIVE_DEGREE = 23
 
 
 def example(device: torch.device, *, full_size: bool) -> tuple[CityGarner, RoadSampler]:
-    width, sample_size = (96, 256) if full_size else (32, 128)
+    """Return an untrained model and a sampler of synthetic roads. `full_size` gives a real city's sizes."""
+    width = 96 if full_size else 32
+    sample_size = 256 if full_size else 128
     rng = np.random.default_rng(0)
     causes = rng.standard_normal((CHUNK_ROADS, _CAUSES))
     chunk = {name: causes @ rng.standard_normal((_CAUSES, width)) / 3 for name in (*VIEWS, "photos")}

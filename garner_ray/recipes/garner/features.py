@@ -1,4 +1,4 @@
-"""Reduces what the pretrained network says of a road, and the road's photos, to their principal components."""
+"""Reduces the pretrained network's features of a road, and the road's photos, to their principal components."""
 
 from dataclasses import dataclass
 
@@ -32,6 +32,7 @@ def _of_map(blocks: Blocks) -> Blocks:
 @task("fit_map_components")
 @one_thread()
 def fit_map_components(stage: StageStore, samples: dict[str, Shards]) -> Receipt:
+    """Store the scaling and the principal axes of the map's features, fitted to the sampled roads."""
     scaling = Projection({})
     scaled = scaling.scaled(_of_map(read_samples(stage.city.store, samples)), fits=True)
     variances, axes = principal_axes(scaled - scaled.mean(axis=0), MAP_COMPONENTS)
@@ -76,13 +77,16 @@ class Components:
 
     @property
     def map_dim(self) -> int:
+        """How many of the map's components the encoder reads."""
         return min(len(self.basis[f"{_MAP_PREFIX}variances"]), ENCODED_COMPONENTS)
 
     @property
     def photo_dim(self) -> int:
+        """How many components the photos have, or 0 for a model without photos."""
         return len(self.basis[_PHOTO_KEY]) - 1 if _PHOTO_KEY in self.basis else 0
 
     def of_map(self, blocks: Blocks) -> Array:
+        """Return some roads' principal components of the map, given the pretrained recipe's blocks of features."""
         fitted = {name.removeprefix(_MAP_PREFIX): self.basis[name] for name in self.basis}
         return np.asarray(Projection(fitted).scaled(_of_map(blocks), fits=False) @ fitted["axes"])
 

@@ -40,10 +40,12 @@ def _with_prefix(tensors: dict[str, Array], prefix: str) -> dict[str, Array]:
 
 
 def basis(executor: Executor, cities: dict[str, CityInputs], settings: Settings, start: bytes | None) -> bytes:
-    """Fit the scaling of the inputs, and the components of the photos and of what the network says of the map."""
+    """Fit the scaling of the inputs, and the principal components of the photos and of the network's features."""
     assert start is not None
     scaling = pretrained.basis(executor, cities, settings, start)
-    prepared = {name: (one, pretrained.prepare(executor.in_city(name), one, scaling)) for name, one in cities.items()}
+    prepared = {}
+    for name, inputs in cities.items():
+        prepared[name] = (inputs, pretrained.prepare(executor.in_city(name), inputs, scaling))
     network = pretrained.network_for(executor, safetensors.numpy.load(start), prepared)
     samples = pretrained.sample_cities(executor, network, prepared)
     of_map = executor.one("reducing the map", fit_map_components, samples)
@@ -55,6 +57,7 @@ def basis(executor: Executor, cities: dict[str, CityInputs], settings: Settings,
 
 
 def prepare(executor: Executor, inputs: CityInputs, basis: bytes | None) -> Receipt:
+    """Store every road's components and views, and the chunks of roads that training samples from."""
     assert basis is not None
     tensors = safetensors.numpy.load(basis)
     components = Components(tensors)
@@ -77,6 +80,7 @@ def _shape(inputs: CityInputs, prepared: Receipt, settings: Settings) -> Shape:
 
 
 def new_model(inputs: CityInputs, prepared: Receipt, settings: Settings, start: bytes | None) -> CityGarner:
+    """Return untrained encoders. Raise an error if the city gives them nothing to contrast."""
     shape = _shape(inputs, prepared, settings)
     if not shape.photo_dim and len(shape.view_weights) == 1:
         raise GarnerError("Without photos, Garner needs a second view to learn from. Raise train.diffusion_weight.")
@@ -86,6 +90,7 @@ def new_model(inputs: CityInputs, prepared: Receipt, settings: Settings, start: 
 def new_sampler(
     city: CityStore, inputs: CityInputs, prepared: Receipt, settings: Settings, device: torch.device
 ) -> RoadSampler:
+    """Return a sampler of the city's stored chunks of roads."""
     chunks = prepared.tables["chunks"]
     chunk_roads = np.array([file.rows for file in chunks])
     size = int(max(2, min(settings.sample_size, chunk_roads.sum())))
@@ -122,6 +127,7 @@ def _store_encoders(stage: StageStore, tensors: dict[str, Array]) -> StoredFile:
 @task("sample_learnt")
 @one_thread()
 def sample_learnt(stage: StageStore, files: RoadFiles, *, shape: Shape, encoders: StoredFile, share: float) -> Receipt:
+    """Store a `share` of a shard's blocks of features, with the trained encoders' outputs among them."""
     model = with_weights(CityGarner(shape), stage.city.read_bytes(encoders))
     blocks = _read_blocks(stage.city, files, model, sample_rows(files[0].rows, share))
     return Receipt(tables={"sample": [stage.write_arrays("sample", **blocks)]})
@@ -130,6 +136,7 @@ def sample_learnt(stage: StageStore, files: RoadFiles, *, shape: Shape, encoders
 @task("fit_embedder")
 @one_thread()
 def fit_embedder(stage: StageStore, samples: dict[str, Shards], *, embedding_dim: int, seed: int) -> Receipt:
+    """Store the projection from blocks of features to embeddings, fitted to the sampled roads."""
     tensors = Embedder.fit(read_samples(stage.city.store, samples), embedding_dim, seed).tensors
     named = {BASIS_PREFIX + _PROJECTION_PREFIX + name: values for name, values in tensors.items()}
     return Receipt(tables={"projection": [stage.write_arrays("projection", **named)]})
@@ -150,19 +157,23 @@ def after_training(
         sampled = there.map("sampling roads", sample_learnt, _road_files(prepared), seconds=0.2, **shared)
         samples[name] = combine(sampled).tables["sample"]
     shared = {"embedding_dim": shape.embedding_dim, "seed": settings.seed}
-    return own.read_arrays(executor.one("fitting the projection", fit_embedder, samples, **shared).file("projection"))
+    fitted = executor.one("fitting the projection", fit_embedder, samples, **shared)
+    return own.read_arrays(fitted.file("projection"))
 
 
 @task("embed_roads")
 @one_thread()
 def embed_roads(stage: StageStore, files: RoadFiles, *, shape: Shape, model_file: StoredFile) -> Receipt:
+    """Store a shard's embeddings."""
     data = stage.city.read_bytes(model_file)
     embedder = Embedder(_with_prefix(safetensors.numpy.load(data), BASIS_PREFIX + _PROJECTION_PREFIX))
-    embeddings = embedder(_read_blocks(stage.city, files, with_weights(CityGarner(shape), data), slice(None)))
+    model = with_weights(CityGarner(shape), data)
+    embeddings = embedder(_read_blocks(stage.city, files, model, slice(None)))
     return Receipt(tables=stage.write_tables(embeddings=pa.table({"embedding": vector_column(embeddings)})))
 
 
 def embed(executor: Executor, inputs: CityInputs, prepared: Receipt, fitted: Receipt) -> Receipt:
+    """Embed every shard with the model in `fitted`. Raise an error if the model needs a graph that is withheld."""
     shape = Shape(**fitted.facts["model"]["shape"])
     lacking = shape.view_weights.keys() - inputs.graphs.keys()
     if lacking:

@@ -14,9 +14,9 @@ from garner_ray.recipes.products import to_device
 
 CHUNK_ROADS = 1024
 HELD_CHUNKS = 16
-# A chunk stays for about as many draws as it has roads.
+# One held chunk is replaced this often, so each stays for about as many draws as it has roads.
 _STEPS_PER_SWAP = 4
-# Without this much noise, the encoders learn a city's few thousand photos by heart.
+# With less dropout, the encoders overfit a city's few thousand photos.
 DROPOUT = 0.6
 
 Chunk = dict[str, Array]
@@ -24,6 +24,8 @@ Chunk = dict[str, Array]
 
 
 class RoadSampler:
+    """Draws roads by their weights from a rotating set of chunks, and applies dropout to their rows."""
+
     held_out = ()
 
     def __init__(
@@ -40,7 +42,7 @@ class RoadSampler:
     ) -> None:
         """`negative_graph` lists the neighbours of each of a batch's roads, or is None for no spectral negatives."""
         self._shape = shape
-        # There is room for more, since the draws from before and after a swap may run at once.
+        # The cache has spare room, since draws from before and after a chunk is replaced may run at once.
         self._read_chunk = lru_cache(HELD_CHUNKS + 4)(read_chunk)
         self._reading = threading.Lock()
         self._chances = chunk_roads / chunk_roads.sum()

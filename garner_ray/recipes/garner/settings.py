@@ -10,10 +10,12 @@ from garner_ray.settings import Unused
 
 
 class Settings(FromNetwork, SpectralNegatives):
+    """The shared settings, the network to start from, and the weights of the views."""
+
     diffusion_weight: float = Field(default=0.5, ge=0)
     """The weight of the diffusion view, the First Law, in the loss and the embedding. The topology view has 1."""
     similarity_weight: float = Field(default=0.5, ge=0)
-    """The same for the similarity view, the Third Law."""
+    """The weight of the similarity view, the Third Law, in the loss and the embedding."""
 
     def unused(self) -> Iterator[Unused]:
         yield from super().unused()

@@ -10,7 +10,7 @@ from garner_ray.recipes.garner.sampling import CHUNK_ROADS
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.recipes.parts import DIFFUSION, TOPOLOGY
 from garner_ray.recipes.pretrained.blocks import CityNetwork, one_thread, read_blocks
-from garner_ray.recipes.pretrained.rows import AROUND_HOPS, photo_confidence
+from garner_ray.recipes.pretrained.rows import AROUND_HOPS, photo_confidence, write_chunks
 from garner_ray.recipes.smoothing import smooth_shard, undirected_topology, write_matrix
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, Shards, StoredFile
@@ -30,16 +30,14 @@ def reduce_roads(
 ) -> Receipt:
     """Store a shard's `blocks` for the embedding, and as `reduced` the matrix that the graphs then average."""
     city = stage.city
-    (number, files) = shard
+    number, files = shard
     components = Components(city.read_arrays(basis))
     blocks = read_blocks(city, network, files)
     of_map = components.of_map(blocks)
     photos = components.of_photos(city, inputs, number)
     confidence = photo_confidence(city, inputs, number)
-    kept = {name: blocks[name] for name in ("photos", "coverage", "similar", "place")} | {
-        "components": of_map,
-        "own_photos": photos,
-    }
+    kept = {name: blocks[name] for name in ("photos", "coverage", "similar", "place")}
+    kept |= {"components": of_map, "own_photos": photos}
     stored = stage.write_arrays("blocks", **{name: values.astype(np.float16) for name, values in kept.items()})
     reduced = np.hstack([components.to_encode(of_map), photos * confidence, confidence])
     return Receipt(tables={"blocks": [stored], "reduced": [write_matrix(stage, "reduced", reduced)]})
@@ -66,13 +64,10 @@ def take_views(
         "map_around": around[:, :map_dim][:, :_AROUND_COMPONENTS],
     }
     stored = stage.write_arrays("views", **views, **{name: rows.astype(np.float16) for name, rows in wider.items()})
-    tables = {"views": [stored], "chunks": []}
 
     confidence = own[:, -1]
     photos = own[:, map_dim:-1] / np.where(confidence > 0, confidence, 1)[:, None]
     weights = confidence if inputs.roads_with_photos else np.ones_like(confidence)
     training = views | {"photos": photos.astype(np.float16), "weights": weights}
     drawn = np.random.default_rng(shard).permutation(np.flatnonzero(weights))
-    for rows in np.array_split(drawn, -(-len(drawn) // CHUNK_ROADS)) if len(drawn) else ():
-        tables["chunks"].append(stage.write_arrays("chunk", **{name: all_[rows] for name, all_ in training.items()}))
-    return Receipt(tables=tables)
+    return Receipt(tables={"views": [stored], "chunks": write_chunks(stage, training, drawn, CHUNK_ROADS)})

@@ -25,11 +25,19 @@ def _random_graph(roads: int, degree: int, rng: np.random.Generator) -> Any:
 
 
 def example(device: torch.device, *, full_size: bool) -> tuple[Garner, SubgraphSampler]:
-    shape = Shape(48, 768) if full_size else Shape(16, 32, 32, 32, 64)
-    roads, sample_size = (FULL_SIZE_ROADS, FULL_SIZE_SAMPLE) if full_size else (1000, 256)
+    """Return an untrained model and a sampler of random roads. `full_size` gives the paper's sizes."""
+    if full_size:
+        shape = Shape(attribute_dim=48, image_dim=768)
+        roads = FULL_SIZE_ROADS
+        sample_size = FULL_SIZE_SAMPLE
+    else:
+        shape = Shape(attribute_dim=16, image_dim=32, attribute_hidden=32, image_hidden=32, embedding_dim=64)
+        roads = 1000
+        sample_size = 256
     rng = np.random.default_rng(0)
     features = torch.from_numpy(rng.standard_normal((roads, shape.attribute_dim + shape.image_dim), np.float32))
     graphs = {view: _random_graph(roads, degree, rng) for view, degree in _DEGREES.items()}
-    sampler = SubgraphSampler(features.to(device), graphs, _random_graph(roads, _NEGATIVE_DEGREE, rng), sample_size, 0)
+    negative_graph = _random_graph(roads, _NEGATIVE_DEGREE, rng)
+    sampler = SubgraphSampler(features.to(device), graphs, negative_graph, sample_size, seed=0)
     torch.manual_seed(0)
     return Garner(shape), sampler

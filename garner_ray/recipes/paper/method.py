@@ -21,10 +21,12 @@ from garner_ray.store.manifest import Receipt, StoredFile, combine
 
 
 def basis(executor: Executor, cities: dict[str, CityInputs], settings: Settings, start: bytes | None) -> bytes | None:
+    """Return None: the paper's model reads X and C as they are, with no fitted preprocessing."""
     return None
 
 
 def prepare(executor: Executor, inputs: CityInputs, basis: bytes | None) -> Receipt:
+    """Store nothing: training and embedding read the earlier stages' tables directly."""
     return Receipt()
 
 
@@ -33,12 +35,14 @@ def _shape(inputs: CityInputs) -> Shape:
 
 
 def new_model(inputs: CityInputs, prepared: Receipt, settings: Settings, start: bytes | None) -> Garner:
+    """Return an untrained model of the city's widths and views."""
     return Garner(_shape(inputs))
 
 
 def new_sampler(
     city: CityStore, inputs: CityInputs, prepared: Receipt, settings: Settings, device: torch.device
 ) -> SubgraphSampler:
+    """Load the whole city's features and graphs, and return a sampler of uniform subgraphs."""
     features = torch.from_numpy(np.concatenate([inputs.features.rows(city, shard) for shard in inputs.shards]))
     negative_graph = None
     if settings.has_spectral_negatives:
@@ -50,6 +54,7 @@ def new_sampler(
 def after_training(
     executor: Executor, model_file: StoredFile, cities: dict[str, tuple[CityInputs, Receipt]], settings: Settings
 ) -> dict[str, Array]:
+    """Return no further tensors: the trained weights are the whole model."""
     return {}
 
 
@@ -58,6 +63,7 @@ def after_training(
 def embed_shard(
     stage: StageStore, shard: int, *, inputs: CityInputs, features: Neighbours, model_file: StoredFile
 ) -> Receipt:
+    """Store a shard's embeddings, from each road's whole neighbourhood in every view."""
     city = stage.city
     model = with_weights(Garner(_shape(inputs)), city.read_bytes(model_file))
     graphs = [ShardedGraph(city, shards).shard(shard) for shards in inputs.graphs.values()]
@@ -74,6 +80,7 @@ def embed_shard(
 
 
 def embed(executor: Executor, inputs: CityInputs, prepared: Receipt, fitted: Receipt) -> Receipt:
+    """Send each shard its neighbours' features, and embed it with the model in `fitted`."""
     features = Neighbours.of(executor, list(inputs.graphs.values()), inputs.features)
     shared: dict[str, Any] = {"inputs": inputs, "features": features, "model_file": fitted.file("model")}
     return combine(executor.map("embedding roads", embed_shard, inputs.shards, **shared))

@@ -24,7 +24,12 @@ class Edges(NamedTuple):
     weights: Array
 
     def stacked_on(self, other: "Edges", row_count: int) -> "Edges":
-        return Edges(*map(np.concatenate, zip(self, other._replace(targets=other.targets + row_count), strict=True)))
+        """Return the matrix that has this one's `row_count` rows above the rows of `other`."""
+        return Edges(
+            targets=np.concatenate([self.targets, other.targets + row_count]),
+            sources=np.concatenate([self.sources, other.sources]),
+            weights=np.concatenate([self.weights, other.weights]),
+        )
 
     def offsets(self, row_count: int) -> Array:
         """Return the index of each row's first edge, as in a CSR matrix."""
@@ -39,7 +44,7 @@ class BlockedGraph:
     """
 
     def __init__(self, graph: "sparse.csr_array", *, keep_weights: bool) -> None:
-        """Unless `keep_weights` is set, each subgraph is normalised as by `network.matrices.normalise`."""
+        """Unless `keep_weights` is set, each subgraph is normalised as by `graphs.matrices.normalise`."""
         degrees = np.diff(graph.indptr)
         counts = -(-degrees // _BLOCK)
         self._first_blocks = np.concatenate([[0], np.cumsum(counts)])
@@ -57,6 +62,7 @@ class BlockedGraph:
         """Return `graph[sample][:, sample]`. `places` has each road's index in the sample or -1, and a final -1."""
         firsts = self._first_blocks.take(sample)
         counts = self._first_blocks.take(sample + 1) - firsts
+        # The sampled roads' blocks, one after another, and for each the index in the sample of its road.
         owners = np.repeat(np.arange(len(sample)), counts)
         blocks = (firsts + counts - np.cumsum(counts)).take(owners) + np.arange(len(owners))
         found = places.take(self._sources.take(blocks, axis=0).ravel())
@@ -65,12 +71,15 @@ class BlockedGraph:
         targets = owners.take(in_block)
         sources = found.take(kept).astype(np.int64)
         if self._weights is not None:
-            return Edges(targets, sources, self._weights.take((blocks.take(in_block) - in_block) * _BLOCK + kept))
+            edge_numbers = (blocks.take(in_block) - in_block) * _BLOCK + kept
+            return Edges(targets, sources, self._weights.take(edge_numbers))
         degrees = np.bincount(targets).take(targets) * np.bincount(sources).take(sources)
         return Edges(targets, sources, (degrees**-0.5).astype(np.float32))
 
 
 class SubgraphSampler:
+    """Draws roads uniformly from the whole city, and cuts each view's graph down to them."""
+
     held_out = ()
 
     def __init__(
@@ -97,6 +106,7 @@ class SubgraphSampler:
         return self.batch(sample, rng.permutation(self._size))
 
     def _positives_and_negatives(self, view: str, sample: Array, places: Array, shuffle: Array) -> Edges:
+        """Return a view's `[2n, n]` matrix: its subgraph, above the one that gives its negatives."""
         positive = self._graphs[view].subgraph(sample, places)
         if view == SIMILARITY and self._negative_graph:
             return positive.stacked_on(self._negative_graph.subgraph(sample, places), len(sample))

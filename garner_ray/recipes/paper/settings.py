@@ -4,4 +4,4 @@ from garner_ray.recipes.settings import SpectralNegatives
 
 
 class Settings(SpectralNegatives):
-    """It has the shared settings and the degree of the spectral negatives' graph."""
+    """The shared settings, and the degree of the graph that gives spectral negatives."""

@@ -36,7 +36,7 @@ _STORED_BLOCKS = ("map", "own", "similar", "words", "name", "photos", "photos_ar
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Compute on one thread. Their number changes the rounding, and a task must give the same result anywhere."""
+    """Compute on one thread. The number of threads changes rounding, and a task must give one result anywhere."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -48,7 +48,7 @@ def one_thread() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class CityNetwork:
-    """The network as one city uses it."""
+    """The pretrained network's stored weights, with what it needs to know of one city."""
 
     weights: StoredFile
     """The network's weights, and the `CITY_SCALE`."""
@@ -56,6 +56,7 @@ class CityNetwork:
     """The network's `shape`, and which groups of inputs are `present` in the city."""
 
     def load(self, city: CityStore) -> tuple[RoadNetwork, Array]:
+        """Return the network in evaluation mode, and its inputs' means and standard deviations in the city."""
         tensors = city.read_arrays(self.weights)
         network = RoadNetwork(NetworkShape(**self.facts["shape"]))
         network.load_state_dict({name: torch.tensor(tensors[name]) for name in network.state_dict()})
@@ -68,11 +69,16 @@ class CityNetwork:
         shown = torch.tensor(self.facts["present"]).float().expand(len(inputs), -1)
         # Pretraining rescales half of its batches in the same way.
         relative = ((inputs - means) / (deviations + 0.25)).clip(-5, 5)
-        first, second, _ = (layer.numpy() for layer in network.layers(torch.from_numpy(inputs), shown))
-        *hidden, predicted = (layer.numpy() for layer in network.layers(torch.from_numpy(relative), shown))
-        tags = predicted[:, -PHOTO_TARGETS - len(TAG_TARGETS) : -PHOTO_TARGETS]
-        found = {"first": first, "second": second, "first_in_city": hidden[0], "second_in_city": hidden[1]}
-        return found | {"traits": predicted[:, : len(TRAITS)], "tags": tags}
+        first, second, _ = network.layers(torch.from_numpy(inputs), shown)
+        first_in_city, second_in_city, predicted = network.layers(torch.from_numpy(relative), shown)
+        return {
+            "first": first.numpy(),
+            "second": second.numpy(),
+            "first_in_city": first_in_city.numpy(),
+            "second_in_city": second_in_city.numpy(),
+            "traits": predicted[:, : len(TRAITS)].numpy(),
+            "tags": predicted[:, -PHOTO_TARGETS - len(TAG_TARGETS) : -PHOTO_TARGETS].numpy(),
+        }
 
     @torch.inference_mode()
     def shared_vectors(self, city: CityStore, blocks: dict[str, Array]) -> Array:
@@ -80,14 +86,16 @@ class CityNetwork:
         network, _ = self.load(city)
         average = network.layers(torch.zeros(1, len(network.input_groups)), torch.ones(1, len(GROUPS)))[:2]
         hidden = np.hstack([blocks["first"], blocks["second"]]) - torch.cat(average, dim=1).numpy()
-        signs = np.random.default_rng(0).choice([-1, 1], size := hidden.shape[1])
-        return np.asarray(hidden @ (signs[:, None] * linalg.hadamard(size) / math.sqrt(size)).astype(np.float32))
+        size = hidden.shape[1]
+        signs = np.random.default_rng(0).choice([-1, 1], size)
+        rotation = signs[:, None] * linalg.hadamard(size) / math.sqrt(size)
+        return np.asarray(hidden @ rotation.astype(np.float32))
 
 
 @task("apply_network")
 @one_thread()
 def apply_network(stage: StageStore, rows: StoredFile, *, network: CityNetwork) -> Receipt:
-    """Store what the network says of a shard's roads, for the roads around them to read."""
+    """Store the network's second layer and predictions for a shard's roads, for their neighbours to read."""
     layers = network.layers(stage.city, stage.city.read_arrays(rows)["inputs"].astype(np.float32))
     matrices = {"hidden": layers["second"], "predicted": np.hstack([layers["traits"], layers["tags"]])}
     return Receipt(tables={name: [write_matrix(stage, name, matrix)] for name, matrix in matrices.items()})
@@ -105,23 +113,29 @@ def _at_junction(city: CityStore, matrix: Shards, rows: Array, towards: GraphRow
     linked = _links(towards, rows)
     others = np.unique(linked.indices)
     own = sparse.csr_array((np.ones(len(rows)), (np.arange(len(rows)), rows)), linked.shape)
-    meeting = own + linked + (linked[:, others] @ _links(back, others) if len(others) else 0)
+    meeting = own + linked
+    if len(others):
+        meeting = meeting + linked[:, others] @ _links(back, others)
     needed = np.unique(meeting.indices)
     meeting = (meeting[:, needed] > 0).astype(np.float32)
     values = read_rows(city, matrix, needed)
-    return np.hstack([np.maximum.reduceat(values[meeting.indices], meeting.indptr[:-1]), row_means(meeting) @ values])
+    maximum = np.maximum.reduceat(values[meeting.indices], meeting.indptr[:-1])
+    return np.hstack([maximum, row_means(meeting) @ values])
 
 
 @task("spread_network")
 def spread_network(
     stage: StageStore, shard: int, *, inputs: CityInputs, streets: Shards, hidden: Shards, predicted: Shards
 ) -> Receipt:
-    """Store what the network says of the roads at each road's junctions, along its street and in its district."""
+    """Store the network's outputs pooled over each road's junctions, along its street and in its district."""
     city = stage.city
     rows = np.arange(*shard_starts(inputs.roads)[shard : shard + 2])
-    graphs = ShardedGraph(city, inputs.graphs[TOPOLOGY]), ShardedGraph(city, inputs.reversed_topology)
+    incoming = ShardedGraph(city, inputs.graphs[TOPOLOGY])
+    outgoing = ShardedGraph(city, inputs.reversed_topology)
+    at_start = _at_junction(city, predicted, rows, towards=incoming, back=outgoing)
+    at_end = _at_junction(city, predicted, rows, towards=outgoing, back=incoming)
     views = {
-        "junctions": np.hstack([_at_junction(city, predicted, rows, *pair) for pair in (graphs, graphs[::-1])]),
+        "junctions": np.hstack([at_start, at_end]),
         "long_street": smooth_shard(city, hidden, shard, ShardedGraph(city, streets), [LONG_STREET_HOPS]),
         "district": smooth_shard(city, hidden, shard, undirected_topology(city, inputs), [DISTRICT_HOPS]),
     }
@@ -143,9 +157,11 @@ def stored_blocks(
 def read_blocks(
     city: CityStore, network: CityNetwork, files: tuple[StoredFile, StoredFile], rows: Array | slice = slice(None)
 ) -> dict[str, Array]:
+    """Return the blocks of features of a shard's `rows`, by name, given the files from `stored_blocks`."""
     own, spread = ({name: values[rows] for name, values in city.read_arrays(file).items()} for file in files)
     blocks = {name: (own | spread)[name].astype(np.float32) for name in (*_STORED_BLOCKS, *sorted(spread))}
-    blocks |= network.layers(city, inputs := own["inputs"].astype(np.float32))
+    inputs = own["inputs"].astype(np.float32)
+    blocks |= network.layers(city, inputs)
     del blocks["tags"]  # They follow from the second layer, and count only at junctions.
     return blocks | {"map": np.hstack([inputs, blocks["map"]]), "place": place_waves(own["place"])}
 

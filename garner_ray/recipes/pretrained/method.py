@@ -28,7 +28,7 @@ from garner_ray.recipes.pretrained.blocks import (
 )
 from garner_ray.recipes.pretrained.network import GROUPS, ChunkSampler, NetworkShape, RoadNetwork
 from garner_ray.recipes.pretrained.projection import Projection
-from garner_ray.recipes.pretrained.rows import Scalings, describe_roads, scale_roads
+from garner_ray.recipes.pretrained.rows import Scalings, describe_roads, kind_of, scale_roads
 from garner_ray.recipes.pretrained.settings import FromNetwork
 from garner_ray.recipes.scaling import fit_scaling
 from garner_ray.recipes.smoothing import StoredMatrix, write_streets
@@ -42,19 +42,21 @@ Cities = dict[str, tuple[CityInputs, Receipt]]
 
 
 def basis(executor: Executor, cities: dict[str, CityInputs], settings: FromNetwork, start: bytes | None) -> bytes:
-    """Fit the scaling of every input. The network's inputs get the scaling of `start`, or else the same."""
+    """Fit the scaling of every input. The network's own inputs keep the scaling of `start`, if there is one."""
     own = executor.stage.city
     others = {name: inputs for name, inputs in cities.items() if name != own.name}
-    fitted = own.read_arrays(executor.one("fitting scales", fit_scaling, cities[own.name], others=others).file("basis"))
+    scaling = executor.one("fitting scales", fit_scaling, cities[own.name], others=others)
+    fitted = own.read_arrays(scaling.file("basis"))
     if start:
         tensors = safetensors.numpy.load(start)
         names = [name for name in tensors if name.startswith(BASIS_PREFIX + NETWORK_PREFIX)]
         return safetensors.numpy.save(fitted | {name.removeprefix(BASIS_PREFIX): tensors[name] for name in names})
-    read = [key for key in fitted if key.partition("/")[2].partition(".")[0] in NETWORK_KINDS]
+    read = [key for key in fitted if kind_of(key) in NETWORK_KINDS]
     return safetensors.numpy.save(fitted | {NETWORK_PREFIX + key: fitted[key] for key in read})
 
 
 def prepare(executor: Executor, inputs: CityInputs, basis: bytes | None) -> Receipt:
+    """Store every road's scaled inputs and their means over its neighbours, and chunks of roads to train on."""
     assert basis is not None
     scales = {key: values for key, values in safetensors.numpy.load(basis).items() if "/" in key}
     file = executor.stage.write_bytes("basis", safetensors.numpy.save(scales), extension="safetensors")
@@ -70,23 +72,30 @@ def prepare(executor: Executor, inputs: CityInputs, basis: bytes | None) -> Rece
 
 
 def new_model(inputs: CityInputs, prepared: Receipt, settings: FromNetwork, start: bytes | None) -> RoadNetwork:
+    """Return the network with the weights of `start`, or with random ones if that is None."""
     network = RoadNetwork(NetworkShape(**prepared.facts["shape"]))
     return with_weights(network, start).train() if start else network
 
 
 def read_chunk(city: CityStore, chunks: list[StoredFile], number: int) -> dict[str, Array]:
+    """Return the arrays of one stored chunk of training roads."""
     return city.read_arrays(chunks[number])
 
 
 def new_sampler(
     city: CityStore, inputs: CityInputs, prepared: Receipt, settings: FromNetwork, device: torch.device
 ) -> ChunkSampler:
-    shape = NetworkShape(**prepared.facts["shape"])
+    """Return a sampler of the city's stored chunks of roads."""
     chunks = prepared.tables["chunks"]
-    roads = np.array([file.rows for file in chunks])
-    present = np.array(prepared.facts["present"])
-    read = partial(read_chunk, city, chunks)
-    return ChunkSampler(shape, read, roads, present, settings.sample_size, settings.seed, device)
+    return ChunkSampler(
+        NetworkShape(**prepared.facts["shape"]),
+        partial(read_chunk, city, chunks),
+        chunk_roads=np.array([file.rows for file in chunks]),
+        present=np.array(prepared.facts["present"]),
+        sample_size=settings.sample_size,
+        seed=settings.seed,
+        device=device,
+    )
 
 
 @task("fit_city_scale")
@@ -98,7 +107,9 @@ def fit_city_scale(stage: StageStore, chunks: dict[str, Shards]) -> Receipt:
             inputs = CityStore(stage.city.store, name).read_arrays(file)["inputs"].astype(np.float64)
             weight = 1 / sum(one.rows for one in files) / len(chunks)
             moments = moments + weight * np.array([inputs.sum(axis=0), np.square(inputs).sum(axis=0)])
-    scale = np.array([moments[0], np.sqrt((moments[1] - np.square(moments[0])).clip(0))], np.float32)
+    means, mean_squares = moments
+    deviations = np.sqrt((mean_squares - np.square(means)).clip(0))
+    scale = np.array([means, deviations], np.float32)
     return Receipt(tables={"scale": [stage.write_arrays("scale", **{CITY_SCALE: scale})]})
 
 
@@ -121,6 +132,7 @@ def city_network(stage: StageStore, tensors: dict[str, Array], prepared: Receipt
 def sample_blocks(
     stage: StageStore, files: tuple[StoredFile, StoredFile], *, network: CityNetwork, share: float
 ) -> Receipt:
+    """Store the blocks of features of a `share` of a shard's roads."""
     blocks = read_blocks(stage.city, network, files, sample_rows(files[0].rows, share))
     return Receipt(tables={"sample": [stage.write_arrays("sample", **blocks)]})
 
@@ -164,6 +176,7 @@ def after_training(
 def project_roads(
     stage: StageStore, files: tuple[StoredFile, StoredFile], *, network: CityNetwork, model_file: StoredFile
 ) -> Receipt:
+    """Store a shard's embeddings: the fitted projection of its blocks of features."""
     tensors = stage.city.read_arrays(model_file)
     fitted = {name.removeprefix(PROJECTION_PREFIX): tensors[name] for name in tensors if PROJECTION_PREFIX in name}
     embeddings = Projection(fitted)(read_blocks(stage.city, network, files))
@@ -171,6 +184,7 @@ def project_roads(
 
 
 def embed(executor: Executor, inputs: CityInputs, prepared: Receipt, fitted: Receipt) -> Receipt:
+    """Run the network on every shard, and project its features with the model in `fitted`."""
     network = city_network(executor.stage, executor.stage.city.read_arrays(fitted.file("model")), prepared)
     shared: dict[str, Any] = {"network": network, "model_file": fitted.file("model")}
     files = stored_blocks(executor, inputs, prepared, network)

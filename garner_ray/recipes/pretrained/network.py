@@ -1,17 +1,17 @@
-"""The pretrained network: two hidden layers that predict what is hidden from them, and what is no input at all."""
+"""The pretrained network: two hidden layers that predict a road's masked inputs, and targets that are never inputs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from garner_ray.arrays import Array
 from garner_ray.recipes.loop import OptimiserSettings, RecipeModel
 from garner_ray.recipes.parts import step_rng
-from garner_ray.recipes.products import linear, to_device
+from garner_ray.recipes.products import Linear, to_device
 
 HIDING_CHANCES = {
     "class": 0.45, "lanes": 0.55, "speed": 0.55, "rules": 0.45, "surroundings": 0.5, "shape": 0.25, "network": 0.25,
@@ -30,10 +30,12 @@ _HELD_OUT_ROADS = 128
 
 @dataclass(frozen=True)
 class NetworkShape:
+    """The network's widths, and the group that each of its inputs and targets belongs to."""
+
     road_groups: Sequence[int]
     """The index in `GROUPS` of each input that describes the road itself. Each of the views has them all."""
     area_groups: Sequence[int]
-    """The same for the inputs that describe the surrounding area, which have no views."""
+    """The index in `GROUPS` of each input that describes the surrounding area. These have no views."""
     target_groups: Sequence[int]
     target_weights: Sequence[float]
     hidden_dim: int = 256
@@ -49,7 +51,7 @@ class NetworkShape:
 
 @dataclass(frozen=True)
 class Batch:
-    """Roads of one city."""
+    """A sample of roads, all of one city."""
 
     inputs: Tensor
     shown: Tensor
@@ -59,6 +61,8 @@ class Batch:
 
 
 class RoadNetwork(RecipeModel):
+    """A masked autoencoder of a road's inputs, whose hidden layers serve as the road's features."""
+
     input_groups: Tensor
     target_groups: Tensor
     target_weights: Tensor
@@ -66,9 +70,9 @@ class RoadNetwork(RecipeModel):
     def __init__(self, shape: NetworkShape) -> None:
         super().__init__()
         self.shape = shape
-        self.first = nn.Linear(len(shape.input_columns) + len(GROUPS), shape.hidden_dim)
-        self.second = nn.Linear(shape.hidden_dim, shape.hidden_dim)
-        self.heads = nn.Linear(shape.hidden_dim, len(shape.target_groups))
+        self.first = Linear(len(shape.input_columns) + len(GROUPS), shape.hidden_dim)
+        self.second = Linear(shape.hidden_dim, shape.hidden_dim)
+        self.heads = Linear(shape.hidden_dim, len(shape.target_groups))
         constants = {
             "input_groups": torch.tensor([*shape.road_groups, *shape.area_groups])[shape.input_columns],
             "target_groups": torch.tensor(shape.target_groups),
@@ -83,9 +87,9 @@ class RoadNetwork(RecipeModel):
     def layers(self, inputs: Tensor, shown: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return both hidden layers and the predicted targets. The network is told which groups it is not shown."""
         values = torch.cat([inputs * shown[:, self.input_groups], 2 * shown - 1], dim=1)
-        first = functional.gelu(linear(values, self.first.weight, self.first.bias))
-        second = functional.gelu(linear(first, self.second.weight, self.second.bias))
-        return first, second, linear(second, self.heads.weight, self.heads.bias)
+        first = functional.gelu(self.first(values))
+        second = functional.gelu(self.second(first))
+        return first, second, self.heads(second)
 
     def forward(self, batch: Batch) -> Tensor:
         """Return the weighted squared error of the known targets, after taking out each target's mean error.
@@ -94,7 +98,8 @@ class RoadNetwork(RecipeModel):
         """
         is_visible = functional.pad(batch.shown, (0, 1))[:, self.target_groups]
         weights = ~batch.targets.isnan() * (1 - (1 - _VISIBLE_TARGET_WEIGHT) * is_visible)
-        errors = self.layers(batch.inputs, batch.shown)[2].float() - batch.targets.nan_to_num()
+        _, _, predicted = self.layers(batch.inputs, batch.shown)
+        errors = predicted.float() - batch.targets.nan_to_num()
         errors = errors - (errors * weights).sum(dim=0) / weights.sum(dim=0).clamp(min=1e-6)
         return (errors.square() * weights * self.target_weights).sum() / len(errors)
 
@@ -115,10 +120,12 @@ class ChunkSampler:
 
     @property
     def held_out(self) -> list[Batch]:
+        """One fixed validation batch, of roads in H3 cells that training does not see."""
         return [self._draw(np.random.default_rng(self.seed), _HELD_OUT_ROADS, is_held_out=True)]
 
     def _draw(self, rng: np.random.Generator, size: int, *, is_held_out: bool) -> Batch:
-        chunk = self.read_chunk(int(rng.choice(len(self.chunk_roads), p=self.chunk_roads / self.chunk_roads.sum())))
+        chances = self.chunk_roads / self.chunk_roads.sum()
+        chunk = self.read_chunk(int(rng.choice(len(chances), p=chances)))
         # A village of a few H3 cells validates on its training roads, since no cell can be spared.
         can_spare = 0 < chunk["is_held_out"].mean() < 0.25
         rows = rng.choice(np.flatnonzero((chunk["is_held_out"] == is_held_out) | ~can_spare), size)
@@ -128,7 +135,8 @@ class ChunkSampler:
             inputs = ((inputs - inputs.mean(axis=0)) / (inputs.std(axis=0) + 0.25)).clip(-5, 5)
         if not is_held_out:
             columns = self.shape.input_columns
-            inputs *= (rng.random((size, columns.max(initial=0) + 1)) > _DROPOUT)[:, columns] / np.float32(1 - _DROPOUT)
+            is_kept = rng.random((size, columns.max(initial=0) + 1)) > _DROPOUT  # An input drops from all its views.
+            inputs *= is_kept[:, columns] / np.float32(1 - _DROPOUT)
         shown = (rng.random((size, len(GROUPS))) > np.array([*HIDING_CHANCES.values()])) & self.present
         return Batch(*(to_device(part, self.device).float() for part in (inputs, shown, chunk["targets"][rows])))
 

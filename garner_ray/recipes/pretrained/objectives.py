@@ -24,7 +24,7 @@ _CLASS_PREFIX = "attributes.highway="
 # About the standard deviation of a trait or a tag within a city. Dividing by it weighs them like the scaled inputs.
 _USUAL_DEVIATION = 0.35
 _TRAIT_WEIGHTS = (1, 1, 1.5, 0.5)
-# Each is the total for all the targets of that kind.
+# The total weight in the loss of all the targets of each kind.
 _WEIGHTS = {"shape": 2, "network": 2, "surroundings": 6, "tags": 8, "photos": 3}
 # A target that has its lowest value on all but this share of the roads is taken to be unmapped in that city.
 _MIN_MAPPED_SHARE = 0.03
@@ -62,8 +62,9 @@ def traits(raw: Mapping[str, Array], roads: int) -> Array:
     """Return each road's `TRAITS` from its unscaled inputs, with NaN where one is unknown or withheld."""
     unknown = np.full(roads, np.nan)
     rank = np.full(roads, np.nan)
-    for name in filter(lambda name: name.startswith(_CLASS_PREFIX), raw):
-        rank[raw[name] > 0] = np.log(_CLASS_KPH.get(name.removeprefix(_CLASS_PREFIX), _PATH_KPH))
+    for name, values in raw.items():
+        if name.startswith(_CLASS_PREFIX):
+            rank[values > 0] = np.log(_CLASS_KPH.get(name.removeprefix(_CLASS_PREFIX), _PATH_KPH))
     oneway = raw.get("attributes.oneway=True", unknown)
     lanes = np.log(raw.get("attributes.lanes", unknown) / np.where(oneway > 0, 1, 2))
     return np.column_stack([rank, lanes, np.log(raw.get("attributes.maxspeed_kph", unknown)), oneway])
@@ -82,5 +83,6 @@ def targets(shape: NetworkShape, road_traits: Array, scaled: Array, tags: Array,
     found = np.hstack([road_traits / _USUAL_DEVIATION, scaled[:, is_target], tags / _USUAL_DEVIATION, photos])
     is_known = ~np.isnan(found)
     is_above_lowest = found > found.min(axis=0, initial=np.inf, where=is_known)
-    found[:, is_above_lowest.sum(axis=0) <= _MIN_MAPPED_SHARE * is_known.sum(axis=0)] = np.nan
+    is_unmapped = is_above_lowest.sum(axis=0) <= _MIN_MAPPED_SHARE * is_known.sum(axis=0)
+    found[:, is_unmapped] = np.nan
     return found

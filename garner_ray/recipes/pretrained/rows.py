@@ -1,5 +1,6 @@
 """Turns a shard's input columns into the arrays that the network and the projection read."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +13,13 @@ from garner_ray.arrays import Array
 from garner_ray.execution.tasks import task
 from garner_ray.geo.lines import EARTH, road_lines
 from garner_ray.geo.nearby import to_ecef
-from garner_ray.graphs.matrices import row_means
-from garner_ray.graphs.sharded import Neighbours, ShardedGraph, propagate, shard_starts
+from garner_ray.graphs.sharded import Neighbours, ShardedGraph, shard_starts
 from garner_ray.recipes.inputs import TAG_TARGETS, CityInputs
-from garner_ray.recipes.parts import SIMILARITY, is_held_out
+from garner_ray.recipes.parts import is_held_out
 from garner_ray.recipes.pretrained import NETWORK_KINDS, NETWORK_PREFIX, objectives
 from garner_ray.recipes.pretrained.network import NetworkShape
 from garner_ray.recipes.scaling import Scaling
-from garner_ray.recipes.smoothing import StoredMatrix, smooth_shard, undirected_topology, write_matrix
+from garner_ray.recipes.smoothing import StoredMatrix, similar_means, smooth_shard, undirected_topology, write_matrix
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, Shards, StoredFile
 
@@ -35,9 +35,14 @@ _GUESS_PRIOR = 0.3
 _WORD_BUCKETS = 128
 
 
+def kind_of(key: str) -> str:
+    """Return the kind of an input, given its key in a scaling: `attributes` for `road/attributes.lanes`."""
+    return key.partition("/")[2].partition(".")[0]
+
+
 @dataclass(frozen=True)
 class Scalings:
-    """A basis, split by who reads each input."""
+    """The scaling of every input, split by what reads the input."""
 
     network: Scaling
     map: Scaling
@@ -48,25 +53,31 @@ class Scalings:
 
     @classmethod
     def of(cls, basis: dict[str, Array]) -> "Scalings":
+        """Split the tensors of a basis by their keys."""
         parts: dict[str, dict[str, Array]] = {"network": {}, "map": {}, "own": {}, "photos": {}}
         for key, values in basis.items():
-            kind = key.partition("/")[2].partition(".")[0]
+            kind = kind_of(key)
             if key.startswith(NETWORK_PREFIX):
                 parts["network"][key.removeprefix(NETWORK_PREFIX)] = values
             elif kind in NETWORK_KINDS:
-                parts["map"] |= {} if NETWORK_PREFIX + key in basis else {key: values}
-            elif key == "vector/photos" or kind not in ("photos", "position"):
-                parts["photos" if kind == "photos" else "own"][key] = values
+                if NETWORK_PREFIX + key not in basis:
+                    parts["map"][key] = values
+            elif key == "vector/photos":
+                parts["photos"][key] = values
+            elif kind not in ("photos", "position"):
+                parts["own"][key] = values
         return cls(**{name: Scaling(part) for name, part in parts.items()})
 
     @property
     def shape(self) -> NetworkShape:
+        """The shape of a network that reads the inputs in `network`."""
         return objectives.shape_of(self.network.keys("road"), self.network.keys("area"))
 
     def split(self, matrix: Array) -> dict[str, Array]:
         """Split a matrix that `scale_roads` stored, or a view of it, into its parts."""
         widths = {name: scaling.dims()["road_dim"] for name, scaling in vars(self).items()}
-        return dict(zip([*widths, "confidence"], np.split(matrix, np.cumsum([*widths.values()]), axis=1), strict=True))
+        parts = np.split(matrix, np.cumsum([*widths.values()]), axis=1)
+        return dict(zip([*widths, "confidence"], parts, strict=True))
 
 
 def photo_confidence(city: CityStore, inputs: CityInputs, shard: int) -> Array:
@@ -108,11 +119,12 @@ def name_codes(names: pa.ChunkedArray) -> Array:
 
 def _places(city: CityStore, inputs: CityInputs, shard: int, roads: pa.Table) -> Array:
     """Return each road's midpoint in Earth-centred metres and its bearing in radians, unless position is withheld."""
-    for part in (part for part in inputs.columns if part.form == "place"):
-        ends = [shapely.get_coordinates(shapely.get_point(road_lines(roads), end)) for end in (0, -1)]
-        bearings = np.radians(EARTH.inv(*ends[0].T, *ends[1].T)[0])
-        return np.column_stack([to_ecef(part.read(city, shard, len(roads))), bearings])
-    return np.empty((len(roads), 0))
+    position = next((part for part in inputs.columns if part.form == "place"), None)
+    if position is None:
+        return np.empty((len(roads), 0))
+    start, end = (shapely.get_coordinates(shapely.get_point(road_lines(roads), place)) for place in (0, -1))
+    bearings = np.radians(EARTH.inv(*start.T, *end.T)[0])
+    return np.column_stack([to_ecef(position.read(city, shard, len(roads))), bearings])
 
 
 def _photo_views(views: dict[str, dict[str, Array]]) -> dict[str, Array]:
@@ -134,11 +146,25 @@ def _views(
     smoothed = smooth_shard(city, scaled, shard, undirected_topology(city, inputs), [NEAR_HOPS, AROUND_HOPS])
     views["near"], views["around"] = np.hsplit(smoothed, 2)
     views["street"] = smooth_shard(city, scaled, shard, ShardedGraph(city, streets), [STREET_HOPS])
-    views["similar"] = np.zeros_like(views["own"])
-    if similar:
-        graph = row_means(ShardedGraph(city, inputs.graphs[SIMILARITY]).shard(shard))
-        (views["similar"],) = propagate([graph], shard_starts(inputs.roads), similar.reader(city, shard))
+    views["similar"] = similar_means(city, inputs, shard, similar) if similar else np.zeros_like(views["own"])
     return views
+
+
+def _photo_targets(own: dict[str, Array]) -> Array:
+    """Return the leading components of each road's own photos, with NaN for a road that has none."""
+    photos = np.full((len(own["photos"]), objectives.PHOTO_TARGETS), np.nan)
+    known = own["confidence"][:, 0] > 0
+    leading = own["photos"][known, : objectives.PHOTO_TARGETS] / own["confidence"][known]
+    photos[known, : leading.shape[1]] = leading
+    return photos
+
+
+def write_chunks(stage: StageStore, arrays: dict[str, Array], rows: Array, chunk_roads: int) -> Shards:
+    """Store the given rows of `arrays`, in that order, as files of at most `chunk_roads` roads for a sampler."""
+    if not len(rows):
+        return []
+    chunks = np.array_split(rows, math.ceil(len(rows) / chunk_roads))
+    return [stage.write_arrays("chunk", **{name: values[chunk] for name, values in arrays.items()}) for chunk in chunks]
 
 
 @task("describe_roads")
@@ -153,14 +179,15 @@ def describe_roads(stage: StageStore, shard: int, *, inputs: CityInputs, basis: 
     def with_views(part: str, *names: str) -> Array:
         return np.hstack([*(views[name][part] for name in names), area[part]])
 
-    has_attributes = any(part.kind == "attributes" for part in inputs.columns)
+    # Names are attributes, so they count as 0 where those are withheld.
+    name_weight = 1 if any(part.kind == "attributes" for part in inputs.columns) else 0
     arrays = {
         "inputs": with_views("network", "own", "near", "street", "around"),
         "map": with_views("map", "own", "street", "around"),
         "own": with_views("own", "own", "own", "street", "around"),
         "similar": np.hstack([views["similar"]["network"], views["similar"]["photos"]]),
-        "words": name_words(roads["name"]) * has_attributes,
-        "name": name_codes(roads["name"]) * has_attributes,
+        "words": name_words(roads["name"]) * name_weight,
+        "name": name_codes(roads["name"]) * name_weight,
         **_photo_views(views),
     }
     arrays = {name: values.astype(np.float16) for name, values in arrays.items()}
@@ -175,10 +202,7 @@ def describe_roads(stage: StageStore, shard: int, *, inputs: CityInputs, basis: 
     traits = objectives.traits(raw, len(roads))
     own = views["own"]
     tags = inputs.tags.read(city, shard, len(roads)) if inputs.tags else np.full((len(roads), len(TAG_TARGETS)), np.nan)
-    photos = np.full((len(roads), objectives.PHOTO_TARGETS), np.nan)
-    known = own["confidence"][:, 0] > 0
-    leading = own["photos"][known, : objectives.PHOTO_TARGETS] / own["confidence"][known]
-    photos[known, : leading.shape[1]] = leading
+    photos = _photo_targets(own)
     targets = objectives.targets(scalings.shape, traits, np.hstack([own["network"], area["network"]]), tags, photos)
     sampled = {
         "inputs": arrays["inputs"],
@@ -188,10 +212,7 @@ def describe_roads(stage: StageStore, shard: int, *, inputs: CityInputs, basis: 
 
     count = 1 + len(roads) * MAX_SAMPLED_ROADS // shard_starts(inputs.roads)[-1]
     drawn = np.random.default_rng(shard).permutation(len(roads))[:count]
-    chunks = [
-        stage.write_arrays("chunk", **{name: values[rows] for name, values in sampled.items()})
-        for rows in np.array_split(drawn, -(-len(drawn) // CHUNK_ROADS))
-    ]
+    chunks = write_chunks(stage, sampled, drawn, CHUNK_ROADS)
     groups = objectives.known_groups(raw, traits, scalings.network.keys("road", "area"))
     return Receipt(
         tables={"rows": [stage.write_arrays("rows", **arrays)], "chunks": chunks}, counts=dict.fromkeys(groups, 1)

@@ -26,6 +26,8 @@ TITLES = {"function": "Road function", "speed": "Traffic speed", "retrieval": "V
 
 
 class EvaluateSettings(Section):
+    """The settings of the `evaluate` stage: the label files, the studies and the splits."""
+
     function: Annotated[str | None, Option("--function", "FILE", is_file=True)] = None
     """Labels for the road function task, as polygons or a table. By default, the OSM file's land use."""
     speeds: Annotated[str | None, Option("--speeds", "FILE", is_file=True)] = None
@@ -66,6 +68,7 @@ class Method:
 
 
 def format_score(result: dict[str, Any]) -> str:
+    """Return one result's mean and standard deviation as `0.52 ± 0.03`, with the digits that suit its metric."""
     digits = 3 if result["metric"] in ("mape", "recall_at_10", "mrr") else decimals(result["mean"])
     return f"{result['mean']:.{digits}f} ± {result['sd']:.{digits}f}"
 
@@ -90,19 +93,28 @@ def _row_name(result: dict[str, Any]) -> str:
 
 
 class Evaluation(Result, frozen=True):
+    """The scores of every method on every task."""
+
     tasks: dict[str, dict[str, Any]]
     """For each task, statistics of its labels, or the reason why it was `skipped`."""
     results: list[dict[str, Any]]
 
     def rows(self, task: str) -> list[list[str]]:
+        """Return one task's scores as the rows of a table: a header, and then a row for each method."""
         cells: dict[tuple[str, str], dict[str, str]] = {}
-        for result in (result for result in self.results if result["task"] == task):
+        for result in self.results:
+            if result["task"] != task:
+                continue
             heading = f"{METRIC_NAMES[result['metric']]}, {result['split']}"
             cells.setdefault((result["study"], _row_name(result)), {})[heading] = format_score(result)
-        return [["Method", *next(iter(cells.values()))], *([name, *row.values()] for (_, name), row in cells.items())]
+        first_row = next(iter(cells.values()))
+        body = [[name, *row.values()] for (_, name), row in cells.items()]
+        return [["Method", *first_row.keys()], *body]
 
 
 class Evaluate(Stage[EvaluateSettings, Evaluation]):
+    """The stage that scores a city's embeddings beside baselines."""
+
     name = "evaluate"
     command = "evaluate"
     settings = EvaluateSettings
@@ -123,6 +135,7 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
         return ground_truths(run, queries)
 
     def score(self, run: Run, truths: dict[str, Receipt], more: list[Method]) -> Receipt:
+        """Score the embeddings, the simple baselines and `more` methods against the labels in `truths`."""
         from garner_ray.stages.evaluate.work import score_methods
 
         return score_methods(run, truths, more)
@@ -134,7 +147,8 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
 
     def code_version(self, setup: Setup) -> int:
         """Return a version that also rises with those of the stages and recipes whose variants are scored."""
-        return self.version + sum(one - 1 for one in (GRAPHS.version, TRAIN.version, *(one.version for one in RECIPES)))
+        versions = [GRAPHS.version, TRAIN.version, *(recipe.version for recipe in RECIPES)]
+        return self.version + sum(version - 1 for version in versions)
 
     def needs(self, setup: Setup) -> Sequence[AnyStage]:
         reads_columns = TRAIN.recipe(setup).reads_columns or "recipes" in setup.settings.of(self).studies
@@ -155,12 +169,12 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
         return None
 
     def details(self, result: Evaluation, *, ran: bool) -> Summary:
-        sections = [
-            f"{TITLES[task]}: skipped, because {facts['skipped']}."
-            if "skipped" in facts
-            else f"{TITLES[task]} ({_describe(facts)})\n\n{markdown_table(result.rows(task))}"
-            for task, facts in result.tasks.items()
-        ]
+        sections = []
+        for task, facts in result.tasks.items():
+            if "skipped" in facts:
+                sections.append(f"{TITLES[task]}: skipped, because {facts['skipped']}.")
+            else:
+                sections.append(f"{TITLES[task]} ({_describe(facts)})\n\n{markdown_table(result.rows(task))}")
         return Summary({"tasks": result.tasks, "results": result.results}, "\n\n".join(sections))
 
 

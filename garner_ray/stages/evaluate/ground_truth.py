@@ -33,6 +33,7 @@ _UNKNOWN_OPTION = "--set evaluate.unknown="
 
 
 def skipped(reason: str) -> Receipt:
+    """Return the receipt of an evaluation task that cannot be scored, with the reason to show the user."""
     return Receipt(facts={"skipped": reason})
 
 
@@ -115,6 +116,7 @@ def speed_truth(
     roads: Shards,
     whole_labels: bool,
 ) -> Receipt:
+    """Store the traffic speed labels, and each labelled road's groups for splitting."""
     table = stage.city.read_tables(roads)
     labels = label_files.read_labels(source, table, assignment.SPEED_COLUMNS, encoding)
     speeds = label_values.as_numbers(labels, source, above=0, unknown=unknown, option=_UNKNOWN_OPTION)
@@ -139,6 +141,7 @@ def _photo_arrays(city: CityStore, images: Images, matcher: RoadMatcher) -> dict
 def retrieval_truth(
     stage: StageStore, queries: Images, *, images: Images, matches: Shards, roads: Shards, radius_m: float
 ) -> Receipt:
+    """Store the training photos and the query photos, each with the roads within `radius_m` of it."""
     city = stage.city
     table = stage.city.read_tables(roads, ["road_id", "h3", "geometry"])
     with_photos = city.read_tables(matches, ["road_id"])["road_id"].unique()
@@ -150,8 +153,9 @@ def retrieval_truth(
         return skipped("no query lies near a road that has photos")
     if asked["vectors"].shape[1] != training["vectors"].shape[1]:
         return skipped("the queries' vectors are not from the encoder of the city's photos")
-    seen = [set(city.read_tables(side.places)["image_id"].to_pylist()) for side in (images, queries)]
-    leaked = seen[0] & seen[1]
+    training_ids = city.read_tables(images.places)["image_id"].to_pylist()
+    query_ids = city.read_tables(queries.places)["image_id"].to_pylist()
+    leaked = set(training_ids) & set(query_ids)
     if leaked:
         advice = "remove them from one table"
         return skipped(f"{len(leaked):,} queries, such as {min(leaked)!r}, are training photos; {advice}")
@@ -165,6 +169,7 @@ def retrieval_truth(
 
 
 def load_task(city: CityStore, truth: Receipt) -> scoring.Task:
+    """Return the scoring task for the stored ground truth of function, speed or retrieval."""
     arrays = city.read_arrays(truth.file("truth"))
     if "candidates" not in arrays:
         classes = tuple(truth.facts.get("classes", ()))

@@ -2,11 +2,13 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from garner_ray.arrays import Array
 from garner_ray.execution.tasks import Task
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.evaluate import EVALUATE, Method, ground_truth
@@ -45,6 +47,7 @@ def _retrieval_truth(run: Run, queries: Images | None) -> Receipt:
 
 
 def ground_truths(run: Run, queries: Images | None) -> dict[str, Receipt]:
+    """Return the stored labels of each of the three tasks, or the reason why it is skipped."""
     chosen = run.settings.of(EVALUATE)
     sources = EVALUATE.sources(run)
 
@@ -53,8 +56,9 @@ def ground_truths(run: Run, queries: Images | None) -> dict[str, Receipt]:
             "source_id": run.source_ids[name],
             "encoding": chosen.encoding,
             "roads": run.result(ROADS).roads,
+            "unknown": chosen.unknown,
+            "whole_labels": chosen.whole_labels,
         }
-        given |= {"unknown": chosen.unknown, "whole_labels": chosen.whole_labels}
         return run.executor.one(label, truth, sources[name], **given, **more)
 
     name = "function" if chosen.function else "map"
@@ -66,11 +70,24 @@ def ground_truths(run: Run, queries: Images | None) -> dict[str, Receipt]:
 
 
 def _default_methods(run: Run) -> list[Method]:
-    baselines = ["attributes", *(["pooled photos"] if run.result(GRAPHS).pooled else []), "smoothed inputs"]
-    baselines += [ALL_INPUTS, ALL_INPUTS_IN_TREES] * TRAIN.recipe(run).reads_columns
+    baselines = ["attributes"]
+    if run.result(GRAPHS).pooled:
+        baselines.append("pooled photos")
+    baselines.append("smoothed inputs")
+    if TRAIN.recipe(run).reads_columns:
+        baselines += [ALL_INPUTS, ALL_INPUTS_IN_TREES]
     trained = run.result(TRAIN)
     own = Method("embeddings", embeddings=trained.embeddings, is_untrained=trained.is_untrained)
     return [own, *(Method(name, baseline=name) for name in baselines)]
+
+
+def _values_by_metric(seeds: list[dict[str, Any]]) -> Iterator[tuple[str, str, str, Array]]:
+    """Yield each task, split and metric of one method, with a value for each seed or, given one seed, each repeat."""
+    for task, splits in seeds[0].items():
+        for split, repeats in splits.items():
+            for metric in repeats[0]:
+                values = np.array([[scores[metric] for scores in seed[task][split]] for seed in seeds], dtype=float)
+                yield task, split, metric, np.nanmean(values, axis=1) if len(seeds) > 1 else values[0]
 
 
 def _aggregate_scores(scored: list[tuple[Method, Receipt]]) -> list[dict[str, Any]]:
@@ -81,18 +98,15 @@ def _aggregate_scores(scored: list[tuple[Method, Receipt]]) -> list[dict[str, An
     untrained = Counter((method.study, method.name) for method, _ in scored if method.is_untrained)
     results = []
     for (study, name, swept), seeds in by_method.items():
-        for task, splits in seeds[0].items():
-            for split, repeats in splits.items():
-                for metric in repeats[0]:
-                    values = np.array([[scores[metric] for scores in seed[task][split]] for seed in seeds], dtype=float)
-                    values = np.nanmean(values, axis=1) if len(seeds) > 1 else values[0]
-                    where = {"study": study, "method": name, "swept": swept, "task": task, "split": split}
-                    found = {"mean": float(np.nanmean(values)), "sd": float(np.nanstd(values)), "seeds": len(seeds)}
-                    results.append(where | {"metric": metric} | found | {"untrained_seeds": untrained[study, name]})
+        for task, split, metric, values in _values_by_metric(seeds):
+            where = {"study": study, "method": name, "swept": swept, "task": task, "split": split, "metric": metric}
+            found = {"mean": float(np.nanmean(values)), "sd": float(np.nanstd(values)), "seeds": len(seeds)}
+            results.append(where | found | {"untrained_seeds": untrained[study, name]})
     return results
 
 
 def score_methods(run: Run, truths: dict[str, Receipt], more: list[Method]) -> Receipt:
+    """Score the embeddings, the default baselines and `more` methods, one task of the executor for each."""
     settings = run.settings.of(EVALUATE)
     roads = run.result(ROADS)
     usable = {name: truth for name, truth in truths.items() if "skipped" not in truth.facts}

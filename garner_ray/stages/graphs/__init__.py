@@ -20,6 +20,8 @@ EXACT_UP_TO = 150_000
 
 
 class GraphSettings(Section):
+    """The settings of the `build-graphs` stage: how photos match roads, and how similar roads are found."""
+
     radius_m: float = Field(default=50, gt=0, le=2000)
     """The matching radius: a photo belongs to every road within this many metres on the ground."""
     neighbours: int = Field(default=6, ge=1, le=256)
@@ -39,6 +41,8 @@ class GraphSettings(Section):
 
 
 class Graphs(Result, frozen=True):
+    """The similarity and diffusion graphs, and the photos that were matched to each road and pooled."""
+
     similarity: Shards
     diffusion: Shards
     matches: Shards | None = None
@@ -51,9 +55,11 @@ class Graphs(Result, frozen=True):
     photos_unmatched: int = 0
 
     def features(self, roads: Roads) -> Features:
+        """Return a reader of the paper's inputs: the attributes X of `roads`, and the pooled photo vectors C."""
         return Features(roads.attributes, self.pooled, self.pooled_mean[0] if self.pooled_mean else None)
 
     def without_photos(self) -> "Graphs":
+        """Return the same two graphs, with nothing of the photos."""
         return Graphs(content_id=self.content_id, similarity=self.similarity, diffusion=self.diffusion)
 
 
@@ -64,6 +70,8 @@ def _matches(city: CityStore, result: Graphs) -> Iterator[pa.Table]:
 
 
 class BuildGraphs(Stage[GraphSettings, Graphs]):
+    """The stage that pools photos on roads, and builds the similarity and diffusion graphs."""
+
     name = "graphs"
     command = "build-graphs"
     settings = GraphSettings
@@ -82,7 +90,7 @@ class BuildGraphs(Stage[GraphSettings, Graphs]):
         return build_graphs(run)
 
     def pool_by_weight(self, run: Run, prompts: StoredFile | None) -> Receipt:
-        """Return each road's `weighted` mean photo, stored by the run's stage. `prompts` tell unusable photos."""
+        """Store each road's `weighted` mean photo in the run's stage. `prompts` detect unusable photos."""
         from garner_ray.stages.graphs.weighting import pool_by_weight
 
         radius_m = run.settings.of(self).radius_m

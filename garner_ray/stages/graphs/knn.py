@@ -31,16 +31,19 @@ _VECTORS_PER_GPU = 500_000
 
 
 def list_count(vector_count: int) -> int:
+    """Return the number of inverted lists for an IVF index of this many vectors."""
     return min(vector_count, int(1.5 * np.sqrt(vector_count)))
 
 
 def lists_needed(query_lists: Array, neighbour_lists: Array) -> int:
     """Return how many inverted lists a query must probe to find `TARGET_RECALL` of its neighbours, on average."""
     found_at = (query_lists[:, None, :] == neighbour_lists[:, :, None]).mean(axis=(0, 1))
-    return int(min(np.searchsorted(np.cumsum(found_at), TARGET_RECALL) + 1, query_lists.shape[1]))
+    needed = np.searchsorted(np.cumsum(found_at), TARGET_RECALL) + 1
+    return int(min(needed, query_lists.shape[1]))
 
 
 def recall(found: Array, true: Array) -> float:
+    """Return the share of the `true` neighbours that were `found`. Both are `[queries, k]`, with -1 for none."""
     return float((found[:, :, None] == true[:, None, :]).any(axis=1)[true >= 0].mean())
 
 
@@ -66,6 +69,7 @@ def draw_sample(stage: StageStore, blocks: Shards) -> Receipt:
 
 @task("assign_lists")
 def assign_lists(stage: StageStore, file: StoredFile, *, centroids: StoredFile) -> Receipt:
+    """Store the nearest inverted lists of each vector in a block, nearest first."""
     from garner_ray.graphs.nearest import nearest_lists
 
     block = stage.city.read_arrays(file)
@@ -74,6 +78,7 @@ def assign_lists(stage: StageStore, file: StoredFile, *, centroids: StoredFile) 
 
 
 def _lists_of(city: CityStore, lists: Shards, wanted: Array) -> Array:
+    """Return the nearest inverted lists of each of the `wanted` rows."""
     kept = []
     for file in lists:
         block = city.read_arrays(file)
@@ -85,19 +90,24 @@ def _lists_of(city: CityStore, lists: Shards, wanted: Array) -> Array:
 
 @task("choose_probes")
 def choose_probes(stage: StageStore, exact: Shards, *, lists: Shards, k: int) -> Receipt:
+    """Count how many inverted lists a query must probe, judged by the checked queries' `exact` neighbours."""
     rows, nearest, _ = merge_candidates(stage.city, exact, k)
     # Half of the checked queries choose the number of probes, and the other half measure the recall.
-    rows, nearest = rows[::2], np.where(nearest < 0, rows[:, None], nearest)[::2]
+    rows = rows[::2]
+    nearest = nearest[::2]
+    nearest = np.where(nearest < 0, rows[:, None], nearest)
     found = _lists_of(stage.city, lists, np.column_stack([rows, nearest]))
     return Receipt(counts={"knn_probes": lists_needed(found[:, 0], found[:, 1:, 0])})
 
 
 @task("measure_recall")
 def measure_recall(stage: StageStore, candidates: list[Shards], *, exact: Shards, k: int) -> Receipt:
+    """Measure the approximate search's recall, on the checked queries that did not choose the probes."""
     checked, true, _ = merge_candidates(stage.city, exact, k)
     merged = [merge_candidates(stage.city, part, k) for part in candidates]
     rows, found, _ = map(np.concatenate, zip(*merged, strict=True))
-    return Receipt(counts={"knn_recall": round(recall(found[np.searchsorted(rows, checked[1::2])], true[1::2]), 4)})
+    found_for_checked = found[np.searchsorted(rows, checked[1::2])]
+    return Receipt(counts={"knn_recall": round(recall(found_for_checked, true[1::2]), 4)})
 
 
 def _has_faiss_gpu() -> bool:
@@ -139,7 +149,7 @@ def _search_approximately(
     centroids = sample.file("centroids")
     lists = combine(executor.map("assigning lists", assign_lists, blocks, centroids=centroids)).tables["lists"]
     checked = IndexPart(sample.tables["checked"])
-    exact = _search(executor, workers, [(checked, [part]) for part in parts], k, None, probes=0)
+    exact = _search(executor, workers, [(checked, [part]) for part in parts], k, centroids=None, probes=0)
     chosen = executor.one("choosing lists", choose_probes, exact, lists=lists, k=k)
     lists_of = dict(zip(blocks, lists, strict=True))
     parts = [replace(part, lists=[lists_of[block] for block in part.blocks]) for part in parts]
@@ -154,6 +164,7 @@ def _search_approximately(
 
 
 def link_similar(executor: Executor, features: Features, settings: GraphSettings) -> Receipt:
+    """Find each road's most similar roads, and store the similarity graph."""
     _has_faiss_gpu()  # Raises if both builds are installed, which would break a search on CPUs too.
     shards = similarity.RoadShard.all_of(features)
     keys = combine(executor.map("finding ties", similarity.hash_vectors, shards)).tables["keys"]
@@ -169,7 +180,7 @@ def link_similar(executor: Executor, features: Features, settings: GraphSettings
     if settings.search == "approximate" or (settings.search == "auto" and vectors > EXACT_UP_TO):
         candidates, measured = _search_approximately(executor, workers, parts, k)
     else:
-        found = _search(executor, workers, [(part, parts) for part in parts], k, None, probes=0)
+        found = _search(executor, workers, [(part, parts) for part in parts], k, centroids=None, probes=0)
         candidates = [[file] for file in found]
         measured = Receipt()
     linked = executor.one("merging neighbours", write_edges, candidates, leaders=leaders, k=k, threshold=threshold)

@@ -29,6 +29,7 @@ _Places = tuple[StoredFile, dict[int, str]]  # A table of photo positions, and i
 
 
 def shard_matcher(roads: pa.Table, radius_m: float) -> RoadMatcher:
+    """Return a matcher that finds which of a shard's roads lie within `radius_m` of each photo."""
     return RoadMatcher(road_lines(roads), cell_numbers(roads["h3"].to_pylist()), radius_m)
 
 
@@ -41,22 +42,29 @@ def find_halo(stage: StageStore, road_shard: StoredFile, *, radius_m: float) -> 
 @task("send_to_halos")
 def send_to_halos(stage: StageStore, places: _Places, *, halos: StoredFile, count: int) -> Receipt:
     """Send each photo to every road shard whose halo holds it, with the path of its pack of vectors."""
-    photos = stage.city.read_table(places[0])
+    photo_file, pack_paths = places
+    photos = stage.city.read_table(photo_file)
     cells = stage.city.read_table(halos).to_pandas()
     pairs = pd.DataFrame({"cell": photos["cell"].to_numpy()}).reset_index().merge(cells)
-    packs = pa.array(pd.Series(photos["shard"].to_numpy()).map(places[1]), pa.string())
+    packs = pa.array(pd.Series(photos["shard"].to_numpy()).map(pack_paths), pa.string())
     photos = photos.drop_columns("shard").append_column("pack", packs).take(pairs["index"].to_numpy())
     return send(stage, photos, pairs["road_shard"].to_numpy(), count)
 
 
 def pack_vectors(city: CityStore, pack: str) -> Array:
+    """Read the `[photos, d]` vectors of one stored pack of photos, given its path in the city."""
     return vector_matrix(city.read_table(StoredFile(path=pack, size=0, rows=0), ["embedding"])["embedding"])
 
 
 def add_vectors(vectors: Array, rows: Array, roads: Array, weights: Array, sums: Array) -> Array:
-    """Add weighted `rows` of `vectors` to the sums of their `roads`. Those are float64, so the order does not show."""
-    sums = sums if sums.shape[1] == vectors.shape[1] else np.zeros((len(sums), vectors.shape[1]))
-    (targets, local), (used, columns) = (np.unique(numbers, return_inverse=True) for numbers in (roads, rows))
+    """Add weighted `rows` of `vectors` to the sums of their `roads`, and return the sums.
+
+    The sums are float64, so the order of the photos does not change the float32 means. They widen on the first call.
+    """
+    if sums.shape[1] != vectors.shape[1]:
+        sums = np.zeros((len(sums), vectors.shape[1]))
+    targets, local = np.unique(roads, return_inverse=True)
+    used, columns = np.unique(rows, return_inverse=True)
     sums[targets] += sparse.csr_array((weights, (local, columns))) @ vectors[used]
     return sums
 
@@ -67,22 +75,25 @@ def match_photos(stage: StageStore, shard: tuple[StoredFile, Inbox], *, radius_m
 
     `pooled` has a row for each road with photos. `matched` has a bitmap for each pack, of the rows that found a road.
     """
-    roads = stage.city.read_table(shard[0], ["road_id", "h3", "geometry"])
+    road_file, inbox = shard
+    roads = stage.city.read_table(road_file, ["road_id", "h3", "geometry"])
     matcher = shard_matcher(roads, radius_m)
     sums = np.zeros((len(roads), 1))
     photos = np.zeros(len(roads), dtype=np.int32)
     matches = []
     matched = []
-    for near in (read_piece(stage.city, piece) for piece in shard[1]):
+    for piece in inbox:
+        near = read_piece(stage.city, piece)
         lon, lat, cells = (near[name].to_numpy() for name in ("lon", "lat", "cell"))
         photo, road, distance_m = matcher.match(lon=lon, lat=lat, cells=cells)
         pairs = pa.table([near["image_id"].take(photo), roads["road_id"].take(road), distance_m], schema=_MATCH_SCHEMA)
-        matches += [stage.write_table("matches", pairs)] if len(pairs) else []
+        if len(pairs):
+            matches.append(stage.write_table("matches", pairs))
         for pack, some in near.select(["pack", "row"]).take(photo).to_pandas().groupby("pack")["row"]:
-            sums = add_vectors(
-                pack_vectors(stage.city, pack), some.to_numpy(), road[some.index], np.ones(len(some)), sums
-            )
-            matched.append({"pack": pack, "bits": np.packbits(np.bincount(some) > 0, bitorder="little").tobytes()})
+            vectors = pack_vectors(stage.city, pack)
+            sums = add_vectors(vectors, some.to_numpy(), road[some.index], np.ones(len(some)), sums)
+            is_matched = np.bincount(some) > 0
+            matched.append({"pack": pack, "bits": np.packbits(is_matched, bitorder="little").tobytes()})
         photos += np.bincount(road, minlength=len(roads))
     rows = np.flatnonzero(photos).astype(np.int32)
     pooled = {"row": rows, "photos": photos[rows], "embedding": vector_column(sums[rows] / photos[rows, None])}
@@ -136,9 +147,10 @@ def photos_by_shard(executor: Executor, roads: Roads, images: Images, radius_m: 
     halos = executor.stage.write_table("halos", pa.Table.from_pylist(cells))
     packs = [{number: images.vectors[number].path for number in numbers} for numbers in images.place_packs]
     places = zip(images.places, packs, strict=True)
-    label = "sorting photos by road"
-    count = len(found)
-    return executor.shuffle(label, send_to_halos, places, count=count, halos=halos, seconds=1)[0]
+    inboxes, _ = executor.shuffle(
+        "sorting photos by road", send_to_halos, places, count=len(found), halos=halos, seconds=1
+    )
+    return inboxes
 
 
 def pool_photos(executor: Executor, roads: Roads, images: Images, radius_m: float) -> Receipt:
@@ -156,6 +168,7 @@ def pool_photos(executor: Executor, roads: Roads, images: Images, radius_m: floa
 
 
 def pool_given_vectors(executor: Executor, roads: Roads, source: str, source_id: str | None) -> Receipt:
+    """Store the user's table of road vectors as C, in place of pooled photos."""
     pooled = executor.one("reading road vectors", take_road_vectors, source, source_id=source_id, roads=roads.roads)
     summary = executor.one("pooling", summarise, pooled.tables["pooled"], matched=[])
     return combine([pooled, summary, Receipt(facts={"encoder": UNKNOWN_ENCODER, "encoder_id": UNKNOWN_ENCODER})])

@@ -22,6 +22,7 @@ from garner_ray.store.manifest import Receipt, Shards, StoredFile
 
 def vector_keys(vectors: Array) -> Array:
     """Return a 64-bit hash of each vector, so that equal ones can be found across shards without moving them."""
+    # Adding 0 turns -0.0 into 0.0, and makes the row contiguous.
     digests = b"".join(hashlib.blake2b(row + 0, digest_size=8).digest() for row in vectors)
     return np.frombuffer(digests, dtype=np.int64)
 
@@ -100,14 +101,17 @@ class RoadShard:
 
     @classmethod
     def all_of(cls, city: Features) -> list["RoadShard"]:
-        return [
-            cls(Features(city.attributes[n : n + 1], city.pooled and city.pooled[n : n + 1], None), first_row)
-            for n, first_row in enumerate(shard_starts(city.attributes)[:-1].tolist())
-        ]
+        """Split a city's features into one `RoadShard` for each shard."""
+        shards = []
+        for number, first_row in enumerate(shard_starts(city.attributes)[:-1].tolist()):
+            pooled = city.pooled and [city.pooled[number]]
+            shards.append(cls(Features([city.attributes[number]], pooled, pooled_mean=None), first_row))
+        return shards
 
 
 @task("hash_vectors")
 def hash_vectors(stage: StageStore, shard: RoadShard) -> Receipt:
+    """Store a hash of each road's vector, by which roads with equal vectors are grouped."""
     rows, vectors = shard.features.appearance(stage.city, 0)
     keys = pa.table({"row": rows.astype(np.int64) + shard.first_row, "key": vector_keys(vectors)})
     return Receipt(tables=stage.write_tables(keys=keys))
@@ -130,7 +134,7 @@ def group_roads(stage: StageStore, keys: Shards, *, features: Features) -> Recei
 def write_block(stage: StageStore, leaders: tuple[RoadShard, StoredFile], *, distance: Distance) -> Receipt:
     """Store a shard's leaders as a block, which holds their city-wide `rows` and their `vectors`."""
     shard, file = leaders
-    (rows, vectors) = shard.features.appearance(stage.city, 0)
+    rows, vectors = shard.features.appearance(stage.city, 0)
     start = np.int64(shard.first_row)
     leads = stage.city.read_table(file)["leader"].to_numpy()[rows] == rows + start
     vectors = vectors[leads]
@@ -175,7 +179,7 @@ def search_part(
     from garner_ray.graphs.nearest import IndexShard
 
     city = stage.city
-    (queried, indexed) = parts
+    queried, indexed = parts
     rows, queries, nearest_lists = queried.read(city, probes)
     means = city.read_arrays(centroids)["vectors"] if centroids else None
 

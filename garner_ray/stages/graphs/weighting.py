@@ -22,14 +22,19 @@ HALF_WEIGHT_M = 12
 def weigh_photos(
     stage: StageStore, shard: tuple[StoredFile, Inbox], *, radius_m: float, prompts: StoredFile | None
 ) -> Receipt:
-    """Store a table like `pooled`, in which `photos` is the sum of the weights. `prompts` tell unusable photos."""
-    roads = stage.city.read_table(shard[0], ["h3", "geometry"])
+    """Store a shard's weighted mean photos, with `photos` as the sum of the weights.
+
+    `prompts` are the text vectors by which unusable photos are found. Those get no weight.
+    """
+    road_file, inbox = shard
+    roads = stage.city.read_table(road_file, ["h3", "geometry"])
     matcher = shard_matcher(roads, radius_m)
     texts = stage.city.read_arrays(prompts)["vectors"] if prompts else None
     sums = np.zeros((len(roads), 1))
     totals = np.zeros(len(roads))
     unusable = 0
-    for near in (read_piece(stage.city, piece) for piece in shard[1]):
+    for piece in inbox:
+        near = read_piece(stage.city, piece)
         lon, lat, cells = (near[name].to_numpy() for name in ("lon", "lat", "cell"))
         photo, road, distance_m = matcher.match(lon=lon, lat=lat, cells=cells)
         for pack, some in near.select(["pack", "row"]).take(photo).to_pandas().groupby("pack")["row"]:
@@ -50,6 +55,7 @@ def weigh_photos(
 def pool_by_weight(
     executor: Executor, roads: Roads, images: Images, radius_m: float, prompts: StoredFile | None
 ) -> Receipt:
+    """Store the weighted mean photo vector of every road that has a usable photo."""
     shards = zip(roads.roads, photos_by_shard(executor, roads, images, radius_m), strict=True)
     return combine(
         executor.map("weighing photos", weigh_photos, shards, seconds=1.5, radius_m=radius_m, prompts=prompts)

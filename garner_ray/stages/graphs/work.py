@@ -17,12 +17,14 @@ from garner_ray.store.manifest import Receipt, Shards, combine
 
 @task("diffuse_shard")
 def diffuse_shard(stage: StageStore, shard: int, *, reversed_topology: Shards) -> Receipt:
+    """Store one shard's rows of the diffusion graph."""
     graph = ShardedGraph(stage.city, reversed_topology)
     rows = diffuse(graph, np.arange(graph.starts[shard], graph.starts[shard + 1]))
     return Receipt(tables=stage.write_tables(diffusion=graph_table(rows)), counts={"diffusion_edges": rows.nnz})
 
 
 def build_graphs(run: Run) -> Receipt:
+    """Run the stage: pool the photos, if there are any, and build the similarity and diffusion graphs."""
     executor = run.executor
     settings = run.settings.of(GRAPHS)
     roads = run.result(ROADS)

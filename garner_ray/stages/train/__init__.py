@@ -44,6 +44,8 @@ def _kind_of_input(name: str) -> tuple[str, bool]:
 
 
 class Trained(Result, frozen=True):
+    """A trained model and the embeddings, with the earlier stages' tables that they were made from."""
+
     embeddings: Shards
     embedding_dim: int
     model: Shards
@@ -89,7 +91,7 @@ class Trained(Result, frozen=True):
         return manifest.sources.get(name) if manifest else None
 
     def input_columns(self, city: CityStore) -> list[Columns]:
-        """Return the columns of the inputs, by kind. Their `form` tells only vectors from the rest."""
+        """Return the input columns, grouped by kind. Their `form` is `vector` for photos, and otherwise `road`."""
         names = city.read_tables(self.input_names)["name"].to_pylist() if self.input_names else []
         parts = []
         for (kind, is_vector), some in groupby(names, _kind_of_input):
@@ -100,6 +102,7 @@ class Trained(Result, frozen=True):
         return parts
 
     def with_roads(self, city: CityStore) -> Iterator[pa.Table]:
+        """Yield each shard's table of roads, with their embeddings as its second column."""
         for roads, vectors in zip(self.roads, self.embeddings, strict=True):
             yield city.read_table(roads).add_column(1, "embedding", city.read_table(vectors)["embedding"])
 
@@ -107,10 +110,13 @@ class Trained(Result, frozen=True):
 def city_inputs(
     roads: Roads, graphs: Graphs, ablation: str, inputs: Inputs | None = None, recipe: Recipe | None = None
 ) -> CityInputs:
+    """Return what a recipe may read of a city, without what the `ablation` or `--without` leaves out."""
     withheld = inputs.withheld if inputs else []
     # The similarity graph is built from the photos, or else the attributes, and would leak any that are withheld.
-    would_leak = any(name.partition(".")[0] == ("photos" if graphs.pooled else "attributes") for name in withheld)
-    graphs = graphs.without_photos() if "svi" in ablation or "photos" in withheld else graphs
+    similarity_kind = "photos" if graphs.pooled else "attributes"
+    would_leak = any(name.partition(".")[0] == similarity_kind for name in withheld)
+    if "svi" in ablation or "photos" in withheld:
+        graphs = graphs.without_photos()
     columns = [part for part in inputs.columns if part.form != "label"] if inputs else []
     columns = [part for part in columns if part.kind != "photos" or graphs.pooled]
     if inputs and inputs.weighted and recipe and recipe.weighs_photos:
@@ -118,10 +124,12 @@ def city_inputs(
             one.model_copy(update={"shards": inputs.weighted}) if one.form == "vector" else one for one in columns
         ]
     views = {"topology": roads.topology, "diffusion": graphs.diffusion}
+    if "aug" not in ablation and not would_leak:
+        views["similarity"] = graphs.similarity
     return CityInputs(
         roads=roads.roads,
         features=graphs.features(roads),
-        graphs=views if "aug" in ablation or would_leak else views | {"similarity": graphs.similarity},
+        graphs=views,
         reversed_topology=roads.topology_reversed,
         vocabulary=roads.vocabulary,
         image_dim=graphs.image_dim,
@@ -132,6 +140,8 @@ def city_inputs(
 
 
 class Train(Stage[TrainSettings, Trained]):
+    """The stage that fits a model, or takes a given one, and embeds every road with it."""
+
     name = "train"
     command = "train"
     settings = TrainSettings
@@ -205,8 +215,11 @@ class Train(Stage[TrainSettings, Trained]):
         return Staleness("changed", "--retrain") if setup.settings.of(self).retrain else None
 
     def normalise_choices(self, choices: Choices, folder: str) -> Choices:
-        model, pretrained = (choices.get(name) or "" for name in ("train.model", "train.pretrained"))
-        paths = {"train.model": model if is_model_file(model) else "", "train.pretrained": pretrained}
+        model = choices.get("train.model") or ""
+        paths = {
+            "train.model": model if is_model_file(model) else "",
+            "train.pretrained": choices.get("train.pretrained"),
+        }
         local = {name: path for name, path in paths.items() if path and not path.startswith(HUB_PREFIX)}
         return {name: files.absolute(path, folder) for name, path in local.items()}
 
@@ -234,10 +247,15 @@ class Train(Stage[TrainSettings, Trained]):
                 raise self.retired(setup)
         if choices.get("train.pretrained"):
             self.read_start(settings)
+        self._check_input_settings(setup, choices)
+
+    def _check_input_settings(self, setup: Setup, choices: Choices) -> None:
+        """Refuse new settings for inputs that the recipe does not read, and warn of remembered ones."""
         recipe = self.recipe(setup)
         if not recipe.reads_columns:
             chosen = [INPUTS.key(name) for name, value in setup.settings.of(INPUTS) if value]
-            chosen += [ROADS.key("columns")] * bool(setup.settings.of(ROADS).columns)
+            if setup.settings.of(ROADS).columns:
+                chosen.append(ROADS.key("columns"))
             names = ", ".join(chosen)
             problem = f"The {recipe.name} recipe reads only attributes and photos, so it cannot obey {names}."
             if any(map(choices.get, chosen)):

@@ -19,6 +19,8 @@ def is_under_way(stage: StageStore) -> bool:
 
 @dataclass(frozen=True)
 class Checkpoints:
+    """Saves and finds the checkpoints of one training run."""
+
     stage: StageStore
     run: str
     """A fingerprint of the data and the settings, leaving out the number of workers and of steps."""
@@ -28,7 +30,7 @@ class Checkpoints:
     """Whether it may start from the end of a shorter run."""
 
     def _keys(self, group: str, most_steps: int) -> dict[str, int]:
-        """Return the keys of the checkpoints that have at most so many steps, each with its steps, in order."""
+        """Return the step of each checkpoint up to `most_steps`, by its key, earliest first."""
         found = {key: int(key.rpartition("/")[2]) for key in self.stage.receipt_keys(f"{group}/{self.run}")}
         return {key: step for key, step in found.items() if step <= most_steps}
 
@@ -38,6 +40,7 @@ class Checkpoints:
         return receipt
 
     def save(self, step: int, state: bytes) -> None:
+        """Store the trainer's state at a step, and remove all but the last two checkpoints."""
         self._write(_UNDER_WAY, "checkpoint", step, state)
         # Keep the previous checkpoint too, in case the newest is damaged.
         self._remove(list(self._keys(_UNDER_WAY, step))[:-2])
@@ -59,12 +62,13 @@ class Checkpoints:
         return None
 
     def clear(self) -> None:
-        """Remove the checkpoints that were stored on the way."""
+        """Remove the run's intermediate checkpoints. Its final state stays."""
         self._remove(list(self._keys(_UNDER_WAY, self.steps)))
 
     def _remove(self, keys: list[str]) -> None:
         for key in keys:
             receipt = self.stage.receipt(key)
             self.stage.remove_receipt(key)
-            for file in receipt.files() if receipt else []:
-                files.remove(self.stage.city.uri(file.path))
+            if receipt:
+                for file in receipt.files():
+                    files.remove(self.stage.city.uri(file.path))

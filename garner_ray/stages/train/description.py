@@ -35,7 +35,7 @@ def _in_words(made: Receipt) -> str:
 
 
 def describe_training(made: Receipt) -> dict[str, Any]:
-    """Return the recipe, workers and steps of the run that made a result, whether it trained, and the same in words."""
+    """Return the recipe, workers and steps that made a result, whether it trained, and a summary in words."""
     steps = made.counts.get("steps", 0)
     return {
         "recipe": made.facts["model"]["recipe"],

@@ -36,11 +36,14 @@ class RoundRobinSampler:
 
     @property
     def held_out(self) -> list[Any]:
+        """The validation batches of all the cities."""
         return [batch for sampler in self.samplers for batch in sampler.held_out]
 
 
 @dataclass(frozen=True)
 class Job:
+    """All that a worker needs to train a model, apart from the data in the store."""
+
     recipe: Recipe
     inputs: CityInputs
     prepared: Receipt
@@ -52,10 +55,12 @@ class Job:
 
     @property
     def roads(self) -> int:
+        """The number of roads in all the cities that are trained on."""
         return sum(file.rows for city in (self, *self.others.values()) for file in city.inputs.roads)
 
     @property
     def steps(self) -> int:
+        """The most steps to take: the user's setting, or else the recipe's default for cities of this size."""
         if self.settings.steps is not None:
             return self.settings.steps
         assert self.recipe.steps_for is not None
@@ -66,7 +71,8 @@ class Job:
         """Return the model card's entries on the inputs of all cities. It names an encoder if any has photos."""
         cards = [city.inputs.card() for city in (self, *self.others.values())]
         kinds = sorted({kind for card in cards for kind in card.get("kinds", ())})
-        return max(cards, key=lambda card: bool(card["encoder"])) | ({"kinds": kinds} if kinds else {})
+        card = next((card for card in cards if card["encoder"]), cards[0])
+        return card | {"kinds": kinds} if kinds else card
 
     def run_id(self) -> str:
         """Return a fingerprint of the run. Any number of workers can resume it, or continue it for more steps."""
@@ -75,18 +81,21 @@ class Job:
         return fingerprint(self.recipe.name, self.inputs, others, settings, self.start and checksum(self.start.data))
 
     def new_model(self) -> RecipeModel:
+        """Return the model before its first step. Any random weights follow from the seed."""
         torch.manual_seed(self.settings.seed)
         start = self.start.data if self.start else None
         return self.recipe.load().new_model(self.inputs, self.prepared, self.settings.of_recipe, start)
 
     def new_sampler(self, city: CityStore, device: torch.device) -> RoundRobinSampler:
+        """Return a sampler that draws from this city and the others in turn."""
         settings = self.settings.of_recipe
         samplers = [self.recipe.load().new_sampler(city, self.inputs, self.prepared, settings, device)]
         samplers += [other.new_sampler(CityStore(city.store, name), device) for name, other in self.others.items()]
         turns = np.arange(len(samplers))
-        if settings.is_pretraining:  # With equal turns, a long run would learn the small cities by heart.
+        if settings.is_pretraining:  # With equal turns, a long run would overfit the small cities.
             roads = np.array([sum(file.rows for file in job.inputs.roads) for job in (self, *self.others.values())])
-            turns = np.random.default_rng(0).permutation(turns.repeat(np.ceil(np.sqrt(roads / 500)).astype(int)))
+            turn_counts = np.ceil(np.sqrt(roads / 500)).astype(int)
+            turns = np.random.default_rng(0).permutation(turns.repeat(turn_counts))
         return RoundRobinSampler(samplers, turns.tolist())
 
 

@@ -21,6 +21,8 @@ _MIN_CORRELATION = 0.25
 
 @dataclass(frozen=True)
 class Footprint:
+    """The number of roads in each H3 cell of a city, and the mean photo vectors of some cells."""
+
     cells: Array
     """The H3 cells that hold roads, sorted."""
     roads: Array
@@ -32,6 +34,7 @@ class Footprint:
 
     @classmethod
     def of(cls, city: CityStore, roads: Shards, pooled: Shards | None) -> "Footprint":
+        """Measure a city from its roads and their `pooled` photo vectors, one shard at a time."""
         cells = []
         means = pd.DataFrame()
         for shard, file in enumerate(roads):
@@ -50,7 +53,10 @@ class Footprint:
         return float(np.average(np.isin(self.cells, other.cells), weights=self.roads))
 
     def has_other_photo_vectors(self, other: "Footprint", *, is_encoder_known: bool) -> bool:
-        """Whether the two have vectors of different kinds. A table of vectors need not name its encoder."""
+        """Whether the two cities' photo vectors seem to come from different encoders.
+
+        They do if their widths, means or spreads differ or, with no encoder named, the same cells' are uncorrelated.
+        """
         if self.photo_means.shape[1] != other.photo_means.shape[1]:
             return True
         count = min(len(self.photo_cells), len(other.photo_cells))

@@ -26,6 +26,8 @@ _CARD_FIELDS = {"recipe", "shape", "vocabulary", "encoder", "encoder_id", "image
 
 @dataclass(frozen=True)
 class TrainedModel:
+    """The content of a model file: its bytes, its model card, and its fitted preprocessing as safetensors."""
+
     data: bytes
     card: dict[str, Any]
     basis: bytes | None
@@ -36,6 +38,7 @@ class TrainedModel:
         return bool(self.card.get("is_network_alone"))
 
     def tensors(self) -> dict[str, Array]:
+        """Return all the file's tensors, by name."""
         return safetensors.numpy.load(self.data)
 
 
@@ -61,6 +64,7 @@ def located(model: str) -> str:
 
 
 def read_model_file(uri: str) -> TrainedModel:
+    """Read a model file. Raise an error if it is damaged, or of a later format or an unknown recipe."""
     try:
         with files.local_copy(uri) as path, safetensors.safe_open(path, "numpy") as file:
             card = json.loads(file.metadata()[CARD_KEY])

@@ -21,6 +21,8 @@ _KEY = f"progress/{0:010}"
 
 
 class TrainingProgress(BaseModel):
+    """How far a training run is, and how fast it goes."""
+
     recipe: str
     workers: int
     step: int
@@ -32,11 +34,13 @@ class TrainingProgress(BaseModel):
 
     @property
     def note(self) -> str:
+        """The loss, the speed and the time left, as one line for a progress display."""
         left = timedelta(seconds=round(self.seconds_left))
         return f"loss {self.loss:.4f}, {self.roads_per_s:,.0f} roads a second, {left} left"
 
 
 def tensorboard_folder(stage: StageStore) -> str:
+    """Return the path of the folder that holds the stage's TensorBoard logs."""
     return stage.city.uri(f"{stage.name}/tensorboard")
 
 
@@ -49,6 +53,7 @@ def stored_progress(stage: StageStore) -> TrainingProgress | None:
 
 
 def forget_progress(stage: StageStore) -> None:
+    """Remove the stored progress, so that `status` no longer shows training as under way."""
     stage.scratch.remove_receipt(_KEY)
 
 
@@ -85,6 +90,7 @@ class Monitor:
             self.write()
 
     def write(self) -> None:
+        """Store the new losses for TensorBoard, and the progress for `status`."""
         if not self._unwritten:
             return
         first = self.progress.step - len(self._unwritten) + 1

@@ -24,7 +24,7 @@ def with_record(city: CityStore, manifest: Manifest, stages: Iterable[AnyStage])
 
 
 def with_recovered_record(city: CityStore, manifest: Manifest) -> Manifest:
-    """Give a manifest of an earlier release, which has no record, those present results that it provably used."""
+    """Return the manifest with a record. One from an earlier release gets the present results that it provably used."""
     if manifest.city_folder:
         return manifest
     used = []
@@ -35,7 +35,7 @@ def with_recovered_record(city: CityStore, manifest: Manifest) -> Manifest:
             continue
         content_id = stage.result.of(present).content_id
         is_named = any(reader.inputs.get(f"{stage.name} result") == content_id for reader in readers)
-        # Photos that were ready before the run, and are still the city's, are the run's whatever became of its graphs.
+        # Photos that were finished before the run are those that it used, even if the graphs have been rebuilt since.
         has_photos = "matches" in manifest.earlier_tables
         if is_named or (stage is IMAGES and has_photos and present.finished_at < manifest.finished_at):
             used.append(stage)

@@ -28,6 +28,8 @@ def is_model_file(model: str) -> bool:
 
 
 class TrainSettings(OfAllRecipes):
+    """The settings of the `train` stage and of all the recipes."""
+
     recipe: Annotated[str, Option("--recipe", "NAME", choices=lambda: [one.name for one in RECIPES])] = _DEFAULT
     """The training method, which sets the defaults of the other settings. A city without photos takes no step."""
     checkpoint_s: Annotated[float, Option(affects_result=False)] = Field(default=30, ge=0)

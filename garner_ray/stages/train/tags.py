@@ -1,4 +1,4 @@
-"""Reads the targets of pretraining that are no inputs from an OSM file: tags, routes and land use."""
+"""Reads pretraining's further targets from an OSM file: tags, routes and land use. None of them is an input."""
 
 import logging
 from collections import defaultdict
@@ -78,7 +78,10 @@ def read_tags(stage: StageStore, source: str, *, source_id: str | None, roads: S
     table = stage.city.read_tables(roads, ["osm_way_ids", "geometry"])
     way_ids = [ids[0] if ids else 0 for ids in table["osm_way_ids"].to_pylist()]
     with files.local_copy(source) as path:
-        if not (path.is_file() and is_osm(file_format := sniff(path, source))):
+        if not path.is_file():
+            return Receipt()
+        file_format = sniff(path, source)
+        if not is_osm(file_format):
             return Receipt()
         with reading_osm(source), as_plain_osm(path, file_format, source) as (path, file_format):
             targets = _read_ways(osmium.io.File(path, file_format), set(way_ids)).reindex(way_ids)
@@ -99,7 +102,8 @@ def with_tags(executor: Executor, inputs: CityInputs) -> CityInputs:
     city = executor.stage.city
     manifest = city.stage(INPUTS.name).manifest()
     source = manifest.sources.get("osm") if manifest else None
-    if source and (source_id := files.source_id(source)):
+    source_id = files.source_id(source) if source else None
+    if source_id:
         read = executor.one("reading tags", read_tags, source, source_id=source_id, roads=inputs.roads)
         shards = read.tables.get("tags")
         if shards:

@@ -33,6 +33,7 @@ def chosen_settings(setup: Setup) -> dict[str, Any]:
 
 
 def sizes(roads: Shards, pooled: Shards | None) -> dict[str, int]:
+    """Return the number of roads and of roads with photos, under the names that messages use."""
     return {"roads": sum(file.rows for file in roads), "roads with photos": sum(file.rows for file in pooled or [])}
 
 
@@ -76,7 +77,7 @@ def require_seen_columns(run: Run, card: dict[str, Any], owner: str) -> None:
 
 
 def _fitted_city(run: Run, manifest: Manifest, before: Trained) -> Receipt:
-    """Describe the city that the model was fitted to. Every update hands that on, so small changes add up."""
+    """Describe the city as it was when the model was fitted. Updates compare with that, so small changes add up."""
     if "fitted_inputs" in manifest.facts:
         tables = {"fitted_footprint": manifest.tables["fitted_footprint"]}
         described = Receipt(tables=tables, facts={"fitted_inputs": manifest.facts["fitted_inputs"]})
@@ -89,6 +90,7 @@ def _fitted_city(run: Run, manifest: Manifest, before: Trained) -> Receipt:
 
 
 def _has_same_settings(run: Run, manifest: Manifest) -> bool:
+    """Whether the settings and the starting network are those that made the result in `manifest`."""
     # A manifest of an earlier release records this stage's settings alone.
     own = {TRAIN.key(name): manifest.inputs.get(name, value) for name, value in TRAIN.settings().inputs().items()}
     then = own | manifest.facts.get("settings", {})
@@ -131,6 +133,7 @@ def model_to_keep(run: Run) -> tuple[TrainedModel, Receipt] | None:
         return None
     before = Trained.of(manifest)
     read = {f"{need.name} result": run.result(need).content_id for need in TRAIN.needs(run)}
+    # With unchanged inputs, the stage runs only to make lost files again, and does so as it first made them.
     is_repair = (read | run.source_ids).items() <= manifest.inputs.items() and not before.kept_since
     if (is_repair and not TRAIN.recipe(run).is_retired) or not _has_same_settings(run, manifest):
         return None

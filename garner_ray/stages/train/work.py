@@ -78,7 +78,7 @@ def _fit_unless_stored(executor: Executor, job: Job) -> Receipt:
     stage = executor.stage
     settings = job.settings
     run_id = fingerprint(job.run_id(), executor.version)
-    # --retrain uses no training but its own, which it tells by the result that it is to replace.
+    # With --retrain, the key includes the result to be replaced, so that no earlier fit is reused.
     replaced = stage.manifest() if settings.retrain else None
     key = f"fit/{fingerprint(run_id, job.steps, settings.workers, replaced)}"
     fitted = stage.receipt(key)
@@ -153,6 +153,7 @@ def _make_model(executor: Executor, job: Job, for_card: dict[str, Any]) -> Recei
 
 
 def train(run: Run) -> Receipt:
+    """Run the stage: take the given model, keep the city's own, or make a new one; then embed every road."""
     executor = run.executor
     settings = run.settings.of(TRAIN)
     roads = run.result(ROADS)
@@ -165,7 +166,12 @@ def train(run: Run) -> Receipt:
         )
     columns = run.result(INPUTS) if INPUTS in TRAIN.needs(run) else None
     kept = None if settings.model else model_to_keep(run)
-    given = TRAIN.read_model(run.city.store, settings.model) if settings.model else kept and kept[0]
+    given = None
+    unchanged = Receipt()
+    if settings.model:
+        given = TRAIN.read_model(run.city.store, settings.model)
+    elif kept:
+        given, unchanged = kept
     if given:
         recipe = recipe_named(given.card["recipe"])
         inputs = city_inputs(roads, graphs, given.card["ablation"], columns, recipe)
@@ -186,7 +192,7 @@ def train(run: Run) -> Receipt:
         prepared = job.prepared
         fitted = _make_model(executor, job, own_inputs_for_card(run))
     embedded = recipe.load().embed(executor, inputs, prepared, fitted)
-    result = combine([fitted, kept[1] if kept else Receipt(), embedded])
+    result = combine([fitted, unchanged, embedded])
     result.counts["embeddings"] = len(roads)
     result.counts["embedding_dim"] = fitted.facts["model"]["shape"]["embedding_dim"]
     result.facts |= {"encoder": graphs.encoder, "encoder_id": graphs.encoder_id, "settings": chosen_settings(run)}

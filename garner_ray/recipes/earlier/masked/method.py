@@ -17,6 +17,7 @@ from garner_ray.store.manifest import Receipt, StoredFile, combine
 
 
 def prepare(executor: Executor, inputs: CityInputs, basis: bytes | None) -> Receipt:
+    """Store every road's inputs and views, scaled as the model's basis says."""
     assert basis is not None
     return store_views(executor, inputs, executor.stage.write_bytes("basis", basis, extension="safetensors"))
 
@@ -25,6 +26,7 @@ def prepare(executor: Executor, inputs: CityInputs, basis: bytes | None) -> Rece
 def encode_shard(
     stage: StageStore, shard: int, *, inputs: CityInputs, prepared: Receipt, model_file: StoredFile
 ) -> Receipt:
+    """Store a shard's embeddings: the model's one layer on each road's inputs and views, beside its position."""
     weights = stage.city.read_arrays(model_file)
     rows, place = read_views(stage.city, inputs, prepared, shard)
     own, views = np.hsplit(rows, [weights["encoders.own"].shape[1]])
@@ -37,5 +39,6 @@ def encode_shard(
 
 
 def embed(executor: Executor, inputs: CityInputs, prepared: Receipt, fitted: Receipt) -> Receipt:
+    """Embed every shard with the model in `fitted`."""
     shared: dict[str, Any] = {"inputs": inputs, "prepared": prepared, "model_file": fitted.file("model")}
     return combine(executor.map("encoding roads", encode_shard, inputs.shards, **shared))

@@ -34,6 +34,7 @@ def reduce_shard(stage: StageStore, shard: int, *, features: Features, basis_fil
 
 
 def prepare(executor: Executor, inputs: CityInputs, basis: bytes | None) -> Receipt:
+    """Store every road's `[X, C]`, centred and reduced as the model's basis says."""
     assert basis is not None
     file = executor.stage.write_bytes("basis", basis, extension="safetensors")
     reduced = executor.map("reducing features", reduce_shard, inputs.shards, features=inputs.features, basis_file=file)
@@ -81,6 +82,7 @@ def mix_ranges(
 
 
 def embed(executor: Executor, inputs: CityInputs, prepared: Receipt, fitted: Receipt) -> Receipt:
+    """Encode every shard with the model in `fitted`, and then smooth the encodings over the road network."""
     reduced = Neighbours.of(executor, list(inputs.graphs.values()), StoredMatrix(prepared.tables["reduced"]))
     shared: dict[str, Any] = {"inputs": inputs, "reduced": reduced, "model_file": fitted.file("model")}
     encoded = combine(executor.map("encoding roads", encode_towers, inputs.shards, **shared)).tables

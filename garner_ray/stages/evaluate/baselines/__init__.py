@@ -18,7 +18,9 @@ def smoothed_inputs(network: Network, rng: np.random.Generator) -> Array:
     """Return the attributes X averaged over 0, 1, 4, 12 and 32 hops, beside the photo vectors C over 0 and 12."""
     graph = UndirectedTopology(network.topology, network.topology.T.tocsr())[np.arange(len(network))]
     parts = [smooth(graph, network.attributes, (0, 1, 4, 12, 32))]
-    return np.hstack(parts + ([smooth(graph, network.photos, (0, 12))] if network.photos.size else []))
+    if network.photos.size:
+        parts.append(smooth(graph, network.photos, (0, 12)))
+    return np.hstack(parts)
 
 
 _BASELINES: dict[str, Callable[[Network, np.random.Generator], Array]] = {
@@ -35,5 +37,6 @@ _BASELINES: dict[str, Callable[[Network, np.random.Generator], Array]] = {
 
 
 def compute_baseline(name: str, network: Network, seed: int) -> Array:
+    """Return the `[roads, d]` vectors of the named baseline, which is trained first if it learns."""
     torch.manual_seed(seed)
     return _BASELINES[name](network, np.random.default_rng(seed))

@@ -25,6 +25,8 @@ DIM = 512
 
 @dataclass(frozen=True)
 class Network:
+    """A city's roads, with their attributes, photos, links and geometry. Row i of each is road i."""
+
     attributes: Array
     photos: Array
     """C: each road's mean photo vector. It has no columns in a city without photos."""
@@ -39,6 +41,7 @@ class Network:
 
     @cached_property
     def links(self) -> sparse.csr_array:
+        """The directed `[target, source]` adjacency matrix, with weights of 1 and no self-loops."""
         links = (self.topology > 0).astype(np.float32)
         return (sparse.triu(links, 1) + sparse.tril(links, -1)).tocsr()
 
@@ -49,12 +52,14 @@ class Network:
 
     @cached_property
     def bearings(self) -> Array:
+        """Each road's direction from its start to its end, in radians clockwise from north."""
         start, end = (shapely.get_coordinates(shapely.get_point(self.lines, place)) for place in (0, -1))
         bearings: Array = np.arctan2(*(end - start).T)
         return bearings
 
 
 def read_network(city: CityStore, roads: Roads, graphs: Graphs) -> Network:
+    """Read all of a city's shards into one `Network`."""
     features = graphs.features(roads)
     split = len(roads.vocabulary)
     rows = np.concatenate([features.rows(city, shard) for shard in range(len(features.attributes))])

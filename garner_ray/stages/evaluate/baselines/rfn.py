@@ -31,6 +31,7 @@ class _Fusion(nn.Module):
 
 
 def rfn(network: Network, rng: np.random.Generator) -> Array:
+    """Train two RFN layers to tell linked roads from random pairs, and return each road's vector."""
     relations = with_self_loops(network.neighbours).tocoo()
     links = network.links.tocoo()
     targets = torch.tensor(relations.row).long()

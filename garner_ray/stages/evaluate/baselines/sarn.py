@@ -68,6 +68,7 @@ def _edges(network: Network, middles: Array) -> tuple[Array, Array]:
 
 
 def sarn(network: Network, rng: np.random.Generator) -> Array:
+    """Train SARN's graph attention encoder on graphs with edges dropped, and return each road's vector."""
     middles = shapely.get_coordinates(shapely.line_interpolate_point(network.lines, 0.5, normalized=True))
     edges, drop = _edges(network, middles)
     cells = torch.tensor(np.unique(middles // CELL_M, axis=0, return_inverse=True)[1])
