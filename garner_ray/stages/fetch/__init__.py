@@ -29,6 +29,8 @@ class FetchSettings(Section):
     """The least distance between two photos along a street. 0 keeps all."""
     reach_m: float = Field(default=20, gt=0, le=200)
     """Photos further than this from every road are not downloaded."""
+    refresh: Annotated[bool, Option("--refresh-photos", affects_result=False, is_remembered=False)] = False
+    """List the service's photos again, and download those that are not stored yet. This choice is not remembered."""
     requests_per_s: Annotated[float | None, Option(affects_result=False)] = Field(default=None, gt=0)
     """The most requests a second to the service. Unless set, a rate that the service allows."""
 
@@ -43,6 +45,8 @@ class Fetched(Result, frozen=True):
     service: str
     licences: dict[str, int]
     photos_unavailable: int = 0
+    listing_id: str | None = None
+    """The id under which the service's answers are cached. Each refresh makes a new one, and the first has none."""
 
 
 def _credits(city: CityStore, result: Fetched) -> Iterator[pa.Table]:
@@ -74,6 +78,8 @@ class FetchPhotos(Stage[FetchSettings, Fetched]):
         return [ROADS]
 
     def verify(self, setup: Setup, result: Fetched) -> Staleness | None:
+        if setup.settings.of(self).refresh:
+            return Staleness("unchecked", "--refresh-photos")
         return Staleness("incomplete") if result.photos_unavailable else None
 
     def applies_to(self, setup: Setup) -> bool:
@@ -82,7 +88,7 @@ class FetchPhotos(Stage[FetchSettings, Fetched]):
     def check(self, setup: Setup, choices: Choices) -> None:
         if not self.applies_to(setup):
             raise error_with_options(setup.city, "has no source of photos", self.command, SERVICE_OPTIONS)
-        if choices.get("fetch.source"):
+        if choices.get("fetch.source") or choices.get("fetch.refresh"):
             setup.settings.of(self).service().credentials()
 
     def exports(self) -> Exports[Fetched]:

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections import Counter
 from contextlib import closing
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
@@ -18,13 +19,13 @@ from garner_ray.execution.capacity import Workers
 from garner_ray.execution.executor import Executor
 from garner_ray.execution.shuffle import Inbox, receive, send
 from garner_ray.execution.tasks import task
-from garner_ray.stages.fetch import FetchSettings
+from garner_ray.stages.fetch import FETCH, Fetched, FetchSettings
 from garner_ray.stages.fetch.choosing import PHOTO_SCHEMA, choose_photos
 from garner_ray.stages.fetch.reducing import as_stored
 from garner_ray.stages.fetch.services import THREADS, Access, Service, is_open
 from garner_ray.store import files
 from garner_ray.store.city import SCRATCH, StageStore
-from garner_ray.store.manifest import Receipt, Shards, StoredFile, checksum, combine
+from garner_ray.store.manifest import Receipt, Shards, StoredFile, checksum, combine, fingerprint
 from garner_ray.vision.pictures import BadPictureError
 from garner_ray.web import RateLimiter, RefusedError, UnreachableError
 
@@ -35,6 +36,8 @@ _MOST_TASKS = 16**3
 _ATTEMPTS_FOR_A_PHOTO = 4
 # So many failures in a row mean that the connection is gone, not the photos.
 _MOST_FAILURES_IN_A_ROW = 64
+# What can become of a chosen photo. All but the first are also the names of the stage's counts.
+_DOWNLOADED = "downloaded"
 _STORED = "photos"
 _WITHDRAWN = "photos_withdrawn"
 _UNAVAILABLE = "photos_unavailable"
@@ -43,7 +46,8 @@ _UNAVAILABLE = "photos_unavailable"
 def _path(source: str, image_id: str) -> str:
     """Return a photo's path below the city. An id comes from a server, so an unusual one is replaced by its hash."""
     digest = checksum(image_id.encode())
-    return f"photos/{source}/{digest[:2]}/{image_id if re.fullmatch(r'[0-9a-z-]{1,64}', image_id) else digest}.jpg"
+    name = image_id if re.fullmatch(r"[0-9a-z-]{1,64}", image_id) else digest
+    return f"photos/{source}/{digest[:2]}/{name}.jpg"
 
 
 @task("send_chosen", scratch=True)
@@ -56,6 +60,7 @@ def _send_chosen(stage: StageStore, chosen: StoredFile, *, count: int) -> Receip
 
 
 def _download(stage: StageStore, service: Service, photo: tuple[str, str | None, bool | None, str]) -> str:
+    """Download a photo unless it is stored already, and return what became of it."""
     image_id, link, is_pano, path = photo
     target = stage.city.uri(path)
     if files.info(target):
@@ -72,7 +77,7 @@ def _download(stage: StageStore, service: Service, photo: tuple[str, str | None,
         except UnreachableError:
             break
         files.write(target, data)
-        return _STORED
+        return _DOWNLOADED
     return _UNAVAILABLE
 
 
@@ -92,7 +97,7 @@ def _download_batch(stage: StageStore, access: Access, inbox: Inbox) -> Receipt:
                     f"{_MOST_FAILURES_IN_A_ROW} photos in a row could not be downloaded from {service.name}. "
                     "Check the connection, then run the command again: finished work is kept."
                 )
-    photos = photos.loc[[outcome == _STORED for outcome in outcomes]]
+    photos = photos.loc[[outcome in (_STORED, _DOWNLOADED) for outcome in outcomes]]
     table = pa.Table.from_pandas(photos, PHOTO_SCHEMA, preserve_index=False).drop_columns("link")
     table = table.append_column("source", pa.repeat(service.name, len(table))).replace_schema_metadata()
     table = table.append_column("path", pa.array([f"../{path}" for path in photos["path"]], pa.string()))
@@ -106,7 +111,8 @@ def _join_photos(stage: StageStore, batches: Shards) -> Receipt:
     licences = Counter[str]()
     schema = stage.city.read_table(batches[0]).schema
     with tempfile.TemporaryDirectory() as folder:
-        with pq.ParquetWriter(path := Path(folder, "photos.parquet"), schema, compression="zstd") as writer:
+        path = Path(folder, "photos.parquet")
+        with pq.ParquetWriter(path, schema, compression="zstd") as writer:
             for photos in stage.city.each_table(batches):
                 writer.write_table(photos)
                 licences.update(photos["licence"].to_pylist())
@@ -114,34 +120,68 @@ def _join_photos(stage: StageStore, batches: Shards) -> Receipt:
     return Receipt(tables={"photos": [joined]}, facts={"licences": dict(licences.most_common())})
 
 
+def _listing_id(last: Fetched | None, *, refresh: bool) -> str | None:
+    """Return the id under which to cache the service's answers: the last result's, unless this is a refresh.
+
+    A refresh that was stopped resumes on the same day. After that, its answers would no longer be the latest.
+    """
+    last_id = last.listing_id if last else None
+    return fingerprint(last_id, datetime.now(UTC).date()) if refresh else last_id
+
+
+def _require_photos(counts: Counter[str], service: str, reach_m: float) -> None:
+    """Raise an error if the service has no photo to offer, or if most of the chosen ones are unavailable."""
+    wanted = counts[_STORED] + counts[_WITHDRAWN] + counts[_UNAVAILABLE]
+    if not wanted:
+        raise GarnerError(
+            f"{service} has no openly licensed photo within {reach_m:g} m of these roads. "
+            "Try the other --source, give your own --images, or use --no-images."
+        )
+    if counts[_STORED] < counts[_UNAVAILABLE] or not counts[_STORED]:
+        raise GarnerError(
+            f"Only {counts[_STORED]:,} of {wanted:,} photos could be downloaded from {service}. "
+            "Run the command again later: finished work is kept."
+        )
+
+
+def _require_new_photos(downloaded: int, failed: int, service: str) -> None:
+    """Raise an error if most of a refresh's downloads failed. The city would lose the photos that those replace."""
+    if failed > downloaded:
+        raise GarnerError(
+            f"Only {downloaded:,} of {downloaded + failed:,} new photos could be downloaded from {service}, so the "
+            "city keeps the photos that it had. Run the command again later: finished work is kept."
+        )
+
+
 def fetch_svi(executor: Executor, settings: FetchSettings, roads: Shards) -> Receipt:
+    """Choose photos along the roads, download those that are not stored yet, and store a table of them all."""
     stage = executor.stage
+    last = FETCH.finished(stage.city)
+    listing_id = _listing_id(last, refresh=settings.refresh)
     kind = settings.service()
     requests_per_s = settings.requests_per_s or kind.usual_requests_per_s
     # A thread makes about two requests a second, and more threads would only wait for the rate limit.
     workers = Workers(count=1 + int(requests_per_s / THREADS / 2), cpus=1, threads=THREADS)
     with executor.share(RateLimiter, requests_per_s) as limiter:
         access = Access(kind, kind.credentials(), limiter)
-        choose = partial(choose_photos, stage, access, settings)
+        choose = partial(choose_photos, stage, access, settings, listing_id)
         chosen = executor.call("listing photos", choose, roads, workers=workers, seconds=0)
         count = min(1 + sum(file.rows for file in chosen) // _PHOTOS_IN_A_TASK, _MOST_TASKS)
         batches, _ = executor.shuffle("sorting photos", _send_chosen, chosen, count=count, seconds=0.1)
         download = partial(_download_batch, stage, access)
         fetched = combine(executor.call("downloading", download, filter(None, batches), workers=workers, seconds=0))
-    counts = Counter(fetched.counts)
-    wanted = counts[_STORED] + counts[_WITHDRAWN] + counts[_UNAVAILABLE]
-    if not wanted:
-        raise GarnerError(
-            f"{kind.name} has no openly licensed photo within {settings.reach_m:g} m of these roads. "
-            "Try the other --source, give your own --images, or use --no-images."
-        )
-    if counts[_STORED] < counts[_UNAVAILABLE] or not counts[_STORED]:
-        raise GarnerError(
-            f"Only {counts[_STORED]:,} of {wanted:,} photos could be downloaded from {kind.name}. "
-            "Run the command again later: finished work is kept."
-        )
+    counts = Counter({name: int(count) for name, count in fetched.counts.items()})
+    downloaded = counts.pop(_DOWNLOADED, 0)
+    counts[_STORED] += downloaded
+    _require_photos(counts, kind.name, settings.reach_m)
+    if settings.refresh and last:
+        _require_new_photos(downloaded, counts[_UNAVAILABLE] - last.photos_unavailable, kind.name)
+        log.info(f"Downloaded {downloaded:,} new photos")
     if counts[_UNAVAILABLE]:
         log.warning(f"{counts[_UNAVAILABLE]:,} photos could not be downloaded. `garner fetch-svi` tries them again.")
     joined = executor.one("writing the table of photos", _join_photos, fetched.tables["photos"])
     stage.remove_own_files(SCRATCH)
-    return combine([joined, Receipt(counts=fetched.counts, facts={"service": kind.name})])
+    facts = {"service": kind.name}
+    if listing_id:
+        facts["listing_id"] = listing_id
+    return combine([joined, Receipt(counts=dict(counts), facts=facts)])

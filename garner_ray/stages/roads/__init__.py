@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.printing import Summary
 from garner_ray.settings import Choices, Names, Option, Pairs, Section, TextEncoding
-from garner_ray.stages.declaration import Exports, Result, Run, Setup, Stage, error_with_options
+from garner_ray.stages.declaration import Exports, Result, Run, Setup, Stage, Staleness, error_with_options
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Receipt, Shards
 
@@ -69,6 +69,8 @@ class RoadSettings(Section):
     """The distance within which a dangling end snaps to another line. The default is 1 m."""
     cut_crossings: bool = False
     """Whether lines that cross on the same level form a junction, even without a shared vertex."""
+    refresh: Annotated[bool, Option("--refresh-roads", affects_result=False, is_remembered=False)] = False
+    """Download the latest OSM extract, if it differs from the stored one. This choice is not remembered."""
     largest_download_gb: Annotated[float, Option(affects_result=False)] = Field(default=2, gt=0)
     """The size limit for a download of OSM extracts, in GB."""
     shard_roads: int = Field(default=16_000, ge=16)
@@ -149,6 +151,8 @@ class Roads(Result, frozen=True):
     """The coarse H3 cells that hold roads."""
     extract: str | None = None
     """The path of the downloaded map, relative to the store. None if the map is the user's."""
+    extracts: list[str] = []
+    """The paths of the extracts that the downloaded map was made from. On a border, it is merged from several."""
     segments_outside_the_network: int | None = None
     """How many segments of an Overture map the choice of network left out. None for other formats."""
 
@@ -184,6 +188,9 @@ class PrepareRoads(Stage[RoadSettings, Roads]):
 
         return prepare_roads(run.executor, run.settings.of(self), run.source_ids["source"])
 
+    def verify(self, setup: Setup, result: Roads) -> Staleness | None:
+        return Staleness("unchecked", "--refresh-roads") if setup.settings.of(self).refresh else None
+
     def preview(self, store: str, settings: RoadSettings) -> Summary:
         from garner_ray.stages.roads.preview import preview_map
 
@@ -206,7 +213,13 @@ class PrepareRoads(Stage[RoadSettings, Roads]):
         return {"roads.place": _BUILT_IN_PLACES[city.name]} if city.name in _BUILT_IN_PLACES and not is_chosen else {}
 
     def check(self, setup: Setup, choices: Choices) -> None:
-        if not setup.settings.of(self).is_chosen:
+        settings = setup.settings.of(self)
+        if settings.refresh and settings.source:
+            raise GarnerError(
+                f"--refresh-roads (roads.refresh) has no effect, because the map is a file of yours, "
+                f"{settings.source}. Leave it out: every run notices a change to that file."
+            )
+        if not settings.is_chosen:
             options = {
                 f"--place {shlex.quote(setup.city.name.replace('-', ' '))}": "by its name in OpenStreetMap",
                 "--bbox WEST,SOUTH,EAST,NORTH": "or --boundary FILE",

@@ -10,12 +10,12 @@ import shapely.geometry
 
 from garner_ray.errors import GarnerError
 from garner_ray.stages.roads import RoadSettings
+from garner_ray.stages.roads.cache import CACHE
 from garner_ray.store import files
 from garner_ray.store.manifest import fingerprint
 
 log = logging.getLogger(__name__)
 
-CACHE = ".cache"
 _POLYGONS = ("Polygon", "MultiPolygon")
 _STRUCTURES = ("building", "railway", "public_transport", "highway", "man_made", "shop", "office")
 _SMALLEST_KM2 = 0.1
@@ -23,12 +23,16 @@ _SMALLEST_KM2 = 0.1
 
 def _is_area(found: dict[str, Any]) -> bool:
     """Whether a geocoding result is an area, and not a platform or a town hall that shares the town's name."""
-    if found["geometry"]["type"] not in _POLYGONS or (kind := found["properties"].get("category")) in _STRUCTURES:
+    if found["geometry"]["type"] not in _POLYGONS:
+        return False
+    kind = found["properties"].get("category")
+    if kind in _STRUCTURES:
         return False
     shape = shapely.geometry.shape(found["geometry"])
     if kind in ("boundary", "place"):
         return True
-    return bool(shape.area * 111**2 * math.cos(math.radians(shape.centroid.y)) > _SMALLEST_KM2)
+    area_km2 = shape.area * 111**2 * math.cos(math.radians(shape.centroid.y))
+    return bool(area_km2 > _SMALLEST_KM2)
 
 
 def _geocode(store: str, place: str) -> shapely.Geometry:
@@ -70,6 +74,7 @@ def _boundary(uri: str) -> shapely.Geometry:
 
 
 def city_area(store: str, settings: RoadSettings) -> shapely.Geometry | None:
+    """Return the polygon that the settings give as the city's area, or None if they give none."""
     if settings.place:
         return _geocode(store, settings.place)
     if settings.bbox:

@@ -1,6 +1,7 @@
 """prepare-roads: reads the map, describes and shards the roads, and links them."""
 
 import logging
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +15,13 @@ from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import cell_names, first_cells_of_shards, parents
 from garner_ray.graphs.matrices import link_roads, normalise, with_self_loops
 from garner_ray.graphs.sharded import shard_starts, write_graph
-from garner_ray.stages.roads import ROAD_COLUMNS, RoadSettings
+from garner_ray.stages.roads import ROAD_COLUMNS, ROADS, RoadSettings
 from garner_ray.stages.roads.area import city_area
 from garner_ray.stages.roads.attributes import VOCABULARY, attribute_matrix, parse_attributes
 from garner_ray.stages.roads.lines import MODEL_COLUMN_PREFIX, PASSTHROUGH_PREFIX
 from garner_ray.stages.roads.read import read_roads
 from garner_ray.store import files
-from garner_ray.store.city import StageStore
+from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, Shards, StoredFile, combine
 
 log = logging.getLogger(__name__)
@@ -32,9 +33,9 @@ _PROBLEM_COUNTS = ["unreadable_lanes", "unreadable_maxspeed"]
 
 
 @task("write_blocks")
-def write_blocks(stage: StageStore, settings: RoadSettings, *, source_id: str, area_wkb: str | None) -> Receipt:
+def write_blocks(stage: StageStore, settings: dict[str, Any], *, source_id: str, area_wkb: str | None) -> Receipt:
     """Read the map and store its roads in blocks. `source_id` is in the task's key, so a changed map is read again."""
-    roads, counts, notes = read_roads(settings, shapely.from_wkb(area_wkb))
+    roads, counts, notes = read_roads(RoadSettings(**settings), shapely.from_wkb(area_wkb))
     starts = range(0, len(roads), _BLOCK_ROADS)
     blocks = [stage.write_table("block", roads.slice(start, _BLOCK_ROADS)) for start in starts]
     return Receipt(tables={"blocks": blocks}, counts=dict(counts), facts={"notes": notes})
@@ -106,18 +107,32 @@ def _shard_by_cell(executor: Executor, blocks: Shards, shard_roads: int) -> list
     return executor.map(label, write_road_shard, inboxes, seconds=shard_roads / _ROADS_PER_SECOND)
 
 
-def prepare_roads(executor: Executor, settings: RoadSettings, source_id: str | None) -> Receipt:
-    store = executor.stage.city.store
-    extract = None
-    area = city_area(store, settings)
-    if settings.source is None:
-        from garner_ray.stages.roads.download import fetch_extract
+def _extracts_in_use(city: CityStore) -> list[str]:
+    """Return the extracts that the city's last result was made from. Only `--refresh-roads` moves it on from them."""
+    last = ROADS.finished(city)
+    if last is None or last.extract is None:
+        return []
+    return last.extracts or [last.extract]
 
-        extract = fetch_extract(store, area, settings.largest_download_gb)
-        settings = settings.model_copy(update={"source": f"{store}/{extract}"})
-        source_id = files.content_id(f"{store}/{extract}")
+
+def prepare_roads(executor: Executor, settings: RoadSettings, source_id: str | None) -> Receipt:
+    """Read the map, after downloading it if it is not the user's, and store its roads and their links in shards."""
+    city = executor.stage.city
+    area = city_area(city.store, settings)
+    map_facts: dict[str, Any] = {"extract": None}
+    if settings.source is None:
+        from garner_ray.stages.roads.download import fetch_map
+
+        in_use = _extracts_in_use(city)
+        downloaded = fetch_map(city.store, area, settings.largest_download_gb, in_use=in_use, refresh=settings.refresh)
+        map_facts = {"extract": downloaded.path, "extracts": downloaded.extracts}
+        source = f"{city.store}/{downloaded.path}"
+        settings = settings.model_copy(update={"source": source})
+        source_id = files.content_id(source)
     area_wkb = shapely.to_wkb(area, hex=True)
-    read = executor.one("reading the map", write_blocks, settings, source_id=source_id, area_wkb=area_wkb)
+    # These are part of the task's key, so a refresh that finds the same map does not read it again.
+    how_to_read = settings.model_dump(mode="json", exclude={"refresh"})
+    read = executor.one("reading the map", write_blocks, how_to_read, source_id=source_id, area_wkb=area_wkb)
     for note in read.facts["notes"]:
         log.info(note)
     shards = _shard_by_cell(executor, read.tables["blocks"], settings.shard_roads)
@@ -125,5 +140,5 @@ def prepare_roads(executor: Executor, settings: RoadSettings, source_id: str | N
     result = combine([*shards, topology, Receipt(counts=read.counts)])
     result.counts["length_km"] = round(result.counts["length_km"], 1)
     result.facts["area"] = sorted({cell for shard in shards for cell in shard.facts["area"]})
-    result.facts["extract"] = extract
+    result.facts |= map_facts
     return result

@@ -17,6 +17,7 @@ from garner_ray.errors import GarnerError
 from garner_ray.geo.lines import road_lines
 from garner_ray.stages.roads import RoadSettings, download
 from garner_ray.stages.roads.area import city_area
+from garner_ray.stages.roads.extracts import choose_extracts, parse_index
 from garner_ray.stages.roads.read import read_roads
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
@@ -28,7 +29,7 @@ DISTRICT = shapely.Polygon([(24.936, 60.165), (24.95, 60.165), (24.944, 60.175)]
 
 
 def fetch_extract(store, area, largest_gb=2):
-    return download.fetch_extract(store, area, largest_gb)
+    return download.fetch_map(store, area, largest_gb).path
 
 
 @pytest.fixture(autouse=True)
@@ -198,10 +199,10 @@ def real_index():
     facts = [feature["properties"] for feature in index["features"]]
     for one in facts:
         one["urls"] = {"pbf": one["pbf"]}
-    extracts, sizes_gb = download._extracts(index), {one["id"]: one["bytes"] / 1e9 for one in facts}
+    extracts, sizes_gb = parse_index(index), {one["id"]: one["bytes"] / 1e9 for one in facts}
 
     def choose(area, largest_gb=2):
-        return {one.name for one in download._choose_extracts(extracts, area, lambda e: sizes_gb[e.name], largest_gb)}
+        return {one.name for one in choose_extracts(extracts, area, lambda e: sizes_gb[e.name], largest_gb)}
 
     return extracts, choose
 
