@@ -1,5 +1,6 @@
 """Loads vision models from Hugging Face's `transformers`, such as DINOv2, SigLIP, CLIP and ViT."""
 
+import math
 from importlib.util import find_spec
 from typing import Any
 
@@ -9,8 +10,16 @@ from garner_ray.errors import GarnerError, first_line
 from garner_ray.vision.pooling import Pooled, features_of, has_text_tower
 from garner_ray.vision.processors import Preprocessing, UnsupportedError, preprocessing_of, probe_pictures
 
+# The first release pooled these types of model as this one does, and prepared pictures as these processors do.
+_UNCHANGED_MODEL_TYPES = (
+    "vit", "deit", "vit_msn", "dinov2", "dinov2_with_registers", "dinov3_vit", "clip", "clip_vision_model", "siglip",
+    "siglip_vision_model", "swin", "swinv2", "convnext", "convnextv2", "resnet",
+)  # fmt: skip
+_UNCHANGED_PROCESSORS = ("ViT", "DeiT", "Beit", "Bit", "DINOv3ViT", "CLIP", "Siglip", "ConvNext")
+_CONVNEXT_SQUASHES_FROM_PX = 384
 
-def import_transformers(name: str) -> Any:
+
+def _import_transformers(name: str) -> Any:
     if not find_spec("transformers"):
         raise GarnerError(f"The encoder {name!r} needs the transformers extra: pip install '.[transformers]'")
     import transformers
@@ -20,12 +29,25 @@ def import_transformers(name: str) -> Any:
     return transformers
 
 
+def _config(name: str) -> Any:
+    return _import_transformers(name).AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def _processor(name: str) -> Any:
+    return _import_transformers(name).AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+
+
+def _saved_class(config: Any) -> str:
+    """Return the name of the class that a checkpoint was saved from, or an empty string if it does not say."""
+    return str(config.architectures[0]) if config.architectures else ""
+
+
 def _model(name: str) -> tuple[Any, bool]:
     """Return the model without its task head, and whether the checkpoint has all the weights of its pooler."""
-    transformers = import_transformers(name)
-    saved_as = (transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).architectures or [""])[0]
+    saved_as = _saved_class(_config(name))
     # AutoModel would drop the projection of a `CLIPVisionModelWithProjection`.
-    kind = getattr(transformers, saved_as if saved_as.endswith("VisionModelWithProjection") else "AutoModel")
+    class_name = saved_as if saved_as.endswith("VisionModelWithProjection") else "AutoModel"
+    kind = getattr(_import_transformers(name), class_name)
     model, loaded = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
     missing = [key for key in loaded["missing_keys"] if "num_batches_tracked" not in key]
     # A classifier's checkpoint may lack the pooler, and other pooling is then used. A model with a text tower needs it.
@@ -37,7 +59,7 @@ def _model(name: str) -> tuple[Any, bool]:
 
 def load(name: str) -> tuple[torch.nn.Module, Preprocessing]:
     """Return a model that gives one vector for a picture, and its preprocessing. Both are checked on test pictures."""
-    processor = import_transformers(name).AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    processor = _processor(name)
     try:
         preprocessing = preprocessing_of(processor)
         model, has_trained_pooler = _model(name)
@@ -54,15 +76,37 @@ def load(name: str) -> tuple[torch.nn.Module, Preprocessing]:
     return pooled, preprocessing
 
 
+def _is_pooling_unchanged(config: Any) -> bool:
+    saved_as = _saved_class(config)
+    if saved_as.endswith("VisionModelWithProjection") or not getattr(config, "vision_use_head", True):
+        return False
+    # Of BEiT's checkpoints, only a classifier's is sure to have a pooler.
+    return config.model_type in _UNCHANGED_MODEL_TYPES or saved_as == "BeitForImageClassification"
+
+
+def _is_preprocessing_unchanged(processor: Any) -> bool:
+    family = type(processor).__name__.partition("ImageProcessor")[0]
+    if family not in _UNCHANGED_PROCESSORS:
+        return False
+    settings = processor.to_dict()
+    if family == "ConvNext" and settings["size"].get("shortest_edge", 0) >= _CONVNEXT_SQUASHES_FROM_PX:
+        return False
+    return bool(settings.get("do_rescale")) and math.isclose(settings["rescale_factor"], 1 / 255, rel_tol=1e-3)
+
+
+def is_known_unchanged(name: str) -> bool:
+    """Whether a model's config and processor are of kinds that give the same vectors now as in the first release."""
+    return _is_pooling_unchanged(_config(name)) and _is_preprocessing_unchanged(_processor(name))
+
+
 def reads_text(name: str) -> bool:
     """Whether the model has a text tower, and a tokenizer for it."""
-    config = import_transformers(name).AutoConfig.from_pretrained(name, trust_remote_code=False)
-    return hasattr(config, "text_config") and _tokeniser(name) is not None
+    return hasattr(_config(name), "text_config") and _tokeniser(name) is not None
 
 
 def _tokeniser(name: str) -> Any:
     try:
-        tokeniser = import_transformers(name).AutoTokenizer.from_pretrained(name)
+        tokeniser = _import_transformers(name).AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError, TypeError):
         return None
     # Given a folder with no vocabulary, `transformers` makes a tokenizer to which every word is unknown.
@@ -70,6 +114,8 @@ def _tokeniser(name: str) -> Any:
 
 
 class TextTower:
+    """A model's text encoder: calling it gives a text's vector. `exists` is false if the model has none."""
+
     def __init__(self, name: str) -> None:
         self._model, _ = _model(name)
         self.exists = has_text_tower(self._model)

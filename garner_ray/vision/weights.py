@@ -13,7 +13,7 @@ import torch
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, did_you_mean, first_line
-from garner_ray.vision import earlier, hugging_face
+from garner_ray.vision import hugging_face
 from garner_ray.vision.pictures import Framing
 
 # open_clip lists these weights as trained with QuickGELU. timm does not, and has no name that runs them with it.
@@ -199,9 +199,13 @@ def load_weights(name: str) -> Weights:
 
 
 def vectors_have_changed(name: str) -> bool:
-    """Whether earlier releases gave other vectors with this encoder. Only `transformers` models can differ.
+    """Whether the first release's vectors of this encoder may differ from today's, and so must be made again.
 
-    Such a model is loaded to find out. If it is missing or unsupported, this raises as `load_weights` does.
+    That holds for every `transformers` model but those of some common kinds. If such a model cannot be loaded, this
+    raises as `load_weights` does, since the stored vectors could then not be replaced.
     """
     with _loading(name):
-        return _library(name) == "transformers" and earlier.gave_other_vectors(name)
+        if _library(name) != "transformers" or hugging_face.is_known_unchanged(name):
+            return False
+        hugging_face.load(name)
+    return True

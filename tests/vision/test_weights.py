@@ -228,6 +228,20 @@ def test_real_models_give_the_vectors_that_stores_hold(name):
     assert not vectors_have_changed(name)
 
 
+def test_a_common_family_is_known_to_be_unchanged_without_its_weights(tmp_path):
+    save(tmp_path, *FAMILIES["dinov2"][:3])
+    (tmp_path / "model.safetensors").unlink()
+    assert not vectors_have_changed(str(tmp_path))
+
+
+def test_the_vectors_of_an_unlisted_family_are_given_up_only_if_they_can_be_made_again(tmp_path):
+    save(tmp_path, "RegNetModel", STAGES | {"groups_width": 4}, SQUASH)
+    assert vectors_have_changed(str(tmp_path))
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(GarnerError, match="Cannot load the encoder"):
+        vectors_have_changed(str(tmp_path))
+
+
 def test_open_clip_and_timm_are_known_to_be_unchanged_without_loading(tmp_path):
     (tmp_path / "open_clip_config.json").write_text("not a model")
     for name in (str(tmp_path), "ViT-L-14-quickgelu/no-such-weights", "timm/no_such_model"):

@@ -41,7 +41,7 @@ def review_photos(stage: StageStore, unreviewed: StoredFile) -> Receipt:
 
 @task("review_encoder")
 def review_encoder(_: StageStore, identity: str, *, name: str) -> Receipt:
-    """Record whether revision 1 ran this encoder wrongly. `identity` gives other weights a review of their own."""
+    """Record whether revision 1 may have run this encoder wrongly. `identity` gives other weights their own review."""
     from garner_ray.vision.weights import vectors_have_changed
 
     return Receipt(facts={"is_misread": vectors_have_changed(name)})

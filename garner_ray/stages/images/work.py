@@ -48,7 +48,7 @@ def _is_misread(executor: Executor, encoder: str, identity: str, cache: PhotoCac
         log.warning(f"The vectors of an earlier garner-ray are kept unchecked. {first_line(error)}")
         return None
     if is_misread:
-        log.warning(f"An earlier garner-ray got the vectors of {encoder} wrong, so those are no longer used")
+        log.warning(f"An earlier garner-ray may have got the vectors of {encoder} wrong, so those are no longer used")
     return bool(is_misread)
 
 
