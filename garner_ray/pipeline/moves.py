@@ -8,7 +8,6 @@ import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property
-from pathlib import PurePosixPath
 from typing import Any
 
 import pyarrow as pa
@@ -21,6 +20,7 @@ from garner_ray.stages.images import IMAGES
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import checksum
+from garner_ray.store.moved_files import counterpart, folders_above, has_moved_along
 
 GIVEN_FOLDER = "given"
 """The subfolder of a city that stores the data frames and graphs passed to the Python API."""
@@ -37,6 +37,7 @@ def with_paths(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def paths_in(value: Any) -> list[str]:
+    """Return the distinct absolute paths anywhere in a JSON value, in order."""
     found: dict[str, str] = {}
     with_paths(value, lambda path: found.setdefault(path, path))
     return list(found)
@@ -49,30 +50,9 @@ def is_reachable(uri: str) -> bool:
     return False
 
 
-def _split_bucket(uri: str) -> tuple[str, str]:
-    """Split a URI into `s3://bucket`, which is empty for a local path, and the rest."""
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
-    return (f"s3://{bucket}", f"/{key}") if files.is_s3(uri) else ("", uri)
-
-
-def _counterpart(path: str, then: str, now: str) -> str:
-    """Return the path that is to the folder `now` as `path` was to the folder `then`, or `path` if there is none."""
-    (bucket, key), (old_bucket, old_key), (new_bucket, new_key) = map(_split_bucket, (path, then, now))
-    relative = posixpath.relpath(key, old_key)
-    if bucket != old_bucket or relative.split("/").count("..") > new_key.count("/"):
-        return path
-    return new_bucket + posixpath.normpath(f"{new_key}/{relative}").rstrip("/")
-
-
 def whereabouts(path: str, then: str | None, city: CityStore) -> list[str]:
     """Return the places where a recorded path may be, given the city's folder `then`: beside the city, or as it was."""
-    return list(dict.fromkeys([_counterpart(path, then or city.uri(), city.uri()), path]))
-
-
-def _folders_above(uri: str) -> list[str]:
-    """Return the URI's ancestor folders, nearest first."""
-    bucket, key = _split_bucket(uri)
-    return [bucket + str(folder).rstrip("/") for folder in PurePosixPath(key).parents]
+    return list(dict.fromkeys([counterpart(path, then or city.uri(), city.uri()), path]))
 
 
 class SourceLocator:
@@ -86,6 +66,7 @@ class SourceLocator:
         self._sources_followed = cache(self._have_sources_followed)
 
     def anchor(self, path: str) -> str:
+        """Return where the city's folder was when `path` was last found: on record, or else inferred."""
         return str(self._recorded.get(path) or self._inferred_anchor)
 
     def anchors(self, paths: list[str]) -> dict[str, str]:
@@ -101,11 +82,15 @@ class SourceLocator:
     @cached_property
     def moved(self) -> dict[str, str]:
         """Map each recorded path that has moved to its new location."""
-        return {path: now for path in self._paths if (now := self.find(path, self.anchor(path))) != path}
+        found = {path: self.find(path, self.anchor(path)) for path in self._paths}
+        return {path: now for path, now in found.items() if now != path}
 
     def find(self, path: str, anchor: str) -> str:
         """Return where `path` is now: its counterpart if that exists, unless the store moved and left `path` behind."""
-        if anchor == self._here or (other := _counterpart(path, anchor, self._here)) == path or not is_reachable(other):
+        if anchor == self._here:
+            return path
+        other = counterpart(path, anchor, self._here)
+        if other == path or not is_reachable(other):
             return path
         if not is_reachable(path):
             return other
@@ -119,7 +104,7 @@ class SourceLocator:
         return is_reachable(f"{anchor}/city.json") or self._recognises_counterparts(anchor)
 
     def _counterparts(self, anchor: str) -> dict[str, str]:
-        others = {path: _counterpart(path, anchor, self._here) for path in self._paths}
+        others = {path: counterpart(path, anchor, self._here) for path in self._paths}
         return {path: other for path, other in others.items() if other != path and is_reachable(other)}
 
     def _recognises_counterparts(self, anchor: str) -> bool:
@@ -129,19 +114,24 @@ class SourceLocator:
         with suppress(GarnerError):
             if any(files.info(one) and files.source_id(one) in ids for one in self._counterparts(anchor).values()):
                 return True
-            images = IMAGES.finished(self._city)
-            for shard in self._city.each_table((images.watched or [])[:1] if images else []):
-                for photo in shard.to_pylist()[:: max(1, len(shard) // _PHOTOS_SAMPLED)]:
-                    other = _counterpart(photo["path"], anchor, self._here)
-                    found = files.info(other) if other != photo["path"] else None
-                    if found and str(photo["version"]).startswith(f"{found.size}-"):
-                        return True
+            return any(has_moved_along(path, version, anchor, self._here) for path, version in self._some_photos())
         return False
+
+    def _some_photos(self) -> list[tuple[str, str | None]]:
+        """Return the path and version of a sample of the photos that the city has encoded."""
+        images = IMAGES.finished(self._city)
+        if images is None or not images.watched:
+            return []
+        photos = self._city.read_table(images.watched[0]).to_pylist()
+        stride = max(1, len(photos) // _PHOTOS_SAMPLED)
+        return [(photo["path"], photo["version"]) for photo in photos[::stride]]
 
     def _possible_anchors(self, paths: list[str]) -> Iterator[str]:
         """Yield guesses at the city's old folder, taking each ancestor of a source as a renamed one of the city."""
-        for now in (self._here, *_folders_above(self._here)):
-            yield from (then + self._here.removeprefix(now) for path in paths for then in _folders_above(path) if then)
+        for now in (self._here, *folders_above(self._here)):
+            below = self._here.removeprefix(now)
+            for path in paths:
+                yield from (then + below for then in folders_above(path) if then)
 
     @cached_property
     def _inferred_anchor(self) -> str:
@@ -155,7 +145,10 @@ class SourceLocator:
         if files.is_s3(self._here) and not lost:
             return self._here
         for anchor in dict.fromkeys(self._possible_anchors(paths)):
-            if files.is_same(anchor, self._here) or not (found := self._counterparts(anchor)):
+            if files.is_same(anchor, self._here):
+                continue
+            found = self._counterparts(anchor)
+            if not found:
                 continue
             if self._is_original(anchor):
                 return anchor
@@ -175,11 +168,8 @@ class SourceLocator:
 
     def with_photos_found(self, table: str, anchor: str) -> str:
         """If `table` is a photo table in `given/` whose photos moved, write an updated one. Return the one to use."""
-        if (
-            files.parent(table) != self._city.uri(GIVEN_FOLDER)
-            or not table.endswith(".parquet")
-            or not files.info(table)
-        ):
+        is_given_table = files.parent(table) == self._city.uri(GIVEN_FOLDER) and table.endswith(".parquet")
+        if not (is_given_table and files.info(table)):
             return table
         with files.open_seekable(table) as file:
             names = {columns.plain_name(name): name for name in pq.read_schema(file).names}
@@ -187,7 +177,8 @@ class SourceLocator:
             if not found:
                 return table
             photos = pq.read_table(file)
-        old = photos[names[found]].to_pylist()
+        path_column = names[found]
+        old = photos[path_column].to_pylist()
         if not all(path is None or paths_in(path) for path in old):  # The column does not hold absolute paths.
             return table
         folder_now = cache(lambda folder: self.find(folder, anchor))
@@ -195,9 +186,10 @@ class SourceLocator:
         if new == old:
             return table
         if not columns.find(names, columns.PHOTO_ID):  # The old paths were the ids, which must not change.
-            photos = photos.append_column("image_id", photos[names[found]])
-        photos = photos.set_column(photos.column_names.index(names[found]), names[found], pa.array(new, pa.string()))
-        pq.write_table(photos, buffer := pa.BufferOutputStream())
+            photos = photos.append_column("image_id", photos[path_column])
+        photos = photos.set_column(photos.column_names.index(path_column), path_column, pa.array(new, pa.string()))
+        buffer = pa.BufferOutputStream()
+        pq.write_table(photos, buffer)
         data = buffer.getvalue().to_pybytes()
         kind = posixpath.basename(table).partition("-")[0]
         uri = self._city.uri(f"{GIVEN_FOLDER}/{kind}-{checksum(data)}.parquet")

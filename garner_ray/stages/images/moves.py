@@ -18,6 +18,7 @@ from garner_ray.stages.images.sources import REVISION, list_photos
 from garner_ray.store import files
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, Shards, fingerprint
+from garner_ray.store.moved_files import counterpart, has_moved_along
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +30,9 @@ _SAME_PLACE = ["lon", "lat", "is_panorama"]
 
 def _has_moved(old: str, new: str) -> bool:
     """Whether the folder `old` was moved or copied to `new`: it is empty, or most of its first files are in `new`."""
-    sample = [(path, version.partition("-")[0]) for path, version in islice(list_photos(old), _FILES_COMPARED)]
-    copies = [files.info(new + path.removeprefix(old)) for path, _ in sample]
-    alike = sum(copy is not None and str(copy.size) == size for copy, (_, size) in zip(copies, sample, strict=True))
-    return 2 * alike > len(sample) or not sample
+    sample = list(islice(list_photos(old), _FILES_COMPARED))
+    moved = sum(has_moved_along(path, version, old, new) for path, version in sample)
+    return 2 * moved > len(sample) or not sample
 
 
 def with_earlier_folders(stage: StageStore, source: Source) -> Source:
@@ -58,26 +58,35 @@ def with_earlier_folders(stage: StageStore, source: Source) -> Source:
 
 def moved_paths(paths: pd.Series, source: Source) -> pd.Series:
     """Rewrite paths in the source's earlier folders to its present one. Of nested folders, the innermost counts."""
-    if not (source.folder and source.earlier_folders):
+    now = source.folder
+    if not (now and source.earlier_folders):
         return paths
-    moved = paths
-    for folder in sorted([source.folder, *source.earlier_folders], key=len):
-        moved = moved.mask(paths.str.startswith(f"{folder}/"), source.folder + paths.str[len(folder) :])
-    return moved
+    innermost_first = sorted([now, *source.earlier_folders], key=len, reverse=True)
+
+    def moved(path: str) -> str:
+        for then in innermost_first:
+            if path.startswith(f"{then}/"):
+                return counterpart(path, then, now)
+        return path
+
+    return paths.map(moved, na_action="ignore").astype(paths.dtype)
 
 
 @task("copy_vectors", scratch=True)
 def _copy_vectors(stage: StageStore, area: list[Inbox], *, cache: list[Receipt], group: str, run: str) -> Receipt:
+    """Store a pack for those of an area's new photos that have the position and the checksum of an orphaned one."""
     new, orphaned = (parts.as_frame(parts.receive_area(stage, inbox)) for inbox in area)
     new = new.merge(orphaned[_SAME_PLACE].drop_duplicates())
     checksums = [digest for digest, _ in files.in_threads(read_checksum, new["path"])]
     new["checksum"] = pd.array(checksums, orphaned["checksum"].dtype)
     same = [*_SAME_PLACE, "checksum"]
-    renamed = new.merge(orphaned.sort_values("pack").drop_duplicates(same, keep="last")[[*same, "pack", "row"]])
+    latest = orphaned.sort_values("pack").drop_duplicates(same, keep="last")
+    renamed = new.merge(latest[[*same, "pack", "row"]])
     for pack, photos in renamed.assign(reason=None).groupby("pack"):
         vectors = stage.city.read_table(cache[pack].file("vectors"))["embedding"].take(photos["row"].to_numpy(int))
         batch = parts.as_table(photos, PHOTO_SCHEMA).append_column("embedding", vectors)
-        store_pack(stage, group, [batch], f"before {run}", 1 if is_old(cache[pack]) else REVISION)
+        revision = 1 if is_old(cache[pack]) else REVISION
+        store_pack(stage, group, [batch], f"before {run}", revision)
     return Receipt()
 
 

@@ -13,10 +13,11 @@ from garner_ray.stages.images.cache import PhotoCache, encoder_group, photos_of
 from garner_ray.store import files
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import checksum
+from garner_ray.store.moved_files import counterpart, folders_above
 from garner_ray.vision.pictures import BadPictureError
 
-# A photo that has moved with its source is looked for this many folders below that.
-_MAX_DEPTH = 5
+# How many of the folders above a photo's old path are tried as the place where its source was.
+_FOLDERS_TRIED = 4
 
 
 class Originals:
@@ -45,8 +46,8 @@ class Originals:
             return None
         encoded_checksum, is_panorama = self._encoded[image_id]
         paths = self._paths[image_id]
-        endings = ["/".join(path.split("/")[-depth:]) for path in paths for depth in range(1, _MAX_DEPTH)]
-        moved = [f"{folder}/{ending}" for folder in self._folders for ending in endings]
+        guesses = [(path, then) for path in paths for then in folders_above(path)[:_FOLDERS_TRIED]]
+        moved = [counterpart(path, then, now) for now in self._folders for path, then in guesses]
         for path in dict.fromkeys([*paths, *moved]):
             with suppress(BadPictureError):
                 data = read_photo(path)
