@@ -45,6 +45,8 @@ class UnreachableError(GarnerError):
 
 
 class TransientError(Exception):
+    """One attempt at a request failed, and a retry may succeed."""
+
     def __init__(self, reason: str, *, is_rate_limit: bool = False) -> None:
         super().__init__(reason)
         self.is_rate_limit = is_rate_limit
@@ -65,6 +67,7 @@ def origin(url: str) -> str:
 
 
 def chunks(response: requests.Response) -> Iterator[bytes]:
+    """Yield a response's body as it arrives, 64 KiB at a time."""
     return response.iter_content(1 << 16)
 
 
@@ -101,6 +104,7 @@ class RateLimiter:
             return 0
 
     def pause(self, seconds: float) -> None:
+        """Let no thread send a request for the next `seconds`."""
         with self._lock:
             self._next_at = max(self._next_at, time.monotonic() + seconds)
 
@@ -159,13 +163,14 @@ class Client:
     def once(self, url: str, read: Reader[T], params: Fields = None, headers: Fields = None, method: str = "GET") -> T:
         """Make one attempt at a request, and return `read(response)`. Call it within `retrying`."""
         sent = {**(headers or {}), "User-Agent": f"garner-ray/{__version__}"}
-        sent |= self._headers if origin(url) == origin(self.base) else {}
+        if origin(url) == origin(self.base):
+            sent |= self._headers
         opened: list[requests.Response] = []
         is_late = threading.Event()
 
         def send() -> T:
-            options: dict[str, Any] = {"params": params, "headers": sent, "timeout": _TIMEOUTS_S, "stream": True}
-            with self._session.request(method, url, **options) as response:
+            response = self._session.request(method, url, params=params, headers=sent, timeout=_TIMEOUTS_S, stream=True)
+            with response:
                 opened.append(response)
                 if is_late.is_set():
                     raise TransientError("too late")
@@ -185,7 +190,8 @@ class Client:
 
     def checked_body(self, response: requests.Response) -> bytes:
         """Return the response's body, or raise the error that it reports: some services send errors with HTTP 200."""
-        self._raise_for_status(response.url, response, body := _body(response))
+        body = _body(response)
+        self._raise_for_status(response.url, response, body)
         return body
 
     def retrying(self, url: str, action: Callable[[], T], *, attempts: int | None = None) -> T:
@@ -201,9 +207,12 @@ class Client:
                 raise TransientError(type(error).__name__) from None
 
         def should_stop(state: tenacity.RetryCallState) -> bool:
-            error = state.outcome and state.outcome.exception()
-            is_over = attempts and state.attempt_number >= attempts and not getattr(error, "is_rate_limit", False)
-            return bool(is_over) or (state.seconds_since_start or 0) >= self._retry_s
+            if (state.seconds_since_start or 0) >= self._retry_s:
+                return True
+            error = state.outcome.exception() if state.outcome else None
+            if not attempts or (isinstance(error, TransientError) and error.is_rate_limit):
+                return False
+            return state.attempt_number >= attempts
 
         def announce(state: tenacity.RetryCallState) -> None:
             if state.attempt_number == 3 and not attempts and state.outcome:
@@ -226,13 +235,16 @@ class Client:
             ) from None
 
     def read(self, url: str, params: Fields = None, *, attempts: int | None = None) -> bytes:
+        """Return the body of a GET request, which is retried on transient errors."""
         return self.retrying(url, lambda: self.once(url, self.checked_body, params), attempts=attempts)
 
     def json(self, url: str, params: Fields = None, *, attempts: int | None = None) -> Any:
+        """Return the parsed JSON of a GET request, which is retried on transient errors."""
         return parse_json(self.read(url, params, attempts=attempts), url)
 
 
 def parse_json(body: bytes, url: str) -> Any:
+    """Parse a response's body, or raise `RefusedError` naming the server if it is not JSON."""
     try:
         return json.loads(body)
     except (ValueError, RecursionError):

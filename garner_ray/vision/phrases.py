@@ -34,6 +34,7 @@ BUILT_IN_TEXTS = (_PLAIN_STREET, *map(_prompt, STREET_PHRASES), *QUALITY_PROMPTS
 
 
 def reads_text(encoder: str) -> bool:
+    """Whether the encoder can encode text too. torch is imported only when this is called."""
     from garner_ray.vision.weights import has_text_tower
 
     return has_text_tower(encoder)

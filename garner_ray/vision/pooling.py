@@ -22,6 +22,7 @@ _CLASS_TOKEN_NAMES = ("cls_token", "class_token", "class_embedding")
 
 
 def has_text_tower(model: Any) -> bool:
+    """Whether a loaded model encodes both pictures and text, as CLIP and SigLIP do."""
     return hasattr(model, "get_image_features") and hasattr(model, "get_text_features")
 
 
@@ -64,6 +65,7 @@ class Pooled(nn.Module):
         self.train().eval()
 
     def forward(self, pictures: Tensor) -> Any:
+        """Return one vector for each picture."""
         return self.pool(self._output(pictures))
 
     def _output(self, pictures: Tensor) -> Any:
@@ -80,7 +82,9 @@ class Pooled(nn.Module):
         if self.has_text_tower:
             return features_of
         # CvT gives its class token apart from its feature map.
-        for name in ("image_embeds", *["pooler_output"] * has_trained_pooler, "cls_token_value"):
+        for name in ("image_embeds", "pooler_output", "cls_token_value"):
+            if name == "pooler_output" and not has_trained_pooler:
+                continue
             found = output.get(name)
             if isinstance(found, Tensor) and found.squeeze().ndim == 1:
                 return partial(_field, name=name)
@@ -94,7 +98,8 @@ class Pooled(nn.Module):
     def _token_pooling(self, tokens: int) -> Callable[[Any], Any]:
         """Choose how to pool tokens. The patches are a square number, so any other count includes special tokens."""
         has_class_token = any(name.endswith(_CLASS_TOKEN_NAMES) for name, _ in self.model.named_parameters())
-        if has_class_token == (math.isqrt(tokens) ** 2 == tokens):
+        has_special_tokens = math.isqrt(tokens) ** 2 != tokens
+        if has_class_token != has_special_tokens:
             raise UnsupportedError(f"gives {tokens} tokens, and it is not known which of them describe the picture")
         if not has_class_token:
             return partial(_mean, axes=(1,))

@@ -22,4 +22,5 @@ def faults(vectors: Array, prompts: Array) -> dict[str, Array]:
 
 
 def is_usable(vectors: Array, prompts: Array) -> Array:
+    """Return which photos have none of the faults. `prompts` are the unit vectors of `QUALITY_PROMPTS`."""
     return np.asarray(~np.any([*faults(vectors, prompts).values()], axis=0))

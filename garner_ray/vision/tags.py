@@ -13,6 +13,8 @@ _GPS = ExifTags.GPS
 
 
 class Position(NamedTuple):
+    """Where a photo was taken, in degrees. Without `has_hemispheres`, the signs are unknown."""
+
     lon: float
     lat: float
     has_hemispheres: bool = True
@@ -28,8 +30,10 @@ class Sphere(NamedTuple):
 
 
 def _flattened(tree: Any) -> dict[str, str]:
+    """Return the text values anywhere in nested dicts and lists, each under its innermost key."""
     found: dict[str, str] = {}
-    for name, value in tree.items() if isinstance(tree, dict) else enumerate(tree or ()):
+    children = tree.items() if isinstance(tree, dict) else enumerate(tree or ())
+    for name, value in children:
         found |= {str(name): value.strip()} if isinstance(value, str) else _flattened(value)
     return found
 
@@ -49,8 +53,14 @@ def _degrees(parts: Any, hemisphere: str) -> float:
 
 def _exif_position(picture: Image.Image) -> Position:
     gps = picture.getexif().get_ifd(ExifTags.IFD.GPSInfo)
-    written = (gps.get(tag, "") for tag in (_GPS.GPSLongitudeRef, _GPS.GPSLatitudeRef))
-    east, north = ((side.decode() if isinstance(side, bytes) else str(side))[:1].upper() for side in written)
+
+    def hemisphere(tag: int) -> str:
+        written = gps.get(tag, "")
+        text = written.decode() if isinstance(written, bytes) else str(written)
+        return text[:1].upper()
+
+    east = hemisphere(_GPS.GPSLongitudeRef)
+    north = hemisphere(_GPS.GPSLatitudeRef)
     has_hemispheres = east in ("E", "W") and north in ("N", "S")
     return Position(_degrees(gps[_GPS.GPSLongitude], east), _degrees(gps[_GPS.GPSLatitude], north), has_hemispheres)
 
@@ -64,6 +74,7 @@ def _xmp_position(picture: Image.Image) -> Position:
 
 
 def position_of(picture: Image.Image) -> Position | None:
+    """Return where a photo was taken, from the more complete of its EXIF and XMP tags, or None."""
     found = []
     for read in (_exif_position, _xmp_position):
         with suppress(*_MALFORMED):
@@ -82,4 +93,6 @@ def sphere_of(picture: Image.Image) -> Sphere | None:
         turn = float(tags["CroppedAreaImageWidthPixels"]) / float(tags["FullPanoWidthPixels"])
         above = float(tags["FullPanoHeightPixels"]) / 2 - float(tags["CroppedAreaTopPixels"])
         horizon = above / float(tags["CroppedAreaImageHeightPixels"])
-    return Sphere(1 if turn > 0.99 else turn, horizon if 0 < horizon < 1 else 0.5) if turn >= 0.25 else None
+    if not turn >= 0.25:
+        return None
+    return Sphere(turn=1 if turn > 0.99 else turn, horizon=horizon if 0 < horizon < 1 else 0.5)

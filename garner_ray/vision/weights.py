@@ -144,16 +144,18 @@ class TextEncoder:
                 clip, architecture = load_open_clip(name)
                 tokenise = open_clip.get_tokenizer(architecture)
                 self._encode = lambda text: clip.encode_text(tokenise([text]))
-            elif library == "transformers" and (tower := hugging_face.TextTower(name)).exists:
-                self._encode = tower
-            else:
+                return
+            tower = hugging_face.TextTower(name) if library == "transformers" else None
+            if tower is None or not tower.exists:
                 raise GarnerError(
                     f"The city's photos were encoded by {name}, which cannot read text. "
                     "Run the city again with a CLIP --encoder, such as ViT-B-32-quickgelu/openai."
                 )
+            self._encode = tower
 
     @torch.inference_mode()
     def encode(self, text: str) -> Array:
+        """Return a text's vector, as a `[1, dimensions]` array."""
         try:
             return np.asarray(self._encode(text).float())
         except (IndexError, RuntimeError, ValueError) as error:
@@ -184,6 +186,7 @@ class Weights:
 
 
 def load_weights(name: str) -> Weights:
+    """Load an image encoder and its preprocessing, from its name on a hub or from a local folder."""
     with _loading(name):
         library = _library(name)
         if library == "transformers":

@@ -23,6 +23,8 @@ SERVICE_OPTIONS = {f"--source {name}": meaning for name, meaning in SERVICES.ite
 
 
 class FetchSettings(Section):
+    """Where to download photos from, and which to keep."""
+
     source: Annotated[Literal[*SERVICES] | None, Option("--source", "NAME", of_one_city=True)] = None  # type: ignore[valid-type]
     """The service to download photos from."""
     spacing_m: Annotated[float, Option("--spacing-m", "M")] = Field(default=50, ge=0)
@@ -35,11 +37,14 @@ class FetchSettings(Section):
     """The most requests a second to the service. Unless set, a rate that the service allows."""
 
     def service(self) -> "type[Service]":
+        """Import and return the client class of the chosen service."""
         kind: type[Service] = import_module(f"{__name__}.{self.source}").SERVICE
         return kind
 
 
 class Fetched(Result, frozen=True):
+    """The photos that were downloaded for a city, and how many have each licence."""
+
     photos: Shards
     """The table of downloaded photos, in one file. Its paths are relative to that file's folder."""
     service: str
@@ -50,12 +55,15 @@ class Fetched(Result, frozen=True):
 
 
 def _credits(city: CityStore, result: Fetched) -> Iterator[pa.Table]:
+    """Yield the table of photos, with their licences and authors, and with absolute paths."""
     for photos in city.each_table(result.photos):
         paths = pc.replace_substring(photos["path"], "..", city.uri(), max_replacements=1)
         yield photos.drop_columns("path").append_column("path", paths)
 
 
 class FetchPhotos(Stage[FetchSettings, Fetched]):
+    """The stage that lists a service's photos along the roads, and downloads some that are openly licensed."""
+
     name = "fetch"
     command = "fetch-svi"
     settings = FetchSettings

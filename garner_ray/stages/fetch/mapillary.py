@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 TOKEN_VARIABLE = "MAPILLARY_TOKEN"
 _LICENCE = "CC-BY-SA-4.0"  # Mapillary's terms give it to every photo.
 _TOO_MUCH_DATA = 413
+_STATUS_OF_GRAPH_CODE = {1: 500, 2: 500, 4: 429, 17: 429, 100: 404, 190: 401}
 _ATTEMPTS_BEFORE_SPLITTING = 4
 # If a box this small fails, the server is busy, and splitting the box would not help.
 _SMALL_BOX_DEGREES = 0.003
@@ -32,7 +33,7 @@ def _graph_status(status: int, body: bytes) -> int:
         error = json.loads(body)["error"]
         if "reduce the amount of data" in error.get("message", ""):
             return _TOO_MUCH_DATA
-        return {1: 500, 2: 500, 4: 429, 17: 429, 100: 404, 190: 401}.get(error.get("code"), max(status, 400))
+        return _STATUS_OF_GRAPH_CODE.get(error.get("code"), max(status, 400))
     return status
 
 
@@ -46,6 +47,8 @@ def _is_panorama(image: dict[str, Any]) -> bool | None:
 
 
 class Mapillary(Service):
+    """Lists photos by searching boxes, which it splits until their lists look complete."""
+
     name = "Mapillary"
     usual_requests_per_s = 100
     PAGE = 2000
@@ -57,7 +60,8 @@ class Mapillary(Service):
 
     @staticmethod
     def credentials() -> dict[str, str]:
-        if not re.fullmatch(r"[!-~]+", token := os.environ.get(TOKEN_VARIABLE, "").strip()):
+        token = os.environ.get(TOKEN_VARIABLE, "").strip()
+        if not re.fullmatch(r"[!-~]+", token):
             raise GarnerError(
                 f"Mapillary needs a client token in {TOKEN_VARIABLE}. Register an application at "
                 "mapillary.com/dashboard/developers to get one, or choose another --source."
@@ -80,8 +84,16 @@ class Mapillary(Service):
         captured_at = None
         with suppress(KeyError, TypeError, ValueError, OverflowError):
             captured_at = datetime.fromtimestamp(image["captured_at"] / 1000, UTC).isoformat(timespec="seconds")
-        author = as_text((image.get("creator") or {}).get("username"))
-        return Photo(str(image["id"]), float(lon), float(lat), _is_panorama(image), captured_at, _LICENCE, author, None)
+        return Photo(
+            image_id=str(image["id"]),
+            lon=float(lon),
+            lat=float(lat),
+            is_pano=_is_panorama(image),
+            captured_at=captured_at,
+            licence=_LICENCE,
+            author=as_text((image.get("creator") or {}).get("username")),
+            link=None,
+        )
 
     def _page(self, page: dict[str, Any]) -> tuple[list[Photo], str | None]:
         return [self._photo(image) for image in page["data"]], (page.get("paging") or {}).get("next")
@@ -118,7 +130,8 @@ class Mapillary(Service):
         known.update((photo.image_id, photo) for photos, _ in answers for photo in photos)
         has_new = len(known) > before
         for box, (photos, are_few) in zip(boxes, answers, strict=True):
-            if box[2] - box[0] > SMALLEST_BOX_DEGREES and (not are_few or (photos and (has_new or had_new))):
+            may_have_more = not are_few or (photos and (has_new or had_new))
+            if may_have_more and box[2] - box[0] > SMALLEST_BOX_DEGREES:
                 self._list(services.quarters(box), known, has_new)
             elif not are_few:
                 log.warning(f"Mapillary may list only some of the photos at lon {box[0]:.5f}, lat {box[1]:.5f}")
@@ -130,7 +143,8 @@ class Mapillary(Service):
         return list(known.values())
 
     def fresh_link(self, image_id: str, *, is_flat: bool = False) -> str | None:
-        sizes = [f"thumb_{px}_url" for px in ([FLAT_PX, PANORAMA_PX] if is_flat else [PANORAMA_PX])]
+        widths_px = [FLAT_PX, PANORAMA_PX] if is_flat else [PANORAMA_PX]
+        sizes = [f"thumb_{width}_url" for width in widths_px]
         with self._translating_errors():
             try:
                 image = self.client.json(f"{self.client.base}/{quote(image_id, safe='')}", {"fields": ",".join(sizes)})

@@ -20,6 +20,7 @@ _IS_PANORAMA = {"equirectangular": True, "flat": False}
 
 
 def _map_tile(lon: float, lat: float) -> tuple[int, int]:
+    """Return the column and row of the Web Mercator tile that holds a position."""
     down = 0.5 - math.asinh(math.tan(math.radians(lat))) / (2 * math.pi)
     x, y = (min(max(int(share * 2**_ZOOM), 0), 2**_ZOOM - 1) for share in (lon / 360 + 0.5, down))
     return x, y
@@ -40,7 +41,16 @@ def _photos_in_tile(tile: bytes, x: int, y: int) -> list[Photo]:
     points = found.set_crs(3857, allow_override=True).to_crs(4326).representative_point()
     facts = found.reindex(columns=["ts", "type"]).astype(object).fillna("").to_numpy()
     return [
-        Photo(str(name), lon, lat, _IS_PANORAMA.get(kind), as_text(taken) or None, NOT_YET_KNOWN, None, None)
+        Photo(
+            image_id=str(name),
+            lon=lon,
+            lat=lat,
+            is_pano=_IS_PANORAMA.get(kind),
+            captured_at=as_text(taken) or None,
+            licence=NOT_YET_KNOWN,
+            author=None,
+            link=None,
+        )
         for name, lon, lat, (taken, kind) in zip(found["id"], points.x, points.y, facts, strict=True)
     ]
 
@@ -64,7 +74,7 @@ class Panoramax(Service):
     @staticmethod
     def _photo(item: dict[str, Any]) -> Photo:
         facts = item["properties"]
-        (lon, lat, *_) = item["geometry"]["coordinates"]
+        lon, lat, *_ = item["geometry"]["coordinates"]
         view_degrees = (facts.get("pers:interior_orientation") or {}).get("field_of_view")
         producers = [who["name"] for who in item.get("providers") or [] if "producer" in who.get("roles", [])]
         return Photo(
@@ -99,8 +109,8 @@ class Panoramax(Service):
 
     def list_box(self, box: Box) -> list[Photo]:
         west, south, east, north = box
-        (left, top) = _map_tile(west, north)
-        (right, bottom) = _map_tile(east, south)
+        left, top = _map_tile(west, north)
+        right, bottom = _map_tile(east, south)
         with parsing_response(self.name):
             try:
                 tiles = product(range(left, right + 1), range(top, bottom + 1)) if self._has_map else ()

@@ -20,6 +20,8 @@ _OPEN_LICENCE = re.compile(r"(cc0|cc-by|cc-by-sa|etalab|odbl|odc-by|pddl)-[0-9]"
 
 
 class Photo(NamedTuple):
+    """What a service says of one photo. A field is None where it does not say."""
+
     image_id: str
     lon: float
     lat: float
@@ -31,6 +33,8 @@ class Photo(NamedTuple):
 
 
 class Service:
+    """The base class of the clients that list a service's photos and give links to them."""
+
     name: str
     usual_requests_per_s: float
     client: Client
@@ -74,22 +78,27 @@ class Access:
     limiter: RateLimiter
 
     def open(self) -> Service:
+        """Return a new client of the service, which keeps to the shared rate limit."""
         return self.kind(self.credentials, self.limiter)
 
 
 def is_open(licence: str | None) -> bool:
+    """Whether a licence's name, such as `CC-BY-SA-4.0`, is that of one which allows any use with credit."""
     return bool(_OPEN_LICENCE.match(licence or ""))
 
 
 def as_bbox(box: Box) -> str:
+    """Return a box as the text `west,south,east,north`, for a query."""
     return ",".join(f"{side:.8f}" for side in box)
 
 
 def as_text(value: object) -> str | None:
+    """Return a value as a string, but leave None as it is."""
     return None if value is None else str(value)
 
 
 def quarters(box: Box) -> list[Box]:
+    """Split a box into four equal ones."""
     west, south, east, north = box
     lon = (west + east) / 2
     lat = (south + north) / 2

@@ -2,6 +2,7 @@
 
 import bisect
 from collections import defaultdict
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ Tile = tuple[int, int]
 
 
 def tile_box(tile: Tile) -> Box:
+    """Return the bounds in degrees of a tile, which is given as its column and row."""
     x, y = tile
     return x / _TILES_PER_DEGREE, y / _TILES_PER_DEGREE, (x + 1) / _TILES_PER_DEGREE, (y + 1) / _TILES_PER_DEGREE
 
@@ -36,11 +38,12 @@ class Streets:
         """Return the tiles that lie within reach of a street."""
         points = points_every(self._lines, _SAMPLE_EVERY_M)
         steps = np.array([-1, 0, 1]) * (self._reach_m + _SAMPLE_EVERY_M / 2)
-        found = set()
-        for offset in ((east, north) for east in steps for north in steps):
+        found: set[Tile] = set()
+        for offset in product(steps, steps):
             x, y = (points + offset).T
             degrees = np.column_stack(self._plane(x, y, inverse=True))
-            found |= set(map(tuple, np.unique(np.floor(degrees * _TILES_PER_DEGREE).astype(int), axis=0).tolist()))
+            tiles = np.unique(np.floor(degrees * _TILES_PER_DEGREE).astype(int), axis=0)
+            found.update(map(tuple, tiles.tolist()))
         return sorted(found)
 
     def thin(self, photos: pd.DataFrame, spacing_m: float) -> pd.DataFrame:
@@ -57,7 +60,8 @@ class Streets:
         kept = []
         for photo, street, at_m in zip(near.tolist(), streets.tolist(), along_m.tolist(), strict=True):
             place = bisect.bisect(taken[street], at_m)
-            if all(abs(at_m - other) >= spacing_m for other in taken[street][max(place - 1, 0) : place + 1]):
+            neighbours_m = taken[street][max(place - 1, 0) : place + 1]
+            if all(abs(at_m - other) >= spacing_m for other in neighbours_m):
                 taken[street].insert(place, at_m)
                 kept.append(photo)
         return ranked.iloc[kept].drop(columns="is_whole_view")

@@ -36,6 +36,8 @@ _EXPORT_BATCH_ROWS = 4096
 
 
 class ImageSettings(Section):
+    """Where the photos are, and how to encode them."""
+
     source: Annotated[str | None, Option("--images", "DIR|TABLE", is_file=True, of_one_city=True)] = None
     """A folder of photos with EXIF positions, or a table of photos or of their embeddings."""
     encoding: TextEncoding = None
@@ -55,6 +57,8 @@ class ImageSettings(Section):
 
 
 class Images(Result, frozen=True):
+    """A city's encoded photos: their positions, their vectors, the rejected ones, and the encoder."""
+
     places: Shards
     place_cells: list[list[int]]
     """The first and the last H3 cell in each file of `places`."""
@@ -83,14 +87,19 @@ class Images(Result, frozen=True):
         if self.watches_s3 or self.watched is None or is_tar(self.source or ""):
             return False
         count = sum(file.rows for file in self.watched)
-        return not count and files.is_s3(self.listed_folder) if self.listed_folder else count < len(self)
+        if self.listed_folder:
+            return count == 0 and files.is_s3(self.listed_folder)
+        return count < len(self)
 
     def is_quick_to_check(self, city: CityStore) -> bool:
         """Whether the driver can check the photos' files for changes in about a second."""
         count = sum(file.rows for file in self.watched or [])
-        if not self.watched or not _MOST_OBJECTS_CHECKED < count <= MOST_FILES_CHECKED:
-            return count <= MOST_FILES_CHECKED
-        return not any(map(files.is_s3, city.read_table(self.watched[0], ["path"])["path"].to_pylist()))
+        if count > MOST_FILES_CHECKED:
+            return False
+        if not self.watched or count <= _MOST_OBJECTS_CHECKED:
+            return True
+        paths = city.read_table(self.watched[0], ["path"])["path"].to_pylist()
+        return not any(map(files.is_s3, paths))
 
     def with_vectors(self, city: CityStore) -> Iterator[pa.Table]:
         """Yield tables of the photos' ids, positions and vectors, in H3 order."""
@@ -100,7 +109,8 @@ class Images(Result, frozen=True):
             vectors = None
             for shard in np.unique(shards):
                 stored = vector_matrix(city.read_table(self.vectors[shard], ["embedding"])["embedding"])
-                vectors = np.empty((len(places), stored.shape[1]), np.float32) if vectors is None else vectors
+                if vectors is None:
+                    vectors = np.empty((len(places), stored.shape[1]), np.float32)
                 vectors[shards == shard] = stored[rows[shards == shard]]
             assert vectors is not None
             images = places.select(["image_id", "lon", "lat"]).append_column("embedding", vector_column(vectors))
@@ -109,6 +119,8 @@ class Images(Result, frozen=True):
 
 
 class EmbedPhotos(Stage[ImageSettings, Images]):
+    """The stage that gives each photo a vector, from an encoder or from the user's table."""
+
     name = "images"
     command = "embed-svi"
     settings = ImageSettings
@@ -128,13 +140,16 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
         return embed_svi(run.executor, settings, run.source_ids, area)
 
     def preview(self, uri: str, settings: ImageSettings) -> Summary:
+        """Summarise how the first photos of a table, a folder or a tar would be read."""
         from garner_ray.stages.images.preview import preview_photos
 
         return preview_photos(uri, settings.encoding)
 
     def _source_uri(self, setup: Setup) -> str | None:
-        is_fetched = FETCH.applies_to(setup)
-        return setup.city.uri(setup.result(FETCH).photos[0].path) if is_fetched else setup.settings.of(self).source
+        """Return the table of the downloaded photos, if the city downloads any, or else the user's source."""
+        if FETCH.applies_to(setup):
+            return setup.city.uri(setup.result(FETCH).photos[0].path)
+        return setup.settings.of(self).source
 
     def needs(self, setup: Setup) -> Sequence[AnyStage]:
         return [FETCH] if FETCH.applies_to(setup) and not self.is_turned_off(setup) else []
@@ -180,6 +195,7 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
         return Staleness("changed", "photos changed") if changed else None
 
     def _can_encode(self, setup: Setup) -> bool:
+        """Whether the photos' source and the encoder are both still there."""
         photos = self._source_uri(setup)
         encoder = self.sources(setup)["encoder"]
         return bool(photos and files.exists(photos) and encoder and encoder_id(encoder))

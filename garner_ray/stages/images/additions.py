@@ -49,7 +49,7 @@ def _added_rows(stage: StageStore, old: Shards, new: Shards) -> Shards | None:
         if sum(map(len, added)) > parts.PART_ROWS or not np.array_equal(found, expected[: len(found)]):
             return None
         expected = expected[len(found) :]
-        line = line + len(rows)
+        line += len(rows)
     if len(expected):
         return None
     return [stage.scratch.write_table("added", pa.concat_tables(added))] if any(map(len, added)) else []

@@ -119,18 +119,25 @@ class PhotoCache:
     def records(self) -> list[Receipt]:
         """Return the receipts that are in the store now, oldest first. Each is read from the store only once."""
         groups = (self.group, check_photos.key, review_photos.key)
-        stored = (one for group in groups for one in self.stage.receipt_keys(group).items())
+        stored = (entry for group in groups for entry in self.stage.receipt_keys(group).items())
         listed = [(key, info) for key, info in stored if key not in self.ignored_keys]
-        found = files.in_threads(lambda one: self._read.get(one) or self.stage.receipt(one[0]), listed)
-        self._read = {one: receipt for one, receipt in zip(listed, found, strict=True) if receipt}
+
+        def read(entry: tuple[str, files.FileInfo]) -> Receipt | None:
+            key, _ = entry
+            return self._read.get(entry) or self.stage.receipt(key)
+
+        found = files.in_threads(read, listed)
+        self._read = {entry: receipt for entry, receipt in zip(listed, found, strict=True) if receipt}
         records = (record for record in self._read.values() if self.uses_old_packs or not is_old(record))
         return sorted(records, key=lambda record: record.facts.get("stored_at", 0))
 
     def keys(self) -> list[str]:
+        """Return the keys of the receipts that the last call of `records` found."""
         return [key for key, _ in self._read]
 
 
 def photos_of(record: Receipt) -> StoredFile:
+    """Return the file that lists the photos of a pack, a check or a review."""
     return record.file("photos" if "photos" in record.tables else "checked")
 
 
@@ -151,6 +158,7 @@ def _send_records(stage: StageStore, records: list[tuple[int, Receipt]], *, coun
 
 
 def send_cache(executor: Executor, records: list[Receipt], count: int, run: str) -> list[Inbox]:
+    """Shuffle the cache's rows into `count` parts by photo id, and return the parts' inboxes."""
     batches = batched_by_rows(enumerate(records), lambda numbered: photos_of(numbered[1]).rows, parts.PART_ROWS)
     return executor.shuffle("sorting known photos", _send_records, batches, count=count, run=run)[0]
 

@@ -1,9 +1,9 @@
 """The rules for a list of photos: which columns it has, which file a row names, and why a row is unusable."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h3.api.basic_int as h3
 import numpy as np
@@ -16,7 +16,8 @@ from garner_ray.errors import GarnerError
 from garner_ray.geo.cells import cells_at
 from garner_ray.readers import columns
 from garner_ray.readers.rows import Reading
-from garner_ray.readers.tables import read_chunks, refuse_rounded_ids
+from garner_ray.readers.tables import read_chunks
+from garner_ray.readers.text_tables import refuse_rounded_ids
 from garner_ray.stages.images.batches import BATCH_SCHEMA
 from garner_ray.stages.images.names import is_made_from_a_photo, point_of, stems
 from garner_ray.stages.images.sources import PHOTO_ENDINGS, photo_versions
@@ -42,6 +43,7 @@ def _is_header(names: Collection[str]) -> bool:
 
 
 def table_reading(uri: str, encoding: str | None) -> Reading:
+    """Return how to read a table of photos: which row is its header, and which columns are wanted."""
     wanted = {*_ID, *_PATH, *columns.PANORAMA, *columns.LON, *columns.LAT, _LON_REF, _LAT_REF}
     return Reading(uri, _is_header, "image_id or path, lon and lat", wanted, encoding)
 
@@ -53,6 +55,8 @@ def read_photo_table(uri: str, row_groups: list[int] | None = None, encoding: st
 
 
 def photo_rows(text: pa.Table, uri: str) -> pa.Table:
+    """Convert a user's table of photos, whose cells are text, to the columns of `ROW_SCHEMA`."""
+
     def column(spellings: tuple[str, ...]) -> pa.ChunkedArray:
         name = columns.find(text.column_names, spellings)
         return text[name] if name else pa.chunked_array([pa.nulls(len(text), pa.string())])
@@ -84,37 +88,44 @@ def _resolve(path: str, folder: str) -> str:
 
 
 def find_by_path(rows: pd.DataFrame, folder: str) -> pd.DataFrame:
+    """Resolve the rows' paths from `folder`, and give each row its file's `version`, or null if it is missing."""
     paths = rows["path"].map(lambda path: _resolve(path, folder), na_action="ignore")
     return rows.assign(path=paths, version=paths.map(photo_versions(paths.dropna()).get, na_action="ignore"))
 
 
-def _unambiguous(name: str, found: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
-    """Return the files found for a photo's id, or raise an error if two of them have the same stem."""
-    for stem, count in Counter(file[0] for file in found).items():
+class _ListedFile(NamedTuple):
+    stem: str
+    path: str
+    version: str | None
+
+
+def _refuse_ambiguous(image_id: str, found: list[_ListedFile]) -> None:
+    """Raise an error if two of the files found for a photo's id have the same stem."""
+    for stem, count in Counter(file.stem for file in found).items():
         if count > 1:
+            paths = sorted(file.path for file in found if file.stem == stem)
             raise GarnerError(
-                f"Several files could be the photo {name}: {', '.join(sorted(f[1] for f in found if f[0] == stem)[:5])}"
-                ". Move the others out of the table's folder, or give the table a `path` column."
+                f"Several files could be the photo {image_id}: {', '.join(paths[:5])}. "
+                "Move the others out of the table's folder, or give the table a `path` column."
             )
-    return found
 
 
 def find_by_id(rows: pd.DataFrame, listing: pd.DataFrame, folder: str) -> pd.DataFrame:
     """Give each row the listed file named `<id>.<ending>`, or else repeat the row for each file of its views."""
-    by_stem: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
-    by_point: dict[str | None, list[tuple[Any, ...]]] = defaultdict(list)
-    for file in zip(stems(listing["path"]), listing["path"], listing["version"], strict=True):
-        *folders, name = file[1].removeprefix(folder).split("/")
+    by_stem: dict[str, list[_ListedFile]] = defaultdict(list)
+    by_point: dict[str | None, list[_ListedFile]] = defaultdict(list)
+    for file in map(_ListedFile, stems(listing["path"]), listing["path"], listing["version"]):
+        *folders, name = file.path.removeprefix(folder).split("/")
         if name.lower().endswith(PHOTO_ENDINGS) and not is_made_from_a_photo(folders):
-            by_stem[file[0]].append(file)
-            by_point[point_of(file[0])].append(file)
+            by_stem[file.stem].append(file)
+            by_point[point_of(file.stem)].append(file)
     by_point.pop(None, None)
     digits = columns.whole_numbers(pa.chunked_array([rows["image_id"].tolist()], pa.string())).to_pylist()
-    found = [
-        _unambiguous(name, by_stem.get(name) or by_stem.get(plain) or by_point.get(name) or by_point.get(plain, []))
-        or [(name, None, None)]
-        for name, plain in zip(rows["image_id"], digits, strict=True)
-    ]
+    found: list[Sequence[tuple[Any, ...]]] = []
+    for name, plain in zip(rows["image_id"], digits, strict=True):
+        matches = by_stem.get(name) or by_stem.get(plain) or by_point.get(name) or by_point.get(plain, [])
+        _refuse_ambiguous(name, matches)
+        found.append(matches or [(name, None, None)])
     rows = rows.loc[rows.index.repeat([len(views) for views in found])].reset_index(drop=True)
     named = pd.DataFrame([view for views in found for view in views], columns=["image_id", "path", "version"])
     is_view = named["image_id"].map(point_of).notna() & (named["image_id"] != rows["image_id"])
@@ -136,7 +147,8 @@ def check_rows(rows: pd.DataFrame) -> None:
     reject(rows, np.isnan(lon) | np.isnan(lat), "no position")
     reject(rows, (lon == 0) & (lat == 0), "position 0,0")
     reject(rows, ~_is_valid_position(lon, lat), "position out of range")
-    rows["image_id"] = rows["image_id"].fillna("row " + (rows["line"][rows["image_id"].isna()] + 1).astype(str))
+    unnamed_lines = rows["line"][rows["image_id"].isna()] + 1
+    rows["image_id"] = rows["image_id"].fillna("row " + unnamed_lines.astype(str))
 
 
 def _is_valid_position(lon: Array, lat: Array) -> Array:
@@ -156,7 +168,8 @@ def find_hemispheres(rows: pd.DataFrame, road_area: Collection[int]) -> None:
     """Locate each photo whose tags name no hemisphere, if exactly one choice of signs puts it near the roads."""
     unsure = rows.index[rows["reason"] == NO_HEMISPHERE]
     if len(unsure):
-        places = rows.loc[unsure, ["lon", "lat"]].abs().to_numpy() * [[[1, 1]], [[1, -1]], [[-1, 1]], [[-1, -1]]]
+        signs = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]])
+        places = signs[:, None] * rows.loc[unsure, ["lon", "lat"]].abs().to_numpy()  # [signs, photos, 2]
         fits = np.array([_is_near(place[:, 0], place[:, 1], road_area) for place in places])
         is_sure = fits.sum(axis=0) == 1
         rows.loc[unsure[is_sure], ["lon", "lat"]] = places[fits.argmax(axis=0)[is_sure], is_sure]
@@ -174,11 +187,13 @@ def count_near(sample: pd.DataFrame, road_area: Collection[int]) -> Receipt:
 
 
 def looks_swapped(evidence: Receipt) -> bool:
+    """Whether the counts of `count_near` show that most photos have their longitude and latitude swapped."""
     counts = evidence.counts
     return bool(counts) and counts["near_if_swapped"] > max(counts["sampled"] / 2, 2 * counts["near"])
 
 
 def refuse_swapped(evidence: Receipt, label: str) -> None:
+    """Raise an error if the counts of `count_near` show that longitude and latitude are swapped."""
     if looks_swapped(evidence):
         raise GarnerError(
             f"Longitude and latitude look swapped in {label}: the photos lie around {evidence.facts['around']}, "

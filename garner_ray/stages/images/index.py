@@ -41,7 +41,8 @@ def _write_places(
     placed = _without_copies(received)
     kept = _count(placed["is_kept"])
     # A deleted file that is back under another name was renamed, and is no copy.
-    copies = len(received) - len(placed) - (_count(received["is_kept"]) - kept)
+    renamed = _count(received["is_kept"]) - kept
+    copies = len(received) - len(placed) - renamed
     shards = pa.array(first_shard + np.searchsorted(packs, placed["pack"].to_numpy()), pa.int32())
     places = placed.append_column("shard", shards).select(["image_id", "lon", "lat", "cell", "shard", "row"])
     if earlier:
@@ -70,10 +71,14 @@ def _index_areas(executor: Executor, plan: Plan, base: Manifest | None) -> list[
     inboxes = parts.send_to_areas(executor, plan.tables["placed"], HALO_RESOLUTION, parts.bounds_at(cells[1:]))
     grown = [(inbox, file) for inbox, file in zip(inboxes, files, strict=True) if inbox]
     written = iter(executor.map("indexing places", _write_places, grown, **shared))
-    return [
-        next(written) if inbox else Receipt(tables={"places": [file]}, facts={"place_cells": [at], "place_packs": [of]})
-        for inbox, file, at, of in zip(inboxes, files, cells, packs, strict=True)
-    ]
+    areas = []
+    for inbox, file, cell_range, file_packs in zip(inboxes, files, cells, packs, strict=True):
+        if inbox:
+            areas.append(next(written))
+        else:
+            facts = {"place_cells": [cell_range], "place_packs": [file_packs]}
+            areas.append(Receipt(tables={"places": [file]}, facts=facts))
+    return areas
 
 
 def write_index(executor: Executor, plan: Plan, base: Manifest | None) -> Receipt:

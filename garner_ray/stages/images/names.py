@@ -13,6 +13,7 @@ _MADE_FROM_A_PHOTO = re.compile(r"(depth|mask|seg|segmented|segmentation|semanti
 
 
 def stems(paths: Iterable[str]) -> list[str]:
+    """Return each path's file name without its ending."""
     return [PurePosixPath(path).stem for path in paths]
 
 

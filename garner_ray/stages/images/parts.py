@@ -3,6 +3,7 @@
 They are split by id to look them up in the cache, and by place to be encoded and stored.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -31,12 +32,14 @@ H3_ORDER = [("cell", "ascending"), ("image_id", "ascending")]
 
 
 def row_count(files: Iterable[StoredFile]) -> int:
+    """Return the total number of rows in some stored files."""
     return sum(file.rows for file in files)
 
 
 def part_count(*tables: Sequence[StoredFile], part_rows: int | None = None) -> int:
     """Return the number of parts that the largest of the tables needs."""
-    return max(1, -(-max(map(row_count, tables)) // (part_rows or PART_ROWS)))
+    most_rows = max(map(row_count, tables))
+    return max(1, math.ceil(most_rows / (part_rows or PART_ROWS)))
 
 
 def batched(files: Iterable[StoredFile], most_rows: int | None = None) -> list[list[StoredFile]]:
@@ -58,10 +61,12 @@ def rebatched(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
 
 
 def as_frame(table: pa.Table) -> pd.DataFrame:
+    """Convert a table to pandas, with nullable types for its flags and its 32-bit integers."""
     return table.to_pandas(types_mapper={pa.bool_(): pd.BooleanDtype(), pa.int32(): pd.Int32Dtype()}.get)
 
 
 def as_table(frame: pd.DataFrame, schema: dict[str, pa.DataType]) -> pa.Table:
+    """Convert the columns of a frame that `schema` names to Arrow, without pandas' index and metadata."""
     return pa.Table.from_pandas(frame, pa.schema(schema), preserve_index=False).replace_schema_metadata()
 
 
@@ -75,10 +80,12 @@ def id_hashes(ids: pa.ChunkedArray) -> Array:
 
 
 def position_hashes(photos: pa.Table) -> Array:
+    """Return a hash of each photo's exact position."""
     return _hashes(pc.add(photos["lon"], pc.multiply(photos["lat"], 360)))
 
 
 def send_by_id(stage: StageStore, table: pa.Table, ids: pa.ChunkedArray, count: int) -> Receipt:
+    """Send each row to one of `count` parts, by the hash of its entry in `ids`."""
     return send(stage.scratch, table, id_hashes(ids) % count, count)
 
 
@@ -113,6 +120,7 @@ def place_bounds(executor: Executor, parts: Sequence[StoredFile], resolution: in
 
 
 def send_by_place(stage: StageStore, photos: pa.Table, resolution: int, bounds: list[int], count: int) -> Receipt:
+    """Add each photo's H3 `cell`, and send it to its area among the `count` that `bounds` separate."""
     photos = _with_cells(photos, resolution)
     areas = np.searchsorted(np.array(bounds, dtype=np.int64), _place_keys(photos), side="right")
     return send(stage.scratch, photos, areas, count)
@@ -124,6 +132,7 @@ def _send_to_areas(stage: StageStore, files: list[StoredFile], **areas: Any) -> 
 
 
 def send_to_areas(executor: Executor, parts: Sequence[StoredFile], resolution: int, bounds: list[int]) -> list[Inbox]:
+    """Shuffle photos into the areas that `bounds` separate, and return the areas' inboxes."""
     areas: dict[str, Any] = {"count": len(bounds) + 1, "resolution": resolution, "bounds": bounds}
     return executor.shuffle("sorting by place", _send_to_areas, batched(parts), **areas)[0]
 

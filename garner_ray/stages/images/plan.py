@@ -70,8 +70,10 @@ def _deleted_from_folder(photos: pd.DataFrame, encoded: pd.DataFrame, source: So
     """Return rows for the photos that were encoded from this folder, or a tar in it, and whose file is gone."""
     gone = encoded[encoded["path"].str.startswith(f"{source.folder}/") & ~encoded["image_id"].isin(photos["image_id"])]
     tars = set(source.tars)
-    in_deleted_tar = [bool(span := member_span(path)) and span[0] not in tars for path in gone["path"]]  # type: ignore[index]
-    gone = gone[np.array(in_deleted_tar, dtype=bool) | (gone["path"] == f"{source.folder}/" + gone["image_id"])]
+    spans = map(member_span, gone["path"])
+    in_deleted_tar = np.array([span is not None and span[0] not in tars for span in spans], dtype=bool)
+    is_named_by_path = gone["path"] == f"{source.folder}/" + gone["image_id"]
+    gone = gone[in_deleted_tar | is_named_by_path]
     return gone.drop_duplicates("image_id")[["image_id", "path", "lon", "lat", "is_panorama"]].assign(line=-1)
 
 
@@ -91,6 +93,7 @@ def _keep_vectors(photos: pd.DataFrame, encoded: pd.DataFrame) -> None:
 
 
 def _is_among(photos: pd.DataFrame, others: pd.DataFrame, keys: list[str]) -> pd.Series:
+    """Return whether each row of `photos` has the same values of `keys` as some row of `others`."""
     merged = photos[keys].merge(others[keys].drop_duplicates(), how="left", indicator=True)
     return (merged["_merge"] == "both").set_axis(photos.index)
 
@@ -144,6 +147,8 @@ def match_photos(
 
 @dataclass(frozen=True)
 class Plan:
+    """The state of a source's photos after a round of work: which have vectors, and what is left to do."""
+
     tables: dict[str, list[StoredFile]]
     """The photos to encode (`pending`), to hash (`unchecked`) and to review (`unreviewed`); the `orphaned`; and `keys`.
 
@@ -160,11 +165,14 @@ class Plan:
 
     @classmethod
     def empty(cls) -> "Plan":
+        """Return the finished plan of no photos."""
         return cls(defaultdict(list), Counter(), Counter(), {}, {}, [])
 
     def refusal(self, source: Source) -> GarnerError | None:
+        """Return the error to stop with if the source has no photos or most are rejected, or else None."""
         # Cameras write a RAW file beside each photo.
-        total, rejected = (count - self.reasons[RAW] for count in (self.counts["photos"], self.reasons.total()))
+        total = self.counts["photos"] - self.reasons[RAW]
+        rejected = self.reasons.total() - self.reasons[RAW]
         if not total:
             return GarnerError(
                 f"{source.uri} holds no photos. Give a folder of JPEG, PNG or HEIC files, or a table of them."
@@ -176,7 +184,7 @@ class Plan:
                 f"None of the {total:,} photos in {source.uri} has an EXIF position. "
                 "Give --images the table that holds their ids and positions."
             )
-        ((reason, count),) = self.reasons.most_common(1)
+        reason, count = self.reasons.most_common(1)[0]
         return GarnerError(
             f"{rejected:,} of the {total:,} images in {source.uri} were rejected. The commonest reason is "
             f"'{reason}' ({count:,}), as for {self.examples[reason]}. Correct or remove those rows."
@@ -231,6 +239,8 @@ def _orphaned(cache: pd.DataFrame, photos: pd.DataFrame) -> pd.DataFrame:
 def _store_part(
     stage: StageStore, photos: pd.DataFrame, cache: pd.DataFrame, source: Source, max_rows: int
 ) -> dict[str, list[StoredFile]]:
+    """Store a part's lists of the work that is left. Once no photo is unread, store its final tables too."""
+
     def store(into: StageStore, name: str, rows: pd.DataFrame, schema: dict[str, Any], size: int = 0) -> None:
         pieces = parts.rebatched([parts.as_table(rows, schema)], size or max(1, len(rows)))
         tables[name] = [into.write_table(name, piece) for piece in pieces]
@@ -253,6 +263,7 @@ def _store_part(
 
 @task("settle_part", scratch=True)
 def _match_part(stage: StageStore, part: list[Inbox], *, source: Source, keep_deleted: bool, max_rows: int) -> Receipt:
+    """Join one part's rows with its listed files and its rows of the cache, and store what is left to do."""
     schemas = map(pa.schema, (ROW_SCHEMA | _LINE, LISTING_SCHEMA, CACHE_SCHEMA))
     received = [receive(stage.city, inbox, schema) for inbox, schema in zip(part, schemas, strict=True)]
     rows, listing, cache = map(parts.as_frame, received)
@@ -300,7 +311,9 @@ class Planner:
         self._listing, _ = executor.shuffle("sorting files", _send_listing, parts.batched(listing), count=count)
 
     def plan(self) -> Plan:
-        known = send_cache(self._executor, cache := self._cache.records(), len(self._rows), self._run)
+        """Join the source's rows with the cache as it is now, and return the work that is left."""
+        cache = self._cache.records()
+        known = send_cache(self._executor, cache, len(self._rows), self._run)
         by_id = zip(self._rows, self._listing, known, strict=True)
         matched = self._executor.map("finding what is new", _match_part, by_id, **self._options)
         total = combine(matched)

@@ -19,7 +19,7 @@ from garner_ray.execution.executor import Executor
 from garner_ray.execution.shuffle import Inbox, batched_by_rows, receive, send
 from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import HALO_RESOLUTION
-from garner_ray.readers.tables import open_parquet
+from garner_ray.readers.text_tables import open_parquet
 from garner_ray.stages.images import parts
 from garner_ray.stages.images.cache import store_pack
 from garner_ray.stages.images.sources import ENCODER_KEY, UNKNOWN_ENCODER, embedding_column, is_parquet
@@ -44,6 +44,8 @@ class Span:
 
 @dataclass(frozen=True)
 class VectorColumn:
+    """A Parquet table's column of vectors, with their length and the encoder that the table names."""
+
     uri: str
     name: str
     width: int
@@ -80,7 +82,8 @@ def describe_parquet(uri: str) -> tuple[list[Span], VectorColumn | None]:
     runs = batched_by_rows(np.flatnonzero(sizes).tolist(), sizes.__getitem__, parts.PART_ROWS)
     starts = np.cumsum([0, *sizes]).tolist()
     spans = [Span(starts[run[0]], run) for run in runs] if runs and b"geo" not in metadata else [Span()]
-    if not runs or (name := embedding_column(uri)) is None:
+    name = embedding_column(uri) if runs else None
+    if name is None:
         return spans, None
     encoder = metadata.get(ENCODER_KEY.encode(), UNKNOWN_ENCODER.encode()).decode()
     return spans, VectorColumn(uri, name, _usual_width(uri, name), encoder)
@@ -105,10 +108,12 @@ def _versions(vectors: Array) -> list[str | None]:
 
 
 def with_vector_versions(chunks: Iterator[pa.Table], column: VectorColumn, span: Span) -> Iterator[pa.Table]:
+    """Yield a span's rows with their vectors' hashes as `version`. Rows of unusable ones are rejected."""
     versions = (version for vectors in _vector_batches(column, span) for version in _versions(vectors))
     for rows in chunks:
         found = list(islice(versions, len(rows)))
-        changed = {"path": [""] * len(rows), "version": found, "reason": [None if v else _UNUSABLE for v in found]}
+        reasons = [None if version else _UNUSABLE for version in found]
+        changed = {"path": [""] * len(rows), "version": found, "reason": reasons}
         yield pa.table({name: rows[name] for name in rows.column_names} | changed, rows.schema)
 
 
@@ -134,10 +139,12 @@ def _with_vectors(pending: pa.Table, column: VectorColumn, span: Span) -> Iterat
 
 @task("carry_vectors", scratch=True)
 def _send_vectors(
-    stage: StageStore, span: tuple[Span, Inbox], *, column: VectorColumn, bounds: list[int], max_rows: int, count: int
+    stage: StageStore, job: tuple[Span, Inbox], *, column: VectorColumn, bounds: list[int], max_rows: int, count: int
 ) -> Receipt:
-    pending = receive(stage.city, span[1]).sort_by("line")
-    batches = parts.rebatched(_with_vectors(pending, column, span[0]), max_rows)
+    """Read the vectors of a span's pending rows from the table, and send them to their areas."""
+    span, inbox = job
+    pending = receive(stage.city, inbox).sort_by("line")
+    batches = parts.rebatched(_with_vectors(pending, column, span), max_rows)
     return combine(parts.send_by_place(stage, rows, HALO_RESOLUTION, bounds, count) for rows in batches)
 
 

@@ -58,7 +58,13 @@ def _of_table(uri: str, encoding: str | None) -> tuple[pd.DataFrame, str]:
 
 
 def preview_photos(uri: str, encoding: str | None) -> Summary:
-    rows, note = _of_folder(uri) if files.is_folder(uri) else _of_tar(uri) if is_tar(uri) else _of_table(uri, encoding)
+    """Summarise the first photos of a source: which columns are taken, and which photos would be rejected."""
+    if files.is_folder(uri):
+        rows, note = _of_folder(uri)
+    elif is_tar(uri):
+        rows, note = _of_tar(uri)
+    else:
+        rows, note = _of_table(uri, encoding)
     if rows.empty:
         raise GarnerError(f"{uri} holds no photos. If it is a map, add --as map.")
     rows["line"] = np.arange(len(rows))

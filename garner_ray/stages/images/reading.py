@@ -63,6 +63,8 @@ def _locate_photos(executor: Executor, folder: str, listing: Shards, run: str, *
 
 @dataclass(frozen=True)
 class Source:
+    """Where a city's photos come from, and in what form."""
+
     uri: str
     kind: Literal["paths", "ids", "vectors", "exif", "tars"]
     """How a row finds its photo. The first three kinds are tables."""
@@ -75,6 +77,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Catalog:
+    """A source as it was read: its rows of photos and its listing of files, both stored in parts."""
+
     source: Source
     rows: list[StoredFile]
     listing: list[StoredFile] = field(default_factory=list)
@@ -122,7 +126,9 @@ def _split_table(
     chunks = read_photo_table(uri, span.row_groups, encoding)
     stored = []
     paths = 0
-    for rows in parts.rebatched(with_vector_versions(chunks, vectors, span) if vectors else chunks, part_rows):
+    if vectors:
+        chunks = with_vector_versions(chunks, vectors, span)
+    for rows in parts.rebatched(chunks, part_rows):
         stored.append(stage.write_table("rows", rows))
         paths += pc.count(rows["path"]).as_py()
     return Receipt(tables={"rows": stored}, counts={"paths": paths})
@@ -137,16 +143,19 @@ def scan_source(executor: Executor, uri: str, source_id: str, encoding: str | No
     if files.is_folder(uri):
         folder = listed(uri)
         tars = folder.facts["tars"]
-        return Catalog(Source(uri, "tars" if tars else "exif", uri), [], folder.tables["listing"], tars=tars)
-    if is_tar(uri) and (found := files.info(uri)):
-        return Catalog(Source(uri, "tars"), [], tars=[(uri, version_of(found))])
+        source = Source(uri, "tars" if tars else "exif", folder=uri)
+        return Catalog(source, rows=[], listing=folder.tables["listing"], tars=tars)
+    tar = files.info(uri) if is_tar(uri) else None
+    if tar:
+        return Catalog(Source(uri, "tars"), rows=[], tars=[(uri, version_of(tar))])
     spans, vectors = describe_parquet(uri)
     table: dict[str, Any] = {"uri": uri, "source_id": source_id, "encoding": encoding, "vectors": vectors}
     cut = combine(executor.map("reading the table", _split_table, spans, part_rows=parts.PART_ROWS, **table))
     if vectors or cut.counts["paths"]:
-        return Catalog(Source(uri, "vectors" if vectors else "paths"), cut.tables["rows"], [], spans, vectors)
+        source = Source(uri, "vectors" if vectors else "paths")
+        return Catalog(source, rows=cut.tables["rows"], spans=spans, vectors=vectors)
     listing = listed(files.parent(uri)).tables["listing"]
-    return Catalog(Source(uri, "ids", files.parent(uri)), cut.tables["rows"], listing)
+    return Catalog(Source(uri, "ids", folder=files.parent(uri)), rows=cut.tables["rows"], listing=listing)
 
 
 def with_rows(executor: Executor, catalog: Catalog, run: str, *, are_all_new: bool) -> Catalog:

@@ -26,10 +26,12 @@ REVISION = 2
 
 
 def is_tar(uri: str) -> bool:
+    """Whether a path is that of an uncompressed tar, by its ending."""
     return uri.lower().endswith(".tar")
 
 
 def version_of(found: files.FileInfo) -> str:
+    """Return a text that changes when a file does: `<size>-<time>`, or on S3 `<size>-<ETag>`."""
     return f"{found.size}-{found.version}"
 
 
@@ -65,10 +67,11 @@ def folder_changed(city: CityStore, folder: str, watched: Shards, *, ignore_dele
     """Whether a folder's photos differ from those that a result has listed."""
     then = {file for shard in city.each_table(watched) for file in zip(*shard.to_pydict().values(), strict=True)}
     now = set(islice(list_photos(folder), len(then) + 1))
-    return not now <= then if ignore_deleted else now != then
+    return bool(now - then) if ignore_deleted else now != then
 
 
 def is_parquet(uri: str) -> bool:
+    """Whether a file exists, and starts as Parquet files do."""
     return files.info(uri) is not None and files.read(uri, limit=4) == b"PAR1"
 
 

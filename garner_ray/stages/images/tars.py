@@ -12,7 +12,7 @@ import pyarrow as pa
 from garner_ray.errors import GarnerError, first_line
 from garner_ray.execution.tasks import task
 from garner_ray.readers import columns
-from garner_ray.readers.tables import cell_text
+from garner_ray.readers.text_tables import cell_text
 from garner_ray.stages.images.names import is_made_from_a_photo
 from garner_ray.stages.images.sources import PHOTO_ENDINGS
 from garner_ray.store import files
@@ -72,7 +72,9 @@ def tar_members(uri: str, version: str) -> pa.Table:
                     continue
                 if name.lower().endswith(PHOTO_ENDINGS):
                     samples[_key(name)][name] = f"{uri}#bytes={member.offset_data}+{member.size}"
-                elif name.endswith(".json") and member.size <= _MAX_JSON_BYTES and (text := tar.extractfile(member)):
+                elif name.endswith(".json") and member.size <= _MAX_JSON_BYTES:
+                    text = tar.extractfile(member)
+                    assert text is not None
                     described[name.removesuffix(".json")] = _fields(text.read())
     except (tarfile.TarError, OSError) as error:
         raise GarnerError(
@@ -82,7 +84,8 @@ def tar_members(uri: str, version: str) -> pa.Table:
     of_key = _shared_fields(described, samples)
     for key, sample in samples.items():
         # Names such as `51.5_-0.1.jpg` share a key by chance, and each has a JSON file of its own.
-        for name, path in (_photos_of(sample, uri) if key in of_key else sample).items():
+        photos = _photos_of(sample, uri) if key in of_key else sample
+        for name, path in photos.items():
             stem = name.rpartition(".")[0]
             own = described.get(stem, {})
             fields = own if own.get("lon") else of_key.get(key, {})
@@ -92,6 +95,7 @@ def tar_members(uri: str, version: str) -> pa.Table:
 
 @task("index_tar")
 def index_tar(stage: StageStore, shard: tuple[str, str]) -> Receipt:
+    """Store the table of a tar's photos. `shard` is the tar's path and version."""
     return Receipt(tables=stage.write_tables(members=tar_members(*shard)))
 
 
@@ -102,4 +106,5 @@ def tell_tars_apart(photos: pd.DataFrame, encoded: pd.DataFrame, folder: str, ta
     first = first.drop_duplicates("image_id").set_index("image_id").loc[photos["image_id"]].set_axis(photos.index)
     own, theirs = (rows["path"].str.replace(r"#bytes=[0-9+]+$", "", regex=True) for rows in (photos, first))
     is_renamed = ~theirs.isin(tars) & (first["lon"] == photos["lon"]) & (first["lat"] == photos["lat"])
-    return photos["image_id"].where((own == theirs) | is_renamed, photos["image_id"] + "@" + own.str[len(folder) + 1 :])
+    qualified_ids = photos["image_id"] + "@" + own.str[len(folder) + 1 :]
+    return photos["image_id"].where((own == theirs) | is_renamed, qualified_ids)

@@ -82,12 +82,12 @@ class _StageRun:
             if refusal:
                 _remove_working_data(executor.stage)
                 raise refusal
-            unchecked = plan.tables["unchecked"]
-            if unchecked:
-                executor.map("checking moved photos", check_photos, unchecked, run=run)
-            elif unreviewed := plan.tables["unreviewed"]:
-                executor.map("looking for flat photos of 2:1", review_photos, unreviewed)
-            elif not (pending := plan.tables["pending"]):
+            pending = plan.tables["pending"]
+            if plan.tables["unchecked"]:
+                executor.map("checking moved photos", check_photos, plan.tables["unchecked"], run=run)
+            elif plan.tables["unreviewed"]:
+                executor.map("looking for flat photos of 2:1", review_photos, plan.tables["unreviewed"])
+            elif not pending:
                 return plan
             elif catalog.vectors:
                 import_vectors(executor, pending, catalog.vectors, catalog.spans, run)
@@ -114,6 +114,7 @@ class _StageRun:
         return result
 
     def embed_all(self, catalog: Catalog, group: str, encoder: str, identity: str) -> Receipt:
+        """Plan the whole source, encode the photos that have no vector, and return the new result."""
         cache = PhotoCache(self.executor.stage, group)
         is_misread = False if catalog.vectors else _is_misread(self.executor, encoder, identity, cache)
         cache.uses_old_packs = not is_misread
@@ -141,7 +142,8 @@ def _report_changes(result: Receipt, last: Manifest | None) -> None:
     kept = result.counts.get("kept")
     if kept:
         log.info(f"{kept:,} photos are gone, and keep their vectors. --set images.keep_deleted=false drops them.")
-    if last and (fewer := last.counts.get("images", 0) - result.counts["reused"]) > 0:
+    fewer = last.counts.get("images", 0) - result.counts["reused"] if last else 0
+    if fewer > 0:
         log.warning(
             f"{fewer:,} vectors of the last result are not in this one. They stay in the store, and are used again if "
             "their photos and their encoder are chosen again."
@@ -151,6 +153,7 @@ def _report_changes(result: Receipt, last: Manifest | None) -> None:
 def embed_svi(
     executor: Executor, settings: ImageSettings, source_ids: dict[str, str | None], road_area: list[int]
 ) -> Receipt:
+    """Give every photo of the source a vector, reusing those that are stored, and index them by place."""
     assert settings.source is not None
     stage = executor.stage
     this_run = _StageRun(executor, settings, road_area)
@@ -161,9 +164,12 @@ def embed_svi(
     catalog = scan_source(executor, settings.source, source_id, settings.encoding, this_run.run)
     catalog = replace(catalog, source=with_earlier_folders(stage, catalog.source))
     vectors = catalog.vectors
+    name = settings.encoder
+    identity = source_ids["encoder"]
     if vectors:
         log.info(f"{settings.source} has an embedding column, so no encoder runs")
-    name, identity = (vectors.encoder, vectors.encoder) if vectors else (settings.encoder, source_ids["encoder"])
+        name = vectors.encoder
+        identity = vectors.encoder
     if identity is None:
         raise GarnerError(f"--encoder {name} holds no model. Check the path, or put the folder back.")
     group = IMPORTED if vectors else encoder_group(identity)
@@ -171,12 +177,15 @@ def embed_svi(
     # counts, since fetch-svi names its table after its content.
     source = replace(catalog.source, uri=files.parent(settings.source))
     rules_id = fingerprint(source, group, settings.keep_deleted, road_area, REVISION, executor.version)
-    is_extended = last and last.facts.get("rules_id") == rules_id and not Images.of(last).has_unwatched_files
-    result = this_run.add_photos(last, catalog, group) if last and is_extended else None
-    result = result or this_run.embed_all(catalog, group, name, identity)
+    result = None
+    if last and last.facts.get("rules_id") == rules_id and not Images.of(last).has_unwatched_files:
+        result = this_run.add_photos(last, catalog, group)
+    if result is None:
+        result = this_run.embed_all(catalog, group, name, identity)
     _describe_source(result, catalog)
     _report_changes(result, last)
     result.facts |= {"encoder": name, "encoder_id": identity, "rules_id": rules_id, "lookups": _LOOKUPS}
-    result.facts |= {"encoding": this_run.timings.summary()} if this_run.timings.photos else {}
+    if this_run.timings.photos:
+        result.facts["encoding"] = this_run.timings.summary()
     _remove_working_data(stage)
     return result

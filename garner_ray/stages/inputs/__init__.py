@@ -26,10 +26,14 @@ ALL_COLUMNS = "*"
 """Stands for every column of a file, where codes are given by column."""
 
 
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
 def _parse_codes(given: Any) -> Any:
     """Return a list of codes as text, from a config file's numbers or from one comma-separated string."""
-    listed = [given] if isinstance(given, str | int | float) else given
-    if not isinstance(listed, list | tuple) or not all(isinstance(one, str | int | float) for one in listed):
+    listed = _as_list(given)
+    if not all(isinstance(one, str | int | float) for one in listed):
         return given
     return [code.strip() for one in listed for code in str(one).split(",") if code.strip()]
 
@@ -39,6 +43,8 @@ Codes = Annotated[tuple[str, ...], BeforeValidator(_parse_codes)]
 
 
 class Layer(BaseModel, extra="forbid", frozen=True):
+    """A user's file of shapes or pixels to summarise around each road, and how to read it."""
+
     name: str = Field(pattern=r"^[^\W\d]\w{0,39}$")
     file: str = Field(min_length=1)
     layer: str | None = None
@@ -60,10 +66,14 @@ class Layer(BaseModel, extra="forbid", frozen=True):
     @property
     def codes(self) -> dict[str, tuple[str, ...]]:
         """The codes for unknown by column, and under `ALL_COLUMNS` those of every column."""
-        return self.unknown if isinstance(self.unknown, dict) else {ALL_COLUMNS: self.unknown} if self.unknown else {}
+        if isinstance(self.unknown, dict):
+            return self.unknown
+        return {ALL_COLUMNS: self.unknown} if self.unknown else {}
 
 
 class InputSettings(Section):
+    """Which inputs to add to those that every road has, and which to withhold."""
+
     without: Annotated[Names, Option("--without", "NAME")] = ()
     """Inputs to withhold from the model: a kind such as `surroundings`, or a column name's prefix such as `lanes`."""
     osm: Annotated[str | None, Option("--surroundings", "FILE", is_file=True, of_one_city=True)] = None
@@ -78,7 +88,7 @@ class InputSettings(Section):
     @field_validator("phrases", mode="before")
     @classmethod
     def _parse_phrases(cls, given: Any) -> Any:
-        phrases = [" ".join(str(one).split()) for one in (given if isinstance(given, list | tuple) else [given])]
+        phrases = [" ".join(str(one).split()) for one in _as_list(given)]
         if not all(re.search(r"[^\W_]", phrase) and len(phrase) <= _MAX_PHRASE_LENGTH for phrase in phrases):
             raise ValueError(f"Give each phrase some words, in up to {_MAX_PHRASE_LENGTH} characters")
         return phrases
@@ -88,12 +98,13 @@ class InputSettings(Section):
     def _parse_unknown(cls, given: Any) -> Any:
         """Return one `NAME=CODE` for each code, from such strings or from a config file's table."""
         if isinstance(given, dict):
-            nested = {
-                f"{name}.{key}": one for name, of in given.items() if isinstance(of, dict) for key, one in of.items()
-            }
-            pairs = [*((name, of) for name, of in given.items() if not isinstance(of, dict)), *nested.items()]
+            pairs = [(name, codes) for name, codes in given.items() if not isinstance(codes, dict)]
+            for name, by_column in given.items():
+                if isinstance(by_column, dict):
+                    pairs += [(f"{name}.{column}", codes) for column, codes in by_column.items()]
         else:
-            pairs = [str(one).partition("=")[::2] for one in (given if isinstance(given, list | tuple) else [given])]
+            assignments = (str(one).partition("=") for one in _as_list(given))
+            pairs = [(name, codes) for name, _, codes in assignments]
         if not all(name.strip() and _parse_codes(codes) for name, codes in pairs):
             raise ValueError("Name a layer or a column and its code, as in --unknown census.rank=-999")
         return [f"{name.strip()}={code}" for name, codes in pairs for code in _parse_codes(codes)]
@@ -131,7 +142,8 @@ class InputSettings(Section):
         own = layer.codes
         added = self.codes(layer.name)
         codes = {name: own.get(name, ()) + added.get(name, ()) for name in own | added}
-        return layer.model_copy(update={"unknown": codes if set(codes) - {ALL_COLUMNS} else codes.get(ALL_COLUMNS, ())})
+        is_by_column = any(name != ALL_COLUMNS for name in codes)
+        return layer.model_copy(update={"unknown": codes if is_by_column else codes.get(ALL_COLUMNS, ())})
 
     def refuse_codes_of_others(self, kinds: Sequence[str]) -> None:
         """Raise an error if `unknown` names anything but these layers or kinds of input."""
@@ -147,6 +159,8 @@ class InputSettings(Section):
 
 
 class Inputs(Result, frozen=True):
+    """The named columns that describe each road to the model."""
+
     columns: list[Columns]
     withheld: list[str]
     """The names of the columns that were computed and left out, and of the kinds that were not computed."""
@@ -175,6 +189,8 @@ def _export_phrases(city: CityStore, result: Inputs) -> Iterator[pa.Table]:
 
 
 class ComputeInputs(Stage[InputSettings, Inputs]):
+    """The stage that computes each kind of input for every road."""
+
     name = "inputs"
     command = "compute-inputs"
     settings = InputSettings
@@ -199,11 +215,13 @@ class ComputeInputs(Stage[InputSettings, Inputs]):
         return compute_inputs(replace(run, settings=run.settings.changed(self, layers=layers)))
 
     def is_raster(self, uri: str) -> bool:
+        """Whether a file would be read as a raster, and not as shapes or a table."""
         from garner_ray.stages.inputs.rasters.sampling import is_raster
 
         return is_raster(uri)
 
     def preview(self, layer: Layer, city: CityStore | None) -> Summary:
+        """Summarise how a layer would be read and, given a city, which of its roads it covers."""
         from garner_ray.stages.inputs.layers.preview import preview_layer
 
         return preview_layer(layer, city)
@@ -223,19 +241,22 @@ class ComputeInputs(Stage[InputSettings, Inputs]):
         return {key: [one | {"file": files.absolute(one["file"], folder)} for one in layers]} if layers else {}
 
     def check(self, setup: Setup, choices: Choices) -> None:
-        for layer in setup.settings.of(self).layers if choices.get(self.key("layers")) else ():
+        settings = setup.settings.of(self)
+        if choices.get(self.key("layers")):
             from garner_ray.stages.inputs.work import KINDS
 
-            if layer.name in KINDS:
-                raise GarnerError(f"Give each layer a name of its own, and none of {', '.join(KINDS)}.")
-            require_file(self, "layers", layer.file)
+            for layer in settings.layers:
+                if layer.name in KINDS:
+                    raise GarnerError(f"Give each layer a name of its own, and none of {', '.join(KINDS)}.")
+                require_file(self, "layers", layer.file)
         if choices.get(self.key("unknown")):
-            kinds = [layer.name for layer in setup.settings.of(self).layers]
-            kinds += [ROAD_COLUMNS_KIND] if setup.settings.of(ROADS).columns else []
-            setup.settings.of(self).refuse_codes_of_others(kinds)
-        if choices.get(self.key("phrases")) and {"photos", "phrases"} & set(setup.settings.of(self).without):
+            kinds = [layer.name for layer in settings.layers]
+            if setup.settings.of(ROADS).columns:
+                kinds.append(ROAD_COLUMNS_KIND)
+            settings.refuse_codes_of_others(kinds)
+        if choices.get(self.key("phrases")) and {"photos", "phrases"} & set(settings.without):
             raise GarnerError("--phrase has no effect, because --without withholds it. Leave out one of them.")
-        if choices.get(self.key("osm")) and "surroundings" in setup.settings.of(self).without:
+        if choices.get(self.key("osm")) and "surroundings" in settings.without:
             raise GarnerError("--surroundings and --without surroundings contradict each other. Give one of them.")
 
     def files_for_workers(self, setup: Setup) -> list[str]:

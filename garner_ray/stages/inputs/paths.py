@@ -64,7 +64,7 @@ def follow_paths(
     stage: StageStore, job: tuple[list[int], list[int]], *, traced: Shards, costs: dict[str, Shards], count: int
 ) -> Receipt:
     """Find the shortest paths for some ranges from some shards, and send each shard the sums for its own roads."""
-    (numbers, shards) = job
+    numbers, shards = job
     starts = shard_starts(traced)
     found = []
     rows = np.concatenate([np.arange(starts[shard], starts[shard + 1]) for shard in shards])
@@ -83,6 +83,7 @@ def follow_paths(
 
 
 def centralities(sums: pa.Table, first_row: int, count: int, city_roads: int) -> Iterable[tuple[str, Array]]:
+    """Yield the name and the values of each centrality for a shard's `count` roads, from their path sums."""
     for number, paths in enumerate(RANGES):
         own = sums.filter(sums["range"].to_numpy() == number)
         share = paths.share_among(city_roads)

@@ -47,7 +47,8 @@ def window_around(city: CityStore, roads: Shards) -> Window:
     first_lon = None
     for shard in city.each_table(roads):
         lon_lat = shapely.get_coordinates(road_lines(shard))
-        first_lon = lon_lat[0, 0] if first_lon is None else first_lon
+        if first_lon is None:
+            first_lon = lon_lat[0, 0]
         lon_lat = nearest_longitudes(lon_lat, first_lon)
         corners += [lon_lat.min(axis=0), lon_lat.max(axis=0)]
     return window_of(np.array(corners), 2 * max(RADII_M))
@@ -55,7 +56,8 @@ def window_around(city: CityStore, roads: Shards) -> Window:
 
 def bounds_around(city: CityStore, roads: Shards) -> tuple[float, float, float, float] | None:
     """Return a lon/lat box that covers the roads and their `RADII_M`, or None if it would cross the antimeridian."""
-    west, _, east, _ = window = window_around(city, roads)
+    window = window_around(city, roads)
+    west, _, east, _ = window
     return window if west >= -180 and east <= 180 else None
 
 
@@ -68,16 +70,22 @@ class RoadPlaces:
         self._means = row_means(sparse.csr_array((np.ones(len(road)), (road, np.arange(len(road))))))
 
     def all(self) -> Array:
+        """Return every place, as `[places, 3]` coordinates."""
         return np.vstack([self._middles, self._steps])
 
     def measure(self, sums: Callable[[Array, float], Array], radii_m: Sequence[int]) -> Array:
         """Return `[radii, roads, columns]` values, from a function of places and a radius to `[places, columns]`."""
-        return np.stack(
-            [self._means @ sums(self._steps, r) if r <= _NARROW_M else sums(self._middles, r) for r in radii_m]
-        )
+        by_radius = []
+        for radius_m in radii_m:
+            if radius_m <= _NARROW_M:
+                by_radius.append(self._means @ sums(self._steps, radius_m))
+            else:
+                by_radius.append(sums(self._middles, radius_m))
+        return np.stack(by_radius)
 
 
 def one_hot(columns: Array, amounts: Array, count: int) -> sparse.csr_array:
+    """Return a sparse `[points, count]` matrix, in which each point has its amount in its one column."""
     return sparse.csr_array((amounts.astype(np.float32), columns, np.arange(len(columns) + 1)), (len(columns), count))
 
 
@@ -102,6 +110,8 @@ def write_points(stage: StageStore, batches: Iterable[Batch]) -> Receipt:
 
 @dataclass(frozen=True)
 class WeightedPoints:
+    """Stored points, each with an amount for every one of `names`, which can be summed around roads."""
+
     names: Sequence[str]
     files: Shards
     cells: list[list[int]]
@@ -109,10 +119,12 @@ class WeightedPoints:
 
     @classmethod
     def of(cls, names: Sequence[str], written: Sequence[Receipt]) -> "WeightedPoints":
+        """Gather the points from the receipts that `write_points` returned."""
         files = [file for receipt in written for file in receipt.tables["things"]]
         return cls(names, files, [cells for receipt in written for cells in receipt.facts["cells"]])
 
     def _read(self, city: CityStore, places: Array, radius_m: float) -> Batch:
+        """Read the points in the H3 cells that lie within `radius_m` of the places."""
         rings = math.ceil((radius_m * (1 + 1 / CUBES_IN_A_RADIUS) + 2 * _CUBE_M) / _RING_WIDTH_M)
         halo = {cell for centre in np.unique(_cells_of(places)).tolist() for cell in h3.grid_disk(centre, rings)}
         points = [np.empty((0, 3))]

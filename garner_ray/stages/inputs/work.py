@@ -10,6 +10,7 @@ from garner_ray.columns.named import Columns, leaks_road_class, matches_name
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs import INPUTS
+from garner_ray.stages.inputs.computed import Computed
 from garner_ray.stages.inputs.kinds import (
     attributes,
     layers,
@@ -20,7 +21,6 @@ from garner_ray.stages.inputs.kinds import (
     structure,
     surroundings,
 )
-from garner_ray.stages.inputs.kinds.computed import Computed
 from garner_ray.store.manifest import Receipt, combine
 
 log = logging.getLogger(__name__)
@@ -55,13 +55,15 @@ def _withhold(run: Run, parts: list[Columns], kinds: list[str]) -> tuple[list[Co
         left = [name for name in part.names if name not in withheld]
         if part.form in ("vector", "place") and 0 < len(left) < len(part.names):
             raise GarnerError(f"{part.kind} can only be withheld whole. Use --without {part.kind}.")
-        kept += [part.model_copy(update={"names": left})] if left else []
+        if left:
+            kept.append(part.model_copy(update={"names": left}))
     if not any(part.form in ("road", "vector") for part in kept):
         raise GarnerError("--without leaves nothing that describes the road itself. Keep its attributes or structure.")
     return kept, [*(kind for kind in kinds if kind in without), *sorted(withheld)]
 
 
 def compute_inputs(run: Run) -> Receipt:
+    """Compute every kind of input and every layer, and return the columns that are not withheld."""
     settings = run.settings.of(INPUTS)
     kinds = KINDS | {layer.name: partial(layers.compute, layer) for layer in settings.layers}
     computed = [compute(run) for kind, compute in kinds.items() if kind not in settings.without]

@@ -1,6 +1,5 @@
 """prepare-roads: turns a map into directed roads and the links between them, sharded by H3 cell."""
 
-import math
 import re
 import shlex
 from collections.abc import Sequence
@@ -25,6 +24,7 @@ FIELDS = (
     "name", "highway", "oneway", "lanes", "maxspeed", "bridge", "tunnel", "roundabout", "junction", "access", "level",
     "osm_id", "from", "to",
 )  # fmt: skip
+_ID_FIELDS = ("osm_id", "from", "to")
 # Road classes, most important first. Where merged ways disagree, the earlier class wins.
 HIGHWAY_CLASSES = (
     "motorway", "trunk", "primary", "secondary", "tertiary",
@@ -36,11 +36,14 @@ _ALLOWED_MEANINGS: dict[str, tuple[str, ...]] = {"oneway": ("forward", "backward
 _ALLOWED_MEANINGS |= dict.fromkeys(("bridge", "tunnel", "roundabout"), ("yes", "no"))
 OWN_SUFFIX = "_own"
 """Suffix for a user's column whose name clashes with a built-in one."""
+_BBOX_ADVICE = "Write four numbers in degrees, as west,south,east,north"
 _AREA_SETTINGS = ("roads.place", "roads.bbox", "roads.boundary")
 _BUILT_IN_PLACES = {"nyc": "New York City, New York, United States", "singapore": "Singapore"}
 
 
 class RoadSettings(Section):
+    """Where a city's roads come from, and how to read them."""
+
     source: Annotated[str | None, Option("--roads", "FILE", is_file=True, of_one_city=True)] = None
     """The map: an OSM, GraphML or Overture file, or any line layer. By default, an OSM extract is downloaded."""
     place: Annotated[str | None, Option("--place", "NAME")] = None
@@ -82,21 +85,23 @@ class RoadSettings(Section):
         if given is None:
             return None
         try:
-            west, south, east, north = sides = [float(side) for side in str(given).strip("[]() ").split(",")]
+            west, south, east, north = map(float, str(given).strip("[]() ").split(","))
         except ValueError:
-            west = south = east = north = math.nan
+            raise ValueError(_BBOX_ADVICE) from None
         if not (-90 <= south < north <= 90 and abs(west) <= 180 and abs(east) <= 180 and west != east):
-            raise ValueError("Write four numbers in degrees, as west,south,east,north")
+            raise ValueError(_BBOX_ADVICE)
         if 0 < west - east < 180:
             raise ValueError("Its west lies east of its east. Write west,south,east,north")
-        return ",".join(map(str, sides))
+        return f"{west},{south},{east},{north}"
 
     @field_validator("fields")
     @classmethod
     def _known_fields(cls, given: Pairs) -> Pairs:
-        for name in dict(given).keys() - set(FIELDS):
-            raise ValueError(f"There is no field {name!r}. {did_you_mean(name, FIELDS)}")
-        if ("from" in dict(given)) != ("to" in dict(given)):
+        names = [name for name, _ in given]
+        for name in names:
+            if name not in FIELDS:
+                raise ValueError(f"There is no field {name!r}. {did_you_mean(name, FIELDS)}")
+        if ("from" in names) != ("to" in names):
             raise ValueError("Name the columns of both from and to")
         return given
 
@@ -105,13 +110,14 @@ class RoadSettings(Section):
     def _known_meanings(cls, given: Pairs) -> Pairs:
         for key, meaning in given:
             name, dot, _ = key.partition(".")
-            if not dot or name not in FIELDS[:-3]:
+            if not dot or name not in FIELDS or name in _ID_FIELDS:
                 raise ValueError(f"Write a field and its code, as in oneway.FT=forward. {did_you_mean(name, FIELDS)}")
-            if meaning not in _ALLOWED_MEANINGS.get(name, (meaning,)):
+            if name in _ALLOWED_MEANINGS and meaning not in _ALLOWED_MEANINGS[name]:
                 raise ValueError(f"{key} cannot mean {meaning!r}. {did_you_mean(meaning, _ALLOWED_MEANINGS[name])}")
         return given
 
     def refuse_gis_settings(self, label: str, *, is_osm: bool = False) -> None:
+        """Raise an error if a setting for GIS files is given for the OSM or Overture file `label`."""
         if self.columns and not is_osm:
             raise GarnerError(
                 f"--road-column needs an OSM, GIS or GraphML file, and {label} is from Overture. "
@@ -130,14 +136,18 @@ class RoadSettings(Section):
 
     @property
     def has_area(self) -> bool:
+        """Whether a place, a bounding box or a boundary limits the city."""
         return bool(self.place or self.bbox or self.boundary)
 
     @property
     def is_chosen(self) -> bool:
+        """Whether the settings say where the roads are to come from."""
         return bool(self.source) or self.has_area
 
 
 class Roads(Result, frozen=True):
+    """A city's directed roads, their attributes and the links between them, all in the same shards."""
+
     roads: Shards
     attributes: Shards
     vocabulary: list[str]
@@ -161,6 +171,8 @@ class Roads(Result, frozen=True):
 
 
 class PrepareRoads(Stage[RoadSettings, Roads]):
+    """The stage that reads or downloads a map, and stores its directed roads."""
+
     name = "roads"
     command = "prepare-roads"
     settings = RoadSettings
@@ -192,6 +204,7 @@ class PrepareRoads(Stage[RoadSettings, Roads]):
         return Staleness("unchecked", "--refresh-roads") if setup.settings.of(self).refresh else None
 
     def preview(self, store: str, settings: RoadSettings) -> Summary:
+        """Summarise how a map would be read, without building a city from it."""
         from garner_ray.stages.roads.preview import preview_map
 
         return preview_map(store, settings)

@@ -45,6 +45,7 @@ def split_values(text: str | None) -> list[str]:
 
 
 def parse_highway(text: str | None) -> str | None:
+    """Return the most important known road class in a tag, or else its first value in alphabetical order."""
     values = split_values(text)
     return next((name for name in HIGHWAY_CLASSES if name in values), min(values, default=None))
 
@@ -62,7 +63,7 @@ def _speed_kph(value: str) -> float | None:
 
 def parse_maxspeed_kph(text: str | None) -> float | None:
     """Return the mean of a tag's distinct speed limits, or None if none is readable."""
-    speeds = {speed for value in split_values(text) if (speed := _speed_kph(value))}
+    speeds = set(filter(None, map(_speed_kph, split_values(text))))
     return round(fmean(speeds), 1) if speeds else None
 
 
@@ -78,17 +79,22 @@ def parse_flag(text: str | None) -> bool:
 
 
 def parse_junction(text: str | None) -> str | None:
+    """Return `roundabout` or `other` for a `junction` tag, or None if it marks no junction."""
     values = set(split_values(text)) - set(_NO)
-    return "roundabout" if values & {"roundabout", "circular"} else "other" if values else None
+    if not values:
+        return None
+    return "roundabout" if values & {"roundabout", "circular"} else "other"
 
 
 def parse_access(text: str | None) -> str | None:
     """Return an access tag's most restrictive value, as `restricted`, `destination` or `open`."""
     values = set(split_values(text)) - {"unknown"}
+    if not values:
+        return None
     open_values = {"yes", "permissive", "designated", "public"}
     if values - open_values - {"destination", "customers", "delivery"}:
         return "restricted"
-    return "destination" if values - open_values else "open" if values else None
+    return "destination" if values - open_values else "open"
 
 
 def _category(name: str, value: object) -> object:

@@ -50,11 +50,19 @@ def _normalise_code(text: str | None) -> str:
     return "" if code in ("nan", "null", "<null>", "<na>") else code
 
 
+def _first_few(codes: list[str]) -> str:
+    """Join the first few codes for a message, with an ellipsis if there are more."""
+    shown = ", ".join(codes[:_SHOWN_CODES])
+    return f"{shown}, …" if len(codes) > _SHOWN_CODES else shown
+
+
 def normalise_name(column: object) -> str:
+    """Return a column's name in lower case, without spaces around it."""
     return str(column).strip().lower()
 
 
 def with_normalised_names(features: pd.DataFrame) -> pd.DataFrame:
+    """Return a layer's attributes under lower-case names, with any packed OSM tags as columns."""
     frame = pd.DataFrame(features).rename(columns=normalise_name)
     frame = frame.loc[:, ~frame.columns.duplicated()]
     if "other_tags" in frame:  # GDAL's conversion of an OSM file packs most tags into one column.
@@ -87,19 +95,27 @@ class FieldMapping:
         return np.array([meanings[text] for text in found], dtype=object)
 
     def describe(self, headers: Iterable[object]) -> list[str]:
+        """Return the log's lines on which column gave each field. `headers` are the file's own spellings."""
         spelt = {normalise_name(header): str(header) for header in headers}
         lines = []
         for name, column in self.columns.items():
             codes = [f"{code}: {meaning}" for code, meaning in self.codes.get(name, {}).items() if code]
-            shown = ", ".join(codes[:_SHOWN_CODES] + ["…"] * (len(codes) > _SHOWN_CODES))
-            lines.append(f"{name} from {spelt.get(column, column)}" + (f" ({shown})" if codes else ""))
+            shown = f" ({_first_few(codes)})" if codes else ""
+            lines.append(f"{name} from {spelt.get(column, column)}{shown}")
         return [f"Took {'; '.join(lines)}" if lines else "Took no column", *self.hints]
 
 
+def _id_kind(text: str | None) -> str:
+    if not text:
+        return "absent"
+    return "number" if _NUMBER.fullmatch(text) else "text"
+
+
 def _id_kinds(column: pd.Series) -> set[str]:
+    """Return which kinds of junction id a column holds, of `number`, `text` and `absent`."""
     if pd.api.types.is_integer_dtype(column) and not column.hasnans and (column.abs() < 10**18).all():
         return {"number"}
-    return {"absent" if not text else "number" if _NUMBER.fullmatch(text) else "text" for text in texts(column)}
+    return set(map(_id_kind, texts(column)))
 
 
 def _has_from_to_codes(column: pd.Series) -> bool:
@@ -118,18 +134,10 @@ class FieldDetector:
                 raise GarnerError(f"{label} has no column {column!r} for {name}. {did_you_mean(column, self._names)}")
         self._user_codes: dict[str, dict[str, str]] = defaultdict(dict)
         for key, meaning in settings.codes:
-            self._user_codes[key.partition(".")[0]][_normalise_code(key.partition(".")[2])] = meaning
+            name, _, code = key.partition(".")
+            self._user_codes[name][_normalise_code(code)] = meaning
         self._is_gmns = {"link_id", "from_node_id", "to_node_id"} <= set(self._names)
-        directions = ["directed"] if self._is_gmns else ["oneway", *publishers.DIRECTIONS_BY_COLUMN]
-        directions += [*filter(publishers.IS_ONE_WAY.fullmatch, self._names)]
-        directions += [*filter(publishers.IS_DIRECTION.fullmatch, self._names)]
-        if not set(directions) & set(self._names):
-            directions += [name for name in self._names if _has_from_to_codes(frame[name])]
-        known = {name: list(columns) for name, columns in publishers.COLUMNS.items()} | {"oneway": directions}
-        known |= {name: sorted(filter(flag.fullmatch, self._names), key=len) for name, flag in publishers.FLAGS.items()}
-        known["highway"] += ["func_class"] * ("dir_travel" in self._names)  # Both columns mark a file from HERE.
-        known |= {name: [column] for name, column in self._chosen.items() if name not in ("from", "to")}
-        self._candidates = {name: [one for one in columns if one in self._names] for name, columns in known.items()}
+        self._candidates = self._candidate_columns(frame)
         pairs = [(self._chosen["from"], self._chosen["to"])] if "from" in self._chosen else publishers.JUNCTIONS
         self._pairs = [pair for pair in pairs if set(pair) <= set(self._names)]
         self._coded = {column for name in ("oneway", "highway", *publishers.FLAGS) for column in self._candidates[name]}
@@ -138,6 +146,20 @@ class FieldDetector:
         self._kinds: dict[tuple[str, str], set[str]] = defaultdict(set)
         self._road_ids: list[Array] = []
         self._has_split_row = False
+
+    def _candidate_columns(self, frame: pd.DataFrame) -> dict[str, list[str]]:
+        """Return, for each field, the file's columns that may give it, likeliest first."""
+        directions = ["directed"] if self._is_gmns else ["oneway", *publishers.DIRECTIONS_BY_COLUMN]
+        directions += filter(publishers.IS_ONE_WAY.fullmatch, self._names)
+        directions += filter(publishers.IS_DIRECTION.fullmatch, self._names)
+        if not set(directions) & set(self._names):
+            directions += [name for name in self._names if _has_from_to_codes(frame[name])]
+        known = {name: list(columns) for name, columns in publishers.COLUMNS.items()} | {"oneway": directions}
+        known |= {name: sorted(filter(flag.fullmatch, self._names), key=len) for name, flag in publishers.FLAGS.items()}
+        if "dir_travel" in self._names:  # Together, these two columns mark a file from HERE.
+            known["highway"].append("func_class")
+        known |= {name: [column] for name, column in self._chosen.items() if name not in ("from", "to")}
+        return {name: [one for one in columns if one in self._names] for name, columns in known.items()}
 
     @property
     def columns_to_scan(self) -> set[str]:
@@ -174,8 +196,9 @@ class FieldDetector:
 
     def _unknown_codes_error(self, name: str, column: str, meanings: str) -> GarnerError:
         values = sorted(self._values[column] - {""})
-        shown = ", ".join(repr(value[:30]) for value in values[:_SHOWN_CODES]) + ", …" * (len(values) > _SHOWN_CODES)
-        example = f"{name}.{values[0][:30]}={meanings.partition(',')[0].partition(' ')[0]}"
+        shown = _first_few([repr(value[:30]) for value in values])
+        first_meaning = re.split("[, ]", meanings)[0]
+        example = f"{name}.{values[0][:30]}={first_meaning}"
         return GarnerError(
             f"The column {column!r} of {self._label} looks like {'a direction' if name == 'oneway' else 'a flag'}, and "
             f"its values are not understood: {shown}. Say whether each means {meanings}, as in --road-field "
@@ -184,11 +207,14 @@ class FieldDetector:
         )
 
     def _direction_systems(self, column: str) -> list[dict[str, str]]:
+        """Return the code systems that a column of directions may be written in, likeliest first."""
         if column in publishers.DIRECTIONS_BY_COLUMN:
             return [publishers.DIRECTIONS_BY_COLUMN[column], *publishers.DIRECTIONS]
         is_yes_or_no = publishers.IS_ONE_WAY.fullmatch(column) or column == "directed" or "oneway" in self._chosen
-        letters = [publishers.FROM_TO_BOTH] * ("b" in self._values[column] or "fclass" in self._names)
-        return [*letters, *(publishers.ONE_WAYS if is_yes_or_no else publishers.DIRECTIONS)]
+        systems = publishers.ONE_WAYS if is_yes_or_no else publishers.DIRECTIONS
+        if "b" in self._values[column] or "fclass" in self._names:
+            return [publishers.FROM_TO_BOTH, *systems]
+        return list(systems)
 
     def _map_direction(self, mapping: FieldMapping) -> None:
         def is_about_travel(column: str) -> bool:
@@ -228,6 +254,7 @@ class FieldDetector:
             )
 
     def mapping(self) -> FieldMapping:
+        """Return the mapping that the rows added so far imply. Raise an error for codes of unknown meaning."""
         user_codes = {name: codes for name, codes in self._user_codes.items() if codes}
         mapping = FieldMapping(is_gmns=self._is_gmns, codes=dict(user_codes))
         mapping.columns = {name: found[0] for name, found in self._candidates.items() if found and name != "oneway"}

@@ -24,6 +24,7 @@ _JUNCTION_M = 30
 _STRAY_SHARE = 0.1
 # pgRouting marks a closed direction with a negative cost, and osm2po with this cost.
 _CLOSED_COST = 1_000_000
+_POINT_KEY_BYTES = 8
 
 
 def split_lines(features: gpd.GeoDataFrame) -> tuple[pd.DataFrame, Array, Array]:
@@ -50,23 +51,29 @@ def _tags(frame: pd.DataFrame, mapping: FieldMapping) -> dict[str, Array]:
 def _directions(frame: pd.DataFrame, mapping: FieldMapping, junction: Array) -> Array:
     """Return each line's direction of travel: 1 along the line only, -1 against it only, 0 both ways."""
     if "oneway" not in mapping.columns and {"cost", "reverse_cost"} <= set(frame):
-        along, against = (_numbers(texts(frame[name])) for name in ("cost", "reverse_cost"))
-        return np.subtract(*((cost >= 0) & (cost < _CLOSED_COST) for cost in (along, against)), dtype=int)
+        costs = (_numbers(texts(frame[name])) for name in ("cost", "reverse_cost"))
+        is_open_along, is_open_against = ((cost >= 0) & (cost < _CLOSED_COST) for cost in costs)
+        return np.subtract(is_open_along, is_open_against, dtype=int)
     meanings = mapping.values(frame, "oneway")
     found = [meanings == meaning for meaning in (publishers.FORWARD, publishers.BACKWARD, publishers.BOTH)]
     return np.select(found, [1, -1, 0], (junction == "roundabout") | mapping.is_gmns)
 
 
+def _speed_tag(text: str | None, *, is_mph: bool) -> str | None:
+    if text == "0":  # GIS files write 0 for a limit that is not known.
+        return None
+    return f"{text} mph" if is_mph and text and text[-1].isdigit() else text
+
+
 def _speeds(frame: pd.DataFrame, mapping: FieldMapping, unit: str | None, rows: Array, is_against: Array) -> pa.Array:
+    """Return each directed road's speed limit, written as OSM's `maxspeed` tag would be."""
     column = mapping.columns.get("maxspeed", "")
     speeds = mapping.values(frame, "maxspeed")[rows]
     other = publishers.BACKWARD_SPEEDS.get(column)
     if other in frame:
         speeds = np.where(is_against, texts(frame[other])[rows], speeds)
-    suffix = " mph" * (unit == "mph" if unit else column.endswith("mph"))
-    # GIS files write 0 for a limit that is not known.
-    tags = [None if text == "0" else text + suffix if text and text[-1].isdigit() else text for text in speeds]
-    return pa.array(tags, pa.string())
+    is_mph = unit == "mph" if unit else column.endswith("mph")
+    return pa.array([_speed_tag(text, is_mph=is_mph) for text in speeds], pa.string())
 
 
 def _are_junction_ids(u: Array, v: Array, lines: Array) -> bool:
@@ -74,7 +81,8 @@ def _are_junction_ids(u: Array, v: Array, lines: Array) -> bool:
     ids = pd.factorize(np.concatenate([u, v]))[0]
     ends = np.tile(np.stack([to_ecef(points) for points in end_points(lines)], axis=1), (2, 1, 1))
     # A line may run either way between its ids, so an id may lie at either end of the first line that has it.
-    gaps_m = np.linalg.norm(ends[np.unique(ids, return_index=True)[1][ids]][:, :, None] - ends[:, None], axis=3)
+    first_with_id = np.unique(ids, return_index=True)[1][ids]
+    gaps_m = np.linalg.norm(ends[first_with_id][:, :, None] - ends[:, None], axis=3)
     is_stray = pd.DataFrame(gaps_m.min(axis=2)).groupby(ids).max().min(axis=1) > _JUNCTION_M
     return bool(is_stray.sum() <= _STRAY_SHARE * (np.bincount(ids) > 1).sum())
 
@@ -116,8 +124,27 @@ def _distinct_roads(lines: Array, direction: Array, ids: Array | None) -> tuple[
 
 
 def _end_levels(frame: pd.DataFrame) -> Array | None:
-    pair = next((pair for pair in publishers.END_LEVELS if set(pair) <= set(frame)), None)
-    return pair and np.column_stack([_numbers(texts(frame[name])) for name in pair]).astype(np.int64)
+    """Return the level of each line's two ends, `[lines, 2]`, or None if the file does not give them."""
+    for pair in publishers.END_LEVELS:
+        if set(pair) <= set(frame):
+            return np.column_stack([_numbers(texts(frame[name])) for name in pair]).astype(np.int64)
+    return None
+
+
+def _line_levels(frame: pd.DataFrame, mapping: FieldMapping, tags: dict[str, Array]) -> Array:
+    """Return each line's level: that which the file gives, or else 1 on a bridge and -1 in a tunnel."""
+    height = (tags["bridge"] == "yes").astype(int) - (tags["tunnel"] == "yes")
+    level = _numbers(mapping.values(frame, "level"))
+    return np.where(level != 0, level, height)
+
+
+def _columns_read_as_fields(mapping: FieldMapping, *, has_junction_ids: bool) -> list[str]:
+    """Return the file's columns that the roads' built-in ones replace. All others are passed through."""
+    used = [column for name, column in mapping.columns.items() if name != "level" and column in (name, "osmid", *TAGS)]
+    used += [mapping.columns.get(end, "") for end in ("from", "to")]
+    if has_junction_ids:
+        used += ["u", "v"]
+    return used
 
 
 def _way_ids(values: Iterable[str | None]) -> pa.Array:
@@ -144,22 +171,26 @@ def read_gis(
         lines = np.where(texts(frame["dir_flag"]) == "-1", shapely.reverse(lines), lines)
     tags = _tags(frame, mapping)
     is_walked = settings.network == "walk"
-    direction = _directions(frame, mapping, tags["junction"]) * (not is_walked)  # One-way rules do not bind walkers.
+    direction = _directions(frame, mapping, tags["junction"])
+    if is_walked:  # One-way rules do not bind walkers.
+        direction = np.zeros_like(direction)
     is_as_given = mapping.is_export or bool(is_directed and not is_walked)
     are_trusted = mapping.is_export or is_directed is not None or "from" in dict(settings.fields)
     ids = _junction_ids(frame, lines, mapping, are_trusted=are_trusted)
     end_levels = _end_levels(frame)
 
-    is_point = np.array([len(key) == 8 for key in _line_keys(lines)]) & (not is_as_given)
-    rows = np.flatnonzero(~is_point | (ids is not None and ids[:, 0] != ids[:, 1]))
+    is_kept = np.ones(len(lines), dtype=bool)
+    if not is_as_given:
+        is_kept = np.array([len(key) > _POINT_KEY_BYTES for key in _line_keys(lines)])
+        if ids is not None:  # Even a line without length connects two different junctions.
+            is_kept |= ids[:, 0] != ids[:, 1]
+    rows = np.flatnonzero(is_kept)
     if not len(rows):
         raise GarnerError(f"{label} holds no roads: none of its lines has any length.")
     counts["lines_without_length"] = len(lines) - len(rows)
     lines = lines[rows]
     if ids is None and end_levels is None and settings.repair and not is_as_given:
-        height = (tags["bridge"] == "yes").astype(int) - (tags["tunnel"] == "yes")
-        level = _numbers(mapping.values(frame, "level"))
-        levels = np.where(level != 0, level, height)
+        levels = _line_levels(frame, mapping, tags)
         lines, parents, repairs = repair(lines, levels[rows], settings, label)
         rows = rows[parents]
         counts = counts + repairs
@@ -176,8 +207,7 @@ def read_gis(
     columns = {tag: pa.array(values, pa.string()) for tag, values in tags.items()}
     columns["osm_way_ids"] = _way_ids(mapping.values(frame, "osm_id"))
     columns |= _model_columns(frame, settings.columns, label)
-    used = [column for name, column in mapping.columns.items() if name != "level" and column in (name, "osmid", *TAGS)]
-    used += [mapping.columns.get(end, "") for end in ("from", "to")] + ["u", "v"] * (ids is not None)
+    used = _columns_read_as_fields(mapping, has_junction_ids=ids is not None)
     columns |= passthrough_columns(pd.DataFrame(features).iloc[feature], used, is_export=mapping.is_export)
     if mapping.is_export and "attributes" in frame:
         columns["attributes"] = vector_column(np.stack(frame["attributes"]))

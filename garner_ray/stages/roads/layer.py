@@ -28,10 +28,12 @@ _GRAPHML_ERRORS = (ParseError, nx.NetworkXError, ShapelyError, CRSError, SyntaxE
 
 
 def _edges(graph: nx.MultiGraph, label: str) -> gpd.GeoDataFrame:
+    """Return a graph's edges as lines from `u` to `v`, with their attributes and the graph's CRS."""
     frame = pd.DataFrame([facts | {"u": u, "v": v} for u, v, facts in graph.edges(data=True)])
     points = {node: (facts.get("x", np.nan), facts.get("y", np.nan)) for node, facts in graph.nodes(data=True)}
     if not graph.is_directed() and {"from", "to"} <= set(frame):
-        frame["u"], frame["v"] = frame["from"].astype(str), frame["to"].astype(str)
+        frame["u"] = frame["from"].astype(str)
+        frame["v"] = frame["to"].astype(str)
     ends = np.array([(points[u], points[v]) for u, v in zip(frame["u"], frame["v"], strict=True)], dtype=float)
     # OSMnx writes no geometry for a straight edge.
     lines = shapely.from_wkt([text if isinstance(text, str) else None for text in frame.get("geometry", ends)])
@@ -44,12 +46,14 @@ def _edges(graph: nx.MultiGraph, label: str) -> gpd.GeoDataFrame:
         )
     lines[straight] = shapely.linestrings(ends[straight])
     # An undirected edge's line may run either way.
-    to_u, to_v = np.linalg.norm(ends - shapely.get_coordinates(shapely.get_point(lines, 0))[:, None], axis=2).T
+    first_points = shapely.get_coordinates(shapely.get_point(lines, 0))
+    to_u, to_v = np.linalg.norm(ends - first_points[:, None], axis=2).T
     lines = np.where(to_v < to_u, shapely.reverse(lines), lines)
     attributes = frame.drop(columns=["geometry", "from", "to"], errors="ignore")
-    # Files from early versions of OSMnx give the CRS as `{'init': 'epsg:4326'}`.
     crs = graph.graph.get("crs")
-    return gpd.GeoDataFrame(attributes, geometry=lines, crs=ast.literal_eval(crs) if str(crs)[:2] == "{'" else crs)
+    if str(crs).startswith("{'"):  # Early versions of OSMnx wrote `{'init': 'epsg:4326'}`.
+        crs = ast.literal_eval(crs)
+    return gpd.GeoDataFrame(attributes, geometry=lines, crs=crs)
 
 
 def _read_graph(path: Path, label: str) -> tuple[gpd.GeoDataFrame, bool]:
@@ -78,6 +82,7 @@ def _detector(features: gpd.GeoDataFrame, settings: RoadSettings, label: str) ->
 
 
 def read_graphml(path: Path, label: str, settings: RoadSettings) -> DirectedLines:
+    """Read the edges of a GraphML file, such as one that OSMnx saved, as directed roads."""
     frame, is_directed = _read_graph(path, label)
     return read_gis(frame, _detector(frame, settings, label).mapping(), settings, label=label, is_directed=is_directed)
 
@@ -102,7 +107,8 @@ def read_road_layer(path: Path, label: str, settings: RoadSettings, area: shapel
         if not shapely.box(*bounds_to_read(area)).covers(reach):
             frame = read(bounds=bounds_to_read(reach))
     detector = _detector(frame, settings, label)
-    if area is not None and (to_scan := detector.columns_to_scan):
+    to_scan = detector.columns_to_scan
+    if area is not None and to_scan:
         detector.forget_road_ids()
         for part in scan_layer(path, is_wanted=lambda name: normalise_name(name) in to_scan, **layer_options):
             rest, _, rows = split_lines(part)

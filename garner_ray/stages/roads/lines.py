@@ -54,14 +54,18 @@ def position_keys(lon_lat: Array) -> Array:
 
 
 def bounds_to_read(area: shapely.Geometry) -> Bounds:
+    """Return the bounds of an area, widened by the margin in which ways are read too."""
     west, south, east, north = area.bounds
     reach = MARGIN_DEGREES + _SLACK_DEGREES
     return max(west - reach, -180), max(south - reach, -90), min(east + reach, 180), min(north + reach, 90)
 
 
 def outside_error(label: str, area: shapely.Geometry, network: str | None = None) -> GarnerError:
-    return GarnerError(
+    """Return the error for a map that has no road in the city's area."""
+    message = (
         f"No road of {label} lies in the city's area, {shapely.bounds(area).round(4).tolist()}. "
         "Check --place, --bbox or --boundary: longitude comes first."
-        + (f" Only ways of the {network} network count." if network else "")
     )
+    if network:
+        message += f" Only ways of the {network} network count."
+    return GarnerError(message)

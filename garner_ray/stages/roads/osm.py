@@ -26,8 +26,10 @@ _UNITS_PER_DEGREE = 1e7
 def _locate_new_nodes(file: osmium.io.File, nodes: Array) -> None:
     """Fill in the positions of nodes with negative ids, which JOSM gives to new nodes and libosmium does not index."""
     new = np.flatnonzero(nodes[:, 0] < 0)
+    if not len(new):
+        return
     places = {}
-    for node in osmium.FileProcessor(file, osmium.osm.NODE) if len(new) else ():
+    for node in osmium.FileProcessor(file, osmium.osm.NODE):
         if isinstance(node, osmium.osm.Node) and node.id < 0:
             places[node.id] = node.location.x, node.location.y
     for row in new:
@@ -57,9 +59,8 @@ def _read_ways(file: osmium.io.File, network: Network, keys: Sequence[str]) -> W
             continue
         ids.append(way.id)
         if wanted:
-            further_tags.append(
-                {key: value for key in wanted if (value := (get(key) or "").strip()) not in ("", "nan")}
-            )
+            found = {key: (get(key) or "").strip() for key in wanted}
+            further_tags.append({key: value for key, value in found.items() if value not in ("", "nan")})
         values = tuple(map(get, TAGS))
         # OSMnx writes `nan` for a tag that a way lacks.
         tags.append(tuple(None if value == "nan" else value for value in values) if "nan" in values else values)
@@ -71,16 +72,26 @@ def _read_ways(file: osmium.io.File, network: Network, keys: Sequence[str]) -> W
     located = np.frombuffer(nodes, dtype=np.int64).reshape(-1, 3)
     _locate_new_nodes(file, located)
     node_ids, x, y = located.T
-    own_ids = pa.ListArray.from_arrays(np.arange(len(ids) + 1, dtype=np.int32), pa.array(ids, pa.int64()))
-    node_way = np.repeat(np.arange(len(ids)), sizes)
-    lon = x / _UNITS_PER_DEGREE
-    lat = y / _UNITS_PER_DEGREE
-    return Ways(own_ids, tags, np.array(directions), node_way, node_ids, lon, lat, keys, further_tags, unknown)
+    return Ways(
+        osm_ids=pa.ListArray.from_arrays(np.arange(len(ids) + 1, dtype=np.int32), pa.array(ids, pa.int64())),
+        tags=tags,
+        directions=np.array(directions),
+        node_way=np.repeat(np.arange(len(ids)), sizes),
+        node_ids=node_ids,
+        lon=x / _UNITS_PER_DEGREE,
+        lat=y / _UNITS_PER_DEGREE,
+        further_keys=keys,
+        further_tags=further_tags,
+        of_unknown_class=unknown,
+    )
 
 
 def _refuse_absent_keys(file: osmium.io.File, ways: Ways, label: str, network: Network) -> None:
+    """Raise an error if `--road-column` names a tag that no way has. A file without any way has its own error."""
+    if not ways.tags:
+        return
     present = set[str]().union(*ways.further_tags)
-    for key in ways.further_keys if ways.tags else ():
+    for key in ways.further_keys:
         if present.isdisjoint(source_keys(key)):
             known = Counter(
                 tag.k for way in _highways(file) if is_in_network(way.tags.get, network) for tag in way.tags
@@ -106,7 +117,8 @@ def read_osm(
         as_plain_osm(path, file_format, label) as (plain, plain_format),
         tempfile.TemporaryDirectory(prefix="garner-crop-") as folder,
     ):
-        file = osmium.io.File(crop_osm(plain, plain_format, bounds, Path(folder)) if bounds else plain, "pbf")
+        cropped = crop_osm(plain, plain_format, bounds, Path(folder)) if bounds else plain
+        file = osmium.io.File(cropped, "pbf")
         ways = _read_ways(file, network, keys)
         _refuse_absent_keys(file, ways, label, network)
         return ways

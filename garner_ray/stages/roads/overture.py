@@ -27,16 +27,21 @@ _LINKED_CLASSES = ("motorway", "trunk", "primary", "secondary", "tertiary")
 
 
 def is_overture(frame: gpd.GeoDataFrame) -> bool:
+    """Whether a layer has the columns of Overture's transportation segments."""
     return {"id", "subtype", "class"} <= set(frame) and bool({"connectors", "connector_ids"} & set(frame))
 
 
 def _parse_nested(value: Any) -> Any:
     """Return a nested value as a list or a dict, or else None. GeoJSON and GeoPackage hold these as JSON text."""
-    value = json.loads(value) if isinstance(value, str) else value
-    return list(value) if isinstance(value, np.ndarray) else value if isinstance(value, list | dict) else None
+    if isinstance(value, str):
+        value = json.loads(value)
+    if isinstance(value, np.ndarray):
+        return list(value)
+    return value if isinstance(value, list | dict) else None
 
 
 def _rules_at(segment: Record, column: str, at: float) -> Iterator[Record]:
+    """Yield the rules in a segment's `column` that hold at the fraction `at` of its length."""
     for rule in _parse_nested(segment.get(column)) or []:
         start, end = _parse_nested(rule.get("between")) or (0, 1)
         if start <= at <= end:
@@ -105,7 +110,8 @@ def _pieces(segment: Record) -> Iterator[tuple[str, str, float, Array]]:
     points = shapely.get_coordinates(segment["geometry"])
     along_m = np.cumsum([0, *EARTH.line_lengths(*points.T)])
     # Overture's splitter gives every piece the original segment's id, and the range of that segment which it covers.
-    first, last = (segment.get(name, whole) for name, whole in (("start_lr", 0), ("end_lr", 1)))
+    first = segment.get("start_lr", 0)
+    last = segment.get("end_lr", 1)
     cuts = {0.0: f"{segment['id']}@{first:g}", 1.0: f"{segment['id']}@{last:g}"}
     connectors = _parse_nested(segment["connectors"]) or []
     joints = {float(connector["at"]): connector["connector_id"] for connector in connectors}
@@ -141,7 +147,8 @@ def _ways(frame: gpd.GeoDataFrame, network: Network) -> tuple[Ways, Array, int]:
     roads = frame[(frame["subtype"] == "road") & (frame.geom_type == "LineString")]
     for number, segment in enumerate(roads.fillna({"start_lr": 0, "end_lr": 1}).to_dict("records")):
         for start, end, at, line in _pieces(segment):
-            found = _tags(segment, at, headings := _open_headings(segment, at, network))
+            headings = _open_headings(segment, at, network)
+            found = _tags(segment, at, headings)
             if headings and is_in_network(found.get, network):
                 used.add(number)
                 ends += [start, end]
@@ -156,22 +163,31 @@ def _ways(frame: gpd.GeoDataFrame, network: Network) -> tuple[Ways, Array, int]:
     last = np.cumsum(sizes) - 1
     node_ids[last - sizes + 1] = numbers[::2]
     node_ids[last] = numbers[1::2]
-    node_way = np.repeat(np.arange(len(sizes)), sizes)
-    (lon, lat) = np.concatenate(points).T
-    ways = Ways(pa.array(osm_ids, pa.list_(pa.int64())), tags, np.array(directions), node_way, node_ids, lon, lat)
+    lon, lat = np.concatenate(points).T
+    ways = Ways(
+        osm_ids=pa.array(osm_ids, pa.list_(pa.int64())),
+        tags=tags,
+        directions=np.array(directions),
+        node_way=np.repeat(np.arange(len(sizes)), sizes),
+        node_ids=node_ids,
+        lon=lon,
+        lat=lat,
+    )
     return ways, connectors, len(frame) - len(used)
 
 
 def _drop_duplicates(frame: gpd.GeoDataFrame) -> gpd.GeoDataFrame:
     """Drop the repeats and older versions of segments that overlapping downloads leave. Keep a split one's pieces."""
     if "version" in frame:
-        frame = frame[~(frame["version"] < frame.groupby("id")["version"].transform("max")).fillna(False)]
+        is_older = frame["version"] < frame.groupby("id")["version"].transform("max")
+        frame = frame[~is_older.fillna(False)]
     return frame[~frame[["id"]].assign(line=frame.geometry.to_wkb()).duplicated()]
 
 
 def read_overture(
     frame: gpd.GeoDataFrame, *, label: str, network: Network, area: shapely.Geometry | None
 ) -> DirectedLines:
+    """Cut Overture's segments at their connectors, and join those of the network into directed roads."""
     if "connectors" not in frame:
         raise GarnerError(f"{label} has no `connectors` column to say where segments meet. Use a later release.")
     try:
@@ -182,6 +198,7 @@ def read_overture(
             "Download the segments again, as GeoParquet."
         ) from None
     roads = join_ways(ways, label=label, network=network, area=area)
-    roads.u, roads.v = connectors[roads.u], connectors[roads.v]
+    roads.u = connectors[roads.u]
+    roads.v = connectors[roads.v]
     roads.counts = {"segments_outside_the_network": left_out}
     return roads

@@ -34,7 +34,7 @@ def passthrough_columns(features: pd.DataFrame, used: Collection[str], *, is_exp
     taken = set(_RESERVED)
     for header, column in features.items():
         name = str(header).strip()
-        plain = str(header).strip().lower()
+        plain = name.lower()
         if not name or plain in used or column.dtype.name == "geometry":
             continue
         if is_export and (plain in ROAD_COLUMNS or _EXPORTED.fullmatch(plain)):

@@ -17,6 +17,7 @@ _SHOWN_CLASSES = 6
 
 
 def preview_map(store: str, settings: RoadSettings) -> Summary:
+    """Read a map, and summarise its roads: their number, connectivity, classes and known attributes."""
     raw, counts, notes = read_roads(settings, city_area(store, settings))
     roads = parse_attributes(raw)
     links = link_roads(*(roads[end].to_numpy(zero_copy_only=False) for end in ("start", "end")))

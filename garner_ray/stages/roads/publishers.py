@@ -51,6 +51,7 @@ SUGGESTED_COLUMNS = {
 
 
 def _codes(**meanings: str) -> dict[str, str]:
+    """Return each code's meaning, from keywords that list a meaning's codes as `a|b|c`."""
     return {code: meaning for meaning, codes in meanings.items() for code in codes.split("|")}
 
 

@@ -47,6 +47,8 @@ def _road_ids(start: pa.Array, end: pa.Array, geometry: pa.Array) -> pa.Array:
 
 
 class RoadTable(NamedTuple):
+    """The roads of a map, with what the log and the summary say of how it was read."""
+
     roads: pa.Table
     """The directed roads, with their tags still as text."""
     counts: dict[str, int]
@@ -61,12 +63,13 @@ def read_roads(settings: RoadSettings, area: shapely.Geometry | None = None) -> 
         roads = _read_lines(path, settings.source, settings, area)
     if roads.u is None or roads.v is None:
         keys = np.column_stack([position_keys(points) for points in end_points(roads.lines)])
-        if roads.end_levels is not None:
+        if roads.end_levels is not None:  # Ends above or below the ground get keys of their own, which are negative.
             keys = np.where(roads.end_levels == 0, keys, -keys - roads.end_levels)
         start, end = map(pa.array, keys.T.copy())
         u = v = pa.nulls(len(start), pa.int64())
     else:
-        start, end = u, v = pa.array(roads.u), pa.array(roads.v)
+        start = u = pa.array(roads.u)
+        end = v = pa.array(roads.v)
     geometry = pa.array(shapely.to_wkb(roads.lines), pa.binary())
     ids = _road_ids(start, end, geometry) if roads.ids is None else roads.ids
     columns = {"road_id": ids, "u": u, "v": v, "start": start, "end": end}

@@ -37,6 +37,7 @@ class Lines:
 
     @property
     def shapes(self) -> Array:
+        """The lines as shapely geometries."""
         return np.asarray(shapely.linestrings(self.lon_lat, indices=self.owners))
 
     @property
@@ -48,7 +49,8 @@ class Lines:
     def components(self) -> Array:
         """Return the number of each line's connected component."""
         junctions = np.unique(position_keys(self.lon_lat[self.ends]), return_inverse=True)[1]
-        return connected_components(junctions.max() + 1, *np.split(junctions, 2))[junctions[: len(self.rows)]]
+        starts, ends = np.split(junctions, 2)
+        return connected_components(junctions.max() + 1, starts, ends)[starts]
 
     def with_points(self, lines: Array, lon_lat: Array) -> "Lines":
         """Return a copy with each point of `lon_lat` inserted into its line of `lines`, at the nearest position."""
@@ -85,10 +87,13 @@ class Lines:
         ends = self.ends
         keys, first, junction = np.unique(position_keys(self.lon_lat[ends]), return_index=True, return_inverse=True)
         streets = np.tile(street_numbers(shapes), 2)
-        degree = np.bincount(np.unique(np.column_stack([junction, 2 * streets + _is_loop_end(junction)]), axis=0)[:, 0])
+        street_ends = np.unique(np.column_stack([junction, 2 * streets + _is_loop_end(junction)]), axis=0)
+        degree = np.bincount(street_ends[:, 0])
         lon_lat = self.lon_lat[ends[first]]
         line = self.owners[ends[first]]
         points = np.column_stack(plane(*lon_lat.T))
+
+        # Group the junctions that a small gap separates, and move each group to its busiest member.
         one, other = KDTree(points).query_pairs(reach_m, output_type="ndarray").T
         joined_pairs = list(zip(*np.sort(np.split(junction, 2), 0), strict=True))
         is_joined = pd.MultiIndex.from_arrays([one, other]).isin(joined_pairs)
@@ -98,6 +103,7 @@ class Lines:
         target = busiest[np.unique(groups[busiest], return_index=True)[1]][groups]
         moved = lon_lat[target]
 
+        # Move each dangling end that is in no group onto the nearest other street.
         loose = np.flatnonzero((degree == 1) & (np.bincount(groups)[groups] == 1))
         flat = shapely.transform(shapes, plane, interleaved=False)
         levels = self.levels[self.rows]
@@ -122,12 +128,15 @@ class Lines:
         return lines.cut_at_shared_points(), int(is_moved.sum())
 
     def cut_at_crossings(self) -> "Lines":
+        """Cut each pair of lines that cross on the same level, at a new point that they share."""
         shapes = self.shapes
         plane = local_plane(shapes)
         levels = self.levels[self.rows]
         flat = shapely.transform(shapes, plane, interleaved=False)
         one, other = shapely.STRtree(flat).query(flat, "crosses")
-        one, other = (side[(one < other) & (levels[one] == levels[other])] for side in (one, other))
+        is_junction = (one < other) & (levels[one] == levels[other])
+        one = one[is_junction]
+        other = other[is_junction]
         points, pair = shapely.get_coordinates(shapely.intersection(flat[one], flat[other]), return_index=True)
         lon_lat = np.tile(np.column_stack(plane(points[:, 0], points[:, 1], inverse=True)), (2, 1))
         return self.with_points(np.concatenate([one[pair], other[pair]]), lon_lat).cut_at_shared_points()
@@ -136,7 +145,7 @@ class Lines:
 def _is_loop_end(junction: Array) -> Array:
     """Return 1 for the second end of each loop and 0 for other ends, so that a loop's junction has degree 2."""
     start, end = np.split(junction, 2)
-    return np.concatenate([0 * start, start == end])
+    return np.concatenate([np.zeros_like(start), start == end])
 
 
 def _check_connected(lines: Lines, settings: RoadSettings, label: str) -> None:
@@ -146,8 +155,11 @@ def _check_connected(lines: Lines, settings: RoadSettings, label: str) -> None:
         return
     crossing = "cross without a shared point. If those are junctions, add --set roads.cut_crossings=true"
     short = f"end up to {_WIDEST_GAP_M} m short of others. To join them, add --set roads.snap_m=METRES"
-    remedies = {} if settings.cut_crossings else {crossing: lines.cut_at_crossings()}
-    remedies |= {} if settings.snap_m is not None else {short: lines.snapped(_WIDEST_GAP_M)[0]}
+    remedies = {}
+    if not settings.cut_crossings:
+        remedies[crossing] = lines.cut_at_crossings()
+    if settings.snap_m is None:
+        remedies[short] = lines.snapped(_WIDEST_GAP_M)[0]
     for cause, repaired in remedies.items():
         left = repaired.components().max() + 1
         if left <= len(sizes) / 2:
@@ -162,8 +174,11 @@ def repair(shapes: Array, levels: Array, settings: RoadSettings, label: str) -> 
     lon_lat, owners = shapely.get_coordinates(shapes, return_index=True)
     given = Lines(lon_lat, owners, np.arange(len(shapes)), levels)
     lines = given.cut_at_shared_points()
-    lines, joined = (lines, 0) if settings.snap_m == 0 else lines.snapped(settings.snap_m or SNAP_M)
-    lines = lines.cut_at_crossings() if settings.cut_crossings else lines
+    joined = 0
+    if settings.snap_m != 0:
+        lines, joined = lines.snapped(settings.snap_m or SNAP_M)
+    if settings.cut_crossings:
+        lines = lines.cut_at_crossings()
     counts = Counter(ends_joined=joined, cuts_at_junctions=len(lines.rows) - len(shapes))
     if counts.total() < math.ceil(FLAWED_SHARE * len(shapes)) and not (settings.snap_m or settings.cut_crossings):
         _check_connected(given, settings, label)

@@ -23,7 +23,8 @@ _AMOUNT = r"""(-?[0-9]{1,9}(?:[.,][0-9]+)?)\s*([a-z'"]*)\s*"""
 
 def _quantity(text: str, per_unit: Mapping[str, float]) -> float | None:
     """Return a quantity such as `3,5 m` or `12'6"` in the base unit, or None if it is unreadable."""
-    feet_and_inches = re.fullmatch(r"""([0-9]{1,4})\s*(')\s*([0-9.]{1,6}(?<!\.))(")?""", text := text.strip().lower())
+    text = text.strip().lower()
+    feet_and_inches = re.fullmatch(r"""([0-9]{1,4})\s*(')\s*([0-9.]{1,6}(?<!\.))(")?""", text)
     if feet_and_inches and "'" in per_unit:
         inches = _quantity(f"{feet_and_inches[3]} in", per_unit)
         return None if inches is None else round(int(feet_and_inches[1]) * per_unit["'"] + inches, 4)
@@ -31,7 +32,9 @@ def _quantity(text: str, per_unit: Mapping[str, float]) -> float | None:
     if not found or found[2] not in per_unit:
         return None
     # A comma marks thousands in `10,000 lbs`, and decimals elsewhere.
-    return round(float(found[1].replace(",", "" if found[2] == "lbs" else ".")) * per_unit[found[2]], 4)
+    digits, unit = found.groups()
+    number = float(digits.replace(",", "" if unit == "lbs" else "."))
+    return round(number * per_unit[unit], 4)
 
 
 def _number_parser(key: str) -> Callable[[str], float | None] | None:
@@ -71,7 +74,9 @@ def _way_values(key: str, way_tags: Sequence[Mapping[str, str]]) -> pd.Series:
     """Return each way's value for `key` along it, followed by each way's value against it."""
     along, against, both = source_keys(key)
     values = [tags.get(along) or tags.get(both) for tags in way_tags]
-    values += [(value := tags.get(against) or tags.get(both)) and _reversed_value(key, value) for tags in way_tags]
+    for tags in way_tags:
+        value = tags.get(against) or tags.get(both)
+        values.append(value and _reversed_value(key, value))
     return pd.Series(values, dtype=object)
 
 
@@ -93,7 +98,8 @@ def tag_columns(
             numbers = {text: parse(text) for text in values.dropna().unique()}
             unreadable = sorted(text for text, number in numbers.items() if number is None and split_values(text))
             values = values.map(numbers).astype(float)
-        segments = pd.DataFrame({"road": road, "value": values.to_numpy()[way + against * len(way_tags)], "mm": mm})
+        places = np.where(against, way + len(way_tags), way)
+        segments = pd.DataFrame({"road": road, "value": values.to_numpy()[places], "mm": mm})
         lengths = segments.groupby(["road", "value"], as_index=False)["mm"].sum()
         longest = lengths.sort_values("mm", ascending=False, kind="stable").drop_duplicates("road")
         table[key] = longest.set_index("road")["value"]

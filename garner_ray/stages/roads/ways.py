@@ -54,7 +54,11 @@ def _contains(words: str, value: str) -> bool:
 
 def is_in_network(tag: Callable[[str], str | None], network: Network) -> bool:
     """Whether a way belongs to the network. `tag` looks up one of the way's tags."""
-    return not any((value := tag(key)) and _contains(words, value) for key, words in _RULES[network])
+    for key, words in _RULES[network]:
+        value = tag(key)
+        if value and _contains(words, value):
+            return False
+    return True
 
 
 def is_for_driving(highway: str) -> bool:
@@ -121,6 +125,8 @@ def chain_segments(start_ids: Array, end_ids: Array, is_oneway: Array) -> tuple[
 
 @dataclass
 class Ways:
+    """A map's ways, which are tagged sequences of nodes, as flat arrays."""
+
     osm_ids: pa.ListArray
     tags: list[tuple[str | None, ...]]
     """Each way's tag values, in the order of `TAGS`."""
@@ -162,6 +168,7 @@ def _merge_ways(ways: Ways, road_numbers: Array, way_numbers: Array) -> pa.Table
 
 
 def _near(ways: Ways, area: shapely.Geometry) -> Array:
+    """Return, for each node of each way, whether its way has any node in or around the area."""
     west, south, east, north = shapely.bounds(area) + MARGIN_DEGREES * np.array([-1, -1, 1, 1])
     is_near = (ways.lon >= west) & (ways.lon <= east) & (ways.lat >= south) & (ways.lat <= north)
     return np.isin(ways.node_way, ways.node_way[is_near])
@@ -202,8 +209,14 @@ def join_ways(ways: Ways, *, label: str, network: Network, area: shapely.Geometr
     if ways.further_keys:
         # Measure along the way, and in whole millimetres, so that both directions of a street break ties alike.
         first = np.minimum(starts, ends)
-        mm = np.round(1000 * EARTH.inv(ways.lon[first], ways.lat[first], ways.lon[first + 1], ways.lat[first + 1])[2])
-        segments = {"road": roads, "way": ways.node_way[starts], "against": ends < starts, "mm": mm}
-        further, notes = tag_columns(ways.further_keys, ways.further_tags, **segments)
+        _, _, length_m = EARTH.inv(ways.lon[first], ways.lat[first], ways.lon[first + 1], ways.lat[first + 1])
+        further, notes = tag_columns(
+            ways.further_keys,
+            ways.further_tags,
+            road=roads,
+            way=ways.node_way[starts],
+            against=ends < starts,
+            mm=np.round(1000 * length_m),
+        )
         columns = pa.table(dict(zip(columns.column_names, columns.columns, strict=True)) | further)
     return DirectedLines(lines, u, v, columns, counts, notes=notes)

@@ -51,6 +51,7 @@ def describe_block(stage: StageStore, block: StoredFile) -> Receipt:
 
 @task("plan_shards")
 def plan_shards(stage: StageStore, cells: Shards, *, shard_roads: int) -> Receipt:
+    """Choose the H3 cell at which each shard starts, so that it holds about `shard_roads` roads."""
     counts = stage.city.read_tables(cells)
     first_cells = first_cells_of_shards(counts["cell"].to_numpy(), counts["roads"].to_numpy(), shard_roads)
     return Receipt(facts={"first_cells": first_cells.tolist()})
@@ -58,31 +59,39 @@ def plan_shards(stage: StageStore, cells: Shards, *, shard_roads: int) -> Receip
 
 @task("send_to_shards")
 def send_to_shards(stage: StageStore, described: StoredFile, *, first_cells: list[int], count: int) -> Receipt:
+    """Send each road of a block to the shard that holds its H3 cell."""
     roads = stage.city.read_table(described)
     return send(stage, roads, np.searchsorted(first_cells, roads["cell"].to_numpy(), side="right") - 1, count)
 
 
+def _columns_with_prefix(table: pa.Table, prefix: str) -> dict[str, pa.ChunkedArray]:
+    return {name.removeprefix(prefix): table[name] for name in table.column_names if name.startswith(prefix)}
+
+
 @task("write_road_shard")
 def write_road_shard(stage: StageStore, inbox: Inbox) -> Receipt:
+    """Sort one shard's roads, and store them with their attribute vectors, junctions and own columns."""
     order = [("cell", "ascending"), ("road_id", "ascending")]
     described = receive(stage.city, inbox).sort_by(order).replace_schema_metadata()
-    has_attributes = "attributes" in described.column_names
-    model_columns, passthrough = (
-        {name.removeprefix(prefix): described[name] for name in described.column_names if name.startswith(prefix)}
-        for prefix in (MODEL_COLUMN_PREFIX, PASSTHROUGH_PREFIX)
-    )
+    model_columns = _columns_with_prefix(described, MODEL_COLUMN_PREFIX)
+    passthrough = _columns_with_prefix(described, PASSTHROUGH_PREFIX)
     built_in = {name: described[name] for name in ROAD_COLUMNS[: ROAD_COLUMNS.index("h3")]}
     cells = pa.array(cell_names(described["cell"].to_numpy()))
     roads = pa.table(built_in | {"h3": cells} | passthrough | {"geometry": described["geometry"]})
-    attributes = vector_matrix(described["attributes"]) if has_attributes else attribute_matrix(roads)
-    vocabulary = [f"given_{number}" for number in range(attributes.shape[1])] if has_attributes else VOCABULARY
+    if "attributes" in described.column_names:  # The map brings its own vectors.
+        attributes = vector_matrix(described["attributes"])
+        vocabulary = [f"given_{number}" for number in range(attributes.shape[1])]
+    else:
+        attributes = attribute_matrix(roads)
+        vocabulary = list(VOCABULARY)
     tables = stage.write_tables(roads=roads, attributes=pa.table({"attributes": vector_column(attributes)}))
     tables |= stage.write_tables(junctions=described.select(["start", "end"]))
-    tables |= stage.write_tables(columns=pa.table(model_columns)) if model_columns else {}
+    if model_columns:
+        tables |= stage.write_tables(columns=pa.table(model_columns))
     counts = {"roads": len(roads), "shards": 1, "length_km": pc.sum(roads["length_m"]).as_py() / 1000}
     counts |= {problem: pc.sum(described[problem]).as_py() for problem in _PROBLEM_COUNTS}
     area = sorted(set(parents(described["cell"].to_numpy(), _AREA_RESOLUTION).tolist()))
-    return Receipt(tables=tables, counts=counts, facts={"vocabulary": list(vocabulary), "area": area})
+    return Receipt(tables=tables, counts=counts, facts={"vocabulary": vocabulary, "area": area})
 
 
 @task("write_topology")

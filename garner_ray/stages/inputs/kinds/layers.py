@@ -22,7 +22,7 @@ from garner_ray.geo.lines import road_lines
 from garner_ray.geo.nearby import to_ecef
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs import Layer
-from garner_ray.stages.inputs.kinds.computed import Computed, write_columns
+from garner_ray.stages.inputs.computed import Computed, write_columns
 from garner_ray.stages.inputs.layers.own_values import model_columns
 from garner_ray.stages.inputs.layers.vector_files import features_of
 from garner_ray.stages.inputs.pieces import read_pieces, sizes_near, write_pieces
@@ -107,6 +107,7 @@ def read_shapes(stage: StageStore, layer: Layer, *, source_id: str, roads: Shard
 
 @task("write_layer")
 def write_layer(stage: StageStore, shard: int, *, kind: str, roads: Shards, read: Receipt) -> Receipt:
+    """Store a layer's sizes and mean values around each road of a shard, and those of the polygons it touches."""
     city = stage.city
     columns = read.facts["values"]
     window = read.facts["window"]
@@ -134,6 +135,7 @@ def write_layer(stage: StageStore, shard: int, *, kind: str, roads: Shards, read
 
 
 def compute(layer: Layer, run: Run) -> Computed:
+    """Return the columns that one of the user's layers gives, whether it holds shapes or pixels."""
     if rasters.is_raster(layer.file, layer.layer):
         return rasters.compute(layer, run)
     executor = run.executor

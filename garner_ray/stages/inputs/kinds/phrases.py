@@ -12,7 +12,7 @@ from garner_ray.stages.declaration import Run
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.inputs import INPUTS
-from garner_ray.stages.inputs.kinds.computed import Computed, write_columns
+from garner_ray.stages.inputs.computed import Computed, write_columns
 from garner_ray.stages.inputs.kinds.photos import weighted_photos
 from garner_ray.stages.roads import ROADS
 from garner_ray.store.city import StageStore
@@ -23,11 +23,13 @@ log = logging.getLogger(__name__)
 
 
 def column_name(phrase: str) -> str:
+    """Return the name of a phrase's column: `Many trees` gives `many_trees`."""
     return re.sub(r"\W+", "_", phrase.casefold()).strip("_")
 
 
 @task("encode_phrases")
 def encode_phrases(stage: StageStore, phrases: list[str], *, encoder: str, encoder_id: str) -> Receipt:
+    """Store each phrase's direction among the encoder's vectors. `encoder_id` is only for the task's key."""
     return Receipt(tables={"phrases": [stage.write_arrays("phrases", vectors=phrase_directions(encoder, phrases))]})
 
 
@@ -36,8 +38,9 @@ def score_phrases(
     stage: StageStore, shard: tuple[StoredFile, StoredFile], *, names: list[str], phrases: StoredFile
 ) -> Receipt:
     """Store each phrase's score: 100 times the cosine that the photos gain by it, or null for a road without any."""
-    pooled = stage.city.read_table(shard[1], ["row", "embedding"])
-    scores = np.full((shard[0].rows, len(names)), np.nan)
+    roads_file, pooled_file = shard
+    pooled = stage.city.read_table(pooled_file, ["row", "embedding"])
+    scores = np.full((roads_file.rows, len(names)), np.nan)
     if len(pooled):
         directions = stage.city.read_arrays(phrases)["vectors"]
         scores[pooled["row"].to_numpy()] = 100 * unit_rows(vector_matrix(pooled["embedding"])) @ directions.T
@@ -60,9 +63,11 @@ def _text_encoder(run: Run, own: tuple[str, ...]) -> str | None:
 
 
 def compute(run: Run) -> Computed:
+    """Return a column of scores for each phrase, or none if the city has no photos from a CLIP encoder."""
     settings = run.settings.of(INPUTS)
     graphs = run.result(GRAPHS)
-    if "photos" in settings.without or not (encoder := _text_encoder(run, settings.phrases)):
+    encoder = None if "photos" in settings.without else _text_encoder(run, settings.phrases)
+    if not encoder:
         return Computed()
     phrases = {column_name(phrase): phrase for phrase in (*STREET_PHRASES, *settings.phrases)}
     shared = {"encoder": encoder, "encoder_id": graphs.encoder_id}

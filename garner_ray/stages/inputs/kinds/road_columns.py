@@ -10,7 +10,7 @@ from garner_ray.graphs.sharded import shard_starts
 from garner_ray.readers.numbers import decimal_mark
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs import INPUTS, ROAD_COLUMNS_KIND
-from garner_ray.stages.inputs.kinds.computed import Computed, write_columns
+from garner_ray.stages.inputs.computed import Computed, write_columns
 from garner_ray.stages.inputs.layers.own_values import ColumnReader, column_notes, model_columns
 from garner_ray.stages.roads import ROADS
 from garner_ray.store.city import StageStore
@@ -32,6 +32,7 @@ def write_road_columns(stage: StageStore, shards: Shards, *, codes: dict[str, tu
 
 
 def compute(run: Run) -> Computed:
+    """Return the model's columns for those that `--road-column` names, or none if it names none."""
     shards = run.result(ROADS).columns
     if not shards:
         return Computed()

@@ -17,7 +17,7 @@ from garner_ray.graphs import streets
 from garner_ray.graphs.matrices import link_roads
 from garner_ray.graphs.sharded import shard_starts, write_graph
 from garner_ray.stages.declaration import Run
-from garner_ray.stages.inputs.kinds.computed import Computed, write_columns
+from garner_ray.stages.inputs.computed import Computed, write_columns
 from garner_ray.stages.inputs.paths import SUMS_SCHEMA, centralities, link_costs, sum_paths
 from garner_ray.stages.inputs.points import RoadPlaces, WeightedPoints, write_points
 from garner_ray.stages.roads import ROADS
@@ -49,6 +49,7 @@ def _read_roads(city: CityStore, file: StoredFile) -> dict[str, Array]:
 
 
 def _reduce_by_road(reduce: np.ufunc, count: int, roads: Array, values: Array, otherwise: float) -> Array:
+    """Return the minimum or maximum of each road's values, starting from `otherwise`."""
     found = np.full(count, otherwise, dtype=float)
     reduce.at(found, roads, values)
     return found
@@ -61,7 +62,7 @@ def trace_streets(stage: StageStore, roads: Shards, *, junctions: Shards) -> Rec
     ids = stage.city.read_tables(junctions)
     road = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     ends = np.unique(np.concatenate([ids["start"].to_numpy(), ids["end"].to_numpy()]), return_inverse=True)[1]
-    (start, end) = np.split(ends, 2)
+    start, end = np.split(ends, 2)
     count = len(ids)
     starts = shard_starts(roads)
     after, before = link_roads(start, end).nonzero()
@@ -100,8 +101,10 @@ def _end_points(lines: Array) -> list[Array]:
 
 @task("write_street_things")
 def write_street_points(stage: StageStore, shard: tuple[StoredFile, StoredFile]) -> Receipt:
-    roads = stage.city.read_table(shard[0], ["oneway", "geometry"])
-    traced = stage.city.read_table(shard[1]).to_pandas()
+    """Store a shard's streets and junctions as weighted points, to be summed around each road."""
+    roads_file, traced_file = shard
+    roads = stage.city.read_table(roads_file, ["oneway", "geometry"])
+    traced = stage.city.read_table(traced_file).to_pandas()
     lines = road_lines(roads)
     points, road, length_m = points_along(lines, 50)
     oneway = roads["oneway"].to_numpy()[road]
@@ -110,7 +113,8 @@ def write_street_points(stage: StageStore, shard: tuple[StoredFile, StoredFile])
     turned = 4 * np.radians(traced["_enters"].to_numpy()[road])
     amounts = np.zeros((len(road), len(_AMOUNTS)))
     amounts[:, :6] = np.column_stack([kph > 0, kph >= 45, kph >= 70, oneway, np.sin(turned), np.cos(turned)])
-    batches = [(points, sparse.csr_array(amounts * (length_m * np.where(oneway, 1, 0.5))[:, None]))]
+    street_m = length_m * np.where(oneway, 1, 0.5)  # A two-way street is two roads, and counts once.
+    batches = [(points, sparse.csr_array(amounts * street_m[:, None]))]
     for side, ends in zip(("start", "end"), _end_points(lines), strict=True):
         degree = traced[f"degree_{side}"].to_numpy()
         amounts = np.zeros((len(ends), len(_AMOUNTS)))
@@ -123,7 +127,8 @@ def write_street_points(stage: StageStore, shard: tuple[StoredFile, StoredFile])
 def write_structure(
     stage: StageStore, job: tuple[int, Inbox], *, roads: Shards, traced: Shards, things: WeightedPoints
 ) -> Receipt:
-    (shard, sums) = job
+    """Store the shape, the centralities and the surrounding network of each road of a shard."""
+    shard, sums = job
     city = stage.city
     starts = shard_starts(roads)
     table = city.read_table(roads[shard], ["length_m", "geometry"])
@@ -131,7 +136,8 @@ def write_structure(
     road = {name: own[name].to_numpy() for name in own.column_names if not name.startswith("_")}
     lines = road_lines(table)
     first, last = _end_points(lines)
-    road["curvature"] = (1 - np.linalg.norm(last - first, axis=1) / table["length_m"].to_numpy().clip(0.1)).round(3)
+    chord_m = np.linalg.norm(last - first, axis=1)
+    road["curvature"] = (1 - chord_m / table["length_m"].to_numpy().clip(0.1)).round(3)
     road |= centralities(receive(city, sums, SUMS_SCHEMA), starts[shard], len(table), starts[-1])
     area: dict[str, Array] = {}
     for radius, amounts in zip(_RADII_M, things.sums(city, RoadPlaces(lines), _RADII_M), strict=True):
@@ -144,6 +150,7 @@ def write_structure(
 
 
 def compute(run: Run) -> Computed:
+    """Return the columns that describe each road's place in the street network."""
     executor = run.executor
     roads = run.result(ROADS)
     costs = executor.one("tracing streets", trace_streets, roads.roads, junctions=roads.junctions).tables

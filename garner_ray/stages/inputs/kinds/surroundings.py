@@ -17,7 +17,7 @@ from garner_ray.readers.osm.cropping import crop_osm, reading_osm
 from garner_ray.readers.osm.overpass import as_plain_osm
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs import INPUTS
-from garner_ray.stages.inputs.kinds.computed import Computed, write_columns
+from garner_ray.stages.inputs.computed import Computed, write_columns
 from garner_ray.stages.inputs.osm.amounts import ground_pieces, weighted_points
 from garner_ray.stages.inputs.osm.features import BUILT, FEATURE_TYPES, UPPER_FLOORS
 from garner_ray.stages.inputs.osm.reading import read_osm_features
@@ -42,10 +42,12 @@ log = logging.getLogger(__name__)
 def read_surroundings(stage: StageStore, source: str, *, source_id: str, roads: Shards, crop: bool) -> Receipt:
     """Store an OSM file's features near the roads, as weighted points and polygons. Other formats give none."""
     with files.local_copy(source) as path, tempfile.TemporaryDirectory(prefix="garner-crop-") as folder:
-        if not (path.is_file() and is_osm(file_format := sniff(path, source))):
+        file_format = sniff(path, source) if path.is_file() else "folder"
+        if not is_osm(file_format):
             return Receipt()
         with reading_osm(source), as_plain_osm(path, file_format, source) as (path, file_format):
-            if crop and (bounds := bounds_around(stage.city, roads)):
+            bounds = bounds_around(stage.city, roads) if crop else None
+            if bounds:
                 path = crop_osm(path, file_format, bounds, Path(folder), relations=True)
                 file_format = "pbf"
             features, left_out = read_osm_features(osmium.io.File(path, file_format))
@@ -58,6 +60,7 @@ def read_surroundings(stage: StageStore, source: str, *, source_id: str, roads: 
 
 @task("write_surroundings")
 def write_surroundings(stage: StageStore, shard: int, *, roads: Shards, read: Receipt) -> Receipt:
+    """Store the amount of each type of OSM feature around each road of a shard, at each radius."""
     places = RoadPlaces(road_lines(stage.city.read_table(roads[shard], ["geometry"])))
     sums = WeightedPoints.of(FEATURE_TYPES, [read]).sums(stage.city, places, RADII_M)
     pieces, values = read_pieces(stage.city, read.tables["polygons"][shard])
@@ -66,13 +69,18 @@ def write_surroundings(stage: StageStore, shard: int, *, roads: Shards, read: Re
     for type_id in present:
         pieces[types == type_id] = without_overlaps(pieces[types == type_id])
     pieces, rows = simple_parts(pieces, 2)
-    amounts = np.column_stack([types[:, None] == present, (types == BUILT) * (floors - 1).clip(0)])[rows]
+    upper_floors = np.where(types == BUILT, (floors - 1).clip(0), 0)
+    amounts = np.column_stack([types[:, None] == present, upper_floors])[rows]
     sums[..., [*present, UPPER_FLOORS]] = sizes_near(places, read.facts["window"], pieces, 2, amounts)
-    area = {f"{name}_{r}m": sums[i, :, j] for j, name in enumerate(FEATURE_TYPES) for i, r in enumerate(RADII_M)}
+    area = {}
+    for type_id, name in enumerate(FEATURE_TYPES):
+        for radius_m, within_radius in zip(RADII_M, sums, strict=True):
+            area[f"{name}_{radius_m}m"] = within_radius[:, type_id]
     return write_columns(stage, "surroundings", area=area)
 
 
 def compute(run: Run) -> Computed:
+    """Return the columns of the roads' surroundings, or none if the map holds nothing but roads."""
     source = INPUTS.sources(run)["osm"]
     roads = run.result(ROADS).roads
     is_explicit = bool(run.settings.of(INPUTS).osm)

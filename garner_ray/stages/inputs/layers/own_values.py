@@ -21,6 +21,8 @@ MAX_CLASSES = 16
 
 @dataclass(frozen=True)
 class OwnColumn:
+    """One column of a user's file, as it was read: as numbers, as classes, or not at all."""
+
     name: str
     kind: Literal["numbers", "classes", "left out"]
     values: dict[str, Array] = field(default_factory=dict)
@@ -64,9 +66,11 @@ class ColumnReader:
             self._codes[find_column(name, frame, label)] += codes[name]
 
     def parse(self, name: str) -> ParsedColumn:
+        """Split a column's cells into numbers, other words, and codes for unknown."""
         return parse_column(self._frame[name], self._codes[name], self._mark)
 
     def numbers(self, name: str, parsed: ParsedColumn) -> OwnColumn:
+        """Read a parsed column as numbers. Raise an error if it holds words that are no codes for unknown."""
         option = f"--unknown {self._kind}.{name if name.isidentifier() else plain_name(name)}="
         values, unknown = parsed.numbers(f"The column {name!r} of {self._label}", option)
         return OwnColumn(name, "numbers", {name: values}, unknown)
@@ -81,11 +85,13 @@ class ColumnReader:
         return OwnColumn(name, "classes", values, unknown, remark)
 
     def read(self, name: str) -> OwnColumn:
+        """Read a column as numbers if it holds measurements, and otherwise as classes."""
         parsed = self.parse(name)
         return self.numbers(name, parsed) if _is_measurement(parsed) else self.classes(name)
 
 
 def model_columns(columns: list[OwnColumn], label: str) -> dict[str, Array]:
+    """Return the values of all the columns by name. Raise an error if they are too many for the model."""
     found = {name: values for column in columns for name, values in column.values.items()}
     if len(found) > MAX_COLUMNS:
         raise GarnerError(f"{label} would give {len(found):,} columns, and the limit is {MAX_COLUMNS}. Name fewer.")

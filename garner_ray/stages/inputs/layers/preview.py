@@ -45,8 +45,10 @@ def _describe(column: OwnColumn) -> tuple[dict[str, Any], list[str]]:
 def _roads_within(shapes: Array, lines: Array, bounds: Bounds | None) -> dict[int, int]:
     """Return, for each radius in metres, the number of roads that have a feature within it. 0 counts touching."""
     shapes = shapely.make_valid(shapes)
+    if bounds:
+        shapes = shapely.intersection(shapes, shapely.box(*bounds))
     # A long edge, which is straight in degrees, bends in the plane.
-    shapes = shapely.segmentize(shapely.intersection(shapes, shapely.box(*bounds)) if bounds else shapes, 0.01)
+    shapes = shapely.segmentize(shapes, 0.01)
     plane = local_plane(lines)
     shapes, lines = (shapely.transform(some, plane, interleaved=False) for some in (shapes, lines))
     _, distances_m = shapely.STRtree(shapes).query_nearest(lines, max(RADII_M), return_distance=True, all_matches=False)
@@ -54,6 +56,7 @@ def _roads_within(shapes: Array, lines: Array, bounds: Bounds | None) -> dict[in
 
 
 def preview_layer(layer: Layer, city: CityStore | None) -> Summary:
+    """Summarise a layer's shapes and columns and, given a city, how many of its roads lie near them."""
     lines = None
     bounds = None
     if city:

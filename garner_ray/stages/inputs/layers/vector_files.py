@@ -27,6 +27,8 @@ _MOST_WORDS_AS_CODES = 3
 
 @dataclass(frozen=True)
 class Features:
+    """The shapes of a user's vector layer, in WGS 84, and its columns."""
+
     shapes: Array
     columns: list[OwnColumn]
     """Every column of the file, including those that are left out."""
@@ -91,7 +93,8 @@ def _read_near(layer: Layer, bounds: Bounds | None) -> gpd.GeoDataFrame:
         frame = whole[whole.intersects(shapely.box(*bounds))]
         west, south, east, north = bounds
         if west < 0 and (frame.empty or east >= 0):  # The file's longitudes may run from 0 to 360.
-            turned = read(bounds=(box := (west + 360, south, east + 360, north)))
+            box = (west + 360, south, east + 360, north)
+            turned = read(bounds=box)
             turned = turned[turned.intersects(shapely.box(*box))]
             if len(turned):
                 turned = turned.set_geometry(turned.translate(xoff=-360))

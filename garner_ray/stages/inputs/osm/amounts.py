@@ -62,7 +62,7 @@ def weighted_points(features: Features, window: Window) -> Iterator[Batch]:
     """Yield the points of the counted types, of the buildings by size, and along the types that are lines."""
     shapes = repaired(features.shapes)
     shapes = np.where(shapely.is_empty(shapes), features.shapes, shapes)
-    (first, later) = _drawn_twice(shapes)
+    first, later = _drawn_twice(shapes)
     is_type = features.is_type.copy()
     np.logical_and.at(is_type, later, ~is_type[first])
     rows, type_ids = _of_types(is_type, *COUNTED)

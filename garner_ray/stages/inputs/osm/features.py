@@ -3,6 +3,8 @@
 The key `landuse` is never read, since it is the label of the road function task.
 """
 
+from collections.abc import Sequence
+
 import osmium
 
 ANY = None
@@ -62,7 +64,8 @@ def _types_by_tag() -> dict[tuple[str, str | None], list[int]]:
     found: dict[tuple[str, str | None], list[int]] = {("building", ANY): [BUILT]}
     for name, rule in (COUNTED | LINES | AREAS).items():
         for key, values in rule.items():
-            for value in values.split() if values else [ANY]:
+            accepted: Sequence[str | None] = values.split() if values else [ANY]
+            for value in accepted:
                 found.setdefault((key, value), []).append(FEATURE_TYPES.index(name))
     return found
 

@@ -17,6 +17,8 @@ _FEATURES_PER_BATCH = 50_000
 
 
 class Features(NamedTuple):
+    """An OSM file's features, each with its shape, its types and its number of floors."""
+
     shapes: Array
     """Points, lines and polygons in degrees. A closed way is a polygon, which may be invalid."""
     is_type: Array
@@ -36,26 +38,27 @@ def _features(file: osmium.io.File) -> Iterator[_Feature]:
     factory = osmium.geom.WKBFactory()
     locations = node_locations(file)
     for node in scan(file, osmium.osm.NODE, osmium.filter.KeyFilter(*KEYS)):
-        found = classify(node.tags)
-        if found[0]:
-            yield _Feature(*found, factory.create_point(node) if node.location.valid() else None)
-    areas = [
-        (found, ring_roles(relation))
-        for relation in scan(file, osmium.osm.RELATION, osmium.filter.TagFilter(*AREA_TYPES))
-        if (found := classify(relation.tags))[0]
-    ]
-    is_member = osmium.filter.IdFilter(way for _, ways in areas for way in ways if way > 0)
+        types, floors = classify(node.tags)
+        if types:
+            yield _Feature(types, floors, factory.create_point(node) if node.location.valid() else None)
+    areas = []
+    for relation in scan(file, osmium.osm.RELATION, osmium.filter.TagFilter(*AREA_TYPES)):
+        types, floors = classify(relation.tags)
+        if types:
+            areas.append((types, floors, ring_roles(relation)))
+    is_member = osmium.filter.IdFilter(way for _, _, ways in areas for way in ways if way > 0)
     member_ways = scan(file, osmium.osm.WAY, is_member, locations) if areas else ()
     members = {way.id: _Feature(*classify(way.tags), way_line(factory, way)) for way in member_ways}
     # An outer way often repeats the tags of its multipolygon. Those types are then the multipolygon's alone.
     taken: dict[int, set[int]] = {}
-    for (types, floors), is_inner in areas:
+    for types, floors, is_inner in areas:
         lines = shapely.from_wkb(np.array([members[way].shape if way in members else None for way in is_inner], object))
         shape = assemble(lines, np.array([*is_inner.values()], bool))
         if shape:
             outers = [way for way, inner in is_inner.items() if not inner and way in members]
             taken |= {way: taken.get(way, set()) | types for way in outers}
-            floors = floors if floors > 1 else max((members[way].floors for way in outers), default=floors)
+            if floors <= 1:
+                floors = max((members[way].floors for way in outers), default=floors)
         yield _Feature(types, floors, shape)
     for way in scan(file, osmium.osm.WAY, osmium.filter.KeyFilter(*KEYS), locations):
         types, floors = classify(way.tags)

@@ -71,10 +71,11 @@ def choose_bands(raster: Any, layer: Layer) -> dict[str, int]:
     opaque = [name for name, colour in zip(bands, raster.colorinterp, strict=True) if colour.name != "alpha"]
     bands = {name: bands[name] for name in (opaque if layer.columns is None else layer.columns)}
     if not 0 < len(bands) <= MAX_BANDS:
+        setting = layer_setting(layer, 'columns = ["band1"]')
         raise GarnerError(
-            f"{layer.file} gives {len(bands):,} bands or time steps, and a layer needs 1 to {MAX_BANDS}. Name some "
-            + "with " + layer_setting(layer, 'columns = ["band1"]') + "."
-        )  # fmt: skip
+            f"{layer.file} gives {len(bands):,} bands or time steps, and a layer needs 1 to {MAX_BANDS}. "
+            f"Name some with {setting}."
+        )
     for name in layer.codes.keys() - {ALL_COLUMNS}:
         if name not in bands:
             raise GarnerError(
@@ -187,16 +188,22 @@ def _why_classes(raster: Any, number: int, values: Array, layer: Layer) -> str |
     if not legend and _are_plainly_numbers(raster, number, values):
         return None
     has_codes = "int" in raster.dtypes[number - 1] and np.count_nonzero(values) > 1 and not _is_run(values)
-    if has_codes and (product := _land_cover_product(values)):
+    product = _land_cover_product(values) if has_codes else None
+    if product:
         return f"its codes are those of {product}"
-    shown = ", ".join(f"{value:.0f}" for value in values[:8]) + ", …" * (len(values) > 8)
-    raise GarnerError(
-        f"band{number} of {layer.file} could hold classes or numbers: it has {f'{legend} and ' if legend else ''}"
-        f"{len(values) if is_few else 'many'} distinct whole values ({shown}). For each class's share, write "
-        f"{layer_setting(layer, 'classes = true')}. For the mean, write `classes = false`."
-        + " If 255 stands for unknown, add `unknown = [255]`."
-        * (255 in values)
+    shown = ", ".join(f"{value:.0f}" for value in values[:8])
+    if len(values) > 8:
+        shown += ", …"
+    evidence = f"{len(values) if is_few else 'many'} distinct whole values ({shown})"
+    if legend:
+        evidence = f"{legend} and {evidence}"
+    message = (
+        f"band{number} of {layer.file} could hold classes or numbers: it has {evidence}. For each class's share, "
+        f"write {layer_setting(layer, 'classes = true')}. For the mean, write `classes = false`."
     )
+    if 255 in values:
+        message += " If 255 stands for unknown, add `unknown = [255]`."
+    raise GarnerError(message)
 
 
 def interpret_band(raster: Any, number: int, sampled: Histogram, layer: Layer) -> Band:
@@ -214,12 +221,16 @@ def interpret_band(raster: Any, number: int, sampled: Histogram, layer: Layer) -
         is_unknown[~is_unknown] = _is_fill(values[~is_unknown]) & ~np.isin(values[~is_unknown], real)
     found = zip(values[is_unknown], counts[is_unknown], strict=True)
     notes = [f"{value:.7g} is taken for unknown, at {count:,.0f} sampled points" for value, count in found if count]
-    notes += [f"you declared as unknown: {', '.join(f'{code:g}' for code in declared)}"] * bool(len(declared))
+    if len(declared):
+        notes.append(f"you declared as unknown: {', '.join(f'{code:g}' for code in declared)}")
     unknown = sorted({*values[is_unknown].tolist(), *codes[np.isfinite(codes)].tolist()})
     values = values[~is_unknown]
     counts = counts[~is_unknown]
     classes = None
-    reason = _why_classes(raster, number, values, layer) if layer.classes is None else layer.classes and "you set that"
+    if layer.classes is None:
+        reason = _why_classes(raster, number, values, layer)
+    else:
+        reason = "you set that" if layer.classes else None
     if reason:
         if (values % 1).any() or len(sampled) >= 2 * _VALUES_AT_EACH_END:
             raise GarnerError(

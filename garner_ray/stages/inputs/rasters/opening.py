@@ -88,7 +88,9 @@ def _rasters(path: Path, stack: ExitStack) -> dict[str, str]:
         placed = {name: source for name, (source, is_placed) in found.items() if is_placed}
         return placed or {name: source for name, (source, _) in found.items()}
     rasters = dict[str, str]()
-    for member in (name for name in members if not (_NO_DATASET.search(name) or _VECTOR_OR_TABLE.search(name))):
+    for member in members:
+        if _NO_DATASET.search(member) or _VECTOR_OR_TABLE.search(member):
+            continue
         with suppress(OSError):
             placed = {name: source for name, (source, is_placed) in _grids(members[member]).items() if is_placed}
             rasters |= {f"{member}:{name}" if len(placed) > 1 else member: source for name, source in placed.items()}

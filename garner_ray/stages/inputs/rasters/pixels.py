@@ -53,7 +53,8 @@ class PixelReader:
         # The centres of a world's outermost pixels may lie on the poles, and so their edges beyond.
         slack = max(raster.res)
         fits_degrees = np.abs(x).max() <= 360 + slack and np.abs(y).max() <= 90 + slack
-        if not (raster.crs or (fits_degrees and (slack < 1 or np.ptp(x) >= 360 or raster.driver == "netCDF"))):
+        looks_geographic = fits_degrees and (slack < 1 or np.ptp(x) >= 360 or raster.driver == "netCDF")
+        if not (raster.crs or looks_geographic):
             raise GarnerError(f"{label} has no CRS. Assign its true one, as in `gdal_edit -a_srs EPSG:27700 FILE`.")
         try:
             crs = CRS(raster.crs.to_wkt(version="WKT2_2019") if raster.crs else 4326)
@@ -79,7 +80,8 @@ class PixelReader:
     def at(self, rows: Array, columns: Array) -> Array:
         """Return `[bands, pixels]` values. It reads by window, as rasterio's `sample` makes a call for each point."""
         values = np.empty((len(self.bands), len(rows)))
-        for some in pd.Series(rows).groupby([rows // _WINDOW_PIXELS, columns // _WINDOW_PIXELS]).indices.values():
+        by_window = pd.Series(rows).groupby([rows // _WINDOW_PIXELS, columns // _WINDOW_PIXELS])
+        for some in by_window.indices.values():
             row = rows[some]
             column = columns[some]
             window = self._window((row.min(), row.max() + 1), (column.min(), column.max() + 1))

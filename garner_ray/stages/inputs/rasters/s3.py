@@ -39,9 +39,8 @@ class _Companions(FileContainer):  # type: ignore[misc]
 
     def __init__(self, uri: str) -> None:
         self.failures: list[Exception] = []
-        self._sizes = {
-            name.removeprefix("s3://"): one.size for name in files.companions(uri) if (one := files.info(name))
-        }
+        found = {name.removeprefix("s3://"): files.info(name) for name in files.companions(uri)}
+        self._sizes = {path: info.size for path, info in found.items() if info}
 
     def open(self, path: str, mode: str = "rb", **_: Any) -> _Object:
         if path not in self._sizes:

@@ -16,7 +16,7 @@ from garner_ray.geo.nearby import points_along, to_lon_lat
 from garner_ray.printing import Summary
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs import Layer
-from garner_ray.stages.inputs.kinds.computed import Computed, write_columns
+from garner_ray.stages.inputs.computed import Computed, write_columns
 from garner_ray.stages.inputs.points import RADII_M
 from garner_ray.stages.inputs.rasters.bands import MAX_CLASS_COLUMNS, Band, choose_bands, histogram, interpret_band
 from garner_ray.stages.inputs.rasters.opening import is_raster, open_raster
@@ -44,8 +44,8 @@ def _reader(raster: Any, layer: Layer) -> PixelReader:
 
 def _sample_points(lines: Array) -> Iterator[tuple[int, Array, Array, Array]]:
     """Yield each radius with its points' roads, longitudes and latitudes. Radius 0 has the points along the roads."""
-    (points, roads, _) = points_along(lines, 15, most=64)
-    (_, lon, lat) = measure(lines)
+    points, roads, _ = points_along(lines, 15, most=64)
+    _, lon, lat = measure(lines)
     along = to_lon_lat(points)
     yield 0, roads, along[:, 0], along[:, 1]
     # Points on a golden-angle spiral cover a disc evenly.
@@ -112,7 +112,10 @@ def _measure(reader: PixelReader, bands: Sequence[Band], lines: Array) -> tuple[
                 found = {f"{band.name}={code:.0f}": values == code for code in band.classes}
             by_road = pd.DataFrame(found).groupby(owners)
             for name, mean in by_road.mean().reindex(range(len(lines))).items():
-                (area if radius else road)[f"{name}_mean_{radius}m" if radius else str(name)] = mean.to_numpy()
+                if radius:
+                    area[f"{name}_mean_{radius}m"] = mean.to_numpy()
+                else:
+                    road[str(name)] = mean.to_numpy()
             if band.classes is None and not radius:
                 spread = by_road[band.name].max() - by_road[band.name].min()
                 road[f"{band.name}_range"] = spread.reindex(range(len(lines))).to_numpy()
@@ -125,20 +128,22 @@ def _roads_with_a_value(road: dict[str, Array]) -> int:
 
 @task("survey_raster")
 def survey_raster(stage: StageStore, roads: StoredFile, *, layer: Layer, source_id: str) -> Receipt:
+    """Count the values of each band at the points that are sampled for a shard of roads."""
     with open_raster(layer) as raster:
         return Receipt(facts=_survey(_reader(raster, layer), road_lines(stage.city.read_table(roads, ["geometry"]))))
 
 
 @task("interpret_raster")
 def interpret_raster(stage: StageStore, surveys: list[Survey], *, layer: Layer, source_id: str) -> Receipt:
+    """Decide how to read each band, from the surveys of all the shards."""
     with open_raster(layer) as raster:
-        return Receipt(
-            facts={band.name: band.model_dump() for band in _interpret(_reader(raster, layer), surveys, layer)}
-        )
+        bands = _interpret(_reader(raster, layer), surveys, layer)
+    return Receipt(facts={band.name: band.model_dump() for band in bands})
 
 
 @task("write_raster")
 def write_raster(stage: StageStore, roads: StoredFile, *, layer: Layer, source_id: str, bands: list[Band]) -> Receipt:
+    """Store a raster's means, or its classes' shares, along and around each road of a shard."""
     lines = road_lines(stage.city.read_table(roads, ["geometry"]))
     with open_raster(layer) as raster:
         road, area = _measure(_reader(raster, layer), bands, lines)
@@ -147,6 +152,7 @@ def write_raster(stage: StageStore, roads: StoredFile, *, layer: Layer, source_i
 
 
 def compute(layer: Layer, run: Run) -> Computed:
+    """Return the columns that a raster layer gives. Raise an error if no road lies on a known pixel."""
     executor = run.executor
     roads = run.result(ROADS)
     shared: dict[str, Any] = {"layer": layer, "source_id": run.source_ids[f"layer {layer.name}"]}
@@ -187,10 +193,10 @@ def describe_raster(layer: Layer, lines: Array | None) -> Summary:
         values = values[~np.isnan(values)] * band.scale + band.offset
         span = [float(values.min()), float(values.max())] if len(values) and band.classes is None else None
         kind = "numbers" if band.classes is None else "classes"
-        data["bands"][band.name] = {"kind": kind, "range": span} | band.model_dump(
-            include={"classes", "unknown", "notes"}
-        )
-        text += [f"{band.name}: {kind}" + (f" from {span[0]:.6g} to {span[1]:.6g}" if span else "")]
+        facts = band.model_dump(include={"classes", "unknown", "notes"})
+        data["bands"][band.name] = {"kind": kind, "range": span} | facts
+        shown_range = f" from {span[0]:.6g} to {span[1]:.6g}" if span else ""
+        text.append(f"{band.name}: {kind}{shown_range}")
         text += [f"  {note}" for note in band.notes]
     if lines is not None:
         data |= {"roads": len(lines), "roads_with_a_value": covered}
