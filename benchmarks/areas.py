@@ -27,7 +27,7 @@ def _write_circles(roads: Path, count: int, target: Path) -> None:
 
 
 def _cost(roads: Path, circles: int) -> tuple[float, float, float]:
-    """The command's CPU seconds, its peak memory in MB, and the MB that it stores."""
+    """Return the command's CPU seconds, its peak memory in MB, and the MB that it stores."""
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "store")
         layer = Path(folder, "circles.gpkg")
@@ -45,10 +45,11 @@ def _cost(roads: Path, circles: int) -> tuple[float, float, float]:
 
 
 def measure(data: Path) -> Iterator[Result]:
+    """Measure what a layer of circles adds to `compute-inputs`, and how that grows with ten times as many."""
     # Manhattan is one shard, so its work stays in the command's own process.
     bare, few, many = (np.array(_cost(data / "manhattan/roads.gpkg", count)) for count in (0, CIRCLES, 10 * CIRCLES))
-    (seconds, memory_mb, stored_mb) = few - bare
+    seconds, memory_mb, stored_mb = few - bare
     work = f"What a layer of {CIRCLES:,} circles adds to `compute-inputs`"
     ours = f"{seconds:.1f} s of CPU, {memory_mb:,.0f} MB of memory, {stored_mb:.0f} MB stored"
     yield Result(work, ours, "", "", "under 1 GB of memory", memory_mb < 1000)
-    yield within("Ten times the circles, against that", (many - bare)[0], seconds, 12)
+    yield within(f"What {10 * CIRCLES:,} circles add, against {CIRCLES:,}", (many - bare)[0], seconds, 12)

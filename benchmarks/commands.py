@@ -1,14 +1,13 @@
 """Whole commands, as a user waits for them, each beside its peer."""
 
-import csv
 import json
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,25 +22,24 @@ with connect():
     import ray
     ray.get(ray.remote(lambda: 1).remote())
 """
-# Start-up weighs on the first.
-_PHOTOS = (4096, 32_768)
 
 
 def _python(*arguments: object) -> str:
     return subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True, text=True).stdout
 
 
-def _garner(*arguments: object, store: str | None = None) -> tuple[float, dict[str, Any]]:
-    """Its seconds, and its stages. The store is a new one, unless it is given."""
+def time_garner(*arguments: object, store: str | None = None) -> tuple[float, dict[str, Any]]:
+    """Run a command, in a new store unless one is given. Return its seconds, and the summary of each stage."""
     with tempfile.TemporaryDirectory() as new:
         command = ["-m", "garner_ray", *arguments, "--store", store or new, "--city", "c", "--json"]
-        printed = []
-        return seconds(lambda: printed.append(_python(*command))), json.loads(printed[0]).get("stages", {})
+        started = time.perf_counter()
+        printed = _python(*command)
+        return time.perf_counter() - started, json.loads(printed).get("stages", {})
 
 
 def _town(data: Path) -> Iterator[Result]:
     def run() -> None:
-        _garner("run", "--no-images", "--roads", data / "osm/monaco.osm.pbf")
+        time_garner("run", "--no-images", "--roads", data / "osm/monaco.osm.pbf")
 
     quiet = seconds(run, 3)
     bare = seconds(lambda: _python("-c", _BARE_RAY), 3)
@@ -51,17 +49,18 @@ def _town(data: Path) -> Iterator[Result]:
             busy = seconds(run, 3)
         finally:
             neighbour.kill()
-    yield within("The same beside a busy loop, against its quiet time", busy, quiet, 2)
+    yield within("Monaco beside a busy loop, against its time on a quiet machine", busy, quiet, 2)
 
 
 def _osmnx_seconds(extract: Path, porto: CityStore) -> float:
-    """OSMnx reads XML and does not filter it, so the drivable ways are written out for it first, untimed."""
+    """Time OSMnx on the city's drivable ways. It cannot filter a file, so they are written out first, untimed."""
     import osmium
     import osmnx
 
     ways = porto.read_tables(ROADS.required(porto).roads)["osm_way_ids"]
     wanted = osmium.filter.IdFilter(set(ways.combine_chunks().flatten().to_pylist()))
-    with osmium.BackReferenceWriter(xml := f"{porto.store}/porto.osm", ref_src=extract) as writer:
+    xml = f"{porto.store}/porto.osm"
+    with osmium.BackReferenceWriter(xml, ref_src=extract) as writer:
         for way in osmium.FileProcessor(extract, osmium.osm.WAY).with_filter(wanted):
             writer.add(way)
     return seconds(lambda: osmnx.graph_from_xml(xml, retain_all=True))
@@ -69,33 +68,18 @@ def _osmnx_seconds(extract: Path, porto: CityStore) -> float:
 
 def _porto(data: Path) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as store:
-        ours, _ = _garner("prepare-roads", "--roads", extract := data / "osm/porto.osm.pbf", store=store)
+        extract = data / "osm/porto.osm.pbf"
+        ours, _ = time_garner("prepare-roads", "--roads", extract, store=store)
         yield faster("`prepare-roads` on Porto, against OSMnx", ours, _osmnx_seconds(extract, CityStore(store, "c")), 3)
-        whole, stages = _garner("run", "--no-images", store=store)
+        whole, stages = time_garner("run", "--no-images", store=store)
         inputs = stages["compute-inputs"]["seconds"]
         yield Result("`compute-inputs` on Porto", f"{inputs:.1f} s", "", "", "under a minute", inputs < 60)
         yield Result("`run --no-images` on Porto, after `prepare-roads`", f"{whole:.1f} s", "", "", "stated", True)
 
 
-def _encoding(data: Path, photos: int) -> Result:
-    from benchmarks.encoder import RESNET, bare_seconds_per_image
-    from garner_ray.devices import has_fast_bf16
-    from garner_ray.vision.encoders import Encoder
-
-    rows = list(csv.DictReader((data / "london/photos.csv").read_text().splitlines()))
-    repeated = enumerate(islice(cycle(rows), photos))
-    lines = [f"{n},{data / 'london' / row['path']},{row['lon']},{row['lat']}" for n, row in repeated]
-    with tempfile.NamedTemporaryFile("w", suffix=".csv") as table:
-        print("id,path,lon,lat", *lines, sep="\n", file=table, flush=True)
-        whole, _ = _garner("embed-svi", "--images", table.name, "--encoder", RESNET)
-    cpu, target = ("with bf16", 1.5) if has_fast_bf16() else ("without bf16", 1)
-    work = f"`embed-svi` for each of {photos:,} photos, against the bare fp32 model, on a CPU {cpu}"
-    return faster(work, whole / photos, bare_seconds_per_image(Encoder(RESNET)), target)
-
-
 def _baltimore(data: Path) -> Iterator[Result]:
     extract = data / "osm/baltimore.osm.pbf"
-    ours, _ = _garner("run", "--no-images", "--roads", extract)
+    ours, _ = time_garner("run", "--no-images", "--roads", extract)
     if not find_spec("srai"):
         yield Result("`run --no-images` on Baltimore", f"{ours:.1f} s", "srai is not installed", "", "stated", True)
         return
@@ -104,8 +88,17 @@ def _baltimore(data: Path) -> Iterator[Result]:
     yield replace(faster("`run --no-images` on Baltimore, against srai's Highway2Vec", ours, peer, 0), target="stated")
 
 
+def _raleigh(data: Path) -> Result:
+    sources = ["--roads", data / "raleigh/roads.gpkg", "--images", data / "raleigh/clip_vectors.parquet"]
+    whole, stages = time_garner("run", *sources)
+    roads = stages["prepare-roads"]["counts"]["roads"]
+    ours = f"{whole:.1f} s, of which `train` takes {stages['train']['seconds']:.1f} s"
+    return Result(f"`run` on Raleigh's {roads:,} roads and its photos' vectors", ours, "", "", "stated", True)
+
+
 def measure(data: Path) -> Iterator[Result]:
+    """Time whole runs of the default recipes on Monaco, Porto, Baltimore and Raleigh."""
     yield from _town(data)
     yield from _porto(data)
-    yield from (_encoding(data, photos) for photos in _PHOTOS)
     yield from _baltimore(data)
+    yield _raleigh(data)

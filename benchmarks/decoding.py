@@ -34,9 +34,9 @@ def _bilinear_samples(size: int) -> tuple[Array, Array]:
 
 
 def views_in_numpy(data: bytes, size: int, *, in_full: bool = False) -> Array:
-    """The peer for a panorama: its four views by NumPy gathers."""
+    """Cut a panorama's four views with NumPy's gathers, as the reference implementation to time ours against."""
     picture = Image.open(io.BytesIO(data))
-    (pixels, weights) = _bilinear_samples(size)
+    pixels, weights = _bilinear_samples(size)
     if not in_full:
         picture.draft(None, (2 * size, 2 * size))
     panorama = np.asarray(picture.resize((4 * size, 2 * size), Image.Resampling.BICUBIC)).reshape(-1, 3)
@@ -54,7 +54,7 @@ def _decoded_in_full(data: bytes, encoder: Encoder, is_panorama: bool) -> Array:
 
 
 def _mapillarys_smaller_copy(data: bytes) -> bytes:
-    """A stand-in: the photo at 1,024 pixels, compressed as Mapillary compressed it at 2,048."""
+    """Imitate Mapillary's 1,024-pixel copy of a photo, by halving it and compressing it as hard as the original."""
     photo = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
     copy = io.BytesIO()
     smaller = photo.resize((photo.width // 2, photo.height // 2), Image.Resampling.LANCZOS)
@@ -68,7 +68,7 @@ def _mean_cosine(encoder: Encoder, ours: Sequence[Array], expected: Sequence[Arr
 
 
 def _compare(work: str, encoder: Encoder, files: list[bytes], served: list[bytes], target: float) -> Result:
-    """`served` is the same photos as the services serve them at 2,048 pixels."""
+    """Time decoding `files` against decoding `served`, the same photos at the services' 2,048 pixels."""
     is_panorama = Image.open(io.BytesIO(served[0])).height == 1024
     ours = partial(decode, framing=encoder.framing, is_panorama=is_panorama)
     peer = partial(views_in_numpy, size=encoder.framing.size) if is_panorama else ours
@@ -85,6 +85,7 @@ def _compare(work: str, encoder: Encoder, files: list[bytes], served: list[bytes
 
 
 def measure(data: Path) -> Iterator[Result]:
+    """Time the decoding of flat photos and panoramas, as `fetch-svi` stores them and as the services serve them."""
     cv2.setNumThreads(1)
     encoder = Encoder(SMALL_CLIP)
     photos = sorted(data.glob("samples/global_streetscapes/*/*.jpeg"))

@@ -64,10 +64,12 @@ def _simulate(gpu: str) -> Iterator[Result]:
     count = len(set(actors))
     work = f"Eight simulated {gpu}s"
     yield Result(f"{work}, busy in the second half of the photos", f"{busy:.1%}", "", "", "90%", busy >= 0.9)
-    yield Result("The same, from the first batch", f"{_busy_share(starts, ends, starts.min()):.1%}", "", "", "", True)
-    yield Result("Encoder actors that they took", str(count), "", "", str(GPUS), count == GPUS)
+    overall = _busy_share(starts, ends, starts.min())
+    yield Result(f"{work}, busy from the first batch on", f"{overall:.1%}", "", "", "", True)
+    yield Result(f"{work}, encoder actors", str(count), "", "", str(GPUS), count == GPUS)
 
 
 def measure() -> Iterator[Result]:
+    """Simulate each kind of GPU, and give the share of the time that its encoders were busy."""
     for gpu in SETUPS:
         yield from _simulate(gpu)

@@ -17,7 +17,8 @@ from garner_ray.stages.roads.ways import is_in_network
 
 def _streets(extract: str) -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        with osmium.BackReferenceWriter(xml := f"{folder}/drive.osm", ref_src=extract) as writer:
+        xml = f"{folder}/drive.osm"
+        with osmium.BackReferenceWriter(xml, ref_src=extract) as writer:
             for way in osmium.FileProcessor(extract, osmium.osm.WAY).with_filter(osmium.filter.KeyFilter("highway")):
                 if is_in_network(way.tags.get, "drive"):
                     writer.add(way)
@@ -25,6 +26,7 @@ def _streets(extract: str) -> Any:
 
 
 def main(extract: str, out: str) -> None:
+    """Train Highway2Vec on the drivable streets of an OSM file, and write their vectors as GeoParquet."""
     loader = OSMWayLoader("drive")
     loader._graph_from_polygon = lambda _: _streets(extract)
     _, streets = loader.load(gpd.GeoDataFrame(geometry=[shapely.box(-180, -90, 180, 90)], crs=4326))

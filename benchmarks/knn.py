@@ -17,6 +17,7 @@ K = 6
 
 
 def measure() -> Iterator[Result]:
+    """Time the approximate search of synthetic vectors against the exact one, and measure its recall."""
     rng = np.random.default_rng(0)
     ids = np.arange(COUNT)
     vectors = np.concatenate([clustered_vectors(rng.integers(2000, size=10_000), rng) for _ in range(COUNT // 10_000)])

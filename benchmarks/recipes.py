@@ -59,6 +59,7 @@ def _split_raleighs_photos(data: Path, folder: Path) -> Choices:
 
 
 def main() -> None:
+    """Run the study of recipes on each city, and print one table of their scores."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of real data")
     parser.add_argument("--store", default="garner-store/recipes", help="a second run goes on from what this holds")
@@ -79,9 +80,8 @@ def main() -> None:
             )
             for result in outcomes[EVALUATE].manifest.facts["results"]:
                 if result["metric"] in METRICS:
-                    column = columns.setdefault(
-                        f"{name.replace('_', ' ').title()} {METRIC_NAMES[result['metric']]}", {}
-                    )
+                    heading = f"{name.replace('_', ' ').title()} {METRIC_NAMES[result['metric']]}"
+                    column = columns.setdefault(heading, {})
                     column.setdefault(result["method"], []).append(format_score(result).partition(" ")[0])
     rows = [
         [title, *(" / ".join(one.get(method, [])) for one in columns.values())] for method, title in METHODS.items()

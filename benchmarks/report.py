@@ -28,6 +28,7 @@ def _frames_per_second(page: Any, zoom: float | None) -> float:
 
 
 def measure_page(path: Path) -> Iterator[Result]:
+    """Time opening a map, panning it and choosing a street, on a laptop's screen and on a phone's."""
     size_mb = path.stat().st_size / 1e6
     yield Result("The page's size", f"{size_mb:.1f} MB", "", "", "under 25 MB", size_mb < 25)
     with chromium() as browser:
@@ -49,6 +50,7 @@ def measure_page(path: Path) -> Iterator[Result]:
 
 
 def measure(data: Path) -> Iterator[Result]:
+    """Build Porto, write its map, and time that page in Chromium."""
     with tempfile.TemporaryDirectory() as folder:
         city = build_city("porto", data / "osm/porto.osm.pbf", store=folder)
         path = Path(folder, "porto.html")

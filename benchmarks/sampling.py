@@ -28,7 +28,7 @@ STEPS = 100
 
 @dataclass
 class PlainSampler:
-    """The same batches, by SciPy's own slicing and stacking."""
+    """Draws the same batches as the paper recipe's sampler, by SciPy's own slicing and stacking."""
 
     features: torch.Tensor
     graphs: dict[str, sparse.csr_array]
@@ -55,6 +55,7 @@ class PlainSampler:
 
 
 def random_graphs(road_count: int) -> dict[str, sparse.csr_array]:
+    """Return a random weighted graph for each view, with as many edges per road as a real city's."""
     rng = np.random.default_rng(0)
     graphs = {}
     for view, degree in DEGREES.items():
@@ -73,6 +74,7 @@ def _simulated_step_s(draw: Callable[[int], object], ahead: int) -> float:
 
 
 def measure() -> Iterator[Result]:
+    """Time drawing a sample against SciPy's slicing, alone and beside a simulated training step."""
     keep_freed_memory()
     # One column of features: a GPU gathers those itself.
     city = (torch.zeros(ROADS, 1), random_graphs(ROADS), with_self_loops(random_regular_graph(ROADS, 22, 0)))
@@ -91,4 +93,4 @@ def measure() -> Iterator[Result]:
     ahead_s, in_turn_s, bare_s = np.median([[_simulated_step_s(*way) for way in ways] for _ in range(3)], axis=0)
     work = "Simulation: a step that sleeps 5 ms, with samples drawn ahead, against no sampling"
     yield within(work, ahead_s, bare_s, 1.1)
-    yield faster("The same, against SciPy's slicing between the steps", ahead_s, in_turn_s, 1.8)
+    yield faster("Simulation: samples drawn ahead, against SciPy's slicing between steps", ahead_s, in_turn_s, 1.8)

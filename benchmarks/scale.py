@@ -21,10 +21,11 @@ from garner_ray.store import files
 
 
 def watch(*arguments: object) -> tuple[dict[str, Any], dict[str, str]]:
-    """Runs `garner`. Gives its summary, its time, and the peak resident memory of its processes."""
+    """Run `garner`. Return its JSON summary, and its time and the peak resident memory of its processes."""
     started = time.monotonic()
     peaks = Counter[str]()
-    with subprocess.Popen([sys.executable, "-m", "garner_ray", *map(str, arguments), "--json"], stdout=-1) as run:
+    command = [sys.executable, "-m", "garner_ray", *map(str, arguments), "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as run:
         driver = psutil.Process(run.pid)
         while run.poll() is None:
             with suppress(psutil.Error):
@@ -42,6 +43,7 @@ def watch(*arguments: object) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def city(roads: int) -> dict[str, str]:
+    """Return the time and memory of `garner run` on a synthetic grid of so many roads, with image vectors."""
     with tempfile.TemporaryDirectory() as name:
         write_city(Path(name), roads, roads * 5 // 3)
         sources = ["--roads", f"{name}/roads.parquet", "--images", f"{name}/images.parquet"]
@@ -52,7 +54,7 @@ def city(roads: int) -> dict[str, str]:
 
 
 def photos(count: int) -> dict[str, str]:
-    """A tiny encoder, since the model's own memory does not depend on the count."""
+    """Return the costs of encoding so many synthetic photos on Ray, and of adding 100, with a tiny encoder."""
     from tests.made_up import street_grid, write_tiny_clip
 
     with tempfile.TemporaryDirectory() as name:
@@ -65,10 +67,10 @@ def photos(count: int) -> dict[str, str]:
         encoder = write_tiny_clip(folder / "clip")
         street_grid(40, lon=1.08, lat=1.08).to_file(folder / "roads.gpkg")
         costs = {}
-        as_a_cluster = ["--set", "runtime.ray=always"]
+        options = ["--images", table, "--encoder", encoder, "--set", "runtime.ray=always"]
         for label, rows in (("Encoding", count), ("Adding 100", count + 100)):
             pq.write_table(photo_table(rows, lambda number: f"{number % 100}.jpg"), table)
-            summary, costs[label] = watch("embed-svi", *where, "--images", table, "--encoder", encoder, *as_a_cluster)
+            summary, costs[label] = watch("embed-svi", *where, *options)
         assert summary["stages"]["embed-svi"]["counts"]["encoded"] == 100
         stored = len(files.walk(f"{name}/photos/images"))
         watch("train", *where, "--roads", folder / "roads.gpkg", "--steps", 0)
@@ -78,6 +80,7 @@ def photos(count: int) -> dict[str, str]:
 
 
 def main() -> None:
+    """Print a table for growing cities, and one for growing numbers of photos."""
     from garner_ray.printing import markdown_table
 
     parser = argparse.ArgumentParser(description=__doc__)

@@ -31,29 +31,36 @@ class SlowS3:
     """The calls of s3fs that the store makes, on a folder. A real server would take the cores that Ray needs."""
 
     def cat_file(self, uri: str, start: int | None = None, end: int | None = None) -> bytes:
+        """Return an object's bytes, or a range of them."""
         time.sleep(READ_S)
         return _local(uri).read_bytes()[start:end]
 
     def pipe_file(self, uri: str, data: bytes) -> None:
+        """Store bytes as an object."""
         time.sleep(WRITE_S)
         _local(uri).parent.mkdir(parents=True, exist_ok=True)
         _local(uri).write_bytes(data)
 
     def put_file(self, path: str, uri: str) -> None:
+        """Upload a local file as an object."""
         self.pipe_file(uri, Path(path).read_bytes())
 
     def rm_file(self, uri: str) -> None:
+        """Delete an object."""
         time.sleep(READ_S)
         _local(uri).unlink()
 
     def info(self, uri: str) -> dict[str, Any]:
+        """Return an object's size and type."""
         time.sleep(READ_S)
         return {"size": _local(uri).stat().st_size, "type": "file" if _local(uri).is_file() else "directory"}
 
     def size(self, uri: str) -> int:
+        """Return an object's size in bytes."""
         return int(self.info(uri)["size"])
 
     def call_s3(self, _: str, **request: str) -> dict[str, Any]:
+        """Answer a request to list a prefix, in one page."""
         time.sleep(READ_S)
         bucket = _local(request["Bucket"])
         found = [path for path in sorted((bucket / request["Prefix"]).rglob("*")) if path.is_file()]
@@ -62,15 +69,18 @@ class SlowS3:
 
 @dataclass(frozen=True)
 class Weights:
+    """Stands in for an encoder's weights, of which only the size of its pictures is needed."""
+
     framing: Framing
 
 
 def load_weights(_: str) -> Weights:
+    """Return the stand-in weights, whichever encoder is named."""
     return Weights(Framing(PICTURE_SIDE, PICTURE_SIDE, "bicubic", False))
 
 
 class Encoder:
-    """It notes when it was busy, apart from the product's own account of that."""
+    """Sleeps in place of a GPU, and records when it was busy independently of the product's own figures."""
 
     overflows = 0
 
@@ -78,6 +88,7 @@ class Encoder:
         self.framing = weights.framing
 
     def encode(self, pixels: Array, views: Array) -> Array:
+        """Sleep for as long as the GPU would take, and return a random vector for each photo."""
         started_at = time.time()
         seconds = len(pixels) / float(os.environ[SPEED_VARIABLE])
         time.sleep(seconds)
@@ -87,12 +98,13 @@ class Encoder:
 
 
 def _decode_batch(photos: pa.Table, framing: Framing, gpu_jpegs: object = ()) -> tuple[pa.Table, Array, float]:
-    """Photos are read ahead, so a decoder waits for the first one alone."""
+    """Sleep for the decoding and for one read, since the other photos are read ahead."""
     time.sleep(READ_S + DECODE_S * len(photos))
     return blank_pictures(photos, framing)
 
 
 def blank_pictures(photos: pa.Table, framing: Framing, gpu_jpegs: object = ()) -> tuple[pa.Table, Array, float]:
+    """Return what decoding a batch would, with black pictures and no reading."""
     nulls = {"reason": pa.scalar(None, pa.string()), "jpeg": pa.scalar(None, pa.large_binary())}
     for name, value in ({"checksum": "", "views": 1} | nulls).items():
         photos = photos.append_column(name, pa.repeat(value, len(photos)))
@@ -100,7 +112,7 @@ def blank_pictures(photos: pa.Table, framing: Framing, gpu_jpegs: object = ()) -
 
 
 def install() -> None:
-    """Ray calls this in every worker."""
+    """Put the stand-ins in place of S3, decoding and the encoder. Ray calls this in every worker."""
     from garner_ray.stages.images import batches, tuning
     from garner_ray.store import files
 

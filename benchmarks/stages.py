@@ -69,7 +69,7 @@ def _ray_train(city: CityStore, data: Path) -> Result:
     trainer = Trainer(job.new_model(), steps=STEPS, learning_rate=1e-3, patience=999, device=cpu)
     sampler = job.new_sampler(city, cpu)
     bare = seconds(lambda: list(trainer.run(sampler)))
-    return within("A step under Ray Train, against the bare loop", ours / STEPS, bare / STEPS, 1.25)
+    return within("The paper's step under Ray Train, against the bare loop", ours / STEPS, bare / STEPS, 1.25)
 
 
 def _idle_commands(city: CityStore) -> Iterator[Result]:
@@ -91,6 +91,7 @@ def _idle_commands(city: CityStore) -> Iterator[Result]:
 
 
 def measure(data: Path) -> Iterator[Result]:
+    """Time diffusion on Porto, the overhead of Ray Train on London, and the commands that have no work to do."""
     with tempfile.TemporaryDirectory() as store:
         porto = CityStore(store, "porto")
         london = CityStore(store, "london")

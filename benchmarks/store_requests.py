@@ -55,6 +55,7 @@ class CountingS3:
         self.costs[self.doing].update(requests=requests, bytes=size, pieces=is_piece)
 
     def cat_file(self, uri: str, start: int | None = None, end: int | None = None) -> bytes:
+        """Return an object's bytes, or a range of them."""
         data = self.objects.get(uri, b"")[start:end]
         self._count(len(data), is_piece=uri.endswith(".pieces"))
         if uri not in self.objects:
@@ -62,20 +63,24 @@ class CountingS3:
         return data
 
     def pipe_file(self, uri: str, data: bytes) -> None:
+        """Store bytes as an object."""
         self._count(len(data))
         self.objects[uri] = data
 
     def rm_file(self, uri: str) -> None:
+        """Delete an object."""
         self._count()
         self.objects.pop(uri, None)
 
     def info(self, uri: str) -> dict[str, Any]:
+        """Return an object's size and type."""
         self._count()
         if uri not in self.objects:
             raise FileNotFoundError(uri)
         return {"size": len(self.objects[uri]), "type": "file", "ETag": hash(self.objects[uri])}
 
     def call_s3(self, _: str, **request: str) -> dict[str, Any]:
+        """Answer a request to list a prefix, in one page."""
         bucket = f"s3://{request['Bucket']}/"
         found = {uri: data for uri, data in list(self.objects.items()) if uri.startswith(bucket + request["Prefix"])}
         self._count(requests=1 + len(found) // 1000)
@@ -106,7 +111,7 @@ def _photos(numbers: range, streets: Array) -> pa.Table:
 
 
 def measure(parts: int) -> Iterator[dict[str, Counter[str]]]:
-    """The costs of a first run, and then those of adding photos to one district."""
+    """Yield the requests and bytes of a first run by stage, and then those of adding photos to one district."""
     s3 = CountingS3()
     run_each = InProcessExecutor.run_each
 
@@ -151,6 +156,7 @@ def measure(parts: int) -> Iterator[dict[str, Counter[str]]]:
 
 
 def main() -> None:
+    """Print the requests and bytes of each stage, for each size of city."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", type=int, nargs="+", default=[16, 256])
     runs = {

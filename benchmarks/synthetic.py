@@ -18,19 +18,20 @@ _BLOCK_DEGREES = 0.001  # 111 m, on the equator.
 
 @cache
 def _centres() -> tuple[Array, Array]:
+    # As in real image vectors, the variance falls off by component.
     spread = (np.arange(1, DIM + 1) ** -0.5).astype(np.float32)
     return np.random.default_rng(0).standard_normal((2000, DIM), np.float32) * spread, spread
 
 
 def clustered_vectors(clusters: Array, rng: np.random.Generator) -> Array:
-    """Around 2,000 centres. As in real image vectors the variance falls off by component, and clusters overlap."""
+    """Return a vector near each of the given centres, of 2,000. Like real image vectors, the clusters overlap."""
     centres, spread = _centres()
     vectors: Array = centres[clusters] + 0.7 * spread * rng.standard_normal((len(clusters), DIM), np.float32)
     return vectors
 
 
 def write_city(folder: Path, roads: int, photos: int) -> None:
-    """`roads.parquet`, a grid of two-way streets with gaps; and `images.parquet`, vectors along them in no order."""
+    """Write `roads.parquet`, a grid of two-way streets with gaps, and `images.parquet`, vectors along them."""
     rng = np.random.default_rng(0)
     side = int(np.sqrt(roads / 2 / 1.6)) + 1
     points = (
@@ -68,6 +69,6 @@ def write_city(folder: Path, roads: int, photos: int) -> None:
 
 
 def photo_table(count: int, path_of: Callable[[int], str]) -> pa.Table:
-    """Photos at random places in a square of 20 km. A longer table starts with a shorter one's rows."""
+    """Return photos at random places in a square of 20 km. A longer table starts with a shorter one's rows."""
     lon, lat = np.random.default_rng(0).uniform(1, 1.2, (count, 2)).T
     return pa.table({"id": np.arange(count), "lon": lon, "lat": lat, "path": list(map(path_of, range(count)))})

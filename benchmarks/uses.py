@@ -16,7 +16,9 @@ from sklearn.metrics import mean_poisson_deviance, roc_auc_score
 
 import garner_ray
 from benchmarks.encoder import RESNET, SMALL_CLIP
+from benchmarks.quality.tasks import PLACES
 from benchmarks.timing import seconds
+from garner_ray.analysis.export.writing import table_shards
 from garner_ray.evaluation.studies import StudyPipeline
 from garner_ray.pipeline import config
 from garner_ray.printing import markdown_table
@@ -26,11 +28,19 @@ from garner_ray.stages.train import TRAIN
 from garner_ray.store.city import CityStore
 
 ROADS_ALONE = {"images.enabled": False}
-_CLAIMS = ["Labels", "Error on all", "Claimed for", "Error there", "Printed", "Worst ratio", "In the interval (least)"]
+_CLAIMS = [
+    "Labels",
+    "Real error, all hidden roads",
+    "Share not `outside`",
+    "Real error on those",
+    "Error that `predict` reported",
+    "Real / reported, worst draw",
+    "Interval coverage (worst draw)",
+]
 
 
 def _london(pipeline: StudyPipeline, store: str, data: Path, encoder: str) -> dict[str, str]:
-    """A photo's roads are those within 50 m of it, in the British National Grid. Training plays no part."""
+    """Score search by photo. A road within 50 m of the query is right. Training plays no part, so none is done."""
     name = f"london-{re.sub(r'[^a-z0-9]+', '-', encoder)}"
     sources = {"roads.source": str(data / "london/roads.gpkg"), "images.source": str(data / "london/photos.csv")}
     pipeline.run(CityStore(store, name), TRAIN, sources | {"images.encoder": encoder, "train.steps": 0})
@@ -52,20 +62,21 @@ def _london(pipeline: StudyPipeline, store: str, data: Path, encoder: str) -> di
         "A right road is in the top ten": f"{found.groupby('query')['is_right'].any().mean():.1%}",
         "Mean confidence of the first": f"{first['confidence'].mean():.1%}",
         "AUROC of that confidence": f"{roc_auc_score(first['is_right'], first['confidence']):.2f}",
-        "Right, of those with 0.5 or more": f"{first['is_right'][is_sure].mean():.0%} of {is_sure.sum()}",
+        "Right, when confidence ≥ 0.5": f"{first['is_right'][is_sure].mean():.0%} of {is_sure.sum()}",
         "A warm query by photo": f"{statistics.median(map(seconds, photos)) * 1000:.0f} ms",
         "A warm query by road": f"{statistics.median(map(seconds, roads)) * 1000:.0f} ms",
     }
 
 
 def search(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
+    """Score search by photo in London with each of three encoders."""
     encoders = (RESNET, "facebook/dinov2-small", SMALL_CLIP)
     found = {encoder: _london(pipeline, store, data, encoder) for encoder in encoders}
     return [["London", *found], *([name, *(one[name] for one in found.values())] for name in found[RESNET])]
 
 
 def _checked_claims(result: garner_ray.Prediction, hidden: pd.Series) -> dict[str, float]:
-    """The real and the printed error, on the hidden roads for which one was printed. For classes, the share wrong."""
+    """Compare the real error on hidden roads with the reported one. For classes, it is the share wrong."""
     found = result.roads.set_index("road_id").loc[hidden.index]
     errors = (found["prediction"] - hidden).abs() if result.kind == "numbers" else found["prediction"] != hidden
     facts = {"all": errors.mean(), "claimed": 100 * found["uncertainty"].notna().mean()}
@@ -116,7 +127,7 @@ def _uber_speeds(city: garner_ray.City, file: Path) -> gpd.GeoDataFrame:
 
 
 def predict(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
-    """Labels on a random part of Manhattan."""
+    """Check the reported errors and intervals, given Manhattan's speeds on various parts of the city."""
     city = _built(pipeline, store, "manhattan", data / "manhattan/roads.gpkg")
     roads = _taxi_speeds(city, data)
     rows = [_CLAIMS]
@@ -131,13 +142,13 @@ def predict(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
 
 
 def events(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
-    """Baltimore's crashes, and then their counts in half of the districts, checked on the other half."""
+    """Score counts of Baltimore's crashes, and check the scores from half of the districts on the other half."""
     city = _built(pipeline, store, "baltimore", data / "osm/baltimore.osm.pbf")
     result = city.predict(data / "baltimore/crashes.csv")
-    rows = [["Baltimore's crashes", "Poisson D², new districts", "Printed", "Interval coverage"]]
+    rows = [["Baltimore's crashes", "D² on held-out districts", "D² that `predict` reported", "Interval coverage"]]
     for method in result.comparison.query("gap == 'districts'").itertuples():
-        rows.append([method.method, f"{method.deviance_explained - method.margin:.3f}"])
-        rows[-1] += [f"{method.deviance_explained:.3f}", ""]
+        held_out = method.deviance_explained - method.margin
+        rows.append([method.method, f"{held_out:.3f}", f"{method.deviance_explained:.3f}", ""])
     roads = result.roads.set_index("road_id").dropna(subset="label")
     for seed in range(3):
         is_given = _drawn(_units(roads)["districts"], 0.5, seed)
@@ -150,16 +161,14 @@ def events(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
         real = 1 - mean_poisson_deviance(truth, found["prediction"]) / null
         held = truth.between(found["lower"], found["upper"])
         busiest = held[found["prediction"].rank(pct=True) > 0.9]
-        rows.append([f"Half of the districts, draw {seed + 1}", f"{real:.3f}"])
-        rows[-1] += [
-            f"{half.scores['deviance_explained']:.3f}",
-            f"{held.mean():.0%} ({busiest.mean():.0%} on the busiest tenth)",
-        ]
+        reported = half.scores["deviance_explained"]
+        coverage = f"{held.mean():.0%} ({busiest.mean():.0%} on the busiest tenth)"
+        rows.append([f"Half of the districts, draw {seed + 1}", f"{real:.3f}", f"{reported:.3f}", coverage])
     return rows
 
 
 def leaks(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
-    """Labels that were made from an input, and an input that was made from the labels."""
+    """Check the reported errors when labels were made from an input, and when an input was made from the labels."""
     folder = Path(store).with_name(f"{Path(store).name}-inputs")
     folder.mkdir(exist_ok=True)
     roads = _built(pipeline, store, "seattle", data / "seattle/city.osm.pbf").embeddings()
@@ -190,7 +199,7 @@ def leaks(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
 
 
 def random_labels(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
-    """A random value for each of Seattle's ways, which nothing can predict. Ten seeds, and no margin."""
+    """Measure the apparent gain on a random value for each of Seattle's ways, which nothing can predict."""
     city = _built(pipeline, store, "seattle", data / "seattle/city.osm.pbf")
     ways = city.embeddings()["osm_way_ids"].explode().unique()
     gains = []
@@ -201,11 +210,11 @@ def random_labels(pipeline: StudyPipeline, store: str, data: Path) -> list[list[
         gains.append(1 - errors["predict"] / errors["the mean"])
     found = pd.DataFrame(gains)
     rows = [[f"Held-out {gap}", f"{found[gap].mean():.1%}", f"{found[gap].max():.1%}"] for gap in found]
-    return [["Random labels by way", "Mean gain over the mean", "Largest"], *rows]
+    return [["Random labels by way", "Gain over predicting the mean", "Largest of ten seeds"], *rows]
 
 
 def drift(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
-    """A predictor of synthetic labels that follow a layer of zones in Seattle, after the layer's values have grown."""
+    """Apply a predictor of synthetic labels that follow a layer of zones, after the layer's values have grown."""
     folder = Path(store).with_name(f"{Path(store).name}-inputs")
     folder.mkdir(exist_ok=True)
     source = data / "seattle/city.osm.pbf"
@@ -231,11 +240,11 @@ def drift(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
             claimed = found.dropna(subset="uncertainty")
             held = claimed["truth"].between(claimed["lower"], claimed["upper"]).mean()
             rows[-1][2:] = f"{result.scores['mae']:.2f}", f"{held:.0%}"
-    return [["The layer's values", "Real MAE", "Printed MAE", "Interval coverage"], *rows]
+    return [["The layer's values", "Real MAE", "MAE that `predict` reported", "Interval coverage"], *rows]
 
 
 def for_city(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
-    """Seattle's speeds from Manhattan's, from a few of its own, and from both."""
+    """Predict Seattle's speeds from Manhattan's labels, from a few of its own, and from both."""
     city = _built(pipeline, store, "manhattan", data / "manhattan/roads.gpkg")
     borrowed: Choices = {"train.model": "manhattan", "inputs.without": ["surroundings"]}
     other = _built(pipeline, store, "seattle-by-manhattan", data / "seattle/city.osm.pbf", borrowed)
@@ -256,6 +265,7 @@ def for_city(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]
 
 
 def across(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
+    """Score Baltimore's land use with its own model, with Malta's, and with one that the two share."""
     malta = CityStore(store, "malta")
     baltimore = CityStore(store, "baltimore")
     pipeline.run(malta, TRAIN, {"roads.source": str(data / "osm/malta.osm.pbf")} | ROADS_ALONE)
@@ -274,10 +284,25 @@ def across(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
     return [*rows, *([f"None: {name}", scores[name]] for name in ("untrained model", "smoothed inputs"))]
 
 
+def phrases(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
+    """Score one phrase, with no labels or training, as a detector of San Francisco's roads with parking meters."""
+    place = PLACES["san_francisco"]
+    city = CityStore(store, "san_francisco")
+    pipeline.run(city, TRAIN, {"roads.source": str(data / place.roads), "images.source": str(data / str(place.images))})
+    roads = garner_ray.open_city(city.name, store).embeddings()
+    labeller, file = place.tasks["parking meters"]
+    labels = labeller(roads.to_crs(roads.estimate_utm_crs()), data / file)
+    scores = pd.concat([shard.to_pandas() for shard in table_shards(city, "phrases")], ignore_index=True)
+    score = scores["phrases.shops_and_restaurants"][labels.index].dropna()
+    auroc = roc_auc_score(labels[score.index] == "metered", score)
+    return [["Phrase", "AUROC for parking meters"], ["shops and restaurants", f"{auroc:.2f}"]]
+
+
 def main() -> None:
+    """Print the table of each chosen measurement."""
     measures = {
         measure.__name__: measure
-        for measure in (search, predict, events, leaks, random_labels, drift, for_city, across)
+        for measure in (search, predict, events, leaks, random_labels, drift, for_city, across, phrases)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of real data")

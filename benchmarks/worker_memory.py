@@ -34,7 +34,17 @@ def _stored_job(stage: StageStore, roads: int) -> Job:
     # A worker reads only the numbers of rows of the city's other tables, so the chunks stand in for them.
     photos = Columns(kind="photos", form="vector", names=[], shards=chunks)
     graphs = dict.fromkeys(VIEWS, chunks)
-    inputs = CityInputs(chunks, Features(chunks, None, None), graphs, chunks, [], 0, None, None, [photos])
+    inputs = CityInputs(
+        roads=chunks,
+        features=Features(chunks, None, None),
+        graphs=graphs,
+        reversed_topology=chunks,
+        vocabulary=[],
+        image_dim=0,
+        encoder=None,
+        encoder_id=None,
+        columns=[photos],
+    )
     prepared = Receipt(tables={"chunks": chunks}, facts=dict.fromkeys(("map_dim", "photo_dim"), ENCODED_COMPONENTS))
     return Job(GARNER, inputs, prepared, TrainSettings())
 
@@ -49,6 +59,7 @@ def _train(stage: StageStore, job: Job) -> list[str]:
 
 
 def main() -> None:
+    """Train in a new process for each size of city, and print its time and peak memory."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--roads", type=int, nargs="+", default=[120_000, 1_200_000])
     rows = [["Roads", "Steps", "Training", "Peak memory"]]

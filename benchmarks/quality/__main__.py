@@ -13,7 +13,7 @@ from scipy import sparse
 from sklearn.decomposition import PCA
 
 from benchmarks.quality.scoring import Task, junction_numbers
-from benchmarks.quality.tasks import OF_CLASSES, PLACES, Place
+from benchmarks.quality.tasks import HELD_OUT_PLACES, OF_CLASSES, PLACES, Place
 from garner_ray import build_city
 from garner_ray.analysis.export.writing import table_shards
 from garner_ray.arrays import Array
@@ -42,11 +42,13 @@ def analysts_features(city: CityStore, roads: gpd.GeoDataFrame) -> Array:
     parts = [numbers.loc[:, is_of_area].to_numpy(), own]
     for hop in range(1, 13):
         own = links @ own / links.sum(axis=1)[:, None]
-        parts += [own] * (hop in (4, 12))
+        if hop in (4, 12):
+            parts.append(own)
     return np.hstack([*parts, roads.centroid.get_coordinates()], dtype=np.float32, casting="same_kind")
 
 
 def score_place(name: str, place: Place, arguments: argparse.Namespace) -> dict[str, Scores]:
+    """Build a place with each seed, trained and untrained, and return the scores of each of its tasks by title."""
     data = arguments.data
     found = defaultdict[str, Scores](lambda: defaultdict(list))
     variants: dict[str, dict[str, Any]] = {"Embedding": {"train.steps": None}, "Untrained": {"train.steps": 0}}
@@ -54,7 +56,8 @@ def score_place(name: str, place: Place, arguments: argparse.Namespace) -> dict[
     for seed in range(arguments.seeds):
         for method, settings in variants.items():
             settings = settings | {"train.seed": seed, "train.recipe": arguments.recipe}
-            images = place.images and data / place.images
+            settings["inputs.without"] = list(place.without)
+            images = data / place.images if place.images else None
             city = build_city(name, data / place.roads, images=images, store=arguments.store, settings=settings)
             if not tasks:
                 roads = city.embeddings().drop(columns="embedding")
@@ -79,25 +82,32 @@ def _cell(scores: Array) -> str:
     return f"{scores.mean():.3f}{spread}".replace("0.", ".")
 
 
+def _print_tables(found: dict[str, Scores]) -> None:
+    for labels in (_DISTRICTS, _FEW):
+        methods = [method for given, method in next(iter(found.values())) if given == labels]
+        columns = [np.array([scores[labels, method] for scores in found.values()]) for method in methods]
+        rows = [[title, *(_cell(column[row]) for column in columns)] for row, title in enumerate(found)]
+        if len(rows) > 1:
+            rows.append(["Mean", *(_cell(column.mean(axis=0)) for column in columns)])
+        print(markdown_table([[labels, *methods], *rows]), end="\n\n", flush=True)
+
+
 def main() -> None:
+    """Print the tables of the 14 tasks, and then those of the held-out place."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of real data")
     parser.add_argument("--store", type=lambda path: Path(path).absolute(), default="garner-store/quality")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--recipe", help="by default, the one that each place gets")
-    parser.add_argument("--place", action="append", choices=list(PLACES), help="score only these")
+    parser.add_argument("--place", action="append", choices=[*PLACES, *HELD_OUT_PLACES], help="score only these")
     arguments = parser.parse_args()
-    found = {
-        title: scores
-        for name in arguments.place or PLACES
-        for title, scores in score_place(name, PLACES[name], arguments).items()
-    }
-    for labels in (_DISTRICTS, _FEW):
-        methods = [method for given, method in next(iter(found.values())) if given == labels]
-        columns = [np.array([scores[labels, method] for scores in found.values()]) for method in methods]
-        rows = [[title, *(_cell(column[row]) for column in columns)] for row, title in enumerate(found)]
-        means = ["Mean", *(_cell(column.mean(axis=0)) for column in columns)]
-        print(markdown_table([[labels, *methods], *rows, means]), end="\n\n")
+    for places in (PLACES, HELD_OUT_PLACES):
+        found: dict[str, Scores] = {}
+        for name, place in places.items():
+            if not arguments.place or name in arguments.place:
+                found |= score_place(name, place, arguments)
+        if found:
+            _print_tables(found)
 
 
 if __name__ == "__main__":

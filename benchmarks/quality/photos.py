@@ -58,6 +58,7 @@ class Scorer:
             yield task.ridge(city.vectors()), task.from_few(city.vectors())
 
     def with_settings(self, settings: dict[str, Any], seed: int) -> Array:
+        """Return `[tasks, 2]` scores, on new districts and from 50 streets, of the places built with these settings."""
         scores: list[tuple[float, float]] = []
         for name, place in PLACES.items():
             if place.images:
@@ -68,6 +69,7 @@ class Scorer:
         return np.array(scores)
 
     def with_coverage(self, share: float, seed: int) -> Array:
+        """Return `[tasks, 2]` scores of places that keep their photos in only this share of the blocks."""
         scores: list[tuple[float, float]] = []
         for name in _PATCHY_PLACES:
             place = PLACES[name]
@@ -90,10 +92,11 @@ def _row(name: str, by_seed: list[Array]) -> list[str]:
 
 
 def main() -> None:
+    """Print the table of ablations and the table of patchy photos."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of real data")
     parser.add_argument("--store", type=lambda path: Path(path).absolute(), default="garner-store/quality")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--only", choices=["ablations", "coverage"])
     arguments = parser.parse_args()
     scorer = Scorer(arguments.data, arguments.store)

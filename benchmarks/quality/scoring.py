@@ -42,8 +42,10 @@ def _ridge_path(moments: Array, width: int) -> Array:
 
 
 class Task:
+    """One set of labels, with the districts and streets that are held out to score features against it."""
+
     def __init__(self, roads: gpd.GeoDataFrame, labels: pd.Series, *, has_classes: bool) -> None:
-        """`roads` is in a metric CRS, and `labels` is indexed by its rows."""
+        """Take roads in a metric CRS, and labels that are indexed by the roads' rows."""
         labels = labels.dropna().sort_index()
         self.rows = labels.index.to_numpy()
         self._metric = roc_auc_score if has_classes else r2_score
@@ -88,6 +90,7 @@ class Task:
         return self._on_new_districts(predict)
 
     def boosted_trees(self, features: Array) -> float:
+        """Score LightGBM's boosted trees on districts that are held out."""
         rows = features[self.rows]
 
         def predict(is_test: Array) -> Array:

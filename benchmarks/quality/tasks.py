@@ -19,11 +19,13 @@ Labeller = Callable[[gpd.GeoDataFrame, Path], pd.Series]
 
 
 def of_ways(roads: gpd.GeoDataFrame, file: Path) -> pd.Series:
+    """Label each road with the mean value of its OSM ways, from a table of `way_id` and `value`."""
     by_way = pd.read_csv(file).groupby("way_id")["value"].mean()
     return roads["osm_way_ids"].explode().map(by_way).astype(float).groupby(level=0).mean()
 
 
 def of_junction_pairs(roads: gpd.GeoDataFrame, file: Path) -> pd.Series:
+    """Label each road with its speed, from a table of `u`, `v` and `speed_kph`."""
     speeds = pd.read_csv(file, dtype={"u": str, "v": str}).groupby(["u", "v"])["speed_kph"].mean()
     return roads[["u", "v"]].astype(str).join(speeds, on=["u", "v"])["speed_kph"]
 
@@ -44,10 +46,12 @@ def _common(classes: pd.Series) -> pd.Series:
 
 
 def point_means(roads: gpd.GeoDataFrame, file: Path) -> pd.Series:
+    """Label each road with the mean value of the points that lie nearest to it, within 60 m."""
     return _by_road(roads, _points(roads, file), 60)["value"].groupby(level=0).mean()
 
 
 def point_classes(roads: gpd.GeoDataFrame, file: Path) -> pd.Series:
+    """Label each road with the commonest class of its nearest points. Rare classes are left out."""
     votes = _by_road(roads, _points(roads, file), 60)["value"]
     return _common(pd.crosstab(votes.index, votes.to_numpy()).idxmax(axis=1))
 
@@ -60,17 +64,28 @@ def log_events(roads: gpd.GeoDataFrame, file: Path) -> pd.Series:
 
 
 def land_use(roads: gpd.GeoDataFrame, file: Path) -> pd.Series:
+    """Label each road with the OSM land use within 30 m of its midpoint. Rare classes are left out."""
     shapes, uses = tagged_areas(osmium.io.File(file), "landuse", _LAND_USES)
     zones = gpd.GeoDataFrame({"use": uses}, geometry=shapes, crs=4326).to_crs(roads.crs)
     midpoints = gpd.GeoDataFrame(geometry=roads.interpolate(0.5, normalized=True))
     return _common(midpoints.sjoin_nearest(zones, max_distance=30)["use"].groupby(level=0).first())
 
 
+def speed_limits(roads: gpd.GeoDataFrame, file: Path) -> pd.Series:
+    """Return the speed limits that came with the map, so the file is not read again."""
+    return roads["maxspeed_kph"]
+
+
 @dataclass(frozen=True)
 class Place:
+    """A city to build and score. Its files are named by their paths in the data folder."""
+
     roads: str
     tasks: dict[str, tuple[Labeller, str]]
+    """For each task's title, the function that labels the roads and the file that it reads."""
     images: str | None = None
+    without: tuple[str, ...] = ()
+    """Inputs to withhold from the model, because they are the labels."""
 
 
 OF_CLASSES = (point_classes, land_use)
@@ -110,4 +125,8 @@ PLACES = {
     "dublin": Place(
         "dublin/roads.gpkg", {"NO₂": (of_ways, "dublin/no2.csv"), "traffic": (point_means, "dublin/log_aadt.csv")}
     ),
+}
+# Unlike the places above, this one played no part in choosing the recipes' design.
+HELD_OUT_PLACES = {
+    "malta": Place("osm/malta.osm.pbf", {"speed limit": (speed_limits, "osm/malta.osm.pbf")}, without=("maxspeed",)),
 }
