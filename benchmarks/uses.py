@@ -182,7 +182,7 @@ def leaks(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]:
     for fast_kph in (45, 50):
         truth = (limits["maxspeed_kph"] > fast_kph).map({True: "fast", False: "slow"})
         claims = _checked_claims(city.predict(truth[~limits["is_blank"]]), truth[limits["is_blank"]])
-        rows.append(_row(f"Seattle, over {fast_kph} km/h or not, by a limit that the hidden roads lack", [claims]))
+        rows.append(_row(f"Seattle, speed limit over {fast_kph} km/h or not", [claims]))
 
     roads = _taxi_speeds(_built(pipeline, store, "manhattan", data / "manhattan/roads.gpkg"), data)
     is_given = _drawn(roads.index.to_series(), 0.1, 0)
@@ -255,10 +255,10 @@ def for_city(pipeline: StudyPipeline, store: str, data: Path) -> list[list[str]]
     for share in (0.02, 0.1):
         is_given = _drawn(_units(roads)["ways"], share, 0)
         results = {
-            f"With {share:.0%} of Seattle's ways": city.predict(
+            f"Seattle from Manhattan and {share:.0%} of its own ways": city.predict(
                 source, for_city=other, for_city_labels=truth[is_given]
             ),
-            f"From those {is_given.sum()} roads alone": other.predict(truth[is_given]),
+            f"Seattle from those {is_given.sum()} roads alone": other.predict(truth[is_given]),
         }
         rows += [_row(name, [_checked_claims(result, truth[~is_given])]) for name, result in results.items()]
     return rows

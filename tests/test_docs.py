@@ -1,7 +1,9 @@
+import inspect
 import re
 import shlex
 from pathlib import Path
 
+import garner_ray
 from garner_ray.cli.parser import build_parser, parse
 from garner_ray.pipeline import config
 
@@ -39,13 +41,25 @@ def pages():
     return {page.name: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 
 
+def test_every_public_python_name_and_argument_is_documented():
+    section = pages()["using.md"].partition("## Python")[2]
+    names = set(garner_ray.__all__) - {"__version__"}
+    for public in (garner_ray.City, garner_ray.Prediction, garner_ray.Predictor):
+        for name, method in inspect.getmembers(public, callable):
+            if not name.startswith("_"):
+                names |= {name, *inspect.signature(method).parameters} - {"self", "options"}
+    assert {name for name in names if not re.search(rf"\b{name}\b", section)} == set()
+
+
 def test_every_example_command_is_accepted():
     pattern = r"^ *(?:garner |ray job submit .*?jobs/(\w+)\.py ?)(.*)"
     examples = [found for text in pages().values() for found in re.findall(pattern, text.replace("\\\n", " "), re.M)]
     assert len(examples) > 20
     for job, rest in examples:
-        arguments = parse([job.replace("_", "-")] * bool(job) + shlex.split(rest, comments=True))
-        config.from_assignments(arguments.set)
+        words = shlex.split(rest, comments=True)
+        if job:
+            words.insert(0, job.replace("_", "-"))
+        config.from_assignments(parse(words).set)
 
 
 def test_the_settings_options_files_and_targets_that_pages_name_exist():
