@@ -8,6 +8,7 @@ import numpy as np
 
 from garner_ray.doctor.findings import Passed
 from garner_ray.errors import GarnerError
+from garner_ray.graphs.faiss_build import NO_FAISS_GPU, has_faiss_gpu
 from garner_ray.store import files
 
 SEARCH_FIX = (
@@ -23,7 +24,12 @@ STORAGE_FIX = "Give every node the right to read, write, list and delete there."
 
 
 def check_search(use_gpu: bool) -> Passed:
-    """Check that FAISS's exact and inverted-file searches find the neighbours that NumPy finds."""
+    """Check that FAISS's exact and inverted-file searches find the neighbours that NumPy finds.
+
+    They run where a run's would: on the GPU only if faiss-gpu is installed.
+    """
+    if use_gpu and not has_faiss_gpu():
+        return Passed(f"{check_search(use_gpu=False).detail}. {NO_FAISS_GPU}")
     import faiss
 
     from garner_ray.graphs.nearest import IndexShard, nearest_lists, train_centroids

@@ -11,7 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from garner_ray.errors import GarnerError
-from garner_ray.stages.graphs.knn import _has_faiss_gpu
+from garner_ray.graphs.faiss_build import has_faiss_gpu
 
 ROOT = Path(__file__).parents[2]
 STAND_IN = tomllib.loads((ROOT / "cluster/faiss-gpu/pyproject.toml").read_text())["project"]
@@ -35,10 +35,10 @@ def test_the_stand_in_is_not_taken_for_a_second_faiss(tmp_path, monkeypatch):
 
     install("faiss_gpu", "1.15.1")
     install("faiss_cpu", STAND_IN["version"])
-    assert _has_faiss_gpu()
+    assert has_faiss_gpu()
     install("faiss_cpu", "1.16.1")
     with pytest.raises(GarnerError, match="both installed"):
-        _has_faiss_gpu()
+        has_faiss_gpu()
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")

@@ -117,6 +117,7 @@ def test_a_search_that_is_wrong_or_has_no_gpu_fails():
     # FAISS runs in its own process, since it clashes with torch.
     script = """
 import sys
+from garner_ray.doctor import node
 from garner_ray.doctor.findings import attempt
 from garner_ray.doctor.node import check_search
 from garner_ray.graphs import nearest as index
@@ -125,6 +126,9 @@ def show(use_gpu):
     print(attempt("search", "here", lambda: check_search(use_gpu), ""))
 
 show(False)
+node.has_faiss_gpu = lambda: False
+show(True)
+node.has_faiss_gpu = lambda: True
 index.faiss.get_num_gpus = lambda: 0
 show(True)
 index._to_gpu = lambda built: built
@@ -135,9 +139,10 @@ show(True)
 assert "torch" not in sys.modules
 """
     lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
-    assert [line.split()[0] for line in lines] == ["ok", "failed", "ok", "failed"]
-    assert "make install-gpu" in lines[1]
-    assert "approximate search finds other neighbours" in lines[3]
+    assert [line.split()[0] for line in lines] == ["ok", "ok", "failed", "ok", "failed"]
+    assert "the kNN search runs on CPUs" in lines[1]
+    assert "make install-gpu" in lines[2]
+    assert "approximate search finds other neighbours" in lines[4]
 
 
 def test_another_librarys_error_keeps_its_cause_and_gets_a_fix():

@@ -3,6 +3,7 @@
 import copy
 import gc
 import logging
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -80,6 +81,8 @@ def run_pipeline(
     context.target_max_block_size = 1  # So that each row is a block, and so a task, of its own.
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    # A small job has fewer batches than workers, and Ray's advice is about options that a user cannot set.
+    warnings.filterwarnings("ignore", message="The (maximum|minimum) number of concurrent", module=r"ray\.data")
     for first in range(0, len(items), _ITEMS_IN_A_PIPELINE):
         try:
             yield from _rows_of_pipeline(items[first : first + _ITEMS_IN_A_PIPELINE], steps)

@@ -2,16 +2,15 @@
 
 import logging
 from dataclasses import replace
-from importlib import metadata
 from typing import Any
 
 import numpy as np
 
 from garner_ray.arrays import Array
-from garner_ray.errors import GarnerError
 from garner_ray.execution.capacity import ANY_CPUS, Capacity, Workers
 from garner_ray.execution.executor import Executor
 from garner_ray.execution.tasks import task
+from garner_ray.graphs.faiss_build import NO_FAISS_GPU, has_faiss_gpu
 from garner_ray.graphs.sharded import Features
 from garner_ray.stages.graphs import EXACT_UP_TO, GraphSettings, similarity
 from garner_ray.stages.graphs.similarity import IndexPart, Search, Threshold, merge_candidates, write_edges
@@ -110,24 +109,11 @@ def measure_recall(stage: StageStore, candidates: list[Shards], *, exact: Shards
     return Receipt(counts={"knn_recall": round(recall(found_for_checked, true[1::2]), 4)})
 
 
-def _has_faiss_gpu() -> bool:
-    # A version that ends in +gpu is the empty package in cluster/faiss-gpu, a placeholder for faiss-cpu.
-    has_cpu = any(not found.version.endswith("+gpu") for found in metadata.distributions(name="faiss-cpu"))
-    has_gpu = any(metadata.distributions(name="faiss-gpu"))
-    if has_cpu and has_gpu:
-        raise GarnerError(
-            "faiss-cpu and faiss-gpu are both installed, and they overwrite each other's files. "
-            "Run `make install-gpu`, or uninstall both and install faiss-cpu."
-        )
-    return has_gpu
-
-
 def _search_workers(capacity: Capacity, vectors: int, parts: int) -> Workers:
     useful_gpus = min(parts, vectors / _VECTORS_PER_GPU)
     workers = capacity.gpus_or_cpus(useful_gpus, is_worth_a_machine=vectors > _MIN_GPU_VECTORS)
-    if workers.use_cuda and not _has_faiss_gpu():
-        advice = "On x86-64, `make install-gpu` installs it."
-        log.warning(f"faiss-gpu is not installed, so the kNN search runs on CPUs. {advice}")
+    if workers.use_cuda and not has_faiss_gpu():
+        log.warning(NO_FAISS_GPU)
         return ANY_CPUS
     return workers
 
@@ -165,7 +151,7 @@ def _search_approximately(
 
 def link_similar(executor: Executor, features: Features, settings: GraphSettings) -> Receipt:
     """Find each road's most similar roads, and store the similarity graph."""
-    _has_faiss_gpu()  # Raises if both builds are installed, which would break a search on CPUs too.
+    has_faiss_gpu()  # Raises if both builds are installed, which would break a search on CPUs too.
     shards = similarity.RoadShard.all_of(features)
     keys = combine(executor.map("finding ties", similarity.hash_vectors, shards)).tables["keys"]
     leaders = executor.one("grouping ties", similarity.group_roads, keys, features=features).tables["leaders"]
