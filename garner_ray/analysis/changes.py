@@ -10,34 +10,18 @@ import shapely
 from garner_ray.analysis.comparability import compare
 from garner_ray.analysis.embedded import EmbeddedCity
 from garner_ray.analysis.traits import Traits, named_inputs
-from garner_ray.arrays import Array, rank_within, unit_rows
-from garner_ray.geo.along import directions_at
+from garner_ray.arrays import Array, unit_rows
+from garner_ray.geo.line_matching import shares_along
 
 log = logging.getLogger(__name__)
 
 CHANGES = ("removed", "added", "changed", "split", "joined", "new id", "unchanged")
 _ATTRIBUTES = ("name", "highway", "oneway", "lanes", "maxspeed_kph", "bridge", "tunnel", "junction", "access")
-_SAME_LINE_M = 5
 _REDRAWN_M = 1
-_SAMPLE_EVERY_M = 10
 # An input has moved if it changed by this many standard deviations.
 _MIN_MOVE = 0.1
 _UNMOVED_COSINE = 0.9995
 _BATCH_ROADS = 8192
-
-
-def _shares_along(lines: Array, others: Array) -> pd.Series:
-    """Return the share of each line's length that each of the `others` runs along, in the same direction."""
-    counts = np.ceil(shapely.length(lines) / _SAMPLE_EVERY_M).astype(int).clip(5)
-    line = np.repeat(np.arange(len(lines)), counts)
-    at_m = (rank_within(line) + 0.5) / counts[line] * shapely.length(lines)[line]
-    points = shapely.line_interpolate_point(lines[line], at_m)
-    point, other = shapely.STRtree(others).query(points, "dwithin", distance=_SAME_LINE_M)
-    theirs = directions_at(others[other], shapely.line_locate_point(others[other], points[point]))
-    is_along = (directions_at(lines[line[point]], at_m[point]) * theirs).sum(axis=1) > 0.8
-    votes = pd.DataFrame({"point": point, "line": line[point], "other": other, "share": 1 / counts[line[point]]})
-    votes = votes.assign(distance_m=shapely.distance(points[point], others[other]))[is_along]
-    return votes.sort_values("distance_m").drop_duplicates("point").groupby(["line", "other"])["share"].sum()
 
 
 def _pairs(now: EmbeddedCity, then: EmbeddedCity, earlier_lines: Array) -> pd.DataFrame:
@@ -53,7 +37,7 @@ def _pairs(now: EmbeddedCity, then: EmbeddedCity, earlier_lines: Array) -> pd.Da
         old = old[~old["old"].isin(found[-1]["old"])]
     if len(new) and len(old):
         lines = now.flat_lines[new["new"]], earlier_lines[old["old"]]
-        shares = pd.concat([_shares_along(*lines), _shares_along(*lines[::-1]).swaplevel()], axis=1).fillna(0)
+        shares = pd.concat([shares_along(*lines), shares_along(*lines[::-1]).swaplevel()], axis=1).fillna(0)
         shares = shares[shares.max(axis=1) >= 0.5]
         here, there = (shares.index.get_level_values(level).to_numpy(int) for level in (0, 1))
         pairs = {"new": new["new"].to_numpy()[here], "old": old["old"].to_numpy()[there]}

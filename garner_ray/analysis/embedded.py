@@ -16,6 +16,7 @@ from garner_ray.arrays import Array, vector_matrix
 from garner_ray.columns.profile import profile_inputs
 from garner_ray.errors import GarnerError
 from garner_ray.geo.lines import local_plane, road_lines, street_numbers
+from garner_ray.geo.network import RoadNetwork
 from garner_ray.graphs.sharded import shard_starts
 from garner_ray.pipeline import config
 from garner_ray.recipes import recipe_named
@@ -94,6 +95,13 @@ class EmbeddedCity:
     def street_shares(self) -> Array:
         """Each road's share of its street: a half if the street runs both ways."""
         return np.asarray(1 / np.bincount(self.streets)[self.streets])
+
+    @cached_property
+    def network(self) -> RoadNetwork:
+        """The roads and their junctions, to match routes to."""
+        ends = self.store.read_tables(self.trained.junctions).to_pandas()
+        junctions = pd.factorize(ends[["start", "end"]].to_numpy().ravel())[0].reshape(-1, 2)
+        return RoadNetwork(self.tree, junctions, is_oneway=self.street_shares == 1)
 
     def street_means(self, values: Array) -> Array:
         """Return a row for each of the `streets`: the mean of its roads' rows."""

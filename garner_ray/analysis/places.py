@@ -14,7 +14,7 @@ from garner_ray.analysis.embedded import EmbeddedCity
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.geo.clipping import polygons_on_plane, simple_parts
-from garner_ray.geo.traces import match_traces
+from garner_ray.geo.line_matching import metres_travelled
 from garner_ray.stages.roads import OWN_SUFFIX
 
 log = logging.getLogger(__name__)
@@ -47,9 +47,8 @@ def _within(city: EmbeddedCity, polygons: Array) -> pd.DataFrame:
 
 
 def _along(city: EmbeddedCity, lines: Array) -> pd.DataFrame:
-    ends = city.store.read_tables(city.trained.junctions).to_pandas()
-    junctions = pd.factorize(ends[["start", "end"]].to_numpy().ravel())[0].reshape(-1, 2)
-    return match_traces(lines, city.tree, junctions, city.street_shares == 1).rename(columns={"trace": "part"})
+    """Return the `metres` that each line (`part`) travels on each road's `row`."""
+    return metres_travelled(lines, city.network).rename(columns={"route": "part"})
 
 
 def _flat_parts(city: EmbeddedCity, shapes: Array, radius_m: float) -> tuple[Array, Array]:

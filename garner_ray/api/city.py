@@ -22,7 +22,6 @@ from garner_ray.analysis.search.queries import (
     read_queries,
     rows_among,
     rows_of_roads,
-    rows_of_route,
 )
 from garner_ray.analysis.search.similar_roads import Search, UnusablePhotoError
 from garner_ray.analysis.staleness import warn_if_outdated
@@ -120,8 +119,10 @@ class City:
             return self._search_each(queries, located, top=top, min_distance_m=min_distance_m, distinct=distinct)
         if calibrate is not None and photo is None:
             raise GarnerError("--calibrate gives a confidence to a search by photo. Leave it out.")
-        if road is not None or route is not None:
-            rows = rows_of_route(self._city, route) if road is None else rows_of_roads(self._city, road)
+        if route is not None:
+            return self._search.like_route(route, top, min_distance_m, distinct=distinct)
+        if road is not None:
+            rows = rows_of_roads(self._city, road)
             found = self._search.like_roads(rows, top, min_distance_m, distinct=distinct)
             if not why:
                 return found

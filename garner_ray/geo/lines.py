@@ -26,6 +26,13 @@ def points_every(lines: Array, spacing: float) -> Array:
     return np.asarray(shapely.get_coordinates([*shapely.segmentize(lines[has_length], spacing), *lines[~has_length]]))
 
 
+def straight_segments(lines: Array) -> tuple[Array, Array]:
+    """Return a line for each step from one vertex to the next, and the index of the line that it is a part of."""
+    vertices, owners = shapely.get_coordinates(lines, return_index=True)
+    starts = np.flatnonzero(np.diff(owners) == 0)
+    return np.asarray(shapely.linestrings(np.stack([vertices[starts], vertices[starts + 1]], axis=1))), owners[starts]
+
+
 def plane_at(*, lon: float, lat: float) -> Proj:
     """Return a projection to metres around a point. Lengths are true to 1 in 10⁵ within 50 km, 1 in 10³ within 500."""
     return Proj(proj="aeqd", lat_0=lat, lon_0=lon, ellps="WGS84")

@@ -12,15 +12,15 @@ import shapely
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
-from garner_ray.geo.along import roads_along
+from garner_ray.geo.along import sample
 from garner_ray.geo.clipping import polygons_on_plane
+from garner_ray.geo.line_matching import roads_along
 from garner_ray.geo.lines import local_plane, measure, road_lines, street_numbers
 from garner_ray.labels.points import in_named_direction
 from garner_ray.labels.road_keys import KEYS, has_ids, ids_name_roads, join_to_roads, position_key
-from garner_ray.labels.value_column import EVENTS
-from garner_ray.labels.value_column import value_column as value_column
+from garner_ray.labels.value_column import EVENTS, value_column
 from garner_ray.readers import columns
-from garner_ray.readers.tables import cell_text
+from garner_ray.readers.text_tables import cell_text
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ CLASSES = (
 )  # fmt: skip
 # Land use is usually drawn up to the kerb, so it lies beside a road and not under it.
 _REACH_M = 25
-_SAMPLES = np.linspace(0.1, 0.9, 5)
+_POINTS_PER_ROAD = 5
 
 FUNCTION_COLUMNS = ("function", "roadfunction", "landuse", "label", "class", "category")
 SPEED_COLUMNS = (
@@ -60,15 +60,15 @@ def label_by_polygons(lines: Array, polygons: Array, values: Array, column: str)
     parts, owners = polygons_on_plane(polygons, lines, plane, _REACH_M)
     # In one orientation, so that both directions of a street are sampled at the same points.
     lines = shapely.transform(shapely.normalize(lines), plane, interleaved=False)
-    points = shapely.line_interpolate_point(lines[:, None], _SAMPLES, normalized=True).ravel()
-    point, part = shapely.STRtree(parts).query_nearest(points, max_distance=_REACH_M)
+    samples = sample(lines, at_least=_POINTS_PER_ROAD)
+    point, part = shapely.STRtree(parts).query_nearest(samples.points, max_distance=_REACH_M)
     polygon = owners[part]
     # Where polygons overlap, the smallest is the most specific.
     votes = pd.DataFrame({"point": point, "area": shapely.area(polygons)[polygon], "value": values[polygon]})
-    votes = votes.assign(polygon=polygon, row=point // len(_SAMPLES))
+    votes = votes.assign(polygon=polygon, row=samples.line[point])
     votes = votes.sort_values(["area", "value"]).drop_duplicates("point")
     counts = votes.groupby(["row", "value"])["polygon"].agg(["size", "first"])
-    chosen = counts[counts["size"] > len(_SAMPLES) / 2].reset_index().set_index("row")
+    chosen = counts[counts["size"] > _POINTS_PER_ROAD / 2].reset_index().set_index("row")
     return Labels(chosen["value"], column, 0, entries=chosen["first"])
 
 

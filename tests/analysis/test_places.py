@@ -5,11 +5,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import shapely
+from shapely.ops import substring
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import normalize
 
 from garner_ray import DistrictSplit, GarnerError, RoadVectors, build_city
+from garner_ray.geo import traces
 from tests.made_up import street_grid
 
 
@@ -66,6 +69,64 @@ def test_a_route_gets_the_roads_of_its_own_direction(city, roads, capfd):
         np.testing.assert_allclose(row.embedding, mean_of(path, path["length_m"]), atol=0.01)
         assert row.road_length_m == pytest.approx(path["length_m"].sum(), rel=0.01)
     assert capfd.readouterr().out == ""
+
+
+def line_of(path):
+    return shapely.LineString(shapely.get_coordinates(path.geometry))
+
+
+def roads_of_search(city, route):
+    """Return the ids of the route's roads, which are the only ones that a search does not list."""
+    found = city.search(route=route, top=10**6, distinct=False)
+    return set(city.embeddings()["road_id"]) - set(found["road_id"])
+
+
+def assert_search_and_embed_take(path, line, city, *, slack_m):
+    route = gpd.GeoSeries([line], crs=3879)
+    assert roads_of_search(city, route) == set(path["road_id"])
+    embedded = city.embed(route).iloc[0]
+    assert embedded["roads"] == len(path)
+    assert embedded["road_length_m"] == pytest.approx(path.length.sum(), rel=1e-3, abs=slack_m)
+    np.testing.assert_allclose(embedded["embedding"], mean_of(path, path.length), atol=0.03 if slack_m else 1e-3)
+
+
+@pytest.mark.parametrize("has_fastmm", [True, False])
+def test_a_drawn_route_gets_the_same_roads_in_search_and_embed_on_any_platform(
+    city, roads, monkeypatch, caplog, has_fastmm
+):
+    monkeypatch.setattr(traces, "is_available", lambda: has_fastmm)
+    for path in trips(roads, 4):
+        assert_search_and_embed_take(path, line_of(path), city, slack_m=0)
+        beside = shapely.transform(line_of(path), lambda xy: xy + 3)
+        assert_search_and_embed_take(path, beside, city, slack_m=3 * len(path))
+    assert "fastmm" not in caplog.text
+
+
+@pytest.mark.parametrize("has_fastmm", [True, False])
+def test_a_noisy_trace_gets_the_same_roads_in_search_and_embed(city, roads, monkeypatch, caplog, has_fastmm):
+    monkeypatch.setattr(traces, "is_available", lambda: has_fastmm)
+    path = next(trips(roads, 1))
+    fixes = shapely.get_coordinates(shapely.segmentize(line_of(path), 50))
+    is_junction = shapely.dwithin(shapely.points(fixes), path.boundary.union_all(), 1)
+    fixes[~is_junction] += np.random.default_rng(0).normal(0, 7, fixes[~is_junction].shape)
+    assert_search_and_embed_take(path, shapely.LineString(fixes), city, slack_m=40)
+    assert caplog.text.count("best matched by fastmm") == (0 if has_fastmm else 2)
+
+
+def test_a_search_weighs_a_routes_roads_by_the_metres_travelled(city, roads):
+    path = next(path for path in trips(roads, 12) if len(path) > 2)[:2]
+    metres = path.length.to_numpy() * [1, 0.25]
+    route = gpd.GeoSeries([substring(line_of(path), 0, metres.sum())], crs=3879)
+    found = city.search(route=route, top=20, distinct=False)
+    query = metres @ normalize(np.stack(path["embedding"]))
+    vectors = np.stack(roads.set_index("road_id")["embedding"][found["road_id"]])
+    np.testing.assert_allclose(found["score"], normalize(vectors) @ query / np.linalg.norm(query), atol=1e-4)
+
+
+def test_a_route_on_a_real_map_gets_the_same_roads_in_search_and_embed(data, tmp_path):
+    city = build_city("helsinki", data / "extracts/helsinki.osm.pbf", store=tmp_path)
+    for path in trips(city.embeddings().to_crs(3879), 30):
+        assert_search_and_embed_take(path, line_of(path), city, slack_m=0)
 
 
 def test_noisy_shuffled_gps_fixes_give_their_trips_vectors(garner, two_months, roads, tmp_path):

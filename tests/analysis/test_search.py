@@ -147,6 +147,7 @@ def test_the_command_prints_and_writes_the_same_roads(garner, city, trained, tmp
         ({"road": 5}, "Give a road_id"),
         ({"road": []}, "Give a road_id"),
         ({"route": shapely.LineString([(0, 0), (1, 1)])}, "No road of town runs"),
+        ({"route": shapely.Point(24.91, 60.21)}, "No road of town runs"),
         ({"queries": pd.DataFrame({"path": ["a"], "text": ["b"]})}, "exactly one of the columns"),
         ({"street": "a"}, "unexpected keyword"),
     ],

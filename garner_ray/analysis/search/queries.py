@@ -2,9 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Collection
 from typing import Any
 
 import geopandas as gpd
@@ -16,12 +14,10 @@ import shapely
 from garner_ray.analysis.embedded import EmbeddedCity
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
-from garner_ray.geo.along import REACH_M, roads_along
+from garner_ray.geo.line_matching import lines_on_plane, metres_travelled
 from garner_ray.readers import columns
-from garner_ray.readers.layers import in_degrees, read_layer
-from garner_ray.readers.rows import Reading
-from garner_ray.readers.shapes import as_shapes, read_shapes
-from garner_ray.readers.tables import cell_text, is_layer, read_chunks
+from garner_ray.readers.tables import read_columns, read_ids, read_shapes
+from garner_ray.readers.text_tables import cell_text
 from garner_ray.stages.images import list_photos
 from garner_ray.store import files
 
@@ -36,6 +32,7 @@ _NEEDS = "path, road_id or text"
 
 
 def rows_of_roads(city: EmbeddedCity, road: object) -> Array:
+    """Return the sorted rows of the roads that a `road_id`, a list of them, or a frame with that column names."""
     given: Any = road["road_id"] if isinstance(road, pd.DataFrame) and "road_id" in road else road
     is_listed = isinstance(given, Collection) and not isinstance(given, str | pd.DataFrame)
     ids = list(given) if is_listed else [given]
@@ -44,54 +41,35 @@ def rows_of_roads(city: EmbeddedCity, road: object) -> Array:
     return np.unique(city.rows_of(ids))
 
 
-def _table(uri: str, spellings: Collection[str], needs: str) -> pd.DataFrame:
-    if not files.info(uri):
-        raise GarnerError(f"{uri} does not exist. Check the path.")
-    reading = Reading(uri, lambda names: bool(columns.find(names, spellings)), needs)
-    return pa.concat_tables(read_chunks(uri, reading)).to_pandas()
+def metres_of_route(city: EmbeddedCity, route: object) -> pd.Series:
+    """Return the metres that a route travels on each road, indexed by the road's row.
 
-
-@contextmanager
-def _road_file(given: str | os.PathLike[str]) -> Iterator[tuple[Path, str, pd.DataFrame | None]]:
-    """Yield a local copy of a file of roads, its URI, and its table if that has a column of `road_id`s."""
-    uri = files.absolute(os.fspath(given))
-    if not files.exists(uri):
-        raise GarnerError(f"{uri} does not exist. Check the path.")
-    with files.local_copy(uri) as path:
-        table = None if is_layer(path, uri) else _table(uri, ["roadid", *columns.GEOMETRY], "road_id or geometry")
-        yield path, uri, table if table is not None and "roadid" in table else None
-
-
-def rows_of_route(city: EmbeddedCity, route: object) -> Array:
-    """Return the rows of the roads along a route, given as lines or as a file of lines or of `road_id`s."""
-    if isinstance(route, str | os.PathLike):
-        with _road_file(route) as (path, uri, table):
-            if table is not None:
-                return rows_of_roads(city, table["roadid"].dropna())
-            route = read_layer(path, label=uri, shape="LineString")
-    if isinstance(route, gpd.GeoDataFrame | gpd.GeoSeries):
-        frame = route.to_frame("geometry") if isinstance(route, gpd.GeoSeries) else route
-        route = shapely.GeometryCollection(list(in_degrees(frame, "The route").geometry.explode().dropna()))
+    The route is lines in memory, or a file of lines or of `road_id`s. A road that is named by its id counts whole.
+    """
+    is_file = isinstance(route, str | os.PathLike)
+    ids = read_ids(route, "road_id") if is_file else None
+    if ids is not None:
+        return city.roads["length_m"].take(rows_of_roads(city, ids))
+    if is_file or isinstance(route, gpd.GeoDataFrame | gpd.GeoSeries):
+        frame = read_shapes(route, shape="LineString", setting="", label="The route")
+        route = shapely.GeometryCollection(list(frame.geometry.dropna()))
     if not isinstance(route, shapely.Geometry):
         raise GarnerError(f"route is {route!r:.60}. Give a line in longitude and latitude, a GeoDataFrame or a file.")
-    rows = np.unique(roads_along(city.lines, np.array([route]))["row"])
-    if not len(rows):
-        raise GarnerError(f"No road of {city.store.name} runs within {REACH_M} m along the route. Check its CRS.")
-    return rows
+    lines, _ = lines_on_plane(np.array([route]), city.plane)
+    travelled = metres_travelled(lines, city.network)
+    if travelled.empty:
+        raise GarnerError(f"No road of {city.store.name} runs along the route. Check its CRS.")
+    return travelled.groupby("row")["metres"].sum()
 
 
 def rows_among(city: EmbeddedCity, given: object) -> Array:
     """Return the rows of some roads, given by `road_id` in a list, a frame or a file, or as polygons around them."""
-    if isinstance(given, str | os.PathLike):
-        with _road_file(given) as (path, uri, table):
-            given = read_shapes(path, uri) if table is None else table
-    if isinstance(given, pd.DataFrame) and "roadid" in (
-        plain := pd.DataFrame(given).rename(columns=columns.plain_name)
-    ):
-        return rows_of_roads(city, plain["roadid"].dropna())
-    if not isinstance(given, pd.DataFrame | gpd.GeoSeries | shapely.Geometry):
+    ids = read_ids(given, "road_id")
+    if ids is not None:
+        return rows_of_roads(city, ids)
+    if not isinstance(given, str | os.PathLike | pd.DataFrame | gpd.GeoSeries | shapely.Geometry):
         return rows_of_roads(city, given)
-    shapes = np.asarray(as_shapes(given).geometry.values)
+    shapes = np.asarray(read_shapes(given).geometry.values)
     middles = shapely.line_interpolate_point(city.lines, 0.5, normalized=True)
     rows = np.unique(shapely.STRtree(shapes[shapely.area(shapes) > 0]).query(middles, "intersects")[0])
     if not len(rows):
@@ -101,15 +79,17 @@ def rows_among(city: EmbeddedCity, given: object) -> Array:
 
 def _query_table(given: object) -> tuple[pd.DataFrame, str]:
     """Return the rows of a folder, a table or a frame of queries, and the folder that their paths start from."""
-    if isinstance(given, pd.DataFrame):
-        return pd.DataFrame(given).rename(columns=columns.plain_name).astype(object), "."
-    if not isinstance(given, str | os.PathLike):
+    folder = "."
+    if isinstance(given, str | os.PathLike):
+        uri = files.absolute(os.fspath(given))
+        if files.is_folder(uri):
+            paths = sorted(path for path, _ in list_photos(uri))
+            return pd.DataFrame({"path": paths, "query": [path.removeprefix(f"{uri}/") for path in paths]}), folder
+        folder = files.parent(uri)
+    table = read_columns(given, [name for names in _KINDS.values() for name in names], _NEEDS)
+    if table is None:
         raise GarnerError(f"queries is {given!r:.60}. Give a folder of photos, or a table with {_NEEDS}.")
-    uri = files.absolute(os.fspath(given))
-    if files.is_folder(uri):
-        paths = sorted(path for path, _ in list_photos(uri))
-        return pd.DataFrame({"path": paths, "query": [path.removeprefix(f"{uri}/") for path in paths]}), "."
-    return _table(uri, [name for names in _KINDS.values() for name in names], _NEEDS), files.parent(uri)
+    return table.astype(object), folder
 
 
 def _photo_path(written: str, folder: str) -> str:
@@ -135,15 +115,18 @@ def read_located_photos(given: object) -> pd.DataFrame:
 def read_queries(given: object) -> list[tuple[str, Query]]:
     """Return the named queries in a folder, table or frame. Rows of roads that share a name form one query."""
     table, folder = _query_table(given)
-    kinds = {kind: name for kind, names in _KINDS.items() if (name := columns.find(table.columns, names))}
+    found = {kind: columns.find(table.columns, spellings) for kind, spellings in _KINDS.items()}
+    kinds = {kind: column for kind, column in found.items() if column}
     if len(kinds) != 1:
         raise GarnerError(f"The queries need exactly one of the columns {_NEEDS}, and have {', '.join(table.columns)}.")
     ((kind, column),) = kinds.items()
     values = table[column].dropna().map(cell_text).dropna()
     if values.empty:
         raise GarnerError("There is no query: the folder holds no photo, or the table no row.")
-    names = table[columns.find(table.columns, _NAME) or column].reindex(values.index).fillna(values).map(cell_text)
+    name_column = columns.find(table.columns, _NAME) or column
+    names = table[name_column].reindex(values.index).fillna(values).map(cell_text)
     if kind == "road":
         return [(name, {kind: list(ids)}) for name, ids in values.groupby(names, sort=False)]
-    values = values.map(lambda path: _photo_path(path, folder)) if kind == "photo" else values
+    if kind == "photo":
+        values = values.map(lambda path: _photo_path(path, folder))
     return [(name, {kind: value}) for name, value in zip(names, values, strict=True)]

@@ -12,6 +12,7 @@ import shapely
 from garner_ray.analysis.embedded import EmbeddedCity, with_columns
 from garner_ray.analysis.search.confidence import MIN_PHOTOS, Confidence
 from garner_ray.analysis.search.photo_index import COPY_COSINE, PLACE_M, RUNNERS_UP, PhotoIndex
+from garner_ray.analysis.search.queries import metres_of_route
 from garner_ray.analysis.search.ranking import top_k, top_k_distinct
 from garner_ray.arrays import Array, unit_rows, vector_matrix
 from garner_ray.errors import GarnerError
@@ -72,21 +73,38 @@ class Search:
         return is_within
 
     def like_roads(self, query_rows: Array, top: int, min_distance_m: float, *, distinct: bool) -> gpd.GeoDataFrame:
-        """Rank roads by cosine to the query roads' length-weighted mean. Distinct places come first, if asked for."""
+        """Return the `top` roads that are most like the roads in `query_rows`, each of which weighs by its length."""
+        metres = self._city.roads["length_m"].take(query_rows)
+        return self._like_mean(metres, top, min_distance_m, distinct=distinct)
+
+    def like_route(self, route: object, top: int, min_distance_m: float, *, distinct: bool) -> gpd.GeoDataFrame:
+        """Return the `top` roads that are most like a route's roads, each of which weighs by the metres travelled."""
+        metres = metres_of_route(self._city, route)
+        return self._like_mean(metres, top, min_distance_m, distinct=distinct)
+
+    def _like_mean(self, metres: pd.Series, top: int, min_distance_m: float, *, distinct: bool) -> gpd.GeoDataFrame:
+        """Rank the other roads by cosine to a weighted mean of some roads. `metres` has their weights, by row.
+
+        With `distinct`, one road for each place comes first, and any others only fill up the `top`.
+        """
         vectors = self._city.vectors
-        lengths_m = self._city.roads["length_m"].to_numpy(np.float32)[query_rows].clip(1)
-        scores = vectors @ unit_rows((lengths_m @ unit_rows(vectors[query_rows]))[None])[0] / self._norms
+        query_rows = metres.index.to_numpy()
+        total = metres.to_numpy(np.float32).clip(1) @ unit_rows(vectors[query_rows])
+        scores = vectors @ unit_rows(total[None])[0] / self._norms
+
         is_left = ~self._within(query_rows, np.nextafter(min_distance_m, 0)) if min_distance_m else np.isfinite(scores)
-        is_left[query_rows], found = False, query_rows[:0]
+        is_left[query_rows] = False
+        found = query_rows[:0]
         if distinct:
-            is_own = self._within(query_rows, SAME_PLACE_M) | np.isin(self._names, self._names[query_rows])
-            rows = np.flatnonzero(is_left & ~is_own)
-            is_left[found := rows[self._ranked(rows, scores[rows], top, distinct=True)]] = False
+            is_query_place = self._within(query_rows, SAME_PLACE_M) | np.isin(self._names, self._names[query_rows])
+            rows = np.flatnonzero(is_left & ~is_query_place)
+            found = rows[self._ranked(rows, scores[rows], top, distinct=True)]
+            is_left[found] = False
         rows = np.flatnonzero(is_left)
         found = np.append(found, rows[self._ranked(rows, scores[rows], top - len(found), distinct=False)])
-        distance_m = shapely.distance(
-            shapely.multilinestrings(self._city.flat_lines[query_rows]), self._city.flat_lines[found]
-        )
+
+        query_lines = shapely.multilinestrings(self._city.flat_lines[query_rows])
+        distance_m = shapely.distance(query_lines, self._city.flat_lines[found])
         return self._found(pd.DataFrame({"row": found, "score": scores[found].astype(float), "distance_m": distance_m}))
 
     @cached_property
