@@ -12,13 +12,20 @@ from garner_ray.version import __version__ as __version__
 __all__ = ["City", "DistrictSplit", "GarnerError", "Prediction", "Predictor", "RoadVectors", "build_city", "open_city"]
 
 if TYPE_CHECKING:
-    from garner_ray.api import City, DistrictSplit, Prediction, Predictor, RoadVectors, build_city, open_city
+    from garner_ray.api.city import City, build_city, open_city
+    from garner_ray.api.estimators import DistrictSplit, RoadVectors
+    from garner_ray.api.prediction import Prediction, Predictor
 else:
+    _MODULE_OF_NAME = {
+        **dict.fromkeys(("City", "build_city", "open_city"), "garner_ray.api.city"),
+        **dict.fromkeys(("DistrictSplit", "RoadVectors"), "garner_ray.api.estimators"),
+        **dict.fromkeys(("Prediction", "Predictor"), "garner_ray.api.prediction"),
+    }
 
     def __getattr__(name: str) -> object:
         """Import the API on first use, so that `garner --help` and Ray's workers do not wait for GeoPandas."""
-        if name in __all__:
-            return getattr(import_module("garner_ray.api"), name)
+        if name in _MODULE_OF_NAME:
+            return getattr(import_module(_MODULE_OF_NAME[name]), name)
         raise AttributeError(f"module 'garner_ray' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -11,8 +11,8 @@ import pytest
 import shapely
 
 from garner_ray import open_city
-from garner_ray.cli.demo import helsinki_extract
 from garner_ray.cli.main import main
+from garner_ray.demo.helsinki import helsinki_extract
 
 TUTORIAL = (Path(__file__).parents[1] / "docs/tutorial.md").read_text()
 SURVEY = Path("visits.csv")

@@ -1,7 +1,4 @@
-"""The Python API, for a notebook."""
+"""What Python users and the commands both call, to build a city and to use a finished one.
 
-from garner_ray.api.city import City, build_city, open_city
-from garner_ray.api.estimators import DistrictSplit, RoadVectors
-from garner_ray.api.prediction import Prediction, Predictor
-
-__all__ = ["City", "DistrictSplit", "Prediction", "Predictor", "RoadVectors", "build_city", "open_city"]
+Only the names in `garner_ray.__all__` are public. This file imports nothing, so that `garner run` starts quickly.
+"""

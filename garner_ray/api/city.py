@@ -2,20 +2,20 @@
 
 import logging
 import os
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Collection, Sequence
+from typing import Annotated, Any, TypeAlias
 
 import geopandas as gpd
 import numpy as np
 import numpy.typing as npt
 import pandas as pd
 import shapely
+from pydantic import SkipValidation
 
 from garner_ray.analysis.changes import changes
 from garner_ray.analysis.embedded import EmbeddedCity, before_own_columns
 from garner_ray.analysis.places import embed_shapes, with_shapes_columns
-from garner_ray.analysis.predict.prediction import CityFeatures, predict
+from garner_ray.analysis.predict.prediction import predict
 from garner_ray.analysis.run_table import held_out_scores, run_table
 from garner_ray.analysis.search.queries import (
     read_located_photos,
@@ -23,28 +23,40 @@ from garner_ray.analysis.search.queries import (
     rows_among,
     rows_of_roads,
 )
-from garner_ray.analysis.search.similar_roads import Search, UnusablePhotoError
-from garner_ray.analysis.staleness import warn_if_outdated
+from garner_ray.analysis.search.similar_roads import UnusablePhotoError
 from garner_ray.analysis.street_types import StreetTypes, street_types
 from garner_ray.analysis.survey import labelled_rows, streets_to_survey
-from garner_ray.api.arguments import File, Labels, checked, listed
-from garner_ray.api.maps import Map
+from garner_ray.api.arguments import (
+    Codes,
+    Expected,
+    File,
+    Flag,
+    LabelKind,
+    Labels,
+    Names,
+    Number,
+    RoadId,
+    SettingsByName,
+    Text,
+    WholeNumber,
+    checked,
+    listed,
+)
+from garner_ray.api.building import Build
+from garner_ray.api.finished import check_finished
+from garner_ray.api.labels import labels_on_roads
+from garner_ray.api.maps import Map, city_map
+from garner_ray.api.opened import AnyCity, OpenedCity
 from garner_ray.api.prediction import Prediction
 from garner_ray.arrays import Array
-from garner_ray.errors import GarnerError, did_you_mean
-from garner_ray.evaluation.studies import StudyPipeline
-from garner_ray.labels import assignment
-from garner_ray.labels import reading as label_files
-from garner_ray.labels.value_column import EVENTS
+from garner_ray.errors import GarnerError
 from garner_ray.pipeline import GOAL, config
 from garner_ray.pipeline.in_memory import as_file
-from garner_ray.readers.columns import plain_name
 from garner_ray.readers.shapes import as_shapes, as_traces
 from garner_ray.readers.tables import cell_text
 from garner_ray.report import views
 from garner_ray.report.page import PageOptions
-from garner_ray.report.views import View
-from garner_ray.stages.declaration import Setup
+from garner_ray.settings import Choices
 from garner_ray.stages.evaluate import EVALUATE, Evaluation
 from garner_ray.stages.fetch import FETCH
 from garner_ray.stages.images import IMAGES
@@ -54,14 +66,16 @@ from garner_ray.store.city import CityStore, default_store, existing_city
 
 log = logging.getLogger(__name__)
 
+_FileOrFrame: TypeAlias = Annotated[File | pd.DataFrame, Expected("a frame or a path", str, os.PathLike, pd.DataFrame)]
+_RunOrCity: TypeAlias = Annotated[str | OpenedCity, Expected("a run's name, or a City")]
+_Cities: TypeAlias = Annotated[Sequence[OpenedCity], Expected("a list of cities, from open_city")]
+_Colouring: TypeAlias = Annotated[
+    str | pd.Series | StreetTypes, Expected("a name, a Series by road_id, or street types", str, pd.Series, StreetTypes)
+]
 
-class City:
+
+class City(OpenedCity):
     """A city's last finished embeddings. Get one from `open_city` or `build_city`. It caches what it reads."""
-
-    def __init__(self, embedded: EmbeddedCity) -> None:
-        self._city = embedded
-        self._search = Search(embedded)
-        self._features = CityFeatures(embedded)
 
     def __repr__(self) -> str:
         return f"<City {self._city.store.name}: {sum(file.rows for file in self._city.trained.roads):,} roads>"
@@ -87,16 +101,16 @@ class City:
     def search(
         self,
         *,
-        road: str | Collection[str] | pd.DataFrame | None = None,
+        road: SkipValidation[str | Collection[str] | pd.DataFrame | None] = None,
         photo: File | None = None,
-        text: str | None = None,
-        route: File | shapely.Geometry | gpd.GeoDataFrame | None = None,
-        queries: File | pd.DataFrame | None = None,
-        top: int = 10,
-        min_distance_m: float = 0,
-        distinct: bool = True,
-        why: bool = False,
-        calibrate: File | pd.DataFrame | None = None,
+        text: Text | None = None,
+        route: SkipValidation[File | shapely.Geometry | gpd.GeoDataFrame | None] = None,
+        queries: SkipValidation[File | pd.DataFrame | None] = None,
+        top: WholeNumber = 10,
+        min_distance_m: Number = 0,
+        distinct: Flag = True,
+        why: Flag = False,
+        calibrate: SkipValidation[File | pd.DataFrame | None] = None,
     ) -> gpd.GeoDataFrame:
         """Return the `top` roads for one kind of query, best first, one for each place unless `distinct` is false.
 
@@ -154,17 +168,17 @@ class City:
     @checked
     def predict(
         self,
-        labels: "Labels | None" = None,
+        labels: Labels | None = None,
         *,
-        column: str | None = None,
-        kind: Literal["auto", "classes", "numbers", "counts"] = "auto",
-        per_km: bool = False,
-        unknown: str | float | Collection[str | float] = (),
-        coverage: float = 0.9,
-        encoding: str | None = None,
-        without: str | Sequence[str] = (),
-        for_city: "City | None" = None,
-        for_city_labels: "Labels | None" = None,
+        column: Text | None = None,
+        kind: LabelKind = "auto",
+        per_km: Flag = False,
+        unknown: Codes = (),
+        coverage: Number = 0.9,
+        encoding: Text | None = None,
+        without: Names = (),
+        for_city: AnyCity | None = None,
+        for_city_labels: Labels | None = None,
     ) -> Prediction:
         """Predict every road from `labels`: a label file or a frame with its `column`, or values by `road_id`.
 
@@ -179,46 +193,52 @@ class City:
         """
         if not 0 < coverage < 1:
             raise GarnerError(f"The coverage is {coverage:g}. It must lie between 0 and 1, as 0.9 does.")
-        if not isinstance(for_city, City | None):
-            raise GarnerError(f"for_city is {for_city!r:.60}. It must be a City, from open_city.")
         if for_city is None and for_city_labels is not None:
             raise GarnerError("--for-city-labels labels the roads of another city. Name that city with --for-city.")
         if encoding and not any(isinstance(one, str | os.PathLike) for one in (labels, for_city_labels)):
             raise GarnerError("encoding applies to a file of labels, and these labels are in memory. Leave it out.")
-        given, source = self._read_labels(labels, "the labels", column, kind, encoding)
-        names = without if isinstance(without, str) else ",".join(map(str, without))
-        withheld = [name.strip() for name in names.split(",") if name.strip()]
-        other = for_city._features if for_city else None
-        local = None
+        given, source = labels_on_roads(self._city, labels, column=column, kind=kind, encoding=encoding)
+        names = ",".join(map(str, listed(without))).split(",")
+        other_labels = None
         if for_city and for_city_labels is not None:
-            local = for_city._read_labels(for_city_labels, "for_city_labels", column, kind, encoding)
+            other_labels = labels_on_roads(
+                for_city._city, for_city_labels, column=column, kind=kind, encoding=encoding, source="for_city_labels"
+            )
         predicted = predict(
-            self._features, given, source, kind, coverage,
-            without=withheld, unknown=_codes(unknown), per_km=per_km, title=column, other=other, other_labels=local,
-        )  # fmt: skip
+            self._features,
+            given,
+            source,
+            kind,
+            coverage,
+            without=[name.strip() for name in names if name.strip()],
+            unknown=_codes(unknown),
+            per_km=per_km,
+            title=column,
+            other=for_city._features if for_city else None,
+            other_labels=other_labels,
+        )
         return Prediction(**vars(predicted))
 
     @checked
-    def compare(self, first: str, second: str, *, top: int = 5) -> pd.DataFrame:
+    def compare(self, first: RoadId, second: RoadId, *, top: WholeNumber = 5) -> pd.DataFrame:
         """Return the `top` inputs in which two roads agree, and those in which they differ, with both roads' values."""
         if top < 1:
             raise GarnerError("Ask for at least one input.")
         one, other = self._city.rows_of([first, second])
         return self._features.traits.compare(one, other, top)
 
-    def diff(self, earlier: "City | str" = runs.PREVIOUS) -> gpd.GeoDataFrame:
+    @checked
+    def diff(self, earlier: _RunOrCity = runs.PREVIOUS) -> gpd.GeoDataFrame:
         """Compare the city with an `earlier` one: by default the run that this one replaced, or a run by its name.
 
         Each row has a `road_id`, the `earlier_road_id` that it continues, and its `change`: removed, added, changed,
         split, joined, new id or unchanged. They come in that order, and then by how far their vectors moved.
         """
-        if not isinstance(earlier, City | str):
-            raise GarnerError(f"earlier is {earlier!r:.60}. It must be a run's name, or a City.")
         before = EmbeddedCity(self._city.store, run=earlier) if isinstance(earlier, str) else earlier._city
         return changes(self._city, before)
 
     @checked
-    def runs(self, labels: "Labels | None" = None, **options: Any) -> pd.DataFrame:
+    def runs(self, labels: Labels | None = None, **options: Any) -> pd.DataFrame:
         """Return a row for each of the city's runs. Given `labels`, and `predict`'s options, it scores each run."""
         table = run_table(self._city.store)
         if labels is None and not options:
@@ -228,19 +248,24 @@ class City:
 
     @checked
     def street_types(
-        self, count: int | None = None, *, with_cities: Sequence["City"] = (), seed: int = 0
+        self, count: WholeNumber | None = None, *, with_cities: _Cities = (), seed: WholeNumber = 0
     ) -> StreetTypes:
         """Group the streets into `count` types, or the most stable number. `with_cities` need this city's model."""
-        if not (isinstance(with_cities, Sequence) and all(isinstance(city, City) for city in with_cities)):
-            raise GarnerError(f"with_cities is {with_cities!r:.60}. It must be a list of cities, from open_city.")
         return street_types([self._city, *(city._city for city in with_cities)], count, _seed(seed))
 
     @checked
     def survey(
-        self, budget: int, labels: "Labels | None" = None, *, column: str | None = None, among: Any = None,
-        kind: Literal["auto", "classes", "numbers", "counts"] = "auto",
-        unknown: str | float | Collection[str | float] = (), encoding: str | None = None, seed: int = 0,
-    ) -> gpd.GeoDataFrame:  # fmt: skip
+        self,
+        budget: WholeNumber,
+        labels: Labels | None = None,
+        *,
+        column: Text | None = None,
+        among: Any = None,
+        kind: LabelKind = "auto",
+        unknown: Codes = (),
+        encoding: Text | None = None,
+        seed: WholeNumber = 0,
+    ) -> gpd.GeoDataFrame:
         """Return the `budget` streets whose labels would teach the most, best first, with one road of each.
 
         `labels` are those that you have so far, as for `predict`. `among` narrows the survey to some roads: a list of
@@ -248,7 +273,7 @@ class City:
         """
         labelled: Array = np.arange(0)
         if labels is not None or column:
-            given, source = self._read_labels(labels, "the labels", column, kind, encoding)
+            given, source = labels_on_roads(self._city, labels, column=column, kind=kind, encoding=encoding)
             labelled = labelled_rows(self._city.lines, given, source, kind, _codes(unknown))
         elif kind != "auto" or _codes(unknown) or encoding:
             raise GarnerError("--kind, --unknown and --encoding describe labels. Give --labels, or leave them out.")
@@ -257,9 +282,14 @@ class City:
 
     @checked
     def embed(
-        self, shapes: Any, *, trace_by: str | None = None, radius_m: float = 0, layer: str | None = None,
-        encoding: str | None = None,
-    ) -> gpd.GeoDataFrame:  # fmt: skip
+        self,
+        shapes: Any,
+        *,
+        trace_by: Text | None = None,
+        radius_m: Number = 0,
+        layer: Text | None = None,
+        encoding: Text | None = None,
+    ) -> gpd.GeoDataFrame:
         """Return your points, lines or polygons, each with an `embedding`, its `roads` and their `road_length_m`.
 
         `shapes` is a file, a frame or a list. A line is matched to the roads that it travels. `trace_by` names the
@@ -272,85 +302,51 @@ class City:
 
     @checked
     def map(
-        self, colour_by: "str | pd.Series[Any] | StreetTypes | None" = None, *, since: str | None = None,
-        credits: str | Sequence[str] = (), own_photos: bool = False, photos_mb: float = 5, base_map: str | None = None,
-    ) -> Map:  # fmt: skip
+        self,
+        colour_by: _Colouring | None = None,
+        *,
+        since: Text | None = None,
+        credits: Names = (),
+        own_photos: Flag = False,
+        photos_mb: Number = 5,
+        base_map: Text | None = None,
+    ) -> Map:
         """Return the city's map, which a notebook shows and `save` writes as one HTML file.
 
         `colour_by` is the name of an input, a phrase or a column; values by `road_id`; or street types. `since` names
         a run, and adds the change from that.
         """
-        view = View() if since is None else views.of_changes(self.diff(since), self._city, since)
+        lead = None
         if isinstance(colour_by, StreetTypes):
-            view = view.led_by(views.of_types(colour_by, self._city))
+            lead = views.of_types(colour_by, self._city)
         elif isinstance(colour_by, pd.Series):
-            view = view.led_by(views.of_values(colour_by, self._city))
-        elif not isinstance(colour_by, str | None):
-            raise GarnerError(
-                f"colour_by is {colour_by!r:.60}. It must be a name, a Series by road_id, or street types."
-            )
-        names = [colour_by] if isinstance(colour_by, str) else []
-        return Map(self._city, view, PageOptions(names, listed(credits), own_photos, photos_mb, base_map))
-
-    def _road_column(self, column: str | None) -> tuple[assignment.Labels, str]:
-        """Return a column of this city's roads as labels, and its name in messages."""
-        if not column:
-            raise GarnerError("Give the labels with --labels, or name a column of the roads to fill in with --column.")
-        roads = self._city.roads.set_index("road_id").drop(columns=["geometry", "osm_way_ids"])
-        names = {plain_name(name): name for name in roads}
-        name = column if column in roads else names.get(plain_name(column))
-        if name is None:
-            raise GarnerError(
-                f"The roads have no column {column!r}. {did_you_mean(column, roads.columns)} "
-                f"Give a file with --labels, or take it from the map with `garner run --road-column {column}`."
-            )
-        return replace(assignment.labels_by_id(roads[name], self._city.table), is_road_column=True), "the roads"
-
-    def _read_labels(
-        self, labels: "Labels | None", source: str, column: str | None, kind: str, encoding: str | None
-    ) -> tuple[assignment.Labels, str]:
-        """Return the labels on this city's roads, and their name in messages: their path, or else `source`."""
-        if kind not in ("auto", "classes", "numbers", "counts"):
-            raise GarnerError(f"The kind is {kind!r}. It must be auto, classes, numbers or counts.")
-        if labels is None:
-            return self._road_column(column)
-        wanted = column and plain_name(column)
-        usual = ["label", *assignment.FUNCTION_COLUMNS, *assignment.SPEED_COLUMNS]
-        spellings = [wanted] if wanted else {"auto": [*usual, EVENTS], "counts": [EVENTS]}.get(kind, usual)
-        if isinstance(labels, pd.DataFrame):
-            given = label_files.labels_of_frame(labels, self._city.table, spellings)
-        elif isinstance(labels, str | os.PathLike):
-            source = files.absolute(os.fspath(labels))
-            given = label_files.read_labels(source, self._city.table, spellings, encoding)
-        else:
-            values = pd.Series(labels)
-            if wanted and wanted != plain_name(values.name or ""):
-                raise GarnerError(
-                    f"column={column!r} chooses among the columns of a file or a frame, and a "
-                    f"{type(labels).__name__} has no such column. Leave it out, or pass the whole frame."
-                )
-            return assignment.labels_by_id(values, self._city.table), source
-        if wanted and given.column != wanted:
-            raise GarnerError(f"{source} has no column {column!r}. Its values are in {given.column!r}.")
-        return given, source
+            lead = views.of_values(colour_by, self._city)
+        options = PageOptions(
+            colour_by=[colour_by] if isinstance(colour_by, str) else [],
+            credits=listed(credits),
+            own_photos=own_photos,
+            photos_mb=photos_mb,
+            base_map=base_map,
+        )
+        return city_map(self._city, options, since=since, lead=lead)
 
     @checked
     def evaluate(
         self,
         *,
-        function: "Labels | None" = None,
-        speeds: "Labels | None" = None,
-        queries: File | pd.DataFrame | None = None,
-        settings: Mapping[str, Any] | None = None,
+        function: Labels | None = None,
+        speeds: Labels | None = None,
+        queries: _FileOrFrame | None = None,
+        settings: SettingsByName | None = None,
     ) -> pd.DataFrame:
         """Run `garner evaluate`, and return the `mean` and `sd` of each task, method, split and metric."""
         store = self._city.store
         run = self._city.run
         given = {"function": function, "speeds": speeds, "queries": queries}
         chosen = {EVALUATE.key(name): as_file(store, name, one) for name, one in given.items() if one is not None}
-        with StudyPipeline() as pipeline:
-            evaluation = Evaluation.of(pipeline.evaluate(store, config.checked({**(settings or {}), **chosen}), run))
-        self.__init__(EmbeddedCity(store, run=run))  # type: ignore[misc]  # The settings may have trained it again.
+        outcomes = Build(EVALUATE, config.checked({**(settings or {}), **chosen}), run).of_city(store)
+        evaluation = Evaluation.of(outcomes[EVALUATE].manifest)
+        self._read_from(EmbeddedCity(store, run=run))  # The settings may have trained the city again.
         if not evaluation.results:
             reasons = "; ".join(f"{task}, because {facts['skipped']}" for task, facts in evaluation.tasks.items())
             raise GarnerError(f"Every task was skipped: {reasons}.")
@@ -371,27 +367,30 @@ def _store(store: File | None) -> str:
     return files.absolute(os.fspath(store)) if store else default_store()
 
 
+def open_stored(city: CityStore, choices: Choices | None = None, *, run: str | None = None) -> City:
+    """Open a city's latest result or a named `run`, with a warning if the latest is out of date given the `choices`."""
+    check_finished(city, GOAL, choices or {}, run)
+    return City(EmbeddedCity(city, choices, run))
+
+
 @checked
-def open_city(name: str, store: File | None = None, *, run: str | None = None) -> City:
+def open_city(name: Text, store: File | None = None, *, run: Text | None = None) -> City:
     """Open a trained city, or a named `run` of it. `store` defaults to `$GARNER_STORE` or else `./garner-store`.
 
     It logs a warning if the city's sources or settings have changed since its latest result was made.
     """
-    city = EmbeddedCity(existing_city(_store(store), name), run=run)
-    if not runs.is_named(run):
-        warn_if_outdated(GOAL, Setup(city.store, city.present_settings))
-    return City(city)
+    return open_stored(existing_city(_store(store), name), run=run)
 
 
 @checked
 def build_city(
-    name: str,
+    name: Text,
     roads: Any = None,
     *,
-    images: File | pd.DataFrame | None = None,
+    images: _FileOrFrame | None = None,
     store: File | None = None,
-    settings: Mapping[str, Any] | None = None,
-    run: str | None = None,
+    settings: SettingsByName | None = None,
+    run: Text | None = None,
 ) -> City:
     """Build a city as `garner run` does, skipping the stages that are up to date, and return it.
 
@@ -406,6 +405,5 @@ def build_city(
     choices |= config.checked(sources)
     if not any((config.remembered(city) | choices).get(stage.key("source")) for stage in (IMAGES, FETCH)):
         choices.setdefault(IMAGES.key("enabled"), False)
-    with StudyPipeline() as pipeline:
-        pipeline.run(city, GOAL, choices, keep_as=run)
+    Build(GOAL, choices, run).of_city(city)
     return City(EmbeddedCity(city))

@@ -38,17 +38,20 @@ class RoadVectors(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return tags
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Check the city, and return the transformer unchanged."""
         if not isinstance(self.city, City):
             raise GarnerError(f"city is {self.city!r:.60}. It must be a City, from open_city.")
         return self
 
     def transform(self, X: Any) -> Array:
+        """Return a `[rows, 512]` array with a vector for each shape or road in `X`."""
         city = self.fit(X).city._city
         if isinstance(X, pd.DataFrame) and "road_id" in X and not self.radius_m:
             return np.asarray(city.vectors[city.rows_of(X["road_id"])])
         return embed_shapes(city, np.asarray(as_shapes(X).geometry.values), self.radius_m)[0]
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """Return the names of the vectors' columns: `e0`, `e1` and so on."""
         return np.array([f"e{number}" for number in range(self.city._city.trained.embedding_dim)], dtype=object)
 
 
@@ -98,6 +101,7 @@ class DistrictSplit(BaseCrossValidator):  # type: ignore[misc]
         self.seed = seed
 
     def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
+        """Return the number of folds, whatever the data."""
         return self.n_splits
 
     def _iter_test_masks(self, X: Any = None, y: Any = None, groups: Any = None) -> Iterator[Array]:

@@ -3,12 +3,13 @@
 import html
 import os
 
+from garner_ray.analysis.changes import changes
 from garner_ray.analysis.embedded import EmbeddedCity
-from garner_ray.analysis.export.protection import writable
 from garner_ray.analysis.export.writing import PAGE_ENDINGS
 from garner_ray.api.arguments import File, checked
+from garner_ray.api.destinations import Destination
 from garner_ray.report.page import PageOptions, render_page
-from garner_ray.report.views import View
+from garner_ray.report.views import View, of_changes
 from garner_ray.store import files
 
 
@@ -29,4 +30,15 @@ class Map:
     @checked
     def save(self, path: File) -> None:
         """Write the page as one `.html` file."""
-        files.write(writable(os.fspath(path), PAGE_ENDINGS, self._store.store), self._page.encode())
+        self._write(Destination(os.fspath(path), self._store.store).checked(PAGE_ENDINGS))
+
+    def _write(self, uri: str) -> None:
+        files.write(uri, self._page.encode())
+
+
+def city_map(city: EmbeddedCity, options: PageOptions, *, since: str | None = None, lead: View | None = None) -> Map:
+    """Return the map of a city's embeddings, with the change `since` a run. The map opens with any `lead` view."""
+    view = View()
+    if since is not None:
+        view = of_changes(changes(city, EmbeddedCity(city.store, run=since)), city, since)
+    return Map(city, view if lead is None else view.led_by(lead), options)

@@ -1,13 +1,11 @@
 """A prediction, which can be explained and mapped, and its fitted predictor, which can be saved."""
 
 import os
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
 
-from garner_ray.analysis.export.protection import writable
 from garner_ray.analysis.predict.explanation import Explanation, explain
 from garner_ray.analysis.predict.prediction import Predicted
 from garner_ray.analysis.predict.predictor import (
@@ -19,16 +17,14 @@ from garner_ray.analysis.predict.predictor import (
     write_predictor,
 )
 from garner_ray.analysis.search.queries import rows_of_roads
-from garner_ray.api.arguments import File, checked, listed
+from garner_ray.api.arguments import File, Flag, Names, Number, Text, checked, listed
+from garner_ray.api.destinations import Destination
 from garner_ray.api.maps import Map
-from garner_ray.errors import GarnerError
+from garner_ray.api.opened import AnyCity
 from garner_ray.report import views
 from garner_ray.report.page import PageOptions
 from garner_ray.store import files
 from garner_ray.store.city import default_store
-
-if TYPE_CHECKING:
-    from garner_ray.api.city import City
 
 
 class Prediction(Predicted):
@@ -45,11 +41,10 @@ class Prediction(Predicted):
 
     @checked
     def map(
-        self, *, credits: str | Sequence[str] = (), own_photos: bool = False, photos_mb: float = 5,
-        base_map: str | None = None,
-    ) -> Map:  # fmt: skip
+        self, *, credits: Names = (), own_photos: Flag = False, photos_mb: Number = 5, base_map: Text | None = None
+    ) -> Map:
         """Return the prediction's map, which a notebook shows and `save` writes as one HTML file."""
-        options = PageOptions((), listed(credits), own_photos, photos_mb, base_map)
+        options = PageOptions(credits=listed(credits), own_photos=own_photos, photos_mb=photos_mb, base_map=base_map)
         return Map(self.fit.of.city, views.of_prediction(self, self.explain()), options)
 
     def _repr_html_(self) -> str:
@@ -69,16 +64,15 @@ class Predictor:
     @classmethod
     @checked
     def load(cls, path: File) -> "Predictor":
+        """Read a predictor from a file that `save`, or `garner predict --save`, wrote."""
         return cls(read_predictor(files.absolute(os.fspath(path))), default_store())
 
     @checked
     def save(self, path: File) -> None:
         """Write the predictor as one `.json` file. It holds the labels and where they lie, and no code."""
-        write_predictor(self._saved, writable(os.fspath(path), PREDICTOR_ENDINGS, self._store))
+        write_predictor(self._saved, Destination(os.fspath(path), self._store).checked(PREDICTOR_ENDINGS))
 
-    def predict(self, city: "City") -> Prediction:
+    @checked
+    def predict(self, city: AnyCity) -> Prediction:
         """Predict a later map of the predictor's own city, with uncertainty, or another city, without."""
-        features = getattr(city, "_features", None)
-        if features is None:
-            raise GarnerError(f"city is {city!r:.60}. It must be a City, from open_city.")
-        return Prediction(**vars(apply_predictor(self._saved, features)))
+        return Prediction(**vars(apply_predictor(self._saved, city._features)))

@@ -11,7 +11,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from garner_ray.cli.commands import run_command
 from garner_ray.cli.parser import parse
-from garner_ray.cli.unread import refuse_unread
+from garner_ray.cli.unread import refuse_unread_settings
 from garner_ray.errors import DamagedFileError, GarnerError, find_garner_error
 from garner_ray.printing import escape_controls
 from garner_ray.store.city import discard_if_damaged
@@ -35,7 +35,8 @@ def _logging_to_stderr() -> Iterator[None]:
         with logging_redirect_tqdm([log]), redirect_stdout(sys.stderr):
             yield
     finally:
-        log.handlers, log.propagate = [], True
+        log.handlers = []
+        log.propagate = True
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         with _logging_to_stderr():
-            refuse_unread(arguments)
+            refuse_unread_settings(arguments)
             summary = run_command(arguments)
     except KeyboardInterrupt:
         print("Interrupted. Finished work is kept: run the same command to go on.", file=sys.stderr)

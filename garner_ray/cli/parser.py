@@ -1,4 +1,4 @@
-"""Defines the commands and options, and turns arguments into cities and settings. A dotted `dest` is a setting."""
+"""Defines the commands and their options. An option whose `dest` has a dot is a setting."""
 
 import argparse
 import re
@@ -8,20 +8,14 @@ from typing import Any, get_args
 
 from garner_ray.cli.result_options import COLUMN_HELP, add_result_commands
 from garner_ray.errors import GarnerError
-from garner_ray.pipeline import GOAL, STAGES, config
-from garner_ray.pipeline.lists import Appended, merge_appended
-from garner_ray.pipeline.unused import unused_settings
+from garner_ray.pipeline import GOAL, STAGES
 from garner_ray.recipes import PRETRAINING
-from garner_ray.settings import Choices
-from garner_ray.stages.declaration import AnyStage, Setup
+from garner_ray.stages.declaration import AnyStage
 from garner_ray.stages.evaluate import EVALUATE
-from garner_ray.stages.fetch import FETCH
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
-from garner_ray.store import files
-from garner_ray.store.city import CityStore, default_store, existing_city, list_cities
 from garner_ray.version import __version__
 
 _STORE_HELP = "where results are kept: a folder or an s3:// URI (default: $GARNER_STORE, or ./garner-store)"
@@ -80,6 +74,7 @@ def _add_settings(command: argparse.ArgumentParser, stage: AnyStage, only: dict[
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Return the parser of all commands, with the options that each stage's settings declare."""
     description = "Road embeddings from road networks and street-level photos."
     parser = argparse.ArgumentParser(prog="garner", description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"garner-ray {__version__}")
@@ -142,54 +137,3 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         else:
             joined.append(word)
     return build_parser().parse_args(joined)
-
-
-def store_of(arguments: Namespace) -> str:
-    return files.absolute(arguments.store) if arguments.store else default_store()
-
-
-def options_of(arguments: Namespace) -> Choices:
-    """Return the choices that were given by their own flags, such as `--steps`."""
-    options = config.checked({name: value for name, value in vars(arguments).items() if "." in name})
-    return {name: Appended(value) if isinstance(value, list) else value for name, value in options.items()}
-
-
-def choices_of(arguments: Namespace) -> Choices:
-    """Return all the command's choices. Flags override `--set`, which overrides `--config`; repeatable ones append."""
-    options = options_of(arguments)
-    assigned = config.from_assignments(arguments.set)
-    typed = assigned | options
-    for name, flag in ((IMAGES.key("source"), "--images"), (FETCH.key("source"), "--source")):
-        if typed.get(name) and typed.get(IMAGES.key("enabled")) is False:
-            raise GarnerError(f"{flag} and --no-images contradict each other. Give one of them.")
-    # Check `--set` and the options together: alternatives on one command line are an error, not an override.
-    config.checked({name: value for part in (assigned, options) for name, value in part.items() if value is not None})
-    from_file = config.from_file(arguments.config) if arguments.config else {}
-    choices = from_file | assigned | merge_appended(from_file | assigned, options)
-    # Drop the file's settings that the command line leaves without effect, such as the encoder with `--no-images`.
-    for names, cause, _ in unused_settings(config.resolve(choices), vars(arguments).get("last"), from_file):
-        if cause in typed:
-            choices = {name: value for name, value in choices.items() if name in typed or name not in names}
-    return choices
-
-
-def setup_of(city: CityStore, arguments: Namespace, base: Choices | None = None) -> Setup:
-    """Return the city's setup: its remembered choices, overridden by `base`, and then by the command's choices."""
-    before = config.remembered(city) | (base or {})
-    return Setup(city, config.resolve(before | config.with_implied(city, before, choices_of(arguments))))
-
-
-def stored_cities(arguments: Namespace) -> list[CityStore]:
-    """Return the city that `--city` names, which must exist, or else all the cities in the store."""
-    store = store_of(arguments)
-    if arguments.city is None:
-        return [CityStore(store, name) for name in list_cities(store)]
-    return [existing_city(store, arguments.city)]
-
-
-def stored_city(arguments: Namespace) -> CityStore:
-    cities = stored_cities(arguments)
-    if len(cities) != 1:
-        names = ", ".join(city.name for city in cities) or "no city"
-        raise GarnerError(f"Say which city with --city. The store {store_of(arguments)} has {names}.")
-    return cities[0]

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from collections.abc import Callable
 
-from garner_ray.analysis.export import exported_tables
+from garner_ray.api.finished import exportable_tables
 from garner_ray.store.runs import PREVIOUS
 
 Add = Callable[[str, str], ArgumentParser]
@@ -33,7 +33,7 @@ def _add_label_options(command: ArgumentParser, meaning: str) -> None:
 
 def _add_uses(add: Add) -> None:
     export = add("export", "write a table, the graph or the model as one file")
-    export.add_argument("--table", default="embeddings", choices=list(exported_tables()), help="what to write")
+    export.add_argument("--table", default="embeddings", choices=exportable_tables(), help="what to write")
     export.add_argument("--resolution", type=int, metavar="N", help="H3 resolution for --table cells (default: 8)")
     formats = ".parquet, .gpkg, .csv, .npy or .npz; .npz or .dgl for the graph; .safetensors for the model"
     export.add_argument("--out", metavar="FILE", required=True, help=f"the file to write: {formats}")
@@ -106,6 +106,8 @@ def _add_analyses(add: Add) -> None:
 
 
 def add_result_commands(add: Add) -> None:
+    """Define the commands that read a finished city, each through `add`."""
+
     def add_for_a_run(name: str, summary: str) -> ArgumentParser:
         command = add(name, summary)
         command.add_argument("--run", metavar="NAME", help="use this named run, and not the latest")

@@ -1,19 +1,16 @@
-"""Refuses the settings that a command would ignore, since every command accepts `--set` and `--config`."""
+"""Lists the settings that each command reads. All accept `--set` and `--config`, so the others are refused."""
 
 from argparse import Namespace
 
-from garner_ray.cli.parser import choices_of, options_of, stored_cities
-from garner_ray.errors import GarnerError
-from garner_ray.evaluation.studies import READ_FOR_A_RUN
+from garner_ray.cli.arguments import choices_of, stored_cities, typed_choices
 from garner_ray.pipeline import config
-from garner_ray.pipeline.unused import refuse_unused
-from garner_ray.settings import RUNTIME, Choices
+from garner_ray.pipeline.unused import refuse_changes, refuse_unread, refuse_unused
+from garner_ray.settings import RUNTIME
 from garner_ray.stages.evaluate import EVALUATE
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
-from garner_ray.store import runs
 
 _FINISHED_CITY_COMMANDS = (
     "export", "search", "predict", "report", "clean", "diff", "runs", "compare", "types", "survey", "embed",
@@ -33,56 +30,39 @@ _READ_BY_INSPECT = {
 }
 
 
-def _refuse(arguments: Namespace, choices: Choices, read: tuple[str, ...], what: str = "") -> None:
-    """Raise an error for any choice whose name starts with none of the prefixes in `read`."""
-    for name, value in choices.items():
-        if value is not None and not name.startswith(read):
-            raise GarnerError(f"{config.display_name(name)} has no effect on {arguments.command}{what}. Leave it out.")
-
-
-def _from_command_line(arguments: Namespace) -> Choices:
-    """Return the choices on the command line. The config file is left out, since it serves all commands."""
-    return config.from_assignments(arguments.set) | options_of(arguments)
-
-
-def _refuse_changes(arguments: Namespace) -> None:
-    """Refuse choices that differ from those that a finished city was built with. Its own config file passes."""
-    read: tuple[str, ...] = (RUNTIME.key("wait_s"),) if arguments.command == "clean" else ()
+def _refuse_for_a_finished_city(arguments: Namespace) -> None:
+    """Refuse one-run settings, and choices other than those that the city was built with. Its config file passes."""
     choices = choices_of(arguments)
-    stored = {name for name, how in config.options().items() if how.is_remembered}
-    if arguments.command == "search" and str(choices.get(IMAGES.key("encoder"))).startswith("/"):
+    read: tuple[str, ...] = ()
+    if arguments.command == "clean":
+        read = (RUNTIME.key("wait_s"),)
+    elif arguments.command == "search" and str(choices.get(IMAGES.key("encoder"))).startswith("/"):
         read = (IMAGES.key("encoder"),)  # It says where the encoder's folder is now.
-    _refuse(arguments, {name: one for name, one in _from_command_line(arguments).items() if name not in stored}, read)
-    for city in stored_cities(arguments) if choices else ():
-        before = config.remembered(city)
-        then = config.resolve(before)
-        now = config.resolve(before | choices)
-        for name in sorted(stored.intersection(choices).difference(read)):
-            section, _, field = name.partition(".")
-            if getattr(then[section], field) != getattr(now[section], field):
-                raise GarnerError(
-                    f"{name} has no effect on {arguments.command}, which takes {city.name} as it was built. Leave it "
-                    f"out, or first give it to: garner run {city.options()}"
-                )
+    remembered = config.remembered_names()
+    for_one_run = {name: value for name, value in typed_choices(arguments).items() if name not in remembered}
+    refuse_unread(for_one_run, read, arguments.command)
+    if choices:
+        unread = {name: value for name, value in choices.items() if name not in read}
+        for city in stored_cities(arguments):
+            refuse_changes(city, unread, arguments.command)
 
 
 def refuse_unread_by_inspect(arguments: Namespace, kind: str) -> None:
-    _refuse(arguments, _from_command_line(arguments), _READ_BY_INSPECT[kind], f" of {kind}")
-    if arguments.column and kind != "labels":
-        raise GarnerError(f"--column has no effect on inspect of {kind}. Leave it out, or use --as labels.")
+    """Raise an error for a setting on the command line that has no part in reading a file of this kind."""
+    refuse_unread(typed_choices(arguments), _READ_BY_INSPECT[kind], f"{arguments.command} of {kind}")
 
 
-def refuse_unread(arguments: Namespace) -> None:
+def refuse_unread_settings(arguments: Namespace) -> None:
+    """Raise an error for a setting that the command would ignore. A config file may hold those of other commands."""
     if arguments.command in _FINISHED_CITY_COMMANDS:
-        _refuse_changes(arguments)
+        _refuse_for_a_finished_city(arguments)
     elif arguments.command == "doctor":
-        _refuse(arguments, typed := _from_command_line(arguments), _READ_BY_DOCTOR)
+        typed = typed_choices(arguments)
+        refuse_unread(typed, _READ_BY_DOCTOR, arguments.command)
         refuse_unused(config.resolve(typed), None, typed)
     elif arguments.command == "pretrain":
-        _refuse(arguments, _from_command_line(arguments), _READ_BY_PRETRAIN)
-    elif arguments.command == EVALUATE.command and runs.is_named(arguments.run):
-        _refuse(arguments, _from_command_line(arguments), READ_FOR_A_RUN, f" of the run {arguments.run}")
+        refuse_unread(typed_choices(arguments), _READ_BY_PRETRAIN, arguments.command)
     elif "last" in arguments and arguments.last is not EVALUATE:
         # A later stage's setting is accepted if the city remembers it for that stage's next run.
-        kept = tuple(name for name, how in config.options().items() if how.is_remembered)
-        _refuse(arguments, _from_command_line(arguments), (*kept, RUNTIME.key(""), arguments.last.key("")))
+        read = (*config.remembered_names(), RUNTIME.key(""), arguments.last.key(""))
+        refuse_unread(typed_choices(arguments), read, arguments.command)

@@ -20,20 +20,16 @@ class StudyPipeline(Pipeline):
     """A pipeline that also makes the studies' variants, and has the `evaluate` stage score them."""
 
     def work(self, stage: AnyStage, run: Run) -> Receipt:
+        """Do a stage's work. For `evaluate`, that includes training the variants that it compares."""
         if stage is not EVALUATE:
             return stage.run(run)
         from garner_ray.evaluation.running import run_studies
 
         return run_studies(run)
 
-    def evaluate(self, city: CityStore, choices: Choices, run: str | None = None) -> Manifest:
-        """Evaluate the city, after bringing it up to date; or a named `run` as it was, which keeps the scores."""
-        if not runs.is_named(run):
-            return self.run(city, EVALUATE, choices)[EVALUATE].manifest
-        others = [name for name, value in choices.items() if value and not name.startswith(READ_FOR_A_RUN)]
-        if others:
-            raise GarnerError(f"{config.display_name(others[0])} has no effect on the run {run}. Leave it out.")
-        remembered = {name: value for name, value in config.remembered(city).items() if name.startswith(READ_FOR_A_RUN)}
+    def evaluate_run(self, city: CityStore, run: str, choices: Choices) -> Manifest:
+        """Evaluate a named run as it was, and keep the scores under its name. `choices` are among `READ_FOR_A_RUN`."""
+        remembered = config.starting_with(READ_FOR_A_RUN, config.remembered(city))
         setup = setup_of_run(city, run, remembered | choices)
         refuse_unused(setup.settings, EVALUATE, choices)
         EVALUATE.check(setup, choices)

@@ -13,6 +13,7 @@ from garner_ray.pipeline import STAGES
 from garner_ray.pipeline.lists import merge_appended
 from garner_ray.pipeline.moves import SourceLocator, paths_in, with_paths
 from garner_ray.settings import RUNTIME, Choices, Option, Settings
+from garner_ray.stages.declaration import Setup
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
 
@@ -24,6 +25,16 @@ _MAX_CONFIG_BYTES = 1 << 20
 def options() -> dict[str, Option]:
     """Return every setting's `Option`, by dotted name."""
     return {owner.key(name): how for owner in (*STAGES, RUNTIME) for name, how in owner.settings.options().items()}
+
+
+def remembered_names() -> set[str]:
+    """Return the names of the settings that a city stores for later runs. The others apply to one run only."""
+    return {name for name, option in options().items() if option.is_remembered}
+
+
+def starting_with(prefixes: str | tuple[str, ...], choices: Choices) -> Choices:
+    """Return the choices whose names start with one of the `prefixes`, such as `train.` for a whole section."""
+    return {name: value for name, value in choices.items() if name.startswith(prefixes)}
 
 
 def display_name(name: str) -> str:
@@ -95,6 +106,12 @@ def with_implied(city: CityStore, remembered: Choices, choices: Choices) -> Choi
     return choices
 
 
+def setup_of(city: CityStore, choices: Choices, base: Choices | None = None) -> Setup:
+    """Return the city's setup: its remembered choices, overridden by `base`, and then by `choices`."""
+    before = remembered(city) | (base or {})
+    return Setup(city, resolve(before | with_implied(city, before, choices)))
+
+
 def from_assignments(assignments: list[str]) -> Choices:
     """Parse `--set key=value` options. An empty value resets a setting, and several values for a list are joined."""
     defaults = resolve({})
@@ -146,7 +163,7 @@ def remembered(city: CityStore) -> Choices:
 
 def to_remember(choices: Choices) -> Choices:
     """Return the choices that a city stores for later runs: those that are set, and do not apply to one run only."""
-    names = {name for name, option in options().items() if option.is_remembered}
+    names = remembered_names()
     return {name: value for name, value in sorted(choices.items()) if value is not None and name in names}
 
 

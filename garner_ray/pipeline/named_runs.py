@@ -1,4 +1,4 @@
-"""Restores the results and the settings that a named run was made with, for a later stage to run on."""
+"""Named runs of a city: restores the results and settings that one was made with, and removes one."""
 
 import logging
 
@@ -7,6 +7,7 @@ from garner_ray.pipeline import STAGES, config
 from garner_ray.pipeline.moves import whereabouts
 from garner_ray.settings import Choices
 from garner_ray.stages.declaration import Setup
+from garner_ray.stages.evaluate import EVALUATE
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.roads import ROADS
@@ -61,3 +62,11 @@ def setup_of_run(city: CityStore, name: str, choices: Choices) -> Setup:
     results = {stage.name: result for stage in STAGES if (result := trained.earlier(stage)) is not None}
     settings = config.resolve(_recorded_choices(city, trained, manifest.inputs) | choices)
     return Setup(runs.store_of_run(store, name), settings, results | {TRAIN.name: trained})
+
+
+def remove_named_run(city: CityStore, name: str) -> None:
+    """Forget a named run, and any scores that were kept for it. Its files stay until the city is cleaned."""
+    runs.remove_run(city.stage(TRAIN.name), name)
+    scores = city.stage(EVALUATE.name)
+    if runs.is_taken(scores, name):
+        runs.remove_run(scores, name)

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
@@ -17,6 +17,7 @@ from garner_ray.pipeline import GOAL, STAGES, config
 from garner_ray.pipeline.freshness import State, stage_state, stages_for, stored_inputs
 from garner_ray.pipeline.lists import log_list_changes
 from garner_ray.pipeline.moves import is_reachable, paths_in
+from garner_ray.pipeline.outcomes import Outcome, Outcomes
 from garner_ray.pipeline.unused import refuse_unused
 from garner_ray.settings import RUNTIME, Choices
 from garner_ray.stages.declaration import AnyStage, Run, Setup, require_file
@@ -34,17 +35,6 @@ _LIBRARIES = (
 )  # fmt: skip
 _MAX_REPAIRS = 20
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    manifest: Manifest
-    ran: bool
-    missing: tuple[str, ...] = ()
-    """The paths of sources that are gone, so that the stored result could not be compared with them."""
-
-
-Outcomes = dict[AnyStage, Outcome]
 
 
 @cache

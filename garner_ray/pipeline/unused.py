@@ -1,4 +1,4 @@
-"""Finds the settings that another setting leaves without effect. Choosing one is an error, so none is ignored."""
+"""Finds the settings that would have no effect. Choosing one is an error, so that none is ignored."""
 
 from collections.abc import Iterator
 
@@ -16,6 +16,7 @@ from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
 from garner_ray.store import files
+from garner_ray.store.city import CityStore
 
 
 def _all_but(stage: AnyStage, *used: str) -> list[str]:
@@ -93,7 +94,29 @@ def unused_settings(settings: Settings, last: "AnyStage | None", choices: Choice
 
 
 def refuse_unused(settings: Settings, last: "AnyStage | None", choices: Choices) -> None:
+    """Raise an error for any of the `choices` that another of the `settings` leaves without effect."""
     for names, _, reason in unused_settings(settings, last, choices):
         for name in names:
             if choices.get(name) is not None:
                 raise GarnerError(f"{config.display_name(name)} has no effect, because {reason}.")
+
+
+def refuse_unread(choices: Choices, read: tuple[str, ...], command: str) -> None:
+    """Raise an error for any choice that `command` does not read. `read` has the prefixes of the names that it does."""
+    for name, value in choices.items():
+        if value is not None and not name.startswith(read):
+            raise GarnerError(f"{config.display_name(name)} has no effect on {command}. Leave it out.")
+
+
+def refuse_changes(city: CityStore, choices: Choices, command: str) -> None:
+    """Raise an error for any choice that differs from what the city was built with, since `command` builds nothing."""
+    before = config.remembered(city)
+    then = config.resolve(before)
+    now = config.resolve(before | choices)
+    for name in sorted(config.remembered_names().intersection(choices)):
+        section, _, field = name.partition(".")
+        if getattr(then[section], field) != getattr(now[section], field):
+            raise GarnerError(
+                f"{name} has no effect on {command}, which takes {city.name} as it was built. Leave it "
+                f"out, or first give it to: garner run {city.options()}"
+            )

@@ -8,7 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from garner_ray import GarnerError
-from garner_ray.cli.parser import build_parser, choices_of, parse
+from garner_ray.cli.arguments import choices_of
+from garner_ray.cli.parser import build_parser, parse
 from garner_ray.pipeline.config import to_remember, with_implied
 from garner_ray.store.city import CityStore
 from tests.made_up import copy_of, town_options

@@ -4,8 +4,8 @@ import sys
 import geopandas as gpd
 import pytest
 
-from garner_ray.cli.file_kinds import detect_kind
 from garner_ray.cli.main import main
+from garner_ray.inspection.file_kinds import detect_kind
 from tests.made_up import street_grid, table_of
 
 

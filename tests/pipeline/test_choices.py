@@ -4,8 +4,9 @@ import pandas as pd
 import pytest
 
 from garner_ray import GarnerError, build_city
+from garner_ray.cli.arguments import choices_of
 from garner_ray.cli.main import main
-from garner_ray.cli.parser import choices_of, parse
+from garner_ray.cli.parser import parse
 from garner_ray.pipeline import config
 from garner_ray.store.city import CityStore
 from tests.made_up import copy_of, street_grid, table_of, write_osm

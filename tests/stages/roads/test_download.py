@@ -12,7 +12,7 @@ import shapely
 from werkzeug import Response
 
 from garner_ray.arrays import vector_matrix
-from garner_ray.cli.demo import helsinki_extract
+from garner_ray.demo.helsinki import helsinki_extract
 from garner_ray.errors import GarnerError
 from garner_ray.geo.lines import road_lines
 from garner_ray.stages.roads import RoadSettings, download

@@ -9,7 +9,7 @@ import pytest
 import shapely
 from osmium.osm import mutable
 
-from garner_ray.cli.demo import helsinki_extract
+from garner_ray.demo.helsinki import helsinki_extract
 from garner_ray.errors import GarnerError
 from garner_ray.readers.osm import versions as osm_versions
 from garner_ray.readers.osm.overpass import as_plain_osm

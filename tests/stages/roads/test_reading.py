@@ -134,7 +134,7 @@ def test_lengths_are_true_metres(tmp_path, points, metres):
 
 @pytest.mark.filterwarnings("ignore:'crs' was not provided")
 def test_unusable_files_name_the_cause(tmp_path):
-    from garner_ray.cli.demo import helsinki_extract
+    from garner_ray.demo.helsinki import helsinki_extract
 
     with open(helsinki_extract(), "rb") as extract:  # noqa: PTH123
         (tmp_path / "cut.osm.pbf").write_bytes(extract.read(300_000))

@@ -43,7 +43,8 @@ def _lists_photos(frame: Any, names: dict[str, str], others: Collection[str], ur
     if not key:
         return False
     stems = {Path(photo).stem for photo, _ in islice(list_photos(files.parent(uri)), _FILES_LISTED)}
-    return not others or bool((stems | {stem.rpartition("_")[0] for stem in stems}) & set(map(str, frame[names[key]])))
+    ids_of_files = stems | {stem.rpartition("_")[0] for stem in stems}
+    return not others or not ids_of_files.isdisjoint(map(str, frame[names[key]]))
 
 
 def _kind_of_features(frame: Any, uri: str) -> str:
@@ -76,13 +77,16 @@ def _is_table_of_photos(path: Path, uri: str, encoding: str | None) -> bool:
 
 
 def detect_kind(uri: str, encoding: str | None) -> str:
+    """Return whether a file or folder holds a `map`, `photos`, `labels` or a `layer`, judging by its content."""
     if (files.is_folder(uri) and any(islice(list_photos(uri), 1))) or uri.lower().endswith(".tar"):
         return "photos"
     if INPUTS.is_raster(uri):
         return "layer"
     with files.local_copy(uri) as source, unpacked(source, uri) as path:
-        if path.is_file() and (is_osm(file_format := sniff(path, uri)) or file_format == "graphml"):
-            return "map"
+        if path.is_file():
+            file_format = sniff(path, uri)
+            if is_osm(file_format) or file_format == "graphml":
+                return "map"
         is_table = not is_layer(path, uri)
         if is_table and _is_table_of_photos(path, uri, encoding):
             return "photos"

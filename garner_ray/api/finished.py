@@ -1,0 +1,45 @@
+"""Checks a stored result before it is used, and exports one. Neither needs the city's roads in memory."""
+
+from typing import NamedTuple
+
+from garner_ray.analysis.export import exported_tables
+from garner_ray.analysis.staleness import warn_if_outdated
+from garner_ray.api.destinations import Destination
+from garner_ray.pipeline import config
+from garner_ray.settings import Choices
+from garner_ray.stages.declaration import AnyStage
+from garner_ray.store import runs
+from garner_ray.store.city import CityStore
+
+
+class Exported(NamedTuple):
+    """The file that an export wrote."""
+
+    out: str
+    rows: int
+    out_of_date: str | None
+    """Why the exported result no longer follows from the city's sources and settings, if it does not."""
+
+
+def check_finished(city: CityStore, stage: AnyStage, choices: Choices, run: str | None) -> str | None:
+    """Raise an error if the stage has no result. If that is out of date, log and return the reason."""
+    if runs.is_named(run):  # A named run is meant to stay as it was.
+        return None
+    stage.required(city)
+    return warn_if_outdated(stage, config.setup_of(city, choices))
+
+
+def exportable_tables() -> list[str]:
+    """Return the names of all that `export_table` can write."""
+    return list(exported_tables())
+
+
+def export_table(
+    city: CityStore, table: str, to: Destination, *, choices: Choices, resolution: int | None, run: str | None
+) -> Exported:
+    """Write one of the city's tables, or its cells, graph or model, as one file."""
+    from garner_ray.analysis.export.writing import export
+
+    out_of_date = check_finished(city, exported_tables()[table], choices, run)
+    out = to.checked()
+    return Exported(out, export(city, table, out, resolution, run), out_of_date)
