@@ -48,7 +48,9 @@ class _StoreOnce(argparse.Action):
 
 def _literals(annotation: Any) -> list[str]:
     """Return the values of any `Literal` within a type."""
-    return [word for part in get_args(annotation) for word in ([part] if isinstance(part, str) else _literals(part))]
+    if isinstance(annotation, str):
+        return [annotation]
+    return [word for part in get_args(annotation) for word in _literals(part)]
 
 
 def _add_settings(command: argparse.ArgumentParser, stage: AnyStage, only: dict[str, str] | None = None) -> None:
@@ -57,10 +59,9 @@ def _add_settings(command: argparse.ArgumentParser, stage: AnyStage, only: dict[
         if not option.flag or (only is not None and stage.key(name) not in only):
             continue
         field = stage.settings.model_fields[name]
-        choices = option.choices()
         how: dict[str, Any] = {"metavar": option.metavar, "action": "append" if field.default == () else "store"}
         text = " ".join((field.description or "").split())
-        choices = choices or _literals(field.annotation)
+        choices = option.choices() or _literals(field.annotation)
         if choices:
             text += f" One of: {', '.join(choices)}."
         if field.default == () and option.is_remembered:

@@ -28,7 +28,9 @@ def _study_variants(study: Study, seed: int, settings: Settings, has_photos: boo
     shortened = {"steps": steps} if steps else {}
 
     def model(name: str, graphs: dict[str, Any] | None = None, swept: int | None = None, **chosen: Any) -> Variant:
-        train = {"recipe": PAPER.name, "seed": seed, **({} if "recipe" in chosen else shortened), **chosen}
+        train = {"recipe": PAPER.name, "seed": seed, **chosen}
+        if "recipe" not in chosen:  # Whole recipes are compared with their own numbers of steps.
+            train = shortened | train
         return Variant(Method(name, study, swept=swept), TrainSettings.model_validate(train), graphs or {})
 
     match study:
@@ -43,7 +45,8 @@ def _study_variants(study: Study, seed: int, settings: Settings, has_photos: boo
             ]
         case "ablations":
             ablations = {"paper": "none", "paper -sns": "sns", "paper -sns -aug": "sns-aug"}
-            ablations |= {"paper -sns -aug -SVI": "sns-aug-svi"} if has_photos else {}
+            if has_photos:
+                ablations["paper -sns -aug -SVI"] = "sns-aug-svi"
             return [model(name, ablation=ablation) for name, ablation in ablations.items()]
         case "graph":
             return [model(f"paper, {kind} graph", {"similarity_graph": kind}) for kind in ("knn", "threshold")]
@@ -59,8 +62,16 @@ def plan_variants(run: Run) -> list[Variant]:
     """Return the variants to score: the city's own model untrained, then each study's variants for each seed."""
     train = run.settings.of(TRAIN)
     chosen = run.settings.of(EVALUATE)
-    untrained = {"recipe": TRAIN.recipe(run).name, "steps": 0, "workers": None, "model": None, "with_cities": ()}
-    untrained |= {"pretrained": None, "from_scratch": False, "retrain": False}
+    untrained = {
+        "recipe": TRAIN.recipe(run).name,
+        "steps": 0,
+        "workers": None,
+        "model": None,
+        "with_cities": (),
+        "pretrained": None,
+        "from_scratch": False,
+        "retrain": False,
+    }
     variants = []
     if not TRAIN.recipe(run).is_retired:
         variants.append(Variant(Method("untrained model"), train.model_copy(update=untrained)))

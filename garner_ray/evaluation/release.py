@@ -32,6 +32,7 @@ _READ_ERRORS = (OSError, ValueError, KeyError, RuntimeError, AttributeError, pic
 
 
 def release_cities(release: str, only: str | None) -> list[Path]:
+    """Return the folder of each city in the unpacked release, or of the `only` one."""
     root = Path(release).expanduser()
     places = [root, *sorted(root.glob("*")), *sorted(root.glob("data/*"))]
     found = [place for place in places if (place / _EDGES).is_file() and only in (None, place.name)]

@@ -52,6 +52,7 @@ def _check_name(name: str) -> None:
 
 
 def resolve(choices: Choices) -> Settings:
+    """Return every stage's validated settings: the defaults, overridden by the choices that are not None."""
     nested: dict[str, dict[str, Any]] = {}
     for name, value in choices.items():
         _check_name(name)
@@ -85,7 +86,8 @@ def checked(choices: Choices, *, folder: str = ".") -> Choices:
     typed = {section: values.model_dump(mode="json") for section, values in resolve(choices).items()}
     for name, option in options().items():
         if choices.get(name) is not None:
-            value = typed[name.partition(".")[0]][name.partition(".")[2]]
+            section, _, field = name.partition(".")
+            value = typed[section][field]
             choices[name] = files.absolute(value, folder) if option.is_file else value
     for stage in STAGES:
         choices |= stage.normalise_choices(choices, folder)
@@ -123,9 +125,15 @@ def from_assignments(assignments: list[str]) -> Choices:
         _check_name(name)
         section, _, field = name.partition(".")
         is_list = getattr(defaults[section], field) == ()
-        if not is_list and choices.get(name, value or None) != (value or None):
-            raise GarnerError(f"--set gives {name} two values, {choices[name] or ''!r} and {value!r}. Give one.")
-        choices[name] = [*(choices.get(name) or []), value] if value and is_list else value or None
+        earlier = choices.get(name)
+        if not is_list and name in choices and (earlier or "") != value:
+            raise GarnerError(f"--set gives {name} two values, {earlier or ''!r} and {value!r}. Give one.")
+        if not value:
+            choices[name] = None
+        elif is_list:
+            choices[name] = [*(earlier or []), value]
+        else:
+            choices[name] = value
     return checked(choices)
 
 
@@ -143,8 +151,10 @@ def from_file(path: str) -> Choices:
         raise GarnerError(f"--config {path} is not TOML in UTF-8: {error}. Correct it.") from None
     choices: Choices = {}
     for section, values in document.items():
-        is_table = isinstance(values, dict)
-        choices |= {f"{section}.{name}": value for name, value in values.items()} if is_table else {section: values}
+        if isinstance(values, dict):
+            choices |= {f"{section}.{name}": value for name, value in values.items()}
+        else:
+            choices[section] = values
     return checked(choices, folder=files.parent(uri))
 
 
@@ -157,7 +167,8 @@ def _read_record(city: CityStore) -> dict[str, Any]:
 
 def remembered(city: CityStore) -> Choices:
     """Return the choices that the city has stored, with their paths updated if the project has moved."""
-    moved = SourceLocator(city, record := _read_record(city)).moved
+    record = _read_record(city)
+    moved = SourceLocator(city, record).moved
     return dict(with_paths(record["settings"], lambda path: moved.get(path, path)))
 
 
@@ -168,26 +179,35 @@ def to_remember(choices: Choices) -> Choices:
 
 
 def remember(city: CityStore, choices: Choices) -> None:
-    anchors = SourceLocator(city, _read_record(city)).anchors(paths_in(settings := to_remember(choices)))
+    """Replace the city's stored choices in `city.json`, with an anchor for each path so that a move can be followed."""
+    settings = to_remember(choices)
+    anchors = SourceLocator(city, _read_record(city)).anchors(paths_in(settings))
     city.write_json("city.json", {"settings": settings, "anchors": anchors})
 
 
 def has_unrecorded_move(city: CityStore) -> bool:
     """Whether `city.json` is behind on where the sources or the city are, or has no anchors yet."""
-    locator = SourceLocator(city, record := _read_record(city))
+    record = _read_record(city)
+    locator = SourceLocator(city, record)
     return bool(locator.moved or record.get("anchors", {}) != locator.anchors(paths_in(record["settings"])))
 
 
-def record_move(city: CityStore) -> None:
-    """Write the sources' new paths into `city.json` and the manifests. The caller must hold the city's claim."""
-    locator = SourceLocator(city, record := _read_record(city))
-    moved = {old: locator.with_photos_found(new, locator.anchor(old)) for old, new in locator.moved.items()}
-    for old, new in moved.items():
-        log.info(f"{city.name} has moved, and now reads {new} in place of {old}")
-    for stage in STAGES if moved else ():
+def _move_sources_of_manifests(city: CityStore, moved: dict[str, str]) -> None:
+    for stage in STAGES:
         store = city.stage(stage.name)
         manifest = store.manifest()
         if manifest:
             sources = with_paths(manifest.sources, lambda path: moved.get(path, path))
             store.publish(manifest.model_copy(update={"sources": sources}))
+
+
+def record_move(city: CityStore) -> None:
+    """Write the sources' new paths into `city.json` and the manifests. The caller must hold the city's claim."""
+    record = _read_record(city)
+    locator = SourceLocator(city, record)
+    moved = {old: locator.with_photos_found(new, locator.anchor(old)) for old, new in locator.moved.items()}
+    for old, new in moved.items():
+        log.info(f"{city.name} has moved, and now reads {new} in place of {old}")
+    if moved:
+        _move_sources_of_manifests(city, moved)
     remember(city, with_paths(record["settings"], lambda path: moved.get(path, path)))

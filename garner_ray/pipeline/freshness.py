@@ -20,6 +20,8 @@ SourceIds = dict[str, str | None]
 
 @dataclass(frozen=True)
 class State:
+    """Whether a stage's stored result can be used, and why not if it cannot."""
+
     name: str
     """One of `done`, `not run`, `partial`, `out of date`, `damaged` and `skipped`."""
     why: str = ""
@@ -129,7 +131,8 @@ def why_outdated(stage: AnyStage, setup: Setup) -> str | None:
     if manifest is None:
         return f"{stage.command} has not finished"
     for need in stage.needs(setup):
-        if not setup.has(need) and (reason := why_outdated(need, setup)):
+        reason = None if setup.has(need) else why_outdated(need, setup)
+        if reason:
             return reason
     setup.results[stage.name] = stage.result.of(manifest)
     changes = _changes(stage, setup, manifest)

@@ -44,7 +44,9 @@ def _parquet(frame: pd.DataFrame, name: str) -> bytes:
     if isinstance(frame, gpd.GeoDataFrame) and frame.active_geometry_name not in frame:
         raise GarnerError(f"The GeoDataFrame of {name} has no active geometry. Choose its column with set_geometry.")
     levels = [level for level in frame.index.names if level is not None and level not in frame]
-    frame = (frame.reset_index(levels) if levels else frame).reset_index(drop=True)
+    if levels:
+        frame = frame.reset_index(levels)
+    frame = frame.reset_index(drop=True)
     frame.columns = pd.Index([str(column) for column in frame.columns])
     if frame.columns.has_duplicates:
         raise GarnerError(f"The frame has two columns named {frame.columns[frame.columns.duplicated()][0]!r}.")
@@ -59,11 +61,14 @@ def _parquet(frame: pd.DataFrame, name: str) -> bytes:
 def _graphml(graph: nx.Graph) -> bytes:
     """Serialise a graph as GraphML, with node positions and all but numeric and boolean edge values as text."""
     plain = nx.MultiDiGraph() if graph.is_directed() else nx.MultiGraph()
-    file = io.BytesIO()
-    plain.graph |= {"crs": str(graph.graph["crs"])} if graph.graph.get("crs") else {}
-    plain.add_nodes_from((node, {k: str(facts[k]) for k in "xy" if k in facts}) for node, facts in graph.nodes.items())
+    if graph.graph.get("crs"):
+        plain.graph["crs"] = str(graph.graph["crs"])
+    for node, facts in graph.nodes.items():
+        plain.add_node(node, **{axis: str(facts[axis]) for axis in ("x", "y") if axis in facts})
     for u, v, facts in graph.edges(data=True):
-        plain.add_edges_from([(u, v, {k: x if type(x) in (int, float, bool) else str(x) for k, x in facts.items()})])
+        values = {name: value if type(value) in (int, float, bool) else str(value) for name, value in facts.items()}
+        plain.add_edges_from([(u, v, values)])  # add_edge would take a value named `key` for the edge's own key.
+    file = io.BytesIO()
     nx.write_graphml(plain, file)
     return file.getvalue()
 

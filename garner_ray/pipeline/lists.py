@@ -14,7 +14,11 @@ class Appended(list[Any]):
 
 def _entry_name(entry: Any) -> str:
     """Return the name of an entry, which is a string, a (name, value) pair, or a dict with a `name`."""
-    return str(entry["name"] if isinstance(entry, dict) else entry[0] if isinstance(entry, list) else entry)
+    if isinstance(entry, dict):
+        return str(entry["name"])
+    if isinstance(entry, list):
+        return str(entry[0])
+    return str(entry)
 
 
 def _format_entry(entry: Any) -> str:
@@ -27,11 +31,12 @@ def _format_entry(entry: Any) -> str:
 def _joined(earlier: list[Any], added: list[Any]) -> list[Any]:
     entries = {_entry_name(entry): entry for entry in earlier}
     for entry in added:
+        name = _entry_name(entry)
         # A layer that gets a new file keeps its choice of columns, which may be there to leave out a label.
-        if isinstance(entry, dict) and (old := entries.get(_entry_name(entry))):
-            entries[_entry_name(entry)] = old | {key: value for key, value in entry.items() if value is not None}
+        if isinstance(entry, dict) and name in entries:
+            entries[name] = entries[name] | {key: value for key, value in entry.items() if value is not None}
         else:
-            entries[_entry_name(entry)] = entry
+            entries[name] = entry
     return list(entries.values())
 
 
@@ -46,7 +51,8 @@ def merge_appended(earlier: Choices, choices: Choices) -> Choices:
 def log_list_changes(before: Choices, now: Choices) -> None:
     """Log the new value of each remembered list that changes, with a warning if it loses entries."""
     for name, earlier in before.items():
-        if not isinstance(earlier, list) or not earlier or (entries := now.get(name) or []) == earlier:
+        entries = now.get(name) or []
+        if not isinstance(earlier, list) or not earlier or entries == earlier:
             continue
         whole = ", ".join(map(_format_entry, entries)) or "empty"
         gone = [entry for entry in earlier if entry not in entries]

@@ -59,7 +59,8 @@ def setup_of_run(city: CityStore, name: str, choices: Choices) -> Setup:
             f"An earlier garner-ray kept the run {name} without all that this command reads. To score it on your "
             f"labels, run: garner runs {city.options()} --labels FILE"
         )
-    results = {stage.name: result for stage in STAGES if (result := trained.earlier(stage)) is not None}
+    earlier = {stage.name: trained.earlier(stage) for stage in STAGES}
+    results = {stage_name: result for stage_name, result in earlier.items() if result is not None}
     settings = config.resolve(_recorded_choices(city, trained, manifest.inputs) | choices)
     return Setup(runs.store_of_run(store, name), settings, results | {TRAIN.name: trained})
 

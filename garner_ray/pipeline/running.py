@@ -72,11 +72,13 @@ def _settings_to_forget(setup: Setup, failed: AnyStage, before: Choices) -> set[
     for stage in STAGES:
         # Mutually exclusive settings are restored together, or the old and the new could contradict each other.
         linked = {name for group in stage.alternatives for name in group}
-        names |= linked if linked & names and any(map(before.get, linked)) else set()
+        if linked & names and any(map(before.get, linked)):
+            names |= linked
     return names
 
 
 def _forget_failed(setup: Setup, failed: AnyStage, before: Choices, choices: Choices) -> None:
+    """Restore the remembered settings that may have made a stage fail to their values `before` this run."""
     with suppress(GarnerError), files.without_retries():
         forgotten = _settings_to_forget(setup, failed, before)
         config.remember(setup.city, before | {name: one for name, one in choices.items() if name not in forgotten})
@@ -186,6 +188,7 @@ class Pipeline(ExitStack):
         return cities
 
     def work(self, stage: AnyStage, run: Run) -> Receipt:
+        """Do a stage's work, and return its files. A subclass may add to the work, as a study does."""
         return stage.run(run)
 
     def _connect(self) -> None:
@@ -195,6 +198,7 @@ class Pipeline(ExitStack):
     def _run_stale(
         self, setup: Setup, last: AnyStage, asked_for: list[AnyStage], outcomes: Outcomes, keep_as: str | None
     ) -> None:
+        """Run and publish each stage whose stored result cannot be used, and add every stage to `outcomes`."""
         stages = stages_for(last, setup)
         for place, stage in enumerate(stages):
             self._current_stage = stage
@@ -205,21 +209,25 @@ class Pipeline(ExitStack):
                 runs.refuse_if_taken(store, keep_as, manifest)
             if manifest:
                 outcomes.setdefault(stage, Outcome(manifest, ran=False, missing=state.missing))
-                if manifest.sources != (sources := stage.sources(setup)):  # The sources have moved.
+                sources = stage.sources(setup)
+                if manifest.sources != sources:  # The sources have moved.
                     store.publish(manifest.model_copy(update={"sources": sources}))
             else:
-                log.info(f"{stage.command}: {setup.city.name}" + (f" ({state.why})" if state.why else ""))
+                why = f" ({state.why})" if state.why else ""
+                log.info(f"{stage.command}: {setup.city.name}{why}")
                 manifest = self._run_stage(stage, setup, stages[place:], stage.name)
                 if stage is TRAIN:
-                    manifest = with_record(setup.city, manifest, stages_for(TRAIN, setup)[:-1])
-                    runs.keep_previous(store, manifest)
-                store.publish(manifest)
-                outcomes[stage], setup.results[stage.name] = Outcome(manifest, ran=True), stage.result.of(manifest)
+                    manifest = TRAIN.publish(setup.city, manifest, stages_for(TRAIN, setup)[:-1])
+                else:
+                    store.publish(manifest)
+                outcomes[stage] = Outcome(manifest, ran=True)
+                setup.results[stage.name] = stage.result.of(manifest)
             if stage is TRAIN and keep_as is not None:
                 runs.write_run(store, keep_as, with_record(setup.city, manifest, stages_for(TRAIN, setup)[:-1]))
                 log.info(f"Kept the result as the run {keep_as}")
 
     def _run_stage(self, stage: AnyStage, setup: Setup, remaining: list[AnyStage], folder: str) -> Manifest:
+        """Run one stage, and return its unpublished manifest. `remaining` lists it and the stages still to run."""
         shared_files = stage.files_for_workers(setup)
         source_ids = stage.source_ids(setup)
         machines = setup.settings.of(RUNTIME)

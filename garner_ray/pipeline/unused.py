@@ -37,12 +37,9 @@ def _unused_for_photos(settings: Settings, last: "AnyStage | None", choices: Cho
     source = IMAGES.key("source")
     service = FETCH.key("source")
     if not images.enabled:
-        names = [
-            *_all_but(IMAGES, "enabled"),
-            GRAPHS.key("radius_m"),
-            INPUTS.key("phrases"),
-            *([] if last is FETCH else _all_but(FETCH)),
-        ]
+        names = [*_all_but(IMAGES, "enabled"), GRAPHS.key("radius_m"), INPUTS.key("phrases")]
+        if last is not FETCH:
+            names += _all_but(FETCH)
         reason = "no photos are used (--no-images). Leave it out, or use photos with --images or --source"
         yield Unused(names, IMAGES.key("enabled"), reason)
     # fetch-svi has its own error for a missing photo service, which lists the choices.
