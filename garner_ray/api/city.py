@@ -1,6 +1,5 @@
 """A finished city, and how to open or build one. Only building and evaluating a city may start Ray."""
 
-import logging
 import os
 from collections.abc import Collection, Sequence
 from typing import Annotated, Any, TypeAlias
@@ -17,13 +16,7 @@ from garner_ray.analysis.embedded import EmbeddedCity, before_own_columns
 from garner_ray.analysis.places import embed_shapes, with_shapes_columns
 from garner_ray.analysis.predict.prediction import predict
 from garner_ray.analysis.run_table import held_out_scores, run_table
-from garner_ray.analysis.search.queries import (
-    read_located_photos,
-    read_queries,
-    rows_among,
-    rows_of_roads,
-)
-from garner_ray.analysis.search.similar_roads import UnusablePhotoError
+from garner_ray.analysis.search.queries import rows_among, rows_of_roads
 from garner_ray.analysis.street_types import StreetTypes, street_types
 from garner_ray.analysis.survey import labelled_rows, streets_to_survey
 from garner_ray.api.arguments import (
@@ -48,6 +41,7 @@ from garner_ray.api.labels import labels_on_roads
 from garner_ray.api.maps import Map, city_map
 from garner_ray.api.opened import AnyCity, OpenedCity
 from garner_ray.api.prediction import Prediction
+from garner_ray.api.searching import SearchRequest
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import GOAL, config
@@ -63,8 +57,6 @@ from garner_ray.stages.images import IMAGES
 from garner_ray.stages.roads import ROADS
 from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore, default_store, existing_city
-
-log = logging.getLogger(__name__)
 
 _FileOrFrame: TypeAlias = Annotated[File | pd.DataFrame, Expected("a frame or a path", str, os.PathLike, pd.DataFrame)]
 _RunOrCity: TypeAlias = Annotated[str | OpenedCity, Expected("a run's name, or a City")]
@@ -122,48 +114,22 @@ class City(OpenedCity):
         """
         if why and (road is None or len(rows_of_roads(self._city, road)) > 1):
             raise GarnerError("--why compares the results with one road. Give one --road, or leave it out.")
-        if sum(query is not None for query in (road, photo, text, route, queries)) != 1:
+        kinds = {"road": road, "route": route, "photo": photo, "text": text, "queries": queries}
+        given = [(kind, query) for kind, query in kinds.items() if query is not None]
+        if len(given) != 1:
             raise GarnerError("Search by exactly one of a road, a route, a photo, a text and a set of queries.")
         if top < 1 or not min_distance_m >= 0:
             raise GarnerError("Ask for at least one road, and for a distance that is not negative.")
-        if photo is not None and files.is_folder(files.absolute(os.fspath(photo))):
-            queries = photo
-        if queries is not None:
-            located = None if calibrate is None else read_located_photos(calibrate)
-            return self._search_each(queries, located, top=top, min_distance_m=min_distance_m, distinct=distinct)
-        if calibrate is not None and photo is None:
-            raise GarnerError("--calibrate gives a confidence to a search by photo. Leave it out.")
-        if route is not None:
-            return self._search.like_route(route, top, min_distance_m, distinct=distinct)
-        if road is not None:
-            rows = rows_of_roads(self._city, road)
-            found = self._search.like_roads(rows, top, min_distance_m, distinct=distinct)
-            if not why:
-                return found
-            texts = [self._features.traits.likeness(rows[0], row) for row in self._city.rows_of(found["road_id"])]
-            return before_own_columns(found, pd.DataFrame(texts, columns=["agree", "differ"]))
-        if min_distance_m:
-            raise GarnerError("A least distance is measured from a road. Leave it out, or search by road.")
-        if photo is not None:
-            confidence = None if calibrate is None else self._search.calibrated(read_located_photos(calibrate))
-            return self._search.like_photo(os.fspath(photo), top, confidence, distinct=distinct)
-        return self._search.like_text(text or "", top, distinct=distinct)
-
-    def _search_each(self, queries: object, located: pd.DataFrame | None, **options: Any) -> gpd.GeoDataFrame:
-        found = []
-        for name, query in read_queries(queries):
-            try:
-                roads = self.search(**query, **options, calibrate=located)
-            except UnusablePhotoError as error:
-                log.warning(f"Left out: {error}")
-                continue
-            roads = roads.rename(columns={"query": "query_own", "rank": "rank_own"})
-            roads.insert(0, "query", name)
-            roads.insert(1, "rank", np.arange(1, len(roads) + 1))
-            found.append(roads)
-        if not found:
-            raise GarnerError("None of the photos can be used. Check their paths, which start from the table's folder.")
-        return pd.concat(found, ignore_index=True)
+        kind, query = given[0]
+        request = SearchRequest(self._city, self._search, top=top, min_distance_m=min_distance_m, distinct=distinct)
+        if kind == "queries" or (photo is not None and files.is_folder(files.absolute(os.fspath(photo)))):
+            return request.for_each(query, calibrate)
+        found = request.for_one(kind, query, calibrate)
+        if not why:
+            return found
+        asked = rows_of_roads(self._city, query)[0]
+        texts = [self._features.traits.likeness(asked, row) for row in self._city.rows_of(found["road_id"])]
+        return before_own_columns(found, pd.DataFrame(texts, columns=["agree", "differ"]))
 
     @checked
     def predict(

@@ -1,4 +1,5 @@
 import shutil
+from unittest import mock
 
 import geopandas as gpd
 import numpy as np
@@ -12,6 +13,7 @@ from scipy.spatial.distance import cdist, pdist
 from sklearn.metrics import roc_auc_score
 
 from garner_ray import GarnerError, open_city
+from garner_ray.analysis.search.queries import read_located_photos
 from tests.made_up import copy_of, picture, table_of
 
 
@@ -103,7 +105,9 @@ def test_a_confidence_is_given_only_from_photos_like_the_queries(garner, city, t
     photos = photos.assign(image_id=photos.index, path=[f"{number}.png" for number in photos.index])
     photos[:240].to_csv(tmp_path / "known.csv", index=False)
     photos[240:].to_csv(tmp_path / "asked.csv", index=False)
-    found = city.search(queries=tmp_path / "asked.csv", calibrate=tmp_path / "known.csv", top=1).to_crs(3879)
+    with mock.patch("garner_ray.api.searching.read_located_photos", wraps=read_located_photos) as reading:
+        found = city.search(queries=tmp_path / "asked.csv", calibrate=tmp_path / "known.csv", top=1).to_crs(3879)
+    assert reading.call_count == 1
     places = gpd.GeoSeries.from_xy(photos["lon"], photos["lat"], crs=4326)[240:].to_crs(3879)
     is_right = found.distance(places, align=False) <= 50
     assert 0.1 < is_right.mean() < 0.9
