@@ -24,7 +24,7 @@ from garner_ray.readers.columns import plain_name
 from garner_ray.readers.formats import is_osm, sniff
 from garner_ray.readers.numbers import decimal_mark
 from garner_ray.readers.osm.areas import tagged_areas
-from garner_ray.readers.osm.cropping import reading_osm
+from garner_ray.readers.osm.objects import reading_osm
 from garner_ray.readers.osm.overpass import as_plain_osm
 from garner_ray.readers.rows import Reading
 from garner_ray.readers.sources import local_file

@@ -1,8 +1,6 @@
 """Builds polygons from an OSM file's closed ways and multipolygons. The file need not be sorted."""
 
-from collections.abc import Collection, Iterator
-from functools import reduce
-from typing import Any
+from collections.abc import Collection
 
 import numpy as np
 import osmium
@@ -10,13 +8,15 @@ import shapely
 
 from garner_ray.arrays import Array
 from garner_ray.geo.clipping import repaired
-from garner_ray.readers.osm.cropping import node_locations
+from garner_ray.readers.osm.objects import node_locations, ring_roles, scan, way_line
 
 AREA_TYPES = (("type", "multipolygon"), ("type", "boundary"))
 
 
 def rings_as_polygons(shapes: Array) -> Array:
-    shapes, is_ring = shapes.copy(), shapely.is_closed(shapes) & (shapely.get_num_points(shapes) > 3)
+    """Return the shapes with each closed line turned into a polygon."""
+    shapes = shapes.copy()
+    is_ring = shapely.is_closed(shapes) & (shapely.get_num_points(shapes) > 3)
     corners, rings = shapely.get_coordinates(shapes[is_ring], return_index=True)
     if len(corners):
         shapes[is_ring] = shapely.polygons(shapely.linearrings(corners, indices=rings))
@@ -42,23 +42,6 @@ def assemble(lines: Array, is_inner: Array) -> str | None:
         area = shapely.build_area(shapely.union_all(lines))
         return None if area.is_empty else str(area.wkb_hex)
     return shapely.union_all(faces[is_covered]).wkb_hex if is_covered.any() else None
-
-
-def scan(file: osmium.io.File, entities: Any, *filters: Any) -> Iterator[Any]:
-    return iter(reduce(osmium.FileProcessor.with_filter, filters, osmium.FileProcessor(file, entities)))
-
-
-def way_line(factory: osmium.geom.WKBFactory, way: osmium.osm.Way) -> str | None:
-    """Return a way's line as hex WKB, or None if the file lacks its nodes."""
-    try:
-        return factory.create_linestring(way)
-    except (RuntimeError, osmium.InvalidLocationError):
-        return None
-
-
-def ring_roles(relation: osmium.osm.Relation) -> dict[int, bool]:
-    """Return the ids of a multipolygon's ways, each with whether it is an inner one."""
-    return {member.ref: member.role == "inner" for member in relation.members if member.type == "w"}
 
 
 def tagged_areas(file: osmium.io.File, key: str, values: Collection[str]) -> tuple[Array, Array]:

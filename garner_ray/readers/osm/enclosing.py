@@ -1,93 +1,110 @@
 """Finds the parks, lakes and railways in a PBF file that may enclose or cross a box without having a node in it.
 
-Each node gets a Cohen–Sutherland outcode, with a bit for each side of the box that it lies beyond. If no bit is common
-to all the nodes of a way, its bounds meet the box. libosmium would need gigabytes to look up a country's nodes, so this
-uses the decoder behind pyrosm's cropping, which gives a block of the file at a time as arrays.
+Each node of such a feature gets a Cohen–Sutherland outcode, with a bit for each side of the box that it lies beyond.
+If no bit is common to all the nodes of a way, its bounds meet the box.
+
+A country's node positions take gigabytes, so libosmium indexes them in a temporary file, at 16 bytes a node.
 """
 
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Collection, Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import osmium
+import shapely
+from osmium.filter import EntityFilter, IdFilter, InvertFilter, KeyFilter
 
 from garner_ray.arrays import Array
+from garner_ray.errors import GarnerError
 from garner_ray.readers.formats import Bounds
+from garner_ray.readers.osm.objects import location_handler, ring_roles, scan, way_line
 
 KEYS = ("leisure", "natural", "amenity", "waterway", "railway")
 """The OSM keys of features that can be kilometres from their nearest node."""
 
-_WAY_MEMBER = 1
 # Beside the outcode's four bits, every node outside the box has this one, so it shows that a way has none inside.
 _OUTSIDE = 16
+_BATCH_WAYS = 10_000
 
 
-def _blocks(path: Path) -> Iterator[tuple[Any, Any, Any]]:
-    """Yield each block's nodes, ways and relations, or None for a kind that it lacks, as dictionaries of arrays.
-
-    Nodes have `lon` and `lat` in degrees. Ways and relations have `is_wanted`: whether they have one of `KEYS`.
-    """
-    from pyrosm.pbf_export import _iter_block_data
-    from pyrosm.primitive_block_decoder import decode_primitive_block
-
-    keys = {key.encode() for key in KEYS}
-    for data in _iter_block_data(str(path)):
-        strings, header, nodes, ways, relations = decode_primitive_block(np.frombuffer(data, np.uint8), False)
-        for axis in ("lon", "lat") if nodes else ():
-            nodes[axis] = (nodes[axis] * header["granularity"] + header[f"{axis}_offset"]) / 1e9
-        for objects in filter(None, (ways, relations)):
-            is_key = np.isin(objects["keys"], [number for number, text in enumerate(strings) if text in keys])
-            objects["is_wanted"] = np.diff(np.append(0, np.cumsum(is_key))[objects["tags_off"]]) > 0
-        yield nodes if nodes and len(nodes["id"]) else None, ways, relations
+class _Way(NamedTuple):
+    id: int
+    has_key: bool
+    """Whether the way itself has one of `KEYS`, and is not only a member of a relation that has."""
+    nodes: str | None
+    """The positions of those of its nodes that the file has, as the hex WKB of a line or of points."""
 
 
-def _read_outcodes(path: Path, bounds: Bounds, *, is_sorted: bool = True) -> tuple[Array, Array, list[Array]]:
-    """Return sorted node ids, the outcode from each id up to the next, and the member ways of each wanted relation."""
-    (west, south, east, north) = bounds
-    last_id = np.iinfo(np.int64).min
-    ids = [np.array([last_id])]
-    codes = [np.zeros(1, np.uint8)]
-    members = []
-    for nodes, _, relations in _blocks(path):
-        if nodes:
-            if is_sorted and (nodes["id"][0] < last_id or (np.diff(nodes["id"]) < 0).any()):
-                return _read_outcodes(path, bounds, is_sorted=False)
-            lon = nodes["lon"]
-            lat = nodes["lat"]
-            last_id = nodes["id"][-1]
-            code = (lon < west) + 2 * (lon > east) + 4 * (lat < south) + 8 * (lat > north)
-            # Nodes with neighbouring ids mostly lie together, so a sorted file needs only the changes of outcode.
-            is_kept = (np.diff(code, prepend=-1) != 0) | (not is_sorted)
-            ids.append(nodes["id"][is_kept])
-            codes.append((code + _OUTSIDE * (code > 0))[is_kept].astype(np.uint8))
-        for number in np.flatnonzero(relations["is_wanted"]) if relations else ():
-            own = slice(*relations["members_off"][number : number + 2])
-            members.append(relations["memids"][own][relations["types"][own] == _WAY_MEMBER])
-    all_ids = np.concatenate(ids)
-    order = np.argsort(all_ids, kind="stable")
-    return all_ids[order], np.concatenate(codes)[order], members
+def _positions(factory: osmium.geom.WKBFactory, way: osmium.osm.Way) -> str | None:
+    line = way_line(factory, way)
+    if line:
+        return line
+    present = [(node.lon, node.lat) for node in way.nodes if node.location.valid()]
+    return shapely.MultiPoint(present).wkb_hex if present else None
+
+
+def _wanted_ways(file: osmium.io.File, member_ids: Collection[int], locations: Any) -> Iterator[_Way]:
+    """Yield the ways that have one of `KEYS`, or that are among `member_ids`."""
+    factory = osmium.geom.WKBFactory()
+    has_no_key = InvertFilter(KeyFilter(*KEYS))
+    is_no_member = InvertFilter(IdFilter(way for way in member_ids if way > 0))  # The filter takes no negative id.
+    # Filters can only be joined by "and", so "or" is written as "not neither".
+    for way in scan(file, osmium.osm.WAY, InvertFilter(has_no_key, is_no_member), locations):
+        has_key = way.id not in member_ids or any(key in way.tags for key in KEYS)
+        yield _Way(way.id, has_key, _positions(factory, way))
+
+
+def _outcodes(ways: list[_Way], bounds: Bounds) -> tuple[Array, Array]:
+    """Return, for each way, the bits that the outcodes of all its nodes share, and its first node's lon and lat."""
+    west, south, east, north = bounds
+    positions, owners = shapely.get_coordinates(shapely.from_wkb([way.nodes for way in ways]), return_index=True)
+    lon, lat = positions.T
+    codes = (lon < west) + 2 * (lon > east) + 4 * (lat < south) + 8 * (lat > north)
+    codes[codes > 0] |= _OUTSIDE
+    starts = np.searchsorted(owners, np.arange(len(ways)))
+    return np.bitwise_and.reduceat(codes, starts), positions[starts]
+
+
+def _enclosing_nodes(file: osmium.io.File, bounds: Bounds, index_file: Path) -> Array:
+    locations = location_handler(f"sparse_file_array,{index_file}")
+    # The pass that finds the relations also fills the index.
+    kinds = osmium.osm.NODE | osmium.osm.RELATION
+    wanted_relations = scan(file, kinds, locations, EntityFilter(osmium.osm.RELATION), KeyFilter(*KEYS))
+    relations = [list(ring_roles(relation)) for relation in wanted_relations]
+    member_ids = {way for ways in relations for way in ways}
+
+    found = []
+    members = {}  # Each member way's shared outcode and first node.
+    ways = (way for way in _wanted_ways(file, member_ids, locations) if way.nodes)
+    while batch := list(islice(ways, _BATCH_WAYS)):
+        codes, first_nodes = _outcodes(batch, bounds)
+        for way, code, node in zip(batch, codes.tolist(), first_nodes.tolist(), strict=True):
+            if way.has_key and code == _OUTSIDE:
+                found.append(node)
+            if way.id in member_ids:
+                members[way.id] = (code, node)
+
+    for relation in relations:
+        present = [members[way] for way in relation if way in members]
+        if present and np.bitwise_and.reduce([code for code, _ in present]) == _OUTSIDE:
+            found += [node for _, node in present]
+    return np.unique(np.reshape(found, (-1, 2)), axis=0)
 
 
 def enclosing_nodes(path: Path, bounds: Bounds) -> Array:
-    """Return the positions of nodes of the wanted features whose bounds meet the box but that have none in it."""
-    node_ids, node_codes, relations = _read_outcodes(path, bounds)
-    member_ids = np.unique(np.concatenate([[0], *relations]))
-    found = []
-    members: dict[int, tuple[int, int]] = {}  # Each member way's outcode and first node.
-    for ways in (ways for _, ways, _ in _blocks(path) if ways):
-        has_nodes = np.diff(ways["refs_off"]) > 0
-        starts = ways["refs_off"][:-1][has_nodes]
-        ids = ways["id"][has_nodes]
-        codes = np.bitwise_and.reduceat(node_codes[np.searchsorted(node_ids, ways["refs"], "right") - 1], starts)
-        first_nodes = ways["refs"][starts]
-        found += first_nodes[ways["is_wanted"][has_nodes] & (codes == _OUTSIDE)].tolist()
-        is_member = member_ids[np.searchsorted(member_ids, ids, "right") - 1] == ids
-        members |= {way: (code, node) for way, code, node in np.column_stack([ids, codes, first_nodes])[is_member]}
-    for relation in relations:
-        present = [members[way] for way in relation.tolist() if way in members]
-        if present and np.bitwise_and.reduce([code for code, _ in present]) == _OUTSIDE:
-            found += [node for _, node in present]
-    positions = [np.empty((0, 2))]
-    for nodes in (nodes for nodes, _, _ in _blocks(path) if nodes) if found else ():
-        positions.append(np.column_stack([nodes["lon"], nodes["lat"]])[np.isin(nodes["id"], found)])
-    return np.vstack(positions)
+    """Return the lon and lat of a node of each wanted way whose feature's bounds meet the box, with no node in it."""
+    with tempfile.NamedTemporaryFile(prefix="garner-nodes-") as index_file:
+        try:
+            return _enclosing_nodes(osmium.io.File(path, "pbf"), bounds, Path(index_file.name))
+        except RuntimeError as error:
+            if not str(error).startswith("Could not resize file"):
+                raise
+            raise GarnerError(
+                f"{tempfile.gettempdir()} has no room for an index of the map's nodes, which takes 16 bytes a node. "
+                "Free some space, or set TMPDIR to a folder on a larger disk."
+            ) from None
+        finally:
+            index_file.truncate(0)  # libosmium never closes the file, so removing it would not free its space.

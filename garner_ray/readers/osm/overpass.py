@@ -15,6 +15,7 @@ from osmium.osm import mutable
 
 from garner_ray.errors import GarnerError
 from garner_ray.readers.formats import refuse_huge_document
+from garner_ray.readers.osm.objects import copy_objects
 from garner_ray.readers.osm.versions import latest_versions
 
 Element = dict[str, Any]
@@ -74,29 +75,40 @@ def _from_json(path: Path, label: str) -> list[Element]:
     return list(document["elements"])
 
 
+def _add_way(
+    writer: osmium.SimpleWriter, way: Element, common: dict[str, Any], ids_by_place: dict[tuple[float, float], int]
+) -> None:
+    """Write a way, after any nodes whose positions it holds itself. `ids_by_place` collects made-up node ids."""
+    points = way.get("geometry", ())
+    node_ids = list(way.get("nodes") or [None] * len(points))
+    for number, point in enumerate(points):
+        if point:
+            place = float(point["lon"]), float(point["lat"])
+            # `out tags geom` leaves the nodes' ids out, so their positions must tell them apart.
+            node_ids[number] = node_ids[number] or ids_by_place.setdefault(place, -1 - len(ids_by_place))
+            writer.add_node(mutable.Node(id=int(node_ids[number] or 0), location=place))
+    writer.add_way(mutable.Way(nodes=[int(node or 0) for node in node_ids], **common))
+
+
 def _write(elements: Iterator[Element], target: Path) -> None:
     """Write the elements as a history PBF, which can mark an object as deleted."""
-    places: dict[tuple[float, float], int] = {}
+    ids_by_place: dict[tuple[float, float], int] = {}
     header = osmium.io.Header()
     header.has_multiple_object_versions = True
     with osmium.SimpleWriter(osmium.io.File(target, "osh.pbf"), header=header) as writer:
         for element in elements:
-            tags = {key: str(value) for key, value in element.get("tags", {}).items()}
-            common: dict[str, Any] = {"id": int(element["id"]), "version": int(element.get("version", 0)), "tags": tags}
-            common["visible"] = element.get("visible", True)
+            common: dict[str, Any] = {
+                "id": int(element["id"]),
+                "version": int(element.get("version", 0)),
+                "tags": {key: str(value) for key, value in element.get("tags", {}).items()},
+                "visible": element.get("visible", True),
+            }
             if element["type"] == "node" and not common["visible"]:
                 writer.add_node(mutable.Node(**common))
             elif element["type"] == "node" and "lat" in element:
                 writer.add_node(mutable.Node(location=(float(element["lon"]), float(element["lat"])), **common))
             elif element["type"] == "way":
-                nodes = list(element.get("nodes") or [None] * len(element.get("geometry", ())))
-                for number, point in enumerate(element.get("geometry", ())):
-                    if point:
-                        place = float(point["lon"]), float(point["lat"])
-                        # `out tags geom` leaves the nodes' ids out, so their positions must tell them apart.
-                        nodes[number] = nodes[number] or places.setdefault(place, -1 - len(places))
-                        writer.add_node(mutable.Node(id=int(nodes[number] or 0), location=place))
-                writer.add_way(mutable.Way(nodes=[int(node or 0) for node in nodes], **common))
+                _add_way(writer, element, common, ids_by_place)
             elif element["type"] == "relation":
                 members = [(one["type"][0], int(one["ref"]), one.get("role", "")) for one in element.get("members", ())]
                 writer.add_relation(mutable.Relation(members=members, **common))
@@ -105,12 +117,7 @@ def _write(elements: Iterator[Element], target: Path) -> None:
 def _convert(path: Path, file_format: str, label: str, target: Path) -> Path:
     """Write an XML or JSON file's objects to the PBF file `target`."""
     if file_format != "osm.json" and not _needs_conversion(path, file_format):
-        kinds = osmium.osm.NODE | osmium.osm.WAY | osmium.osm.RELATION
-        with (
-            osmium.io.Reader(osmium.io.File(path, file_format), kinds) as reader,
-            osmium.SimpleWriter(target) as writer,
-        ):
-            osmium.apply(reader, writer)
+        copy_objects(osmium.io.File(path, file_format), target)
         return target
     elements = iter(_from_json(path, label)) if file_format == "osm.json" else _from_xml(path, file_format, label)
     try:

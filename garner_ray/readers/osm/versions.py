@@ -1,5 +1,7 @@
 """Reduces an OSM file to the latest version of each object, for history files and for extracts that were merged."""
 
+import tempfile
+import warnings
 from array import array
 from itertools import compress
 from pathlib import Path
@@ -11,24 +13,22 @@ from garner_ray.arrays import Array
 
 # A smaller file is scanned in Python in less time than pyrosm takes to import.
 _SMALL_FILE_BYTES = 1 << 20
+# Any small box will do to keep a merged copy empty. This one is in the South Pacific.
+_EMPTY_BOX = (-123.4, -48.9, -123.399, -48.899)
 
 
-def _has_ascending_ids(path: Path) -> bool:
-    """Whether the ids of each type of object only rise, so that none is repeated. False if pyrosm cannot tell."""
+def _is_sorted(path: Path) -> bool:
+    """Whether a PBF file is sorted by type and then by id, with no id repeated. False if pyrosm cannot tell."""
+    from pyrosm import merge_pbf
     from pyrosm.exceptions import PBFException
-    from pyrosm.pbfreader import iter_decoded_blocks
 
-    last_ids = [np.empty(0, np.int64)] * 3
-    try:
-        for _, _, *types in iter_decoded_blocks(str(path)):
-            for number, objects in enumerate(types):
-                if objects is not None:
-                    ids = np.concatenate([last_ids[number], objects["id"]])
-                    if (np.diff(ids) <= 0).any():
-                        return False
-                    last_ids[number] = ids[-1:]
-    except (ValueError, PBFException):
-        return False
+    # Merging checks the order of every object in compiled code, also of those outside the box.
+    with tempfile.TemporaryDirectory(prefix="garner-order-") as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No node of")
+        try:
+            merge_pbf([path], f"{folder}/empty.osm.pbf", bounding_box=_EMPTY_BOX, keep_relations=False, progress=False)
+        except (ValueError, PBFException):
+            return False
     return True
 
 
@@ -55,7 +55,7 @@ def latest_versions(path: Path, target: Path) -> Path:
     if not is_history:
         # A published extract names the moment that it shows. `osmium merge` drops that, but still says "sorted".
         is_snapshot = header.get("osmosis_replication_timestamp") and header.get("sorting")
-        if is_snapshot or (path.stat().st_size > _SMALL_FILE_BYTES and _has_ascending_ids(path)):
+        if is_snapshot or (path.stat().st_size > _SMALL_FILE_BYTES and _is_sorted(path)):
             return path
     is_current = _is_current(file)
     if is_current.all() and not is_history:

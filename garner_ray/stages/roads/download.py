@@ -18,7 +18,8 @@ import shapely
 from garner_ray import web
 from garner_ray.errors import GarnerError
 from garner_ray.printing import Progress
-from garner_ray.readers.osm.cropping import crop_osm, reading_osm
+from garner_ray.readers.osm.cropping import crop_osm
+from garner_ray.readers.osm.objects import reading_osm
 from garner_ray.stages.roads.cache import CACHE, next_version, remove_unless_used, stored_versions
 from garner_ray.stages.roads.extracts import Extract, choose_extracts, parse_index
 from garner_ray.stages.roads.lines import bounds_to_read

@@ -13,7 +13,8 @@ import pyarrow as pa
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.readers.formats import Bounds
-from garner_ray.readers.osm.cropping import crop_osm, node_locations, reading_osm
+from garner_ray.readers.osm.cropping import crop_osm
+from garner_ray.readers.osm.objects import node_locations, reading_osm
 from garner_ray.readers.osm.overpass import as_plain_osm
 from garner_ray.stages.roads import Network
 from garner_ray.stages.roads.lines import TAGS

@@ -17,7 +17,7 @@ from garner_ray.execution.tasks import task
 from garner_ray.graphs.sharded import shard_starts
 from garner_ray.labels.reading import osm_labels
 from garner_ray.readers.formats import is_osm, sniff
-from garner_ray.readers.osm.cropping import reading_osm
+from garner_ray.readers.osm.objects import reading_osm
 from garner_ray.readers.osm.overpass import as_plain_osm
 from garner_ray.recipes.inputs import TAG_TARGETS, CityInputs
 from garner_ray.stages.inputs import INPUTS

@@ -8,6 +8,8 @@ import pyarrow as pa
 import pytest
 import shapely
 
+from garner_ray.errors import GarnerError
+from garner_ray.readers.osm import enclosing
 from garner_ray.readers.osm.cropping import crop_osm
 from garner_ray.stages.inputs import Layer
 from garner_ray.stages.inputs.kinds import layers, surroundings
@@ -183,3 +185,23 @@ def test_a_crop_keeps_the_parks_whose_bounds_meet_the_box_and_no_others(tmp_path
     kept = {way.id - 1 for way in osmium.FileProcessor(cropped, osmium.osm.WAY)}
     assert len(kept) > 100
     assert kept == {number for number in np.flatnonzero(box.intersects(bounds)) if number % 2}
+
+
+def test_a_park_is_judged_by_those_of_its_nodes_that_the_file_has(tmp_path):
+    places = {2: (9, 49), 3: (11, 51), 5: (11, 49), 6: (12, 49)}
+    with osmium.SimpleWriter(tmp_path / "map.osm.pbf") as writer:
+        for number, place in places.items():
+            writer.add_node(osmium.osm.mutable.Node(id=number, location=place))
+        # The first park spans the box, the second lies south-east of it, and the third has no node in the file.
+        for number, nodes in enumerate([[1, 2, 3], [5, 6, 4], [7, 8]], start=1):
+            writer.add_way(osmium.osm.mutable.Way(id=number, nodes=nodes, tags=PARK))
+    assert enclosing.enclosing_nodes(tmp_path / "map.osm.pbf", (9.9, 49.9, 10.1, 50.1)).tolist() == [[9, 49]]
+
+
+def test_a_full_disk_is_not_taken_for_a_damaged_map(surroundings_of, monkeypatch):
+    def fail(index_type):
+        raise RuntimeError("Could not resize file: Not enough space on filesystem")
+
+    monkeypatch.setattr(enclosing, "location_handler", fail)
+    with pytest.raises(GarnerError, match="set TMPDIR"):
+        surroundings_of([(FAR, PARK)])

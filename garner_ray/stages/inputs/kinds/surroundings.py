@@ -13,7 +13,8 @@ from garner_ray.execution.tasks import task
 from garner_ray.geo.clipping import simple_parts, without_overlaps
 from garner_ray.geo.lines import road_lines
 from garner_ray.readers.formats import is_osm, sniff
-from garner_ray.readers.osm.cropping import crop_osm, reading_osm
+from garner_ray.readers.osm.cropping import crop_osm
+from garner_ray.readers.osm.objects import reading_osm
 from garner_ray.readers.osm.overpass import as_plain_osm
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs import INPUTS

@@ -9,8 +9,8 @@ import osmium
 import shapely
 
 from garner_ray.arrays import Array
-from garner_ray.readers.osm.areas import AREA_TYPES, assemble, ring_roles, rings_as_polygons, scan, way_line
-from garner_ray.readers.osm.cropping import node_locations
+from garner_ray.readers.osm.areas import AREA_TYPES, assemble, rings_as_polygons
+from garner_ray.readers.osm.objects import node_locations, ring_roles, scan, way_line
 from garner_ray.stages.inputs.osm.features import FEATURE_TYPES, KEYS, classify
 
 _FEATURES_PER_BATCH = 50_000
