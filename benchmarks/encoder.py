@@ -23,6 +23,7 @@ def bare_seconds_per_image(encoder: Encoder) -> float:
 
 
 def measure(weights: Weights | str = RESNET) -> Iterator[Result]:
+    """Time the encoder on decoded pictures, beside its bare model."""
     on_gpu = torch.cuda.is_available()
     encoder = Encoder(weights, use_gpu=on_gpu, precision="fp16" if on_gpu else "fp32")
     size = encoder.framing.size

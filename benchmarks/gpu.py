@@ -65,11 +65,13 @@ def _time_steps(recipe: Recipe, device: torch.device) -> Passed:
 
 
 def checks(weights: Weights, device: torch.device, *, timed: bool) -> Iterator[Finding]:
+    """Check the driver, the encoder, nvJPEG and training against the CPU. If `timed`, time each recipe too."""
     where = str(device)
     dtypes = [torch.float32]
     if device.type == "cuda":
-        yield (found := attempt("driver", where, partial(computing.check_driver, device), computing.DRIVER_FIX))
-        if found.state == "failed":
+        driver = attempt("driver", where, partial(computing.check_driver, device), computing.DRIVER_FIX)
+        yield driver
+        if driver.state == "failed":
             return
         # A newer GPU can run what a V100 would, too.
         dtypes += dict.fromkeys([torch.float16, training_dtype(device)])
@@ -99,6 +101,7 @@ def _time_command(name: str | None, device: torch.device, work_s: float | None) 
 
 
 def main() -> int:
+    """Run the checks and then the timings. Return 2 if a check fails."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help=f"a timm architecture (default: {ON_GPU}, or {ON_CPU} on a CPU)")
     parser.add_argument("--require-gpu", action="store_true", help="fail where torch finds none")

@@ -124,8 +124,13 @@ def measure(*, with_dgl: bool = True) -> Iterator[Result]:
     ours = timed(lambda: trainer.take_step(batch))
     plain = timed(_adam_step(peer, lambda: plain_loss(peer, features, graphs, shuffle)))
     yield faster(f"Training step on {device.type}, against the equations in plain torch", ours, plain, 2.5)
-    yield within("The same, against its matrix products alone", ours, timed(lambda: [a @ b for a, b in factors]), 2.5)
+    yield within(
+        "Training step, against its matrix products alone", ours, timed(lambda: [a @ b for a, b in factors]), 2.5
+    )
     if with_dgl and device.type == "cpu" and find_spec("dgl"):
         yield faster(
-            "The same, against DGL with `nn.Bilinear`", ours, seconds(_dgl_step(peer, features, graphs, shuffle)), 100
+            "Training step, against DGL with `nn.Bilinear`",
+            ours,
+            seconds(_dgl_step(peer, features, graphs, shuffle)),
+            100,
         )

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Result:
+    """One row of a benchmark's table."""
+
     work: str
     ours: str
     peer: str
@@ -24,7 +26,7 @@ HEADER = "| Work | Ours | Peer | Ratio | Target |\n|---|---|---|---|---|"
 
 
 def seconds(work: Callable[[], object], repeats: int = 1, *, warm_up: bool = False) -> float:
-    """The median."""
+    """Return the median time of `repeats` calls of `work`."""
     if warm_up:
         work()
     times = []
@@ -42,11 +44,13 @@ def _duration(value: float) -> str:
 
 
 def faster(work: str, ours: float, peer: float, target: float) -> Result:
+    """Compare two times, where ours should be at least `target` times as fast."""
     return Result(
         work, _duration(ours), _duration(peer), f"{peer / ours:.2f} × as fast", f"{target:g} ×", peer / ours >= target
     )
 
 
 def within(work: str, ours: float, peer: float, target: float) -> Result:
+    """Compare two times, where ours should take at most `target` times as long."""
     ratio = f"{ours / peer:.2f} × the time"
     return Result(work, _duration(ours), _duration(peer), ratio, f"at most {target:g} ×", ours / peer <= target)

@@ -1,6 +1,7 @@
 import inspect
 import re
 import shlex
+import tomllib
 from pathlib import Path
 
 import garner_ray
@@ -74,3 +75,18 @@ def test_the_settings_options_files_and_targets_that_pages_name_exist():
             assert (ROOT / path).exists() or (ROOT / "garner_ray" / path).exists(), (name, path)
         for target in re.findall(r"`make ([\w-]+)", text):
             assert f"\n{target}:" in (ROOT / "Makefile").read_text(), (name, target)
+
+
+def test_the_architecture_names_every_package_in_its_layer_of_the_import_contract():
+    rows = re.findall(r"^\| (\d+) \| (.*?) \| (.*) \|$", pages()["architecture.md"], re.M)
+    documented = {name: (int(layer), line) for layer, names, line in rows for name in re.findall(r"`(.*?)`", names)}
+    contract = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]
+    layers = {name: number for number, names in enumerate(contract["layers"]) for name in names.split(" | ")}
+    assert set(layers) - set(documented) == {"__main__"}
+    source = ROOT / "garner_ray"
+    for name, (layer, _) in documented.items():
+        assert layer == layers[name.partition("/")[0]], name
+        assert (source / name).is_dir() or (source / f"{name}.py").exists(), name
+    for marker in source.glob("*/**/__init__.py"):
+        package = marker.parent.relative_to(source)
+        assert str(package) in documented or f"`{package.name}`" in documented[str(package.parent)][1], package

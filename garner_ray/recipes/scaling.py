@@ -95,6 +95,8 @@ def fit_scaling(stage: StageStore, inputs: CityInputs, *, others: dict[str, City
 
 @dataclass(frozen=True)
 class Scaling:
+    """The fitted scaling of each input column, under keys that start with the column's form."""
+
     fitted: dict[str, Array]
 
     def keys(self, *forms: str) -> list[str]:

@@ -54,6 +54,8 @@ class Setup:
 
 @dataclass(frozen=True, kw_only=True)
 class Run(Setup):
+    """What a stage gets when it runs: its setup, the executor for its work, and its sources' checksums."""
+
     executor: Executor
     source_ids: dict[str, str | None] = field(default_factory=dict)
 
@@ -170,6 +172,7 @@ class Stage(SectionOwner[S], Generic[S, R]):
 
 
 def require_file(stage: AnyStage, setting: str, uri: str) -> str:
+    """Return `uri`, or raise an error that names the option for `setting` if nothing is there."""
     if not files.exists(uri):
         option = stage.settings.options()[setting].flag or stage.key(setting)
         raise GarnerError(f"{option} {uri} does not exist. Check the path.")

@@ -68,6 +68,8 @@ def _rotation(components: Array, shared: Array) -> Array:
 
 @dataclass(frozen=True)
 class Projection:
+    """The map from blocks of a road's features to its embedding, fitted to a city in closed form."""
+
     tensors: dict[str, Array]
     shares: Mapping[str, float] = field(default_factory=lambda: SHARES)
     """Each block's variance, for fitting."""

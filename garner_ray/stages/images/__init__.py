@@ -31,7 +31,7 @@ PAPER_ENCODER = "ViT-L-14-quickgelu/openai"
 MOST_FILES_CHECKED = 100_000
 """The most photo files that the driver checks for changes, in about a second. Beyond that, a run's workers do it."""
 _MOST_OBJECTS_CHECKED = 10_000
-"""The same for photos on S3."""
+"""That limit for photos on S3."""
 _EXPORT_BATCH_ROWS = 4096
 
 
