@@ -1,4 +1,4 @@
-"""Models that predict labels from road embeddings, and the scores of their predictions."""
+"""The names of the metrics, and how their scores are printed."""
 
 import math
 
@@ -11,6 +11,7 @@ HEADLINE_METRICS = {"numbers": "mae", "classes": "micro_f1", "counts": "deviance
 
 
 def score_text(score: float) -> str:
+    """Format a score with as many decimals as its size needs."""
     return f"{score:.{decimals(score)}f}"
 
 

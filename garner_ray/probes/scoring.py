@@ -1,5 +1,6 @@
-"""Scores a matrix of road vectors on a task."""
+"""Scores a matrix of road vectors on a task: predicting labels, or retrieving the road of a photo."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +12,7 @@ from scipy.stats import rankdata
 
 from garner_ray.arrays import Array, unit_rows
 from garner_ray.geo.cells import cell_numbers, parents
-from garner_ray.probes.ridge import fit_probe, group_folds
+from garner_ray.probes.ridge import fit_probe, group_folds, held_out_masks
 
 Scores = dict[str, float]
 Fit = Callable[[Array, Array, Array], Callable[[Array], Array]]
@@ -32,7 +33,8 @@ def classification(truth: Array, scores: Array) -> Scores:
         is_true = truth == label
         is_predicted = predicted == label
         f1.append(2 * (is_true & is_predicted).sum() / (is_true.sum() + is_predicted.sum()))
-        if 0 < (positives := is_true.sum()) < len(truth):
+        positives = is_true.sum()
+        if 0 < positives < len(truth):
             wins = rankdata(scores[:, label])[is_true].sum() - positives * (positives + 1) / 2
             auroc.append(wins / positives / (len(truth) - positives))
     found = {"micro_f1": (truth == predicted).mean(), "macro_f1": np.mean(f1), "auroc": np.mean(auroc or np.nan)}
@@ -40,6 +42,7 @@ def classification(truth: Array, scores: Array) -> Scores:
 
 
 def regression(truth: Array, predicted: Array) -> Scores:
+    """Return the MAE, the RMSE and the MAPE. The MAPE is a fraction, not a percentage."""
     error = np.abs(predicted - truth)
     relative = error / np.abs(truth).clip(1e-12)
     return {"mae": float(error.mean()), "rmse": float(np.sqrt((error**2).mean())), "mape": float(relative.mean())}
@@ -54,13 +57,13 @@ def first_right_ranks(similarity: Array, is_right: Array) -> Array:
 
 
 def retrieval(ranks: Array) -> Scores:
+    """Return Recall@10 and the mean reciprocal rank, from each query's rank of its best correct road."""
     return {"recall_at_10": float((ranks <= 10).mean()), "mrr": float((1 / ranks).mean())}
 
 
 def spatial_folds(districts: Array, repeat: int) -> Iterator[Array]:
     """Yield test masks that cover every row once. Both directions of a street share a district, and so a fold."""
-    folds = group_folds(districts, SPATIAL_FOLDS, np.random.default_rng(repeat))
-    return (folds == fold for fold in np.unique(folds))
+    return held_out_masks(group_folds(districts, SPATIAL_FOLDS, np.random.default_rng(repeat)))
 
 
 def cross_val_predict(features: Array, targets: Array, groups: Array, repeat: int = 0, fit: Fit = fit_probe) -> Array:
@@ -85,6 +88,7 @@ class LabelTask:
 
     @property
     def targets(self) -> Array:
+        """The labels as `[rows, outputs]`, with classes one-hot."""
         return np.eye(len(self.classes))[self.labels] if self.classes else self.labels[:, None]
 
     def losses(self, predicted: Array, test: Array | slice = slice(None)) -> Array:
@@ -92,11 +96,13 @@ class LabelTask:
         return np.asarray(((predicted - self.targets[test]) ** 2).sum(axis=1))
 
     def measure(self, predicted: Array, test: Array | slice = slice(None)) -> Scores:
+        """Return the scores of `[rows, outputs]` predictions for the `test` rows."""
         if self.classes:
             return classification(self.labels[test], predicted)
         return regression(self.labels[test], predicted[:, 0])
 
     def score(self, vectors: Array, split: Split, repeat: int) -> Scores:
+        """Score a probe on the `vectors`, over held-out districts or one random 80/20 split. `repeat` is the seed."""
         features = vectors[self.rows]
         if split == "spatial":
             return self.measure(cross_val_predict(features, self.targets, self.districts, repeat, self.fit))
@@ -109,6 +115,8 @@ class LabelTask:
 
 @dataclass(frozen=True)
 class Photos:
+    """Some photos' image vectors, with the roads that each shows and the district that it lies in."""
+
     vectors: Array
     roads: sparse.csr_array
     """`[photo, candidate]`: 1 where the photo lies within the radius. Every photo has at least one."""
@@ -117,12 +125,15 @@ class Photos:
 
 @dataclass(frozen=True)
 class RetrievalTask:
+    """Finding each query photo's road, by a linear map from image vectors that is fitted on the training photos."""
+
     candidates: Array
     """The rows of the roads that have training photos."""
     training: Photos
     queries: Photos
 
     def _ranks(self, gallery: Array, fitted_on: Array, is_query: Array, among: Array) -> Array:
+        """Fit the map on the `fitted_on` training photos, and rank the gallery's rows `among` for each query."""
         roads = self.training.roads[np.flatnonzero(fitted_on)]
         targets = roads @ gallery / roads.sum(axis=1)[:, None]
         # One group for each photo: a map that is tuned on whole districts shrinks until it tells none apart.
@@ -132,12 +143,13 @@ class RetrievalTask:
         distinct, inverse = np.unique(gallery[among], axis=0, return_inverse=True)
         distinct = unit_rows(distinct - centre)
         ranks = []
-        for queries in np.array_split(np.flatnonzero(is_query), -(-is_query.sum() // _QUERY_BATCH)):
+        for queries in np.array_split(np.flatnonzero(is_query), math.ceil(is_query.sum() / _QUERY_BATCH)):
             similarity = ((probe(self.queries.vectors[queries]) - centre) @ distinct.T)[:, inverse]
             ranks.append(first_right_ranks(similarity, self.queries.roads[queries].toarray()[:, among] > 0))
         return np.concatenate(ranks)
 
     def score(self, vectors: Array, split: Split, repeat: int) -> Scores:
+        """Score road `vectors`, over held-out districts or with 80% of the training photos. `repeat` is the seed."""
         gallery = vectors[self.candidates]
         count = len(self.training.vectors)
         all_queries = np.ones(len(self.queries.vectors), dtype=bool)
@@ -159,4 +171,5 @@ Task = LabelTask | RetrievalTask
 
 
 def road_districts(roads: pa.Table) -> Array:
+    """Return each road's district: the H3 cell at `DISTRICT_RESOLUTION` that holds its own cell."""
     return parents(cell_numbers(roads["h3"].to_pylist()), DISTRICT_RESOLUTION)

@@ -49,6 +49,7 @@ def boost(
 
 
 def predict_with(trees: "Booster", features: Array) -> Array:
+    """Return the trees' prediction for each row, on one thread. There may be no rows."""
     return np.asarray(trees.predict(features, num_threads=1)) if len(features) else np.empty(0)
 
 

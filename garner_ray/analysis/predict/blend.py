@@ -37,12 +37,12 @@ class CrossValidation:
     folds: Array
     """The fold of each road in `train`."""
     held_out: Predictions
-    """For `train`. Its members include the baseline `PLAIN_TREES`."""
+    """The out-of-fold predictions for `train`. Its members include the baseline `PLAIN_TREES`."""
     ensemble: Ensemble
     """The members, fitted to all the labels."""
     query: RoadFeatures
     final: Predictions
-    """For `query`."""
+    """The predictions of `ensemble` for `query`."""
 
 
 def cross_validate(loss: Loss, train: Examples, query: RoadFeatures, *, use_nearby: bool) -> CrossValidation:

@@ -12,17 +12,18 @@ from garner_ray.analysis.predict.targets import Kind
 from garner_ray.arrays import Array
 from garner_ray.probes.stored import StoredArray
 
-# A road is found again if a road that runs the same way has its midpoint this near.
+# A road matches one of a later map that runs the same way, and has its midpoint this near.
 _SAME_ROAD_M = 15
 _SAMPLED_ROADS = 5000
 # If predictions move by this share of their error, the error grows by at most as much, whatever the truth is.
 _MAX_MOVE = 0.25
 # A road that moves by more half-widths than this has left its interval, and can do no more harm to the coverage.
-_LOST_AT = 1.5
+_MAX_HALF_WIDTHS = 1.5
 # Most of a count's error is chance, so a count's moves are measured against the count itself.
 _MAX_MOVE_OF_COUNTS = 0.15
-_HARMLESS_SHARE_OF_CLASSES = 0.005
-# In units of `InputScale`, which are about natural logarithms.
+# This share of the roads may always change their class, however accurate the predictor is.
+_MIN_ALLOWED_CHANGES = 0.005
+# An input has shifted if its mean moves by this much. `InputScale`'s units are about natural logarithms.
 _MAX_INPUT_SHIFT = 0.05
 
 
@@ -31,7 +32,7 @@ def positions(roads: RoadFeatures) -> Array:
     return np.column_stack([roads.places, _SAME_ROAD_M * roads.headings])
 
 
-def find_again(earlier: Array, features: RoadFeatures) -> Array:
+def match_roads(earlier: Array, features: RoadFeatures) -> Array:
     """Return the row in a later map of each road with these `positions`, or -1 if it is gone, split or joined."""
     distance_m, rows = KDTree(positions(features)).query(earlier)
     return np.where(distance_m < _SAME_ROAD_M, rows, -1)
@@ -44,43 +45,52 @@ def _outputs(roads: pd.DataFrame, features: RoadFeatures, portable: Model, rows:
 
 
 @dataclass(frozen=True)
-class Witnesses:
-    """A sample of roads, with what the predictor said of them when it was fitted."""
+class ReferenceSample:
+    """A reference for detecting drift: some roads, and the predictions for them when the predictor was fitted."""
 
     positions: StoredArray
     outputs: StoredArray
     uncertainty: StoredArray
 
     @classmethod
-    def of(cls, roads: pd.DataFrame, features: RoadFeatures, portable: Model) -> "Witnesses":
-        """`roads` has every road's `uncertainty` and `prediction`: a number, a count or the index of a class."""
+    def of(cls, roads: pd.DataFrame, features: RoadFeatures, portable: Model) -> "ReferenceSample":
+        """Sample from `roads`, which has each road's `uncertainty` and `prediction`. A class is given by its index."""
         rows = np.random.default_rng(0).permutation(len(roads))[:_SAMPLED_ROADS]
         outputs = _outputs(roads, features, portable, rows)
         return cls(positions(features.take(rows)), outputs, roads["uncertainty"].to_numpy(float)[rows])
 
-    def have_moved(
+    def has_drifted(
         self, roads: pd.DataFrame, features: RoadFeatures, portable: Model, kind: Kind, scores: dict[str, float]
     ) -> bool:
         """Whether the predictions on a later map lie too far from these for the `scores` and intervals to hold."""
-        rows = find_again(self.positions, features)
+        rows = match_roads(self.positions, features)
         is_found = rows >= 0
         if not is_found.any():
             return True
-        then = self.outputs[is_found]
-        now = _outputs(roads, features, portable, rows[is_found])
+        before = self.outputs[is_found]
+        after = _outputs(roads, features, portable, rows[is_found])
         uncertainty = self.uncertainty[is_found]
-        is_claimed = uncertainty > 0
+        has_uncertainty = uncertainty > 0
         if kind == "classes":
-            errors = [1 - scores["micro_f1"] / 100] if scores else []
-            errors += [uncertainty[is_claimed].mean()] if is_claimed.any() else []
-            allowed = max(_MAX_MOVE * min(errors, default=1), _HARMLESS_SHARE_OF_CLASSES)
-            return bool((then != now).mean(axis=0).max() > allowed)
-        moves = np.abs(now - then)
-        allowed = _MAX_MOVE_OF_COUNTS * then[:, 0].mean() if kind == "counts" else _MAX_MOVE * scores.get("mae", np.inf)
+            error_rates = []
+            if scores:
+                error_rates.append(1 - scores["micro_f1"] / 100)
+            if has_uncertainty.any():
+                error_rates.append(uncertainty[has_uncertainty].mean())
+            allowed = max(_MAX_MOVE * min(error_rates, default=1), _MIN_ALLOWED_CHANGES)
+            return bool((before != after).mean(axis=0).max() > allowed)
+
+        moves = np.abs(after - before)
+        if kind == "counts":
+            allowed = _MAX_MOVE_OF_COUNTS * before[:, 0].mean()
+        else:
+            allowed = _MAX_MOVE * scores.get("mae", np.inf)
         if moves.mean(axis=0).max() > allowed:
             return True
-        in_half_widths = (moves[is_claimed] / uncertainty[is_claimed, None]).clip(max=_LOST_AT)
-        return bool(is_claimed.any() and np.square(in_half_widths).mean(axis=0).max() > _MAX_MOVE**2)
+        if not has_uncertainty.any():
+            return False
+        in_half_widths = (moves[has_uncertainty] / uncertainty[has_uncertainty, None]).clip(max=_MAX_HALF_WIDTHS)
+        return bool(np.square(in_half_widths).mean(axis=0).max() > _MAX_MOVE**2)
 
 
 def shifted_input(model: Model, labelled: RoadFeatures) -> str | None:

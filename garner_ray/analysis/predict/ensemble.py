@@ -32,9 +32,9 @@ class _NearbyColumns(NamedTuple):
     """The nearby labels as columns for the trees. Both arrays are NaN where a neighbourhood has no label."""
 
     means: Array
-    """`[roads, outputs, neighbourhoods]`."""
+    """`[roads, outputs, neighbourhoods]`: the weighted mean of the labels."""
     distances_m: Array
-    """`[roads, neighbourhoods]`."""
+    """`[roads, neighbourhoods]`: the distance to the nearest label."""
 
 
 def _nearby_columns(near: Neighbourhoods, targets: Array) -> _NearbyColumns:
@@ -115,9 +115,9 @@ class Ensemble:
     scale: InputScale
     ridges: dict[str, Ridge]
     trees: dict[int, StoredTrees]
-    """By output."""
+    """The boosted trees of each output that has any."""
     known: KnownLabels | None
-    """None if nearby labels are not used."""
+    """The training labels, or None if nearby labels are not used."""
     trees_read_nearby: bool
 
     @classmethod
@@ -133,7 +133,7 @@ class Ensemble:
             exposure = loss.exposure(train.roads)
             rates = _linear_rates(mean, ridges, features, len(train.roads))
             fits = {name: loss.record_fit(train.targets, values * exposure) for name, values in rates.items()}
-            known = KnownLabels(train.roads.places_alone(), train.targets, fits)
+            known = KnownLabels(train.roads.without_inputs(), train.targets, fits)
 
         reads_nearby = use_nearby and loss.trees_read_nearby and len(set(train.groups)) > 1
         trees = _fit_trees(loss, train, _held_out_nearby_columns(train) if reads_nearby else None)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -26,7 +27,7 @@ _IN_LABEL_UNITS = ["prediction", *INTERVAL_COLUMNS, "mae", "rmse", "margin"]
 _PLACE_KINDS = ("surroundings", "position", "photos")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Model:
     """A blend, with the gap that it was calibrated for and the inputs that it reads."""
 
@@ -34,19 +35,22 @@ class Model:
     names: list[str]
     reads_vectors: bool
     reads_classes: bool
+    """Whether nearby labels are grouped by road class. They are not if that class is withheld."""
     blend: Blend
     unit: float
     """What the blend's numbers are multiplied by, to give the labels' own unit."""
 
     def inputs(self, features: RoadFeatures) -> RoadFeatures:
+        """Return the features without those that this model does not read."""
         vectors = features.vectors if self.reads_vectors else features.vectors[:, :0]
-        return replace(
-            features.keeping(self.names), vectors=vectors, road_classes=features.road_classes * self.reads_classes
-        )
+        road_classes = features.road_classes if self.reads_classes else np.zeros_like(features.road_classes)
+        return replace(features.keeping(self.names), vectors=vectors, road_classes=road_classes)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Estimate:
+    """Every road's prediction, with its scores, the checks on its inputs, and the models that made it."""
+
     roads: pd.DataFrame
     """Every road's `prediction`, `gap` and `outside`, and the `INTERVAL_COLUMNS`, which are NaN where it is outside."""
     comparison: pd.DataFrame
@@ -56,8 +60,17 @@ class Estimate:
     leaks: list[Leak]
     shift: CovariateShift
     models: list[Model]
-    """Those that read the most inputs come first."""
+    """A model for each gap and set of inputs. Those that read the most inputs come first."""
     model_of_road: Array
+    """For each road, the index in `models` of the one that predicted it."""
+
+
+class _ScoredGap(NamedTuple):
+    """The result for one gap and one set of inputs, with the number of roads that its scores apply to."""
+
+    gap: str
+    roads: int
+    result: GapResult
 
 
 def _input_sets(features: RoadFeatures, leaks: list[Leak], is_labelled: Array) -> Iterator[tuple[RoadFeatures, Array]]:
@@ -93,26 +106,30 @@ def _test_rows(name: str, folds: Array, ways: Array) -> Array:
     return np.arange(len(folds))
 
 
-def _comparison(by_gap: list[tuple[str, int, GapResult]], gaps: dict[str, Gap]) -> pd.DataFrame:
+def _comparison(by_gap: list[_ScoredGap], gaps: dict[str, Gap]) -> pd.DataFrame:
     """Return a row of scores for each gap and method, averaged over sets of inputs by the roads that each serves."""
     rows = []
-    for gap in (name for name, gap in gaps.items() if not gap.no_score_because):
-        parts = [(count, found) for name, count, found in by_gap if name == gap]
-        parts = [(count, found) for count, found in parts if count] or parts[-1:]
-        counts = [count for count, _ in parts]
-        weights = [max(count, 1) for count, _ in parts]
-        for method in parts[-1][1].scores:
-            scores = pd.DataFrame([found.scores[method] | {"margin": found.margin} for _, found in parts])
+    for name, gap in gaps.items():
+        if gap.no_score_because:
+            continue
+        parts = [part for part in by_gap if part.gap == name]
+        parts = [part for part in parts if part.roads] or parts[-1:]
+        roads = sum(part.roads for part in parts)
+        weights = [max(part.roads, 1) for part in parts]
+        for method in parts[-1].result.scores:
+            scores = pd.DataFrame([part.result.scores[method] | {"margin": part.result.margin} for part in parts])
             means = dict(zip(scores, np.average(scores, axis=0, weights=weights), strict=True))
-            rows.append({"gap": gap, "roads": sum(counts), "method": method, **means})
+            rows.append({"gap": name, "roads": roads, "method": method, **means})
     return pd.DataFrame(rows)
 
 
-def _importance(by_gap: list[tuple[str, int, GapResult]]) -> dict[str, float]:
+def _importance(by_gap: list[_ScoredGap]) -> dict[str, float]:
+    """Return each kind of input's share in the prediction, averaged over the gaps by their roads, largest first."""
     shares = Counter[str]()
-    is_any_scored = any(count for _, count, _ in by_gap)
-    for _, count, found in by_gap:
-        shares.update({name: share * (count if is_any_scored else 1) for name, share in found.shares.items()})
+    is_any_scored = any(part.roads for part in by_gap)
+    for part in by_gap:
+        weight = part.roads if is_any_scored else 1
+        shares.update({name: share * weight for name, share in part.result.shares.items()})
     return {name: float(share / shares.total()) for name, share in shares.most_common() if share > 0}
 
 
@@ -124,9 +141,9 @@ def as_labels(parts: list[pd.DataFrame], unit: float, classes: Sequence[str]) ->
     """Join the blends' predictions, in the labels' own terms. A road that is `outside` has no uncertainty."""
     roads = _in_unit(pd.concat(parts).sort_index(), unit)
     roads.loc[roads["outside"], roads.columns.intersection(INTERVAL_COLUMNS)] = np.nan
-    return (
-        roads.assign(prediction=np.array(classes, dtype=object)[roads["prediction"].astype(int)]) if classes else roads
-    )
+    if classes:
+        roads["prediction"] = np.array(classes, dtype=object)[roads["prediction"].astype(int)]
+    return roads
 
 
 def estimate(
@@ -145,6 +162,7 @@ def estimate(
     unit = 1 if task.classes or are_counts else 2.0 ** np.round(np.log2(task.labels.std()))
     scaled = task if task.classes else replace(task, labels=task.labels / unit)
     leaks = list(find_leaks(features, scaled, gaps, road_column))
+
     by_gap = []
     parts = []
     shifts = []
@@ -168,18 +186,41 @@ def estimate(
             train = Examples(labelled, scaled.targets, gap.groups)
             cv = blend.cross_validate(loss, train, inputs.take(query), use_nearby=use_nearby)
             rows = _test_rows(name, cv.folds, labelled.ways)
-            basis = Calibration(rows, gap.groups[rows], weights[rows], is_scored, coverage, (low / unit, high / unit))
-            found = calibrate(scaled, cv, basis)
-            by_gap.append((name, int(is_scored.sum()), found))
-            parts.append(found.roads.set_axis(query).assign(gap=name, outside=is_outside))
+            calibration = Calibration(
+                rows=rows,
+                groups=gap.groups[rows],
+                weights=weights[rows],
+                is_scored=is_scored,
+                coverage=coverage,
+                label_range=(low / unit, high / unit),
+            )
+            result = calibrate(scaled, cv, calibration)
+            by_gap.append(_ScoredGap(name, int(is_scored.sum()), result))
+            parts.append(result.roads.set_axis(query).assign(gap=name, outside=is_outside))
+            model = Model(
+                gap=name,
+                names=inputs.names,
+                reads_vectors=bool(inputs.vectors.shape[1]),
+                reads_classes=bool(inputs.road_classes.any()),
+                blend=result.blend,
+                unit=float(unit),
+            )
             model_of_road[query] = len(models)
-            reads = (bool(inputs.vectors.shape[1]), bool(inputs.road_classes.any()))
-            models.append(Model(name, inputs.names, *reads, found.blend, float(unit)))
+            models.append(model)
+
     roads = as_labels(parts, unit, task.classes)
     comparison = _comparison(by_gap, gaps)
     why = gaps["districts"].no_score_because
     if not is_labelled.all() and not comparison["roads"].any():
         comparison = comparison[:0]
         why = why or "no labelled road is like those that have no label"
-    shift = max(shifts, key=lambda one: one.auroc)
-    return Estimate(roads, _in_unit(comparison, unit), _importance(by_gap), why, leaks, shift, models, model_of_road)
+    return Estimate(
+        roads=roads,
+        comparison=_in_unit(comparison, unit),
+        importance=_importance(by_gap),
+        no_score_because=why,
+        leaks=leaks,
+        shift=max(shifts, key=lambda shift: shift.auroc),
+        models=models,
+        model_of_road=model_of_road,
+    )

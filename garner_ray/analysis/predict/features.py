@@ -24,6 +24,7 @@ class RoadFeatures:
     vectors: StoredArray
     """The embedding. It has no columns where it is withheld."""
     columns: StoredArray
+    """`[roads, columns]`: the inputs, with NaN where one is unknown."""
     names: list[str]
     """The names of the `columns`. Each starts with its kind, as in `attributes.lanes`."""
     places: StoredArray
@@ -47,19 +48,23 @@ class RoadFeatures:
 
     @property
     def arrays(self) -> dict[str, Any]:
+        """The fields that have a row for each road, by name."""
         return {name: array for name, array in vars(self).items() if name != "names"}
 
     def take(self, rows: Array) -> "RoadFeatures":
+        """Return the roads at these rows, or under this mask."""
         return replace(self, **{name: array[rows] for name, array in self.arrays.items()})
 
     def keeping(self, names: list[str]) -> "RoadFeatures":
+        """Return the roads with only these columns, in this order."""
         return replace(self, columns=self.columns[:, [self.names.index(name) for name in names]], names=names)
 
-    def places_alone(self) -> "RoadFeatures":
+    def without_inputs(self) -> "RoadFeatures":
         """Return the roads without their embedding and inputs. That is all that `neighbourhoods` reads."""
         return replace(self.keeping([]), vectors=self.vectors[:, :0], transferred=self.transferred[:, :0])
 
     def of_kinds(self, *kinds: str) -> "RoadFeatures":
+        """Return the roads with only the columns of these kinds, such as `attributes`."""
         return self.keeping([name for name in self.names if name.partition(".")[0] in kinds])
 
 
@@ -69,7 +74,7 @@ class Neighbours(NamedTuple):
     weights: sparse.csr_array
     """`[roads, labelled roads]`: inverse-distance weights. A row adds up to 1, or to 0 if it has no neighbour."""
     distance_m: Array
-    """To each road's nearest neighbour. It is infinite if there is none."""
+    """The distance to each road's nearest neighbour. It is infinite if there is none."""
 
     def mean(self, values: Array) -> Array:
         """Return each road's weighted mean of `values`, which has a row for each labelled road."""

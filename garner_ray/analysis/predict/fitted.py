@@ -16,11 +16,13 @@ from garner_ray.arrays import Array
 from garner_ray.probes.stored import StoredFloat
 
 # A member of less weight than this is not worth the time that explaining it takes.
-_NO_WEIGHT = 1e-6
+_MIN_WEIGHT = 1e-6
 
 
 @dataclass(frozen=True)
 class Intervals:
+    """Conformal intervals, whose width is in proportion to each road's expected error."""
+
     errors: ErrorModel
     factor: float
     """An interval's half-width, in expected errors."""
@@ -33,7 +35,7 @@ class Effects:
 
     baseline: Array
     of_columns: Array
-    """`[roads, columns]`."""
+    """`[roads, columns]`: what each column adds."""
     of_members: dict[str, Array]
     """What no column accounts for, by the member that adds it, such as the ridge on the embedding."""
     covered: float
@@ -42,6 +44,8 @@ class Effects:
 
 @dataclass(frozen=True)
 class Blend:
+    """An ensemble, with its members' stacking weights and the calibration of its uncertainty."""
+
     ensemble: StoredEnsemble
     weights: ByMember
     calibration: Intervals | float
@@ -53,14 +57,16 @@ class Blend:
         calibration = self.calibration
         scores = blended(found.members, self.weights)
         if not isinstance(calibration, Intervals):
-            chances = softmax(calibration * scores, axis=1)
-            return pd.DataFrame({"prediction": chances.argmax(axis=1), "uncertainty": 1 - chances.max(axis=1)})
-        middle = scores[:, 0].clip(*calibration.label_range)
-        expected = calibration.errors(np.column_stack([found.error_features, middle]), query.vectors)
-        lower, upper = (
-            (middle + side * calibration.factor * expected).clip(*calibration.label_range) for side in (-1, 1)
-        )
-        return pd.DataFrame({"prediction": middle, "uncertainty": (upper - lower) / 2, "lower": lower, "upper": upper})
+            probabilities = softmax(calibration * scores, axis=1)
+            likeliest = probabilities.argmax(axis=1)
+            return pd.DataFrame({"prediction": likeliest, "uncertainty": 1 - probabilities.max(axis=1)})
+        predicted = scores[:, 0].clip(*calibration.label_range)
+        expected_error = calibration.errors(np.column_stack([found.error_features, predicted]), query.vectors)
+        half_width = calibration.factor * expected_error
+        lower = (predicted - half_width).clip(*calibration.label_range)
+        upper = (predicted + half_width).clip(*calibration.label_range)
+        uncertainty = (upper - lower) / 2
+        return pd.DataFrame({"prediction": predicted, "uncertainty": uncertainty, "lower": lower, "upper": upper})
 
     def effects(self, query: RoadFeatures, output: int) -> Effects:
         """Explain one output: a class's score, or for numbers and counts the only one, 0."""
@@ -78,7 +84,7 @@ class Blend:
         for name, weight in weights.items():
             if name not in (INPUTS, TREES):
                 of_members[name] = of_members.get(name, 0) + weight * (members[name] - members[MEAN])
-            elif weight > _NO_WEIGHT:
+            elif weight > _MIN_WEIGHT:
                 effects = weight * self.ensemble.effects(name, query, output, members[name])
                 own, nearby = np.hsplit(effects, [len(query.names)])
                 of_columns += own

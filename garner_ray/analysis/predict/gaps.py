@@ -43,6 +43,7 @@ class Gap:
 
 
 def _reach_m(places: Array, groups: Array) -> float:
+    """Return how far from a label a score applies that was measured by holding out these `groups`."""
     folds = group_folds(groups, FOLDS, np.random.default_rng(0))
     distances_m = [KDTree(places[folds != fold]).query(places[folds == fold])[0] for fold in np.unique(folds)]
     return _REACH_FACTOR * float(np.quantile(np.concatenate(distances_m), 0.95))
@@ -55,7 +56,8 @@ def labelled_districts(features: RoadFeatures, rows: Array) -> Array:
     """
     districts = features.districts[rows]
     places = features.places[rows]
-    share = pd.Series(np.isin(np.arange(len(features)), rows)).groupby(features.districts).mean()[districts].to_numpy()
+    is_labelled = pd.Series(np.isin(np.arange(len(features)), rows))
+    share = is_labelled.groupby(features.districts).mean()[districts].to_numpy()
     is_core = share >= _FRINGE_SHARE * np.median(share)
     distance_m, nearest = KDTree(places[is_core]).query(places)
     is_fringe = ~is_core & (pd.Series(distance_m).groupby(districts).transform("median").to_numpy() < _FRINGE_M)
@@ -65,6 +67,7 @@ def labelled_districts(features: RoadFeatures, rows: Array) -> Array:
 def _across_districts(
     features: RoadFeatures, rows: Array, districts: Array, groups: Array, is_far: Array, distance_m: Array
 ) -> Gap:
+    """Return the gap of the `is_far` roads. It has no score if the labelled districts are too few or too close."""
     count = len(np.unique(groups))
     others = len(np.setdiff1d(features.districts[is_far], districts))
     is_remote = is_far & (distance_m > _reach_m(features.places[rows], groups))
@@ -103,7 +106,8 @@ def find_gaps(features: RoadFeatures, rows: Array, units: Array | None, *, use_n
     units = labelled.segments if units is None else units
     segments = keep_together(labelled.segments, units)
     segments_of_way = pd.Series(segments).groupby(labelled.ways).transform("nunique")
-    is_on_way = np.isin(features.ways, labelled.ways) & use_nearby & ((segments_of_way > 1).sum() >= _MIN_SEGMENTS)
+    has_segment_gap = use_nearby and (segments_of_way > 1).sum() >= _MIN_SEGMENTS
+    is_on_way = np.isin(features.ways, labelled.ways) & has_segment_gap
     is_on_way[rows] = False
     choices = (keep_together(labelled.ways, units), segments, labelled.segments)
     streets = next(groups for groups in choices if len(set(groups)) > 1)
@@ -120,7 +124,9 @@ def find_gaps(features: RoadFeatures, rows: Array, units: Array | None, *, use_n
     else:
         gaps = {"districts": Gap(streets, is_far, is_far, "the labels all lie in one district")}
     gaps |= _within_districts(features, rows, streets, ~is_far & ~is_on_way)
-    gaps |= {"segments": Gap(segments, is_on_way, nowhere)} if is_on_way.any() else {}
+    if is_on_way.any():
+        gaps["segments"] = Gap(segments, is_on_way, nowhere)
+
     is_survey_complete = (~is_far).sum() < 2 * len(rows)
     if not (gaps["districts"].no_score_because and is_far.any() and is_survey_complete):
         return gaps

@@ -13,14 +13,15 @@ from garner_ray.analysis.predict.gaps import Gap
 from garner_ray.analysis.predict.poisson import CountTask
 from garner_ray.analysis.predict.uncertainty import measure_shift
 from garner_ray.arrays import Array
-from garner_ray.probes.ridge import group_folds
+from garner_ray.probes.ridge import group_folds, held_out_masks
 from garner_ray.probes.scoring import LabelTask
 from garner_ray.probes.trees import boost, predict_with
 from garner_ray.readers.columns import plain_name
 
 # garner-ray computes these kinds of input for every road alike, so no label can leak into them.
 _COMPUTED_KINDS = ("structure", "surroundings", "position")
-_SAME_SHARE = 0.95
+# Two columns of classes are the same if Goodman and Kruskal's lambda reaches this in both directions.
+_MIN_LAMBDA = 0.95
 _MIN_COMPARED = 10
 _MIN_INFORMATIVE = 5
 _MIN_QUERIES = 50
@@ -37,6 +38,8 @@ _NEAREST_COUNTS = (1, 2, 4, 8, 16, 32)
 
 @dataclass(frozen=True)
 class Leak:
+    """An input that gives the labels away, and the roads that cannot be predicted from it."""
+
     name: str
     """The leaking input's name, as `--without` takes it."""
     columns: list[str]
@@ -57,6 +60,13 @@ def _inputs(names: list[str]) -> dict[str, list[str]]:
     return found
 
 
+def _predicts(pairs: pd.DataFrame, known: str, guessed: str) -> bool:
+    """Whether one column of classes removes nearly all the errors in guessing the other."""
+    errors_with = len(pairs) - pairs.value_counts().groupby(level=known).max().sum()
+    errors_without = len(pairs) - pairs[guessed].value_counts().max()
+    return bool(errors_with <= (1 - _MIN_LAMBDA) * errors_without)
+
+
 def _is_same(values: Array, labels: Array, *, are_classes: bool) -> bool:
     """Whether the values and the labels determine each other, in whatever unit or code."""
     is_known = ~np.isnan(values)
@@ -71,27 +81,24 @@ def _is_same(values: Array, labels: Array, *, are_classes: bool) -> bool:
         ratios = (informative["value"] / informative["label"]).replace([0, np.inf, -np.inf], np.nan).dropna()
         proportional = np.isclose(ratios, ratios.median() if len(ratios) else 1, rtol=1e-6, atol=0).sum()
         return bool(abs(pairs.corr("spearman").iloc[0, 1]) > 0.98 or proportional > 0.9 * len(informative))
-    # Goodman and Kruskal's lambda, in both directions.
-    counts = pairs.value_counts()
-    return all(
-        len(pairs) - counts.groupby(level=one).max().sum()
-        <= (1 - _SAME_SHARE) * (len(pairs) - pairs[other].value_counts().max())
-        for one, other in (("value", "label"), ("label", "value"))
-    )
+    return _predicts(pairs, "value", "label") and _predicts(pairs, "label", "value")
 
 
 def _is_the_label(labelled: RoadFeatures, task: LabelTask) -> bool:
+    """Whether one of the columns, or the class that the one-hot columns encode, is a copy of the labels."""
     candidates = list(labelled.columns.T)
-    if task.classes and (flags := labelled.columns[:, ["=" in name for name in labelled.names]]).shape[1]:
-        candidates.append(np.where(flags.max(axis=1) > 0, flags.argmax(axis=1), -1).astype(float))
+    one_hot = labelled.columns[:, ["=" in name for name in labelled.names]]
+    if task.classes and one_hot.shape[1]:
+        candidates.append(np.where(one_hot.max(axis=1) > 0, one_hot.argmax(axis=1), -1).astype(float))
     return any(_is_same(values, task.labels, are_classes=bool(task.classes)) for values in candidates)
 
 
 def _holds_the_events(labelled: RoadFeatures, task: LabelTask) -> bool:
     """Whether a layer has a point beside nearly every road with an event, as one of the same events would."""
-    is_empty = labelled.columns[:, [".count_" in name for name in labelled.names]] == 0
-    if not isinstance(task, CountTask) or (has_event := task.labels > 0).all():
+    has_event = task.labels > 0
+    if not isinstance(task, CountTask) or has_event.all():
         return False
+    is_empty = labelled.columns[:, [".count_" in name for name in labelled.names]] == 0
     by_chance = is_empty[~has_event].mean(axis=0) * has_event.sum()
     return bool((_EMPTY_RATIO * (is_empty[has_event].sum(axis=0) + 1) < by_chance).any())
 
@@ -108,17 +115,16 @@ def _quick_cv(columns: Array, task: LabelTask, groups: Array, others: Array) -> 
     targets = task.targets[:, np.argsort(-task.targets.mean(axis=0))[:_MAX_OUTPUTS]]
     folds = group_folds(groups, 3, np.random.default_rng(0))
     found = np.zeros((2, *targets.shape))
-    for fold in np.unique(folds):
-        test = folds == fold
-        train = _sample(np.flatnonzero(folds != fold))
+    for test in held_out_masks(folds):
+        train = _sample(np.flatnonzero(~test))
         for output, target in enumerate(targets.T):
             trees = boost(columns[train], target[train], rounds=30, leaves=8, min_share=0.8)
             found[:, test, output] = [predict_with(trees, part[test]) for part in (columns, others)]
     return targets, found[0], found[1]
 
 
-def _matters(features: RoadFeatures, task: LabelTask, columns: list[str], donors: Array) -> bool:
-    """Whether held-out labels are predicted worse when their `columns` come from the roads `donors`."""
+def _is_important(features: RoadFeatures, task: LabelTask, columns: list[str], donors: Array) -> bool:
+    """Whether held-out labels are predicted worse when their `columns` come from `donors`: a permutation test."""
     own = features.columns[task.rows]
     is_swapped = np.isin(features.names, columns)
     swapped = np.where(is_swapped, features.columns[np.resize(_sample(donors), len(own))], own)
@@ -144,8 +150,9 @@ def _identifies_labelled(features: RoadFeatures, columns: list[str], rows: Array
     both = features.take(np.concatenate([rows, beside]))
     is_labelled = np.arange(len(both)) < len(rows)
     plain = both.of_kinds("attributes", "structure").names
-    missed = [1 - measure_shift(both.keeping(names), is_labelled).auroc for names in (plain, plain + columns)]
-    return missed[1] < 0.7 * min(missed[0], 0.5)
+    error_without = 1 - measure_shift(both.keeping(plain), is_labelled).auroc
+    error_with = 1 - measure_shift(both.keeping(plain + columns), is_labelled).auroc
+    return error_with < 0.7 * min(error_without, 0.5)
 
 
 def _labels_around(places: Array, known_places: Array, targets: Array) -> Array:
@@ -160,6 +167,7 @@ def _labels_around(places: Array, known_places: Array, targets: Array) -> Array:
 
 
 def _residual_variance(values: Array, features: Array) -> float:
+    """Return the variance of the `values` that a least-squares fit on the `features` leaves unexplained."""
     design = np.column_stack([np.ones(len(features)), features])
     weights, _, rank, _ = np.linalg.lstsq(design, values, rcond=None)
     return float(((values - design @ weights) ** 2).sum() / max(len(values) - int(rank), 1))
@@ -175,12 +183,12 @@ def _is_interpolated(own: RoadFeatures, task: LabelTask, gap: Gap, query: Array)
         return False
     drawn = own.take(np.resize(_sample(query), len(task.rows)))
     labelled = own.take(task.rows)
-    targets, on_labelled, on_asked = _quick_cv(labelled.columns, task, labelled.segments, drawn.columns)
+    targets, on_labelled, on_query = _quick_cv(labelled.columns, task, labelled.segments, drawn.columns)
     folds = group_folds(gap.groups, 10, np.random.default_rng(0))
     around = np.empty((len(folds), 2 * len(_NEAREST_COUNTS) * targets.shape[1]))
-    for test in (folds == fold for fold in np.unique(folds)):
+    for test in held_out_masks(folds):
         around[test] = _labels_around(labelled.places[test], labelled.places[~test], targets[~test])
-    elsewhere = _residual_variance(on_asked, _labels_around(drawn.places, labelled.places, targets))
+    elsewhere = _residual_variance(on_query, _labels_around(drawn.places, labelled.places, targets))
     return elsewhere < 0.5 * _residual_variance(on_labelled, around)
 
 
@@ -210,18 +218,20 @@ def find_leaks(features: RoadFeatures, task: LabelTask, gaps: dict[str, Gap], ro
             lacks = np.isnan(own.columns).sum(axis=1) > 0
             having = query[~lacks[query]]
             lacking = query[lacks[query]]
-            shares = lacks[task.rows].mean(), lacks[query].mean()
-            if _MISSING_RATIO * shares[0] < shares[1] and _matters(features, task, columns, lacking):
-                reason = f"is unknown on {shares[1]:.0%} of the unlabelled roads and {shares[0]:.0%} of the labelled"
+            on_labelled = lacks[task.rows].mean()
+            on_query = lacks[query].mean()
+            if _MISSING_RATIO * on_labelled < on_query and _is_important(features, task, columns, lacking):
+                reason = f"is unknown on {on_query:.0%} of the unlabelled roads and {on_labelled:.0%} of the labelled"
                 partial = Leak(name, columns, reason, lacks)
         # Events label a whole area, and the few roads at its edge are too odd to compare with.
-        if kind not in ("attributes", "photos") and len(having) >= (_MIN_QUERIES if isinstance(task, CountTask) else 1):
+        min_roads = _MIN_QUERIES if isinstance(task, CountTask) else 1
+        if kind not in ("attributes", "photos") and len(having) >= min_roads:
             is_suspect = (
                 _is_blank_elsewhere(own.columns, task.rows, having)
                 or _identifies_labelled(features, columns, task.rows, having)
                 or any(_is_interpolated(own, task, gap, having) for gap in gaps.values())
             )
-            if is_suspect and _matters(features, task, columns, having):
+            if is_suspect and _is_important(features, task, columns, having):
                 reason = "tells more about the labelled roads than about the rest, as if it were made from the labels"
                 yield Leak(name, columns, reason, every)
                 continue

@@ -1,4 +1,4 @@
-"""What an ensemble needs to know of its kind of label. `squared.py` and `poisson.py` each give the answers."""
+"""The protocol for an ensemble's loss, which `squared.py` and `poisson.py` implement, and the data that it takes."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,7 +15,7 @@ class Examples:
 
     roads: RoadFeatures
     targets: Array
-    """`[roads, outputs]`."""
+    """`[roads, outputs]`: the labels, with classes one-hot."""
     groups: Array
     """Roads of one group are held out together."""
 
@@ -83,7 +83,7 @@ class Loss(Protocol):
         """Return the mean's and the ridges' `rates`, with those of `NEARBY` and of each ridge's corrections added."""
 
     def error_features(self, members: Members, near: Neighbourhoods | None, known: KnownLabels | None) -> Array:
-        """Return `[roads, features]` that foretell the size of each road's error."""
+        """Return `[roads, features]` that predict the size of each road's error."""
 
     def effects(self, terms: Array, predicted: Array) -> Array:
         """Turn a member's additive `[roads, columns]` terms into effects in the unit of its prediction."""

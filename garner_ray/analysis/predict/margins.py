@@ -9,7 +9,7 @@ from garner_ray.arrays import Array
 from garner_ray.probes.ridge import group_folds
 from garner_ray.probes.scoring import Scores
 
-ERRORS = ("mae", "rmse", "mape")
+ERROR_METRICS = ("mae", "rmse", "mape")
 """The metrics for which lower is better."""
 _CONFIDENCE = 0.95
 _JACKKNIFE_BLOCKS = 20
@@ -22,6 +22,14 @@ def margin_of_mean(values: Array, groups: Array) -> float:
     if count < 2:
         return np.inf
     return float(stats.t.ppf(_CONFIDENCE, count - 1) * np.sqrt((sums**2).sum() * count / (count - 1)) / len(values))
+
+
+def _jackknife_margin(replicates: list[float]) -> float:
+    """Return a score's one-sided confidence margin, from its values with each block left out in turn."""
+    degrees_of_freedom = len(replicates) - 1
+    if degrees_of_freedom < 1:
+        return 0
+    return float(stats.t.ppf(_CONFIDENCE, degrees_of_freedom) * np.sqrt(degrees_of_freedom * np.var(replicates)))
 
 
 def margins(measure: Callable[[Array], Scores], groups: Array, weights: Array, growth: float) -> Scores:
@@ -40,9 +48,8 @@ def margins(measure: Callable[[Array], Scores], groups: Array, weights: Array, g
     left_out = [measure(rows[blocks != block]) for block in np.unique(blocks) if (blocks != block).any()]
     for name, score in plain.items():
         replicates = [scores[name] for scores in left_out if np.isfinite(scores[name])]
-        freedom = len(replicates) - 1
-        sampling = stats.t.ppf(_CONFIDENCE, freedom) * np.sqrt(freedom * np.var(replicates)) if freedom > 0 else 0
-        if name in ERRORS:
+        sampling = _jackknife_margin(replicates)
+        if name in ERROR_METRICS:
             found[name] = float(max(score, weighted[name], growth * score) + sampling - score)
         elif name == "deviance_explained":  # It is negative where a prediction is worse than the mean.
             found[name] = float(np.fmin(score, weighted[name]) - sampling - score)

@@ -20,8 +20,8 @@ TREES = "trees on the inputs"
 TRANSFERRED = "the other city's labels"
 CORRECTED = ", corrected by its errors nearby "
 """Joins a ridge's name to the number of a neighbourhood, to name the member that corrects that ridge there."""
-FAVOURED = (EMBEDDING, TREES, TRANSFERRED)
-"""The members that share the blend's weight equally, until the labels show better weights."""
+PRIOR_MEMBERS = (EMBEDDING, TREES, TRANSFERRED)
+"""The members that share the blend's weight equally under its prior."""
 FOLDS = 5
 ByMember = dict[str, float]
 Members = dict[str, Array]
@@ -30,7 +30,7 @@ Members = dict[str, Array]
 
 @dataclass(frozen=True)
 class Predictions:
-    """What an ensemble says of some roads, before its members are blended."""
+    """Each member's predictions for some roads, before they are blended."""
 
     members: Members
     error_features: Array

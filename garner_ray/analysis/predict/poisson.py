@@ -9,9 +9,9 @@ from scipy.special import exprel, kl_div
 
 from garner_ray.analysis.predict.features import Neighbourhoods, RoadFeatures
 from garner_ray.analysis.predict.loss import Examples, KnownLabels, Loss
-from garner_ray.analysis.predict.members import CORRECTED, FAVOURED, MEAN, NEARBY, ByMember, Members
+from garner_ray.analysis.predict.members import CORRECTED, MEAN, NEARBY, PRIOR_MEMBERS, ByMember, Members
 from garner_ray.arrays import Array
-from garner_ray.probes.ridge import group_folds, held_out_masks
+from garner_ray.probes.ridge import floored_deviations, group_folds, held_out_masks
 from garner_ray.probes.scoring import LabelTask, Scores
 from garner_ray.probes.stored import StoredArray, StoredTrees
 from garner_ray.probes.trees import MAX_ROWS, boost
@@ -47,6 +47,7 @@ class CountTask(LabelTask):
     """Each labelled road's exposure."""
 
     def losses(self, predicted: Array, test: Array | slice = slice(None)) -> Array:
+        """Return each test road's Poisson deviance."""
         return deviances(self.labels[test], predicted[:, 0])
 
     def measure(self, predicted: Array, test: Array | slice = slice(None)) -> Scores:
@@ -79,20 +80,19 @@ class RateProbe:
 
 
 def ridge_path(features: Array, counts: Array, km: Array, penalties: Array) -> Iterator[RateProbe]:
-    """Yield a predictor of rates for each penalty: a Poisson regression with a ridge penalty on standardised values."""
+    """Yield a Poisson regression of the rates for each ridge penalty, each warm-started from the one before."""
     rows = np.random.default_rng(0).permutation(len(features))[:MAX_ROWS]
     features = features[rows]
     counts = counts[rows]
     km = km[rows]
     centre = features.mean(axis=0)
-    spread = features.std(axis=0)
-    spread = np.maximum(spread, max(1e-2 * spread.mean(), 1e-12))
+    spread = floored_deviations(features.std(axis=0))
     scaled = ((features - centre) / spread).astype(np.float32)
     rate = _mean_rate(counts, km)
     shares = counts / (rate * km.sum())
 
     def loss(weights: Array, penalty: float) -> tuple[float, Array]:
-        # With the best intercept put in, the loss is that of spreading the events over the roads.
+        # With the intercept profiled out, this is the multinomial loss of the events over the roads.
         logs = (scaled @ weights.astype(np.float32)).astype(float)
         expected = km * np.exp(logs - logs.max())
         value = shares.sum() * (np.log(expected.sum()) + logs.max()) - shares @ logs + penalty * weights @ weights / 2
@@ -198,8 +198,8 @@ class PoissonLoss(Loss):
     def blend_weights(self, members: Members, targets: Array) -> ByMember:
         expected = np.hstack(list(members.values())).clip(_MIN_RATE)
         counts = targets[:, 0]
-        is_favoured = np.array([name in FAVOURED for name in members], dtype=float)
-        prior = _PRIOR_EVENTS * is_favoured / is_favoured.sum()
+        has_prior = np.array([name in PRIOR_MEMBERS for name in members], dtype=float)
+        prior = _PRIOR_EVENTS * has_prior / has_prior.sum()
         events = counts.sum() + _PRIOR_EVENTS
 
         def loss(weights: Array) -> tuple[float, Array]:

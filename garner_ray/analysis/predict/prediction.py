@@ -44,11 +44,12 @@ DEFAULT_COVERAGE = 0.9
 _MIN_LENGTH_M = 0.1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Fit:
     """The models behind a prediction, from which it is explained and saved."""
 
     of: "CityFeatures"
+    """The predicted city."""
     features: RoadFeatures
     """The predicted roads' features, without those that are withheld."""
     models: list[Model]
@@ -60,11 +61,13 @@ class Fit:
     name: str
     """The labels' column."""
     task: LabelTask | None = None
-    """What was learnt. None if labels of another city took part, or the models come from a file."""
+    """The training labels. None if labels of another city took part, or the models come from a file."""
 
 
 @dataclass(frozen=True)
 class Predicted:
+    """Every road's prediction, with its scores, its baselines and the warnings about it."""
+
     roads: gpd.GeoDataFrame
     """Every road with its `prediction`, its `uncertainty` and the `label` that it was given, if any."""
     scores: dict[str, float]
@@ -81,6 +84,7 @@ class Predicted:
 
 
 def score_line(predicted: Predicted) -> str:
+    """Return a sentence with the scores on held-out districts and the baseline's, or with why there are none."""
     scores = predicted.scores
     if not scores:
         return f"There is no score on held-out districts: {predicted.no_score_because}."
@@ -116,6 +120,7 @@ def _with_transferred(
     given: pd.Series,
     target: RoadFeatures,
     local: pd.Series,
+    *,
     kind: Kind,
     road_column: str,
     unshared: list[str],
@@ -159,10 +164,11 @@ def _leak_warnings(city: EmbeddedCity, found: Estimate) -> Iterator[str]:
         )
 
 
-def _reach_warnings(found: Estimate) -> Iterator[str]:
+def _shift_warnings(found: Estimate) -> Iterator[str]:
+    """Yield warnings of covariate shift, and of roads that are out of distribution."""
     auroc = found.shift.auroc
     top_column = found.shift.top_column
-    if auroc >= uncertainty.UNLIKE_AUROC:
+    if auroc >= uncertainty.WARNING_AUROC:
         yield f"The labelled roads are unlike the rest (AUROC {auroc:.2f}), most of all in {top_column}."
     outside = found.roads["outside"].sum()
     if outside:
@@ -173,6 +179,7 @@ def _reach_warnings(found: Estimate) -> Iterator[str]:
 
 
 def _scores(comparison: pd.DataFrame, kind: Kind) -> dict[str, float]:
+    """Return the blend's scores on held-out districts, with the mean's headline score as the baseline."""
     far = comparison[comparison["gap"] == "districts"].set_index("method").drop(columns=["gap", "roads", "margin"])
     if far.empty:
         return {}
@@ -188,18 +195,22 @@ class CityFeatures:
 
     @cached_property
     def axes(self) -> Axes:
+        """The city's own axes of position and of photos."""
         return Axes.of(self.city)
 
     @cached_property
     def features(self) -> RoadFeatures:
+        """Every road's features, on the city's own axes."""
         return gather_features(self.city, self.axes)
 
     @cached_property
     def traits(self) -> Traits:
+        """Every road's named inputs, as standard scores."""
         return Traits(named_inputs(self.city))
 
 
 def lengths_km(features: RoadFeatures) -> Array:
+    """Return the lengths by which counts are divided to give rates."""
     return np.asarray(features.lengths_m.clip(_MIN_LENGTH_M) / 1000)
 
 
@@ -242,7 +253,7 @@ def predict(
         raise GarnerError(f"--unknown is for a column of values, and {source} is read as events. Leave it out.")
     if other_labels and kind != "counts" and other_labels[0].column == EVENTS:
         raise GarnerError(f"{other_labels[1]} holds events, and {source} holds {kind}. Give labels of one kind.")
-    if other_labels and labels.column == EVENTS != other_labels[0].column:
+    if other_labels and labels.column == EVENTS and other_labels[0].column != EVENTS:
         raise GarnerError(f"{source} holds events, and {other_labels[1]} holds values. Give labels of one kind.")
     if coverage != DEFAULT_COVERAGE and (kind == "classes" or (other and not other_labels)):
         raise GarnerError("--coverage is for intervals, which take numbers as labels in the predicted city.")
@@ -256,20 +267,24 @@ def predict(
     unshared = _unshared_inputs(own.city, other.city, warnings) if other else []
     given = values(own, labels, source)
     cities = [own, other] if other else [own]
-    first, *rest = withhold([one.features for one in cities], without)
-    features = rest[0] if rest else first
+    withheld = withhold([one.features for one in cities], without)
+    own_features = withheld[0]
+    features = withheld[-1]
     city = cities[-1].city
     with threadpool_limits(1):  # NumPy's threads spin while they wait. The folds run in parallel instead.
         if other and not other_labels:
             why = f"no road of {city.store.name} has a label to measure on. Give some with --for-city-labels"
-            found = replace(_from_other_city(first, given, features, kind, road_column, unshared), no_score_because=why)
-            task = targets.task_of(first, given, kind)
+            found = _from_other_city(own_features, given, features, kind, road_column, unshared)
+            found = replace(found, no_score_because=why)
+            task = targets.task_of(own_features, given, kind)
             shown = given[:0]
             warnings += [*_leak_warnings(own.city, found), f"There is no score and no uncertainty: {why}."]
         else:
             if other and other_labels:
                 local = values(other, *other_labels)
-                features = _with_transferred(first, given, features, local, kind, road_column, unshared)
+                features = _with_transferred(
+                    own_features, given, features, local, kind=kind, road_column=road_column, unshared=unshared
+                )
                 given = local
                 labels = other_labels[0]
             names = pd.factorize(city.roads["name"])[0]
@@ -277,14 +292,28 @@ def predict(
             task = targets.task_of(features, given, kind, units)
             shown = given
             found = estimate(features, task, coverage, use_nearby=NEARBY not in without, road_column=road_column)
-            warnings += [*_leak_warnings(city, found), *_reach_warnings(found)]
+            warnings += [*_leak_warnings(city, found), *_shift_warnings(found)]
 
     for warning in warnings:
         log.warning(warning)
-    models = found.models, found.model_of_road
     fit = Fit(
-        cities[-1], features, *models, task.classes, per_km, shown, title or labels.column, None if other else task
+        of=cities[-1],
+        features=features,
+        models=found.models,
+        model_of_road=found.model_of_road,
+        classes=task.classes,
+        per_km=per_km,
+        given=shown,
+        name=title or labels.column,
+        task=None if other else task,
     )
-    roads = prediction_table(found.roads, fit)
-    scores = _scores(found.comparison, kind)
-    return Predicted(roads, scores, kind, found.comparison, found.importance, warnings, found.no_score_because, fit=fit)
+    return Predicted(
+        roads=prediction_table(found.roads, fit),
+        scores=_scores(found.comparison, kind),
+        kind=kind,
+        comparison=found.comparison,
+        importance=found.importance,
+        warnings=warnings,
+        no_score_because=found.no_score_because,
+        fit=fit,
+    )

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from garner_ray.analysis.comparability import Comparison, VectorSpace, compare
 from garner_ray.analysis.embedded import EmbeddedCity
-from garner_ray.analysis.predict.drift import Witnesses, find_again, positions, shifted_input
+from garner_ray.analysis.predict.drift import ReferenceSample, match_roads, positions, shifted_input
 from garner_ray.analysis.predict.estimate import INTERVAL_COLUMNS, Model, as_labels, covariate_shift, estimate
 from garner_ray.analysis.predict.features import RoadFeatures
 from garner_ray.analysis.predict.gaps import find_gaps, labelled_districts
@@ -48,6 +48,8 @@ _MIN_FOUND_SHARE = 0.5
 
 @dataclass(frozen=True)
 class SavedPredictor:
+    """The contents of a predictor's file: its models, its labels, and what it was fitted to."""
+
     format_version: Literal[1]
     city: str
     model: str
@@ -60,16 +62,16 @@ class SavedPredictor:
     per_km: bool
     labelled: RoadFeatures
     labels: StoredArray
-    """Numbers, or indices of `classes`."""
+    """The label of each road in `labelled`: a number, or an index of `classes`."""
     models: list[Model]
     for_other_cities: Model
     """A model that reads neither position nor nearby labels."""
     scores: dict[str, StoredFloat]
     no_score_because: str | None
     importance: dict[str, float]
-    # The first release of this format lacks the rest.
+    # Files of release 0.3.0 lack the fields below.
     inputs: InputProfile | None = None
-    witnesses: Witnesses | None = None
+    witnesses: ReferenceSample | None = None
     units: StoredArray | None = None
     """For each labelled road, an id that is shared by the roads which carry one label."""
 
@@ -106,7 +108,7 @@ def predictor_of(predicted: Predicted) -> SavedPredictor:
         kind=predicted.kind,
         classes=fit.classes,
         per_km=fit.per_km,
-        labelled=fit.features.take(task.rows).places_alone(),
+        labelled=fit.features.take(task.rows).without_inputs(),
         labels=task.labels,
         models=fit.models,
         for_other_cities=portable,
@@ -114,24 +116,30 @@ def predictor_of(predicted: Predicted) -> SavedPredictor:
         no_score_because=predicted.no_score_because,
         importance=predicted.importance,
         inputs=space.inputs,
-        witnesses=Witnesses.of(_as_numbers(predicted.roads, fit), fit.features, portable),
+        witnesses=ReferenceSample.of(_as_numbers(predicted.roads, fit), fit.features, portable),
         units=task.units,
     )
 
 
 def write_predictor(predictor: SavedPredictor, uri: str) -> None:
+    """Write a predictor as one JSON file."""
     files.write(uri, TypeAdapter(SavedPredictor).dump_json(predictor))
 
 
-def _try_out(model: Model, predictor: SavedPredictor) -> None:
+def _check_model(model: Model, predictor: SavedPredictor) -> None:
     """Predict one blank road, and raise an error unless the model gives the predictor's kind of label."""
     ensemble = model.blend.ensemble
     road = predictor.labelled.take(np.arange(1))
     width = len(ensemble.ridges[EMBEDDING].weights) if model.reads_vectors else 0
-    blank = {"vectors": np.zeros((1, width), np.float32), "columns": np.zeros((1, len(model.names)), np.float32)}
-    road = replace(road, **blank, names=model.names)
-    found = model.blend.predict(road)
-    kind = "classes" if "lower" not in found else "counts" if isinstance(ensemble.loss, PoissonLoss) else "numbers"
+    vectors = np.zeros((1, width), np.float32)
+    columns = np.zeros((1, len(model.names)), np.float32)
+    road = replace(road, vectors=vectors, columns=columns, names=model.names)
+    if "lower" not in model.blend.predict(road):
+        kind = "classes"
+    elif isinstance(ensemble.loss, PoissonLoss):
+        kind = "counts"
+    else:
+        kind = "numbers"
     outputs = len(predictor.classes) if kind == "classes" else 1
     if kind != predictor.kind or model.gap not in _WIDEST_FIRST or ensemble(road).members[MEAN].shape[1] != outputs:
         raise ValueError(f"its kind is {predictor.kind}, and it holds a model of other {kind}")
@@ -142,7 +150,7 @@ def _check_parts(predictor: SavedPredictor) -> None:
     if not predictor.models:
         raise ValueError("it has no models")
     for model in (*predictor.models, predictor.for_other_cities):
-        _try_out(model, predictor)
+        _check_model(model, predictor)
     by_road = [*predictor.labelled.arrays.values(), predictor.labels]
     if len({len(values) for values in (*by_road, predictor.units) if values is not None}) > 1:
         raise ValueError("it has more or fewer labels than labelled roads")
@@ -155,6 +163,7 @@ def _check_parts(predictor: SavedPredictor) -> None:
 
 
 def read_predictor(uri: str) -> SavedPredictor:
+    """Read a predictor's file. Raise an error if it is missing or damaged, or its parts do not fit each other."""
     if not files.info(uri):
         raise GarnerError(f"{uri} does not exist. Check the path.")
     advice = "`garner predict --save` writes one."
@@ -177,7 +186,7 @@ def _nearest_model(models: list[Model], names: list[str], gap: str) -> Model:
 
 
 def _with_columns(features: RoadFeatures, names: Sequence[str], city: str) -> RoadFeatures:
-    """Return the features with all these columns. A class that no road of the city has is 0, and no other may lack."""
+    """Add zeros for the one-hot columns of classes that the city lacks. Raise an error if it lacks an input."""
     absent = [name for name in names if name not in features.names]
     known = {name.partition("=")[0] for name in features.names}
     lacking = [name for name in absent if name.partition("=")[0] not in known]
@@ -191,7 +200,7 @@ def _with_columns(features: RoadFeatures, names: Sequence[str], city: str) -> Ro
     return replace(features, columns=np.hstack([features.columns, zeros]), names=[*features.names, *absent])
 
 
-def _relocated(model: Model, features: RoadFeatures, rows: Array) -> Model:
+def _with_later_ids(model: Model, features: RoadFeatures, rows: Array) -> Model:
     """Give the model's labelled roads the later map's ids of ways, streets and classes, which define neighbours."""
     known = model.blend.ensemble.known
     if known is None:
@@ -205,18 +214,18 @@ def _relocated(model: Model, features: RoadFeatures, rows: Array) -> Model:
     return replace(model, blend=replace(model.blend, ensemble=ensemble))
 
 
-def _on_later_map(models: list[Model], features: RoadFeatures, rows: Array, units: Array | None) -> pd.DataFrame:
+def _assign_models(models: list[Model], features: RoadFeatures, rows: Array, units: Array | None) -> pd.DataFrame:
     """Return each road's `model`, `gap` and `outside`, given the rows of the labelled roads."""
     is_labelled = np.isin(np.arange(len(features)), rows)
-    most = models[0]
-    fewest = models[-1]
-    gaps = find_gaps(features, rows, units, use_nearby=most.blend.ensemble.known is not None)
+    full = models[0]
+    reduced = models[-1]
+    gaps = find_gaps(features, rows, units, use_nearby=full.blend.ensemble.known is not None)
     districts = features.districts.copy()
     districts[rows] = labelled_districts(features, rows)
-    further = features.keeping([name for name in most.names if name not in fewest.names])
-    lacks = np.asarray(np.isnan(further.columns).any(axis=1))
+    optional = features.keeping([name for name in full.names if name not in reduced.names])
+    lacks = np.asarray(np.isnan(optional.columns).any(axis=1))
     found = pd.DataFrame({"model": 0, "gap": "", "outside": False}, range(len(features)))
-    for reader, is_served in ((most, ~lacks), (fewest, lacks)):
+    for reader, is_served in ((full, ~lacks), (reduced, lacks)):
         if not is_served.any():
             continue
         _, is_unlike = covariate_shift(replace(reader.inputs(features), districts=districts), is_labelled, is_served)
@@ -265,7 +274,7 @@ def _predictions(plan: pd.DataFrame, fit: Fit) -> gpd.GeoDataFrame:
     return prediction_table(as_labels(parts, fit.models[0].unit, fit.classes), fit)
 
 
-def _why_figures_lapse(predictor: SavedPredictor, roads: pd.DataFrame, fit: Fit) -> str | None:
+def _drift_reason(predictor: SavedPredictor, roads: pd.DataFrame, fit: Fit) -> str | None:
     """Return why the predictor's score and intervals do not hold on a later map of its city, or None if they do."""
     shifted = shifted_input(predictor.models[0], fit.features.take(fit.given.index.to_numpy()))
     if predictor.witnesses is None:
@@ -273,7 +282,7 @@ def _why_figures_lapse(predictor: SavedPredictor, roads: pd.DataFrame, fit: Fit)
     else:
         found = _as_numbers(roads, fit)
         portable = predictor.for_other_cities
-        has_drifted = predictor.witnesses.have_moved(found, fit.features, portable, predictor.kind, predictor.scores)
+        has_drifted = predictor.witnesses.has_drifted(found, fit.features, portable, predictor.kind, predictor.scores)
     if not has_drifted:
         return None
     what = f"the inputs, and most of all {shifted}," if shifted else "the inputs"
@@ -283,11 +292,11 @@ def _why_figures_lapse(predictor: SavedPredictor, roads: pd.DataFrame, fit: Fit)
 def apply_predictor(predictor: SavedPredictor, of: CityFeatures) -> Predicted:
     """Predict a city. The saved score and intervals are given only on a map that is still like the predictor's own."""
     city = of.city
-    name = of.city.store.name
+    name = city.store.name
     fitted_to = VectorSpace(predictor.city, predictor.model, predictor.vector_space, predictor.inputs)
     has_same_model = compare(city.vector_space, fitted_to).has_same_model
     features = gather_features(city, predictor.axes if has_same_model else of.axes)
-    rows = find_again(positions(predictor.labelled), features)
+    rows = match_roads(positions(predictor.labelled), features)
     is_found = (rows >= 0) & ~pd.Series(rows).duplicated().to_numpy()
     is_same_place = is_found.mean() >= _MIN_FOUND_SHARE
     _require_readable(predictor, city, compare(city.vector_space, fitted_to, same_place=is_same_place))
@@ -296,29 +305,43 @@ def apply_predictor(predictor: SavedPredictor, of: CityFeatures) -> Predicted:
     is_own = has_same_model and is_same_place
     if is_own:
         features = _with_columns(features, predictor.models[0].names, name)
-        models = [_relocated(model, features, rows) for model in predictor.models]
+        models = [_with_later_ids(model, features, rows) for model in predictor.models]
         units = None if predictor.units is None else predictor.units[is_found]
         with threadpool_limits(1):
-            plan = _on_later_map(models, features, rows[is_found], units)
+            plan = _assign_models(models, features, rows[is_found], units)
     else:
         models = [predictor.for_other_cities]
         given = given[:0]
         features = _with_columns(features, models[0].names, name)
         plan = pd.DataFrame({"model": 0, "gap": "cities", "outside": True}, range(len(features)))
     fit = Fit(
-        of, features, models, plan["model"].to_numpy(), predictor.classes, predictor.per_km, given, predictor.name
+        of=of,
+        features=features,
+        models=models,
+        model_of_road=plan["model"].to_numpy(),
+        classes=predictor.classes,
+        per_km=predictor.per_km,
+        given=given,
+        name=predictor.name,
     )
     roads = _predictions(plan, fit)
     if is_own:
-        lapse = _why_figures_lapse(predictor, roads, fit)
+        why_invalid = _drift_reason(predictor, roads, fit)
     else:
-        lapse = f"the predictor was calibrated on {predictor.city}, with other roads or another model"
-    if lapse is None:
-        scores = predictor.scores
-        why = predictor.no_score_because
-        return Predicted(roads, scores, predictor.kind, importance=predictor.importance, no_score_because=why, fit=fit)
+        why_invalid = f"the predictor was calibrated on {predictor.city}, with other roads or another model"
+    if why_invalid is None:
+        return Predicted(
+            roads=roads,
+            scores=predictor.scores,
+            kind=predictor.kind,
+            importance=predictor.importance,
+            no_score_because=predictor.no_score_because,
+            fit=fit,
+        )
+
     roads["outside"] = True
-    roads[roads.columns[: roads.columns.get_loc("label")].intersection(INTERVAL_COLUMNS)] = np.nan
-    warning = f"There is no score and no uncertainty: {lapse}."
+    predicted_columns = roads.columns[: roads.columns.get_loc("label")]
+    roads[predicted_columns.intersection(INTERVAL_COLUMNS)] = np.nan
+    warning = f"There is no score and no uncertainty: {why_invalid}."
     log.warning(warning)
-    return Predicted(roads, {}, predictor.kind, warnings=[warning], no_score_because=lapse, fit=fit)
+    return Predicted(roads, {}, predictor.kind, warnings=[warning], no_score_because=why_invalid, fit=fit)

@@ -32,7 +32,7 @@ _SAMPLE_ROADS = 10_000
 
 @dataclass(frozen=True)
 class Axes:
-    """The axes of the columns that a city defines for itself. A saved predictor keeps them for a later map."""
+    """A city's origin for positions, and its photos' principal axes. A predictor keeps them for a later map."""
 
     lon: float
     lat: float
@@ -40,6 +40,7 @@ class Axes:
 
     @classmethod
     def of(cls, city: EmbeddedCity) -> Self:
+        """Take the origin from the city's middle road, and fit the axes to a sample of its roads' photos."""
         lon, lat = shapely.get_coordinates(city.lines[len(city.lines) // 2])[0].tolist()
         if not city.has_photos:
             return cls(lon, lat, np.empty((0, 0)))
@@ -50,12 +51,14 @@ class Axes:
 
 
 def _photos(city: EmbeddedCity, directions: Array) -> pd.DataFrame:
+    """Return the principal components of each road's photos, with NaN for a road that has none."""
     rows, column = city.pooled("embedding")
     components = pd.DataFrame(vector_matrix(column) @ directions, rows)
     return components.reindex(range(len(city.table))).add_prefix("photos.component_")
 
 
 def gather_features(city: EmbeddedCity, axes: Axes) -> RoadFeatures:
+    """Return every road's features, with its position and photos measured on these `axes`."""
     lengths_m, lon, lat = measure(city.lines)
     inputs = city.inputs
     parts = [named_inputs(city)]
@@ -73,6 +76,7 @@ def gather_features(city: EmbeddedCity, axes: Axes) -> RoadFeatures:
     ways = road_ways(city.table["osm_way_ids"], segments, streets_in_districts(names, segments, districts))
     bearings = np.radians(headings(city.lines)[:, 0])
     is_class_known = any(matches_name(name, "attributes.highway") for name in columns)
+    road_classes = pd.factorize(city.roads["highway"])[0]
     return RoadFeatures(
         vectors=city.vectors,
         columns=columns.to_numpy(np.float32),
@@ -83,7 +87,7 @@ def gather_features(city: EmbeddedCity, axes: Axes) -> RoadFeatures:
         segments=segments,
         ways=ways,
         streets=np.where(names < 0, -1 - ways, names),
-        road_classes=pd.factorize(city.roads["highway"])[0] * is_class_known,
+        road_classes=road_classes if is_class_known else np.zeros_like(road_classes),
         districts=districts,
         transferred=np.empty((len(districts), 0), dtype=np.float32),
     )
@@ -103,15 +107,21 @@ def drop_columns(features: RoadFeatures, columns: Collection[str], *, embedding:
     dropped = set(columns)
     if any(matches_name(column, "attributes.highway") for column in dropped):
         dropped |= set(filter(leaks_road_class, features.names))
-        features = replace(features, road_classes=0 * features.road_classes)
+        features = replace(features, road_classes=np.zeros_like(features.road_classes))
     features = features.keeping([column for column in features.names if column not in dropped])
     return replace(features, vectors=features.vectors[:, :0]) if dropped or embedding else features
+
+
+def _phrase_columns(columns: list[str]) -> list[str]:
+    """Return the columns of phrases, which are read from the photos and so are dropped with them."""
+    return [column for column in columns if column.startswith("phrases.")]
 
 
 def without_unshared(features: RoadFeatures, names: Sequence[str]) -> RoadFeatures:
     """Drop the named inputs, which another city lacks, and the embedding if there are any. Some may be absent."""
     columns = [column for column in features.names if any(matches_name(column, name) for name in names)]
-    columns += [column for column in features.names if "photos" in names and column.startswith("phrases.")]
+    if "photos" in names:
+        columns += _phrase_columns(features.names)
     return drop_columns(features, columns, embedding=bool(names))
 
 
@@ -119,11 +129,15 @@ def withhold(cities: list[RoadFeatures], names: Sequence[str]) -> list[RoadFeatu
     """Return each city's features without the inputs that the `--without` options name."""
     every = [column for city in cities for column in city.names]
     dropped = []
-    for name in (name for name in names if name not in (EMBEDDING, NEARBY)):
+    for name in names:
+        if name in (EMBEDDING, NEARBY):
+            continue
         named = [column for column in every if matches_name(column, name)]
         if not named:
             parts = [column.partition("=")[0].partition(".") for column in every]
             hint = did_you_mean(name, [EMBEDDING, NEARBY, *(part[0] for part in parts), *(part[2] for part in parts)])
             raise GarnerError(f"--without {name} names nothing that the city has. {hint}")
-        dropped += named + [column for column in every if name == "photos" and column.startswith("phrases.")]
+        dropped += named
+        if name == "photos":
+            dropped += _phrase_columns(every)
     return [drop_columns(city, dropped, embedding=EMBEDDING in names) for city in cities]

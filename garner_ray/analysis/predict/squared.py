@@ -5,7 +5,7 @@ from scipy.optimize import nnls
 
 from garner_ray.analysis.predict.features import Neighbourhoods, RoadFeatures
 from garner_ray.analysis.predict.loss import Examples, KnownLabels, Loss
-from garner_ray.analysis.predict.members import CORRECTED, FAVOURED, MEAN, NEARBY, ByMember, Members
+from garner_ray.analysis.predict.members import CORRECTED, MEAN, NEARBY, PRIOR_MEMBERS, ByMember, Members
 from garner_ray.arrays import Array
 from garner_ray.probes.ridge import Probe, fit_probe
 from garner_ray.probes.stored import StoredTrees
@@ -78,8 +78,8 @@ class SquaredLoss(Loss):
         errors = np.column_stack([(values - targets).ravel() for values in members.values()])
         best_rmse = np.sqrt((errors**2).mean(axis=0).min() * targets.shape[1])
         errors /= max(best_rmse, 1e-9 * np.abs(errors).max(), 1e-30)
-        is_favoured = np.array([name in FAVOURED for name in members], dtype=float)
-        prior_weights = is_favoured / max(is_favoured.sum(), 1)
+        has_prior = np.array([name in PRIOR_MEMBERS for name in members], dtype=float)
+        prior_weights = has_prior / max(has_prior.sum(), 1)
         prior = np.sqrt(_PRIOR_LABELS) * (np.eye(len(members)) - prior_weights[:, None])
         # Scaling a solution scales every error alike, so a last row that asks for a sum of 1 only sets that scale.
         emphasis = np.sqrt(len(errors))

@@ -19,6 +19,8 @@ from garner_ray.probes.stored import StoredArray, StoredTrees
 
 @dataclass(frozen=True, kw_only=True)
 class _SquaredRecord:
+    """The stored form of an ensemble for numbers or classes."""
+
     mean: StoredArray
     scale: InputScale
     ridges: dict[str, Probe]
@@ -58,7 +60,7 @@ class _SquaredRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class _PoissonRecord:
-    """Counts have one output, so these arrays have no axis of outputs."""
+    """The stored form of an ensemble for counts. There is one output, so its arrays have no axis of outputs."""
 
     mean: float
     scale: InputScale

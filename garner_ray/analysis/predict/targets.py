@@ -1,4 +1,4 @@
-"""Decides whether `predict`'s labels are classes, numbers or counts, and refuses those that teach nothing."""
+"""Decides whether `predict`'s labels are classes, numbers or counts, and refuses too few or constant ones."""
 
 import logging
 from collections.abc import Collection
@@ -26,7 +26,7 @@ MAX_CLASSES = 200
 
 
 def kind_of(labels: assignment.Labels, unknown: Collection[str] = ()) -> Kind:
-    """Infer the kind: counts for events, numbers if most values are numeric and no `class`'s codes, else classes."""
+    """Infer the labels' kind. Events are counts, and numeric values are numbers unless they code a road's function."""
     if labels.column == EVENTS:
         return "counts"
     values = labels.values[~labels.values.isin(list(unknown))]
@@ -87,6 +87,7 @@ def known_values(
 
 
 def count_streets(features: RoadFeatures, rows: Array) -> int:
+    """Return how many street segments these roads lie on. The two directions of one count once."""
     return len(np.unique(features.segments[rows]))
 
 
@@ -95,11 +96,12 @@ def checked_values(
 ) -> pd.Series:
     """Return one label for each labelled road, indexed by its row. Raise an error if they are too few or uniform."""
     given = known_values(lines, labels, source, kind, unknown)
-    if (
-        kind == "counts"
-        and (count := count_streets(features, given.index[given > 0].to_numpy())) < MIN_LABELLED_STREETS
-    ):
-        raise GarnerError(f"{source} has events on {count} streets, and it takes {MIN_LABELLED_STREETS}. Give more.")
+    if kind == "counts":
+        count = count_streets(features, given.index[given > 0].to_numpy())
+        if count < MIN_LABELLED_STREETS:
+            raise GarnerError(
+                f"{source} has events on {count} streets, and it takes {MIN_LABELLED_STREETS}. Give more."
+            )
     if kind == "classes" and not 2 <= given.nunique() <= MAX_CLASSES:
         raise GarnerError(
             f"{source}, column {labels.column}, has {given.nunique():,} classes, and it takes 2 to {MAX_CLASSES}. "
@@ -117,6 +119,7 @@ def checked_values(
 
 
 def task_of(features: RoadFeatures, given: pd.Series, kind: Kind, units: Array | None = None) -> LabelTask:
+    """Return the task of learning the `given` labels. Roads that share one of the `units` are held out together."""
     rows = given.index.to_numpy(np.int64)
     if kind == "counts":
         return CountTask(rows, given.to_numpy(), features.districts[rows], km=exposure(features)[rows])
