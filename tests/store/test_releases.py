@@ -7,6 +7,11 @@ table, a store in which ResNet-18 encoded them, and its exported images. `masked
 Three of those pictures are 2:1, and all three were taken for panoramas, though only `panorama.png` is one.
 `pretrained-with-predictor-1.tar.gz` holds a town from `street_grid(6)`, 30 random image vectors, a store with the
 pretrained recipe's model and a named run, a saved predictor, and the embeddings and predictions that they gave.
+
+Each `release-VERSION.tar.gz` was written by that release's own code, from `street_grid(5)` and 30 random image vectors.
+Its store has two cities: `default`, with the release's default recipe, and `paper`. Beside it are their exported models
+and embeddings. Release 0.3.0, the first with predictors, adds one for each kind of label, and the table that it gave.
+So that the models compress, each of their large tensors was saved as a repetition of its first 1,021 values.
 """
 
 import shutil
@@ -14,6 +19,7 @@ from pathlib import Path
 
 import geopandas as gpd
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
@@ -23,6 +29,8 @@ from garner_ray.store.city import CityStore
 from garner_ray.vision.encoders import Encoder
 from garner_ray.vision.pictures import decode
 from tests.made_up import picture, table_of, unpack_release
+
+DEFAULT_RECIPES = {"0.1.0": "multiscale", "0.2.0": "masked", "0.3.0": "pretrained"}
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*.tar.gz")), ids=lambda path: path.name)
@@ -70,6 +78,42 @@ def test_a_pretrained_store_its_named_run_and_its_predictor_open_whole(garner, t
     gpd.read_file(tmp_path / "roads.geojson")[1:].to_file(tmp_path / "later.geojson")
     updated = garner("run", *where, "--roads", tmp_path / "later.geojson")
     assert (updated["stages"]["train"]["recipe"], "kept_model_of" in updated) == ("pretrained", True)
+
+
+@pytest.mark.parametrize("city", ["default", "paper"])
+@pytest.mark.parametrize("version", DEFAULT_RECIPES)
+def test_each_releases_store_opens_whole_and_its_model_embeds_as_it_did(garner, tmp_path, version, city):
+    store = unpack_release(f"release-{version}", tmp_path) / "store"
+    expected = np.load(tmp_path / "expected.npz")
+    where = ["--store", store, "--city", city]
+    np.testing.assert_array_equal(open_city(city, store).vectors(), expected[city])
+    assert garner("export", *where, "--table", "images", "--out", tmp_path / "images.csv")["rows"] == 30
+
+    stages = garner("run", *where)["stages"]
+    recipe = DEFAULT_RECIPES[version] if city == "default" else "paper"
+    assert stages["train"]["recipe"] == recipe
+    assert not stages["build-graphs"]["ran"]
+    # The inputs have gained columns since 0.2.0, so the city whose model reads them is embedded again.
+    assert stages["train"]["ran"] == (recipe == "masked")
+    upgraded = open_city(city, store)
+    assert upgraded.runs()["model"].nunique() == 1
+    assert list(upgraded.embeddings()["road_id"]) == list(expected["road_id"])
+    np.testing.assert_allclose(upgraded.vectors(), expected[city], atol=1e-5)
+
+    sources = ["--roads", tmp_path / "roads.geojson", "--images", tmp_path / "photos.parquet"]
+    garner("run", "--store", store, "--city", "new", *sources, "--model", tmp_path / f"{city}.safetensors")
+    np.testing.assert_allclose(open_city("new", store).vectors(), expected[city], atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["numbers", "classes", "counts"])
+def test_an_old_predictor_gives_the_predictions_and_uncertainty_that_it_gave(tmp_path, kind):
+    store = unpack_release("release-0.3.0", tmp_path) / "store"
+    expected = pd.read_csv(tmp_path / f"{kind}.csv")
+    Predictor.load(tmp_path / f"{kind}.json").save(tmp_path / "saved_again.json")
+    for name in (f"{kind}.json", "saved_again.json"):
+        predicted = Predictor.load(tmp_path / name).predict(open_city("default", store))
+        assert predicted.kind == kind
+        pd.testing.assert_frame_equal(predicted.roads[list(expected)], expected, check_dtype=False, atol=1e-4)
 
 
 def test_an_old_model_gives_the_embeddings_that_it_gave(garner, store):
