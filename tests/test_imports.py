@@ -1,7 +1,8 @@
-"""What the import contracts cannot say: no modules import each other in a circle."""
+"""What the import contracts cannot say: no modules import each other in a circle, and start-up stays light."""
 
 import ast
 import inspect
+import subprocess
 import sys
 
 import grimp
@@ -27,3 +28,11 @@ def lines_of_functions(module):
     tree = ast.parse(inspect.getsource(sys.modules[module]))
     functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
     return {line for function in functions for line in range(function.lineno, function.end_lineno + 1)}
+
+
+def test_the_help_loads_no_heavy_library():
+    command = [sys.executable, "-X", "importtime", "-m", "garner_ray", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "garner_ray.cli.commands" in loaded
+    assert not loaded & {"faiss", "geopandas", "matplotlib", "pandas", "ray", "shapely", "sklearn", "torch"}
