@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from garner_ray.analysis.export.protection import refuse_to_overwrite, written_through
-from garner_ray.errors import GarnerError
 from garner_ray.store import files
 
 
@@ -23,7 +22,8 @@ class Destination:
         """Return the absolute path to write to. Raise an error if that is protected, or has none of any `endings`."""
         out = files.absolute(self.path)
         refuse_to_overwrite(self.option, out, self.store, self.read_now)
-        if endings and not out.lower().endswith(tuple(endings)):
-            allowed = ", ".join(endings)
-            raise GarnerError(f"{self.option} {out} must end in one of {allowed}: the ending chooses the format.")
+        if endings:
+            from garner_ray.analysis.export.writing import ending_of  # It loads GeoPandas, which `--help` must not.
+
+            ending_of(out, endings, self.option)
         return written_through(out)

@@ -92,15 +92,6 @@ def refuse_to_overwrite(option: str, out: str, store: str, read_now: Iterable[tu
         raise GarnerError(f"{option} {out} is read-only. Make it writable, or give {option} another file.")
 
 
-def writable(path: str, endings: Iterable[str], store: str) -> str:
-    """Return where to write a file that a user names in Python, after the checks that `--out` gets."""
-    out = files.absolute(path)
-    if not out.lower().endswith(endings := tuple(endings)):
-        raise GarnerError(f"{out} must end in {' or '.join(endings)}.")
-    refuse_to_overwrite("save", out, store)
-    return written_through(out)
-
-
 def written_through(out: str) -> str:
     """Return the file that `out` links to, if it is a link, so that writing replaces that file and keeps the link."""
     return resolved(out) if not files.is_s3(out) and Path(out).is_symlink() else out

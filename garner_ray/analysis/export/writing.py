@@ -122,10 +122,10 @@ _WRITERS = dict.fromkeys((".parquet", ".geoparquet"), _write_parquet)
 _WRITERS |= {".gpkg": _write_geopackage, ".csv": _write_csv, ".npy": _write_numpy, ".npz": _write_numpy}
 
 
-def ending_of(out: str, allowed: Iterable[str], option: str = "out") -> str:
+def ending_of(out: str, allowed: Iterable[str], option: str = "--out") -> str:
     ending = PurePosixPath(out).suffix.lower()
     if ending not in allowed:
-        raise GarnerError(f"--{option} {out} must end in one of {', '.join(allowed)}: the ending chooses the format.")
+        raise GarnerError(f"{option} {out} must end in one of {', '.join(allowed)}: the ending chooses the format.")
     return ending
 
 
