@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from garner_ray.cli.arguments import choices_of, stored_cities, typed_choices
-from garner_ray.pipeline import config
+from garner_ray.pipeline import STAGES, config
 from garner_ray.pipeline.unused import refuse_changes, refuse_unread, refuse_unused
 from garner_ray.settings import RUNTIME
 from garner_ray.stages.evaluate import EVALUATE
@@ -64,5 +64,6 @@ def refuse_unread_settings(arguments: Namespace) -> None:
         refuse_unread(typed_choices(arguments), _READ_BY_PRETRAIN, arguments.command)
     elif "last" in arguments and arguments.last is not EVALUATE:
         # A later stage's setting is accepted if the city remembers it for that stage's next run.
-        read = (*config.remembered_names(), RUNTIME.key(""), arguments.last.key(""))
+        may_run = STAGES[: STAGES.index(arguments.last) + 1]
+        read = (*config.remembered_names(), RUNTIME.key(""), *(stage.key("") for stage in may_run))
         refuse_unread(typed_choices(arguments), read, arguments.command)
