@@ -19,7 +19,7 @@ class VectorSpace:
     shared_id: str
     """The pretrained network's id if they lie in its space, which cities share. Otherwise the `model` again."""
     inputs: InputProfile | None
-    """None if it is not on record."""
+    """A summary of the inputs that they were made from, or None if that is not on record."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Comparison:
 
     @property
     def shares_space(self) -> bool:
+        """Whether the vectors come from one model, or from one pretrained network that no city has tuned."""
         return self.has_same_model or self.first.shared_id == self.second.shared_id
 
     @property
@@ -46,10 +47,14 @@ class Comparison:
 
     @property
     def differences_text(self) -> str:
+        """The differences between the inputs, as one line for a message."""
         return "; ".join(difference.text for difference in self.differences)
 
     def require_same_kind_of_city(self, first: CityStore) -> None:
-        """Raise an error for whatever leaving out inputs cannot mend. `first` is the first side's city."""
+        """Raise an error if the two sides differ in their kind of network or in their vector space.
+
+        Leaving out inputs can mend neither. `first` is the first side's city.
+        """
         names = f"{self.first.owner} and {self.second.owner}"
         other_network = next((one for one in self.differences if not one.without), None)
         if other_network:
@@ -64,6 +69,7 @@ class Comparison:
             )
 
     def require_comparable(self, first: CityStore) -> None:
+        """Raise an error unless the vectors can be compared as they are. `first` is the first side's city."""
         self.require_same_kind_of_city(first)
         if self.differences:
             raise GarnerError(

@@ -37,14 +37,16 @@ def as_frame(table: pa.Table) -> gpd.GeoDataFrame:
 def with_columns(roads: gpd.GeoDataFrame, found: pd.DataFrame) -> gpd.GeoDataFrame:
     """Insert the columns of `found` after `road_id`. A user's column whose name clashes with one gets a suffix."""
     taken = {name.casefold() for name in found}
-    rest = roads.drop(columns="road_id").rename(columns=lambda name: name + OWN_SUFFIX * (name.casefold() in taken))
+    rest = roads.drop(columns="road_id")
+    rest = rest.rename(columns={name: name + OWN_SUFFIX for name in rest if name.casefold() in taken})
     return gpd.GeoDataFrame(pd.concat([roads[["road_id"]], found, rest], axis=1))
 
 
 def before_own_columns(roads: gpd.GeoDataFrame, found: pd.DataFrame) -> gpd.GeoDataFrame:
     """Insert the columns of `found` after those that `with_columns` has inserted."""
     place = roads.columns.get_loc("u")
-    return with_columns(roads.drop(columns=roads.columns[1:place]), pd.concat([roads.iloc[:, 1:place], found], axis=1))
+    inserted = roads.iloc[:, 1:place]
+    return with_columns(roads.drop(columns=inserted.columns), pd.concat([inserted, found], axis=1))
 
 
 class EmbeddedCity:
@@ -63,18 +65,22 @@ class EmbeddedCity:
 
     @cached_property
     def table(self) -> pa.Table:
+        """The roads as an Arrow table, with their lines as WKB."""
         return self.store.read_tables(self.trained.roads)
 
     @cached_property
     def roads(self) -> gpd.GeoDataFrame:
+        """The roads as a GeoDataFrame in WGS 84, indexed by row."""
         return as_frame(self.table)
 
     @cached_property
     def lines(self) -> Array:
+        """The roads' lines, in longitude and latitude."""
         return np.asarray(self.roads.geometry.values)
 
     @cached_property
     def plane(self) -> Proj:
+        """A projection to metres around the city."""
         return local_plane(self.lines)
 
     @cached_property
@@ -84,6 +90,7 @@ class EmbeddedCity:
 
     @cached_property
     def tree(self) -> shapely.STRtree:
+        """The spatial index of the `flat_lines`."""
         return shapely.STRtree(self.flat_lines)
 
     @cached_property
@@ -114,6 +121,7 @@ class EmbeddedCity:
 
     @cached_property
     def vectors(self) -> Array:
+        """The `[roads, dimensions]` embeddings, read-only."""
         shards = self.trained.embeddings
         starts = shard_starts(shards)
         vectors = np.empty((starts[-1], self.trained.embedding_dim), dtype=np.float32)
@@ -132,6 +140,7 @@ class EmbeddedCity:
 
     @property
     def has_photos(self) -> bool:
+        """Whether the embeddings were made with image vectors."""
         return self.trained.pooled is not None
 
     @cached_property
@@ -145,6 +154,7 @@ class EmbeddedCity:
 
     @cached_property
     def vector_space(self) -> VectorSpace:
+        """The model and the inputs behind the embeddings, from which `compare` tells what they can be compared with."""
         trained = self.trained
         card = self.trained.card
         model = trained.model[0].path
@@ -152,9 +162,11 @@ class EmbeddedCity:
         is_shared = "network" in card and set(card.get("kinds", ())) <= recipe_named(card["recipe"]).shared_kinds
         network = trained.settings.get(ROADS.key("network"), ROADS.settings().network)
         inputs = profile_inputs(self.store, trained.roads, trained.input_columns(self.store), trained.pooled, network)
-        return VectorSpace(self.store.name, model, str(card["network"]) if is_shared else model, inputs)
+        shared_id = str(card["network"]) if is_shared else model
+        return VectorSpace(owner=self.store.name, model=model, shared_id=shared_id, inputs=inputs)
 
     def rows_of(self, road_ids: Iterable[str]) -> Array:
+        """Return the row of each `road_id`, or raise an error that names the first unknown one."""
         asked = pd.Index(road_ids, dtype=object)
         rows: Array = self._ids.get_indexer(asked)
         if (rows < 0).any():

@@ -29,6 +29,7 @@ _OUTWARDS = np.array([-1, -1, 1, 1])
 
 
 def _nearest(city: EmbeddedCity, shapes: Array) -> pd.DataFrame:
+    """Pair each shape (`part`) with the `row` of each road of its nearest street, if one is within reach."""
     nearest, distance_m = city.tree.query_nearest(shapes, REACH_M, return_distance=True, all_matches=False)
     found, rows = city.tree.query(shapes[nearest[0]], "dwithin", distance=distance_m + _TIE_M)
     part, rows = np.unique(np.hstack([nearest, [nearest[0][found], rows]]), axis=1)
@@ -37,6 +38,7 @@ def _nearest(city: EmbeddedCity, shapes: Array) -> pd.DataFrame:
 
 
 def _within(city: EmbeddedCity, polygons: Array) -> pd.DataFrame:
+    """Return the `metres` of each road's `row` in each polygon (`part`). A street's two directions count half each."""
     part, rows = city.tree.query(polygons, "intersects")
     lines = city.flat_lines[rows]
     shapely.prepare(polygons)
@@ -100,7 +102,8 @@ def _road_metres(city: EmbeddedCity, shapes: Array, radius_m: float) -> sparse.c
 def with_shapes_columns(shapes: gpd.GeoDataFrame, found: pd.DataFrame) -> gpd.GeoDataFrame:
     """Add the columns of `found` to the user's. A user's column whose name clashes, such as `e0`, gets a suffix."""
     taken = "|".join([*found, r"e\d+", "fid"])
-    shapes = shapes if shapes.geometry.name == "geometry" else shapes.rename_geometry("geometry")
+    if shapes.geometry.name != "geometry":
+        shapes = shapes.rename_geometry("geometry")
     shapes = shapes.rename(columns=lambda name: name + OWN_SUFFIX if re.fullmatch(taken, str(name), re.I) else name)
     return shapes.assign(**{name: column.to_numpy() for name, column in found.items()})
 

@@ -27,25 +27,36 @@ def manifests(city: CityStore) -> dict[str, Manifest]:
     return dict(sorted(found.items(), key=lambda run: run[1].finished_at))
 
 
+def _differing_keys(settings: list[dict[str, Any]]) -> list[str]:
+    """Return the settings that have several values among the runs, but for the recipe, which has its own column."""
+    values: dict[str, set[str]] = {}
+    for of_run in settings:
+        for key, value in of_run.items():
+            values.setdefault(key, set()).add(str(value))
+    return [key for key, distinct in values.items() if len(distinct) > 1 and key != TRAIN.key("recipe")]
+
+
 def run_table(city: CityStore) -> pd.DataFrame:
     """Return a row for each run. Its `settings` are those in which the runs differ."""
+    found = manifests(city)
+    settings = {name: manifest.facts.get("settings", {}) for name, manifest in found.items()}
+    differing = _differing_keys(list(settings.values()))
     rows = []
-    settings = list[dict[str, Any]]()
-    for name, manifest in manifests(city).items():
+    for name, manifest in found.items():
         trained = Trained.of(manifest)
-        settings.append(manifest.facts.get("settings", {}))
-        rows.append({
-            "run": name, "finished_at": manifest.finished_at, "recipe": trained.card["recipe"],
-            "roads": sum(file.rows for file in trained.roads), "steps": sum(file.rows for file in trained.losses),
+        shown = [key for key in differing if settings[name].get(key) not in (None, [])]
+        row = {
+            "run": name,
+            "finished_at": manifest.finished_at,
+            "recipe": trained.card["recipe"],
+            "roads": sum(file.rows for file in trained.roads),
+            "steps": sum(file.rows for file in trained.losses),
             "best_loss": manifest.counts.get("best_loss"),
-            "model": Path(trained.model[0].path).stem[len("model-") :][:8],
-        })  # fmt: skip
-    differing = [
-        key for key in dict.fromkeys(key for one in settings for key in one)
-        if key != TRAIN.key("recipe") and len({str(one[key]) for one in settings if key in one}) > 1
-    ]  # fmt: skip
-    texts = [", ".join(f"{key}={one[key]}" for key in differing if one.get(key) not in (None, [])) for one in settings]
-    return pd.DataFrame(rows).assign(settings=texts).astype({"best_loss": float})
+            "model": Path(trained.model[0].path).stem.removeprefix("model-")[:8],
+            "settings": ", ".join(f"{key}={settings[name][key]}" for key in shown),
+        }
+        rows.append(row)
+    return pd.DataFrame(rows).astype({"best_loss": float})
 
 
 def held_out_scores(predicted: Predicted) -> dict[str, Any]:

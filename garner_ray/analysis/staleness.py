@@ -12,14 +12,17 @@ log = logging.getLogger(__name__)
 
 
 def _first_change(last: AnyStage, setup: Setup) -> str | None:
+    """Return why the first stage that `last` depends on is not done, or None if all are."""
     stages = stages_for(last, setup)
     states = dict[AnyStage, State]()
     # A stage that merely runs first, as roads do before photos, cannot put `last` out of date.
     needed = {last}.union(*(stage.needs(setup) for stage in stages))
     for stage in stages:
-        state = states[stage] = stage_state(stage, setup, states)
+        state = stage_state(stage, setup, states)
+        states[stage] = state
         if stage in needed and state.name != "done":
-            return f"{stage.command} is {state.name}" + (f" ({state.why})" if state.why else "")
+            why = f" ({state.why})" if state.why else ""
+            return f"{stage.command} is {state.name}{why}"
     return None
 
 

@@ -22,6 +22,7 @@ from garner_ray.errors import GarnerError
 
 MAX_TYPES = 30
 _COUNTS = range(5, 10)
+_MIN_STREETS_PER_TYPE = 5
 _COMPONENTS = 16
 _SAMPLE_STREETS = 6000
 # With this many starts, k-means finds nearly the same optimum from any seed.
@@ -36,6 +37,8 @@ _MAIN_CLASS_SHARE = 0.2
 
 @dataclass(frozen=True)
 class StreetTypes:
+    """The type of each road, and a table that describes the types."""
+
     roads: gpd.GeoDataFrame
     """Every road with its `type` and that type's `description`, and with its `city` if there are several."""
     types: pd.DataFrame
@@ -47,12 +50,12 @@ def _steadiest_count(points: Array, weights: Array) -> int:
 
     def agreement(count: int) -> float:
         draws = np.random.default_rng(0).exponential(size=(_RESAMPLES, len(points)))
-        found = [
-            KMeans(count, n_init=3, random_state=0).fit_predict(points, sample_weight=weights * one) for one in draws
-        ]
+        means = KMeans(count, n_init=3, random_state=0)
+        found = [means.fit_predict(points, sample_weight=weights * draw) for draw in draws]
         return float(np.mean([adjusted_rand_score(*pair) for pair in combinations(found, 2)]))
 
-    return max([count for count in _COUNTS if 5 * count <= len(points)] or [min(2, len(points))], key=agreement)
+    counts = [count for count in _COUNTS if _MIN_STREETS_PER_TYPE * count <= len(points)]
+    return max(counts, key=agreement) if counts else min(2, len(points))
 
 
 def _cluster(vectors: Array, lengths_m: Array, count: int | None, seed: int) -> tuple[Array, Array]:
@@ -68,7 +71,9 @@ def _cluster(vectors: Array, lengths_m: Array, count: int | None, seed: int) -> 
         means = KMeans(count or _steadiest_count(points[sample], weights), n_init=_STARTS, random_state=seed)
         distances = means.fit(points[sample], sample_weight=weights).transform(points)
     clusters = distances.argmin(axis=1)
-    return 1 + np.argsort(np.argsort(-np.bincount(clusters, lengths_m), kind="stable"))[clusters], distances.min(axis=1)
+    longest_first = np.argsort(-np.bincount(clusters, lengths_m), kind="stable")
+    type_of_cluster = 1 + np.argsort(longest_first)
+    return type_of_cluster[clusters], distances.min(axis=1)
 
 
 def _descriptions(traits: Traits, roads: pd.DataFrame, lengths_m: Array) -> dict[int, str]:
@@ -79,7 +84,9 @@ def _descriptions(traits: Traits, roads: pd.DataFrame, lengths_m: Array) -> dict
     scaled = traits.scaled()
     sums = members @ np.nan_to_num(scaled)
     totals = members @ ~np.isnan(scaled)
-    apart = sums / totals.clip(1e-9) - (sums.sum(axis=0) - sums) / (totals.sum(axis=0) - totals).clip(1e-9)
+    own_means = sums / totals.clip(1e-9)
+    others_means = (sums.sum(axis=0) - sums) / (totals.sum(axis=0) - totals).clip(1e-9)
+    apart = own_means - others_means
     is_usual = members @ (traits.values == 1) > members.sum(axis=1)[:, None] / 3
     is_class = np.array([name.startswith("attributes.highway=") for name in traits.names], dtype=bool)
     found = {}

@@ -36,12 +36,18 @@ def labelled_rows(
     return np.asarray(known.index, np.int64)
 
 
+def _one_for_each_street(city: EmbeddedCity, rows: Array) -> Array:
+    """Return the first of the rows on each street, so that a two-way street counts once."""
+    _, firsts = np.unique(city.streets[rows], return_index=True)
+    return rows[firsts]
+
+
 def streets_to_survey(
     city: EmbeddedCity, count: int, labelled: Array, among: Array | None, seed: int
 ) -> gpd.GeoDataFrame:
     """Return one road of each chosen street, best first. `among` are the rows to choose from, and to predict."""
     rows = np.arange(len(city.table)) if among is None else np.unique(among)
-    rows = np.random.default_rng(seed).permutation(rows[np.unique(city.streets[rows], return_index=True)[1]])
+    rows = np.random.default_rng(seed).permutation(_one_for_each_street(city, rows))
     free = rows[~np.isin(city.streets[rows], city.streets[labelled])]
     if not len(free):
         raise GarnerError("Every street to choose from has a label already, so there is none to survey.")
@@ -50,7 +56,7 @@ def streets_to_survey(
         raise GarnerError(f"The budget is {count:,} streets, and {len(free):,} have no label. Ask for 1 to {most:,}.")
     vectors = city.vectors
     candidates = free[: max(_SAMPLE_STREETS, 4 * count)]
-    known = labelled[np.unique(city.streets[labelled], return_index=True)[1]]
+    known = _one_for_each_street(city, labelled)
     picks, left = most_informative(vectors[candidates], vectors[rows[:_SAMPLE_STREETS]], vectors[known], count)
     found = pd.DataFrame({"rank": np.arange(1, count + 1), "variance_left": left})
     return with_columns(city.roads.take(candidates[picks]).reset_index(drop=True), found)

@@ -16,9 +16,13 @@ def most_informative(candidates: Array, population: Array, known: Array, count: 
     """
     centre = population.mean(axis=0, dtype=np.float64)
     size = max(float(np.sqrt(np.square(population - centre).sum(axis=1).mean())), 1e-12)
-    candidates, population, known = (
-        np.column_stack([(part - centre) / size, np.ones(len(part))]) for part in (candidates, population, known)
-    )
+
+    def design_matrix(vectors: Array) -> Array:
+        return np.column_stack([(vectors - centre) / size, np.ones(len(vectors))])
+
+    candidates = design_matrix(candidates)
+    population = design_matrix(population)
+    known = design_matrix(known)
     moments = population.T @ population / len(population)
     covariance = np.linalg.inv(np.eye(len(moments)) + known.T @ known / NOISE)
     # For each candidate: its covariance with the weights, the variance of its label, and that which it would explain.

@@ -35,14 +35,18 @@ def named_inputs(city: EmbeddedCity) -> pd.DataFrame:
 
 
 class Traits:
+    """The inputs that describe what a road is like, as standard scores and in words. A `trait` is a column's index."""
+
     def __init__(self, inputs: pd.DataFrame, scale_of: "Traits | None" = None) -> None:
         """Scale the inputs by their own spread, or as `scale_of` does, which has the same columns."""
-        self.names: list[str] = scale_of.names if scale_of else [name for name in inputs if not _NOT_TRAITS.match(name)]
+        own_names = [name for name in inputs if not _NOT_TRAITS.match(name)]
+        self.names: list[str] = scale_of.names if scale_of else own_names
         self.values: Array = inputs.reindex(columns=self.names).to_numpy(np.float32)
         self._scale: tuple[Array, Array, Array] = scale_of._scale if scale_of else self._fit_scale()
         self.wordings: list[Wording] = list(map(wording, self.names))
 
     def _fit_scale(self) -> tuple[Array, Array, Array]:
+        """Return each trait's unit for asinh, and its mean and standard deviation after asinh."""
         sample = self.values[:: len(self.values) // _SAMPLE_ROADS + 1].astype(np.float64)
         unit = asinh.mean_magnitude(sample)
         unit[unit == 0] = 1
@@ -62,6 +66,7 @@ class Traits:
 
     @cached_property
     def is_plain(self) -> Array:
+        """Whether each trait is one that a reader can picture, unlike a centrality by angle."""
         return np.array([not _OBSCURE.match(name) for name in self.names], dtype=bool)
 
     def strongest(self, strengths: Array, count: int, least: float) -> list[int]:
@@ -75,14 +80,17 @@ class Traits:
         return list(found.values())
 
     def value_text(self, trait: int, value: float) -> str:
+        """Return a trait's value in words: `yes` or `no`, a number with its unit, or `unknown`."""
         if self.is_flag[trait] and value in (0, 1):
             return "yes" if value else "no"
-        return f"{number_text(value)} {self.wordings[trait].unit if value == value else ''}".strip()
+        unit = "" if np.isnan(value) else self.wordings[trait].unit
+        return f"{number_text(value)} {unit}".strip()
 
     def level_text(self, trait: int, score: float) -> str:
         """Return such words as `few shops nearby`, for a standard score above or below 0."""
         words = self.wordings[trait]
-        return ((f"not {words.text}", words.text) if self.is_flag[trait] else words.levels)[int(score > 0)]
+        low, high = (f"not {words.text}", words.text) if self.is_flag[trait] else words.levels
+        return high if score > 0 else low
 
     def for_page(self, trait: int) -> dict[str, Any]:
         """Return what the report's script needs to say, as `likeness` does, in what two roads agree."""
@@ -91,6 +99,7 @@ class Traits:
         return {"key": self.names[trait], "family": self.wordings[trait].family, "scale": scale, "levels": levels}
 
     def _compared(self, first: int, second: int, count: int) -> Iterator[tuple[str, int, float]]:
+        """Yield `agree` or `differ`, a trait and the first road's score in it: up to `count` traits of each kind."""
         one, other = self.scaled(np.array([first, second]))
         apart = np.abs(one - other)
         shared = np.minimum(np.abs(one), np.abs(other)) * (one * other > 0) - apart / 2
@@ -107,6 +116,7 @@ class Traits:
         return pd.DataFrame(rows, columns=["verdict", "input", "description", "first", "second"])
 
     def change_text(self, trait: int, before: float, after: float, joint: str) -> str:
+        """Return a trait's name and two of its values, with the word or the sign `joint` between them."""
         return f"{self.wordings[trait].text}: {self.value_text(trait, before)} {joint} {self.value_text(trait, after)}"
 
     def likeness(self, first: int, second: int, count: int = 3) -> dict[str, str]:
@@ -114,8 +124,8 @@ class Traits:
         found: dict[str, list[str]] = {"agree": [], "differ": []}
         for verdict, trait, score in self._compared(first, second, count):
             there, here = self.values[[first, second], trait]
-            is_alike = verdict == "agree"
-            found[verdict].append(
-                self.level_text(trait, score) if is_alike else self.change_text(trait, here, there, "against")
-            )
+            if verdict == "agree":
+                found[verdict].append(self.level_text(trait, score))
+            else:
+                found[verdict].append(self.change_text(trait, here, there, "against"))
         return {verdict: "; ".join(texts) for verdict, texts in found.items()}

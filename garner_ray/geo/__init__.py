@@ -1,1 +1,1 @@
-"""Geometry: H3 cells, and lines and points measured in metres on the ground."""
+"""Geometry: H3 cells, measuring and clipping shapes, sums near places, and matching photos and lines to roads."""

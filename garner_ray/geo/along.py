@@ -41,7 +41,7 @@ class Tolerance:
 
 
 def sample(lines: Array, *, at_least: int, spacing_m: float = math.inf) -> Samples:
-    """Place `at_least` so many points evenly on each line, and more where they would be over `spacing_m` apart."""
+    """Place points evenly on each line: `at_least` of them, and more if they would be over `spacing_m` apart."""
     lengths_m = shapely.length(lines)
     counts = np.ceil(lengths_m / spacing_m).astype(int).clip(at_least)
     line = np.repeat(np.arange(len(lines)), counts)

@@ -40,7 +40,10 @@ def simple_parts(shapes: Array, dimension: int) -> tuple[Array, Array]:
     """Return the single points (0), lines (1) or polygons (2) in the shapes, and the index of each one's shape."""
     parts = shapes
     owners = np.arange(len(shapes))
-    while (is_multiple := shapely.get_type_id(parts) >= shapely.GeometryType.MULTIPOINT).any():
+    while True:  # Collections may be nested.
+        is_multiple = shapely.get_type_id(parts) >= shapely.GeometryType.MULTIPOINT
+        if not is_multiple.any():
+            break
         members, whose = shapely.get_parts(parts[is_multiple], return_index=True)
         parts = np.concatenate([parts[~is_multiple], members])
         owners = np.concatenate([owners[~is_multiple], owners[is_multiple][whose]])
@@ -58,11 +61,12 @@ def _jumps_antimeridian(part: shapely.Geometry) -> bool:
 
 def _moved_into(parts: Array, window: Window) -> tuple[Array, Array]:
     """Return the parts whose bounds meet the window, in the window's longitudes, and their indices."""
-    parts, (west, _, east, _) = parts.copy(), shapely.bounds(parts).T
+    parts = parts.copy()
+    west, _, east, _ = shapely.bounds(parts).T
     for wide in np.flatnonzero(east - west > 300):
         if _jumps_antimeridian(parts[wide]):
             parts[wide] = shapely.transform(parts[wide], lambda lon_lat: nearest_longitudes(lon_lat, 180))
-    (west, south, east, north) = shapely.bounds(parts).T
+    west, south, east, north = shapely.bounds(parts).T
     moved = []
     indices = []
     for turn in (0, -360, 360):
@@ -74,7 +78,8 @@ def _moved_into(parts: Array, window: Window) -> tuple[Array, Array]:
 
 def repaired(shapes: Array) -> Array:
     """Make shapes valid. A ring that crosses itself covers all that it encloses, and overlapping polygons merge."""
-    shapes, is_invalid = shapes.copy(), ~shapely.is_valid(shapes)
+    shapes = shapes.copy()
+    is_invalid = ~shapely.is_valid(shapes)
     shapes[is_invalid] = shapely.make_valid(shapes[is_invalid], method="structure", keep_collapsed=False)
     return shapes
 
@@ -115,7 +120,7 @@ def polygons_on_plane(shapes: Array, lines: Array, plane: Proj, reach_m: float) 
 
 def cut_polygons(polygons: Array) -> tuple[Array, Array]:
     """Halve valid polygons until each piece has few vertices. Return the pieces, and the index of each one's source."""
-    (pieces, owners) = simple_parts(polygons, 2)
+    pieces, owners = simple_parts(polygons, 2)
     done = []
     while True:
         bounds = shapely.bounds(pieces)
@@ -128,8 +133,11 @@ def cut_polygons(polygons: Array) -> tuple[Array, Array]:
         axis = sides[is_large].argmax(axis=1)
         rows = np.arange(is_large.sum())
         halves = np.tile(bounds + np.array([-1, -1, 1, 1]), (2, 1, 1))
-        halves[0, rows, axis + 2] = halves[1, rows, axis] = (bounds[rows, axis] + bounds[rows, axis + 2]) / 2
-        pieces, whose = simple_parts(shapely.intersection(pieces[is_large], shapely.box(*halves.T).T).ravel(), 2)
+        middles = (bounds[rows, axis] + bounds[rows, axis + 2]) / 2
+        halves[0, rows, axis + 2] = middles
+        halves[1, rows, axis] = middles
+        halved = shapely.intersection(pieces[is_large], shapely.box(*halves.T).T)
+        pieces, whose = simple_parts(halved.ravel(), 2)
         owners = np.tile(owners[is_large], 2)[whose]
 
 
@@ -141,13 +149,16 @@ def cut_lines(lines: Array) -> tuple[Array, Array]:
     is_start = (rank % _MAX_VERTICES == 0) & (np.diff(owners, append=-1) == 0)
     rows = np.repeat(np.arange(len(owners)), 1 + (is_start & (rank > 0)))
     piece = np.cumsum(is_start[rows] & (np.diff(rows, append=-1) != 0)) - 1
-    return np.asarray(shapely.linestrings(lon_lat[rows], indices=piece)) if len(rows) else lines, owners[is_start]
+    pieces = np.asarray(shapely.linestrings(lon_lat[rows], indices=piece)) if len(rows) else lines
+    return pieces, owners[is_start]
 
 
 def without_overlaps(polygons: Array) -> Array:
     """Return each valid polygon less the ground that earlier ones cover. It suits polygons that seldom overlap."""
     later, earlier = shapely.STRtree(polygons).query(polygons)
-    later, earlier = later[earlier < later], earlier[earlier < later]
+    is_ordered = earlier < later
+    later = later[is_ordered]
+    earlier = earlier[is_ordered]
     interiors_meet = shapely.relate_pattern(polygons[later], polygons[earlier], "T********")
     later = later[interiors_meet]
     earlier = earlier[interiors_meet]

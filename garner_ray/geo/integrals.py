@@ -36,12 +36,13 @@ def place_batches(places: Array, radius_m: float) -> tuple[list[Array], Array]:
     reach = radius_m / metres_per_degree(places[:, 1]).T
     low = places - reach
     high = places + reach
-    return batches, shapely.box(*np.array([[*low[rows].min(axis=0), *high[rows].max(axis=0)] for rows in batches]).T)
+    bounds = np.array([[*low[rows].min(axis=0), *high[rows].max(axis=0)] for rows in batches])
+    return batches, shapely.box(*bounds.T)
 
 
 def holds_box(shapes: Array, box: shapely.Polygon) -> Array:
     """Return whether each shape holds the whole box. It prepares only those whose bounds do."""
-    (west, south, east, north) = box.bounds
+    west, south, east, north = box.bounds
     bounds = shapely.bounds(shapes).T
     holds = (bounds[0] < west) & (bounds[1] < south) & (bounds[2] > east) & (bounds[3] > north)
     shapely.prepare(shapes[holds])
@@ -94,8 +95,11 @@ class Shapes:
         scale = metres_per_degree((self._bounds[1] + self._bounds[3]) / 2)[:, owners]
         a = self._starts - corners[:, owners]
         b = self._ends - corners[:, owners]
-        size = np.hypot(*(b - a) * scale) if dimension == 1 else (a[0] * b[1] - a[1] * b[0]) * scale.prod(axis=0) / 2
-        terms = [size, *size * (a + b) / (dimension + 1), *size * (a * a + a * b + b * b) / (3 * dimension)]
+        cross_product = a[0] * b[1] - a[1] * b[0]
+        size = np.hypot(*(b - a) * scale) if dimension == 1 else cross_product * scale.prod(axis=0) / 2
+        first_moments = size * (a + b) / (dimension + 1)
+        second_moments = size * (a * a + a * b + b * b) / (3 * dimension)
+        terms = [size, *first_moments, *second_moments]
         sums = np.array([np.bincount(owners, term, len(shapes)) for term in terms])
         self._sizes = sums[0]
         means = sums[1:] / np.where(sums[0] > 0, sums[0], np.inf)
@@ -109,7 +113,8 @@ class Shapes:
         edges = np.arange(len(pair)) + np.repeat(self._first_edges[shapes + 1] - np.cumsum(counts), counts)
         places = np.repeat(places, counts, axis=1)
         scale = np.repeat(scale, counts, axis=1)
-        start, end = ((vertices.take(edges, axis=1) - places) * scale for vertices in (self._starts, self._ends))
+        start = (self._starts.take(edges, axis=1) - places) * scale
+        end = (self._ends.take(edges, axis=1) - places) * scale
         integrals = np.bincount(pair, _edge_integrals(start, end, self._dimension), len(shapes))
         return np.where(integrals > _NOISE, integrals, 0)
 

@@ -11,6 +11,7 @@ EARTH = Geod(ellps="WGS84")
 
 
 def road_lines(roads: pa.Table) -> Array:
+    """Return the WKB `geometry` column of a table as an array of Shapely's shapes."""
     return np.asarray(shapely.from_wkb(roads["geometry"].to_numpy(zero_copy_only=False)))
 
 
@@ -30,7 +31,8 @@ def straight_segments(lines: Array) -> tuple[Array, Array]:
     """Return a line for each step from one vertex to the next, and the index of the line that it is a part of."""
     vertices, owners = shapely.get_coordinates(lines, return_index=True)
     starts = np.flatnonzero(np.diff(owners) == 0)
-    return np.asarray(shapely.linestrings(np.stack([vertices[starts], vertices[starts + 1]], axis=1))), owners[starts]
+    ends = np.stack([vertices[starts], vertices[starts + 1]], axis=1)
+    return np.asarray(shapely.linestrings(ends)), owners[starts]
 
 
 def plane_at(*, lon: float, lat: float) -> Proj:
@@ -48,7 +50,7 @@ def measure(lines: Array) -> tuple[Array, Array, Array]:
     """Return each line's length in metres, and the longitude and latitude of its midpoint."""
     # Normalise the orientation, so that both directions of a street get the same figures to the last bit.
     points, owners = shapely.get_coordinates(shapely.normalize(lines), return_index=True)
-    (lon, lat) = points.T
+    lon, lat = points.T
     within = np.diff(owners) == 0
     azimuth, _, step_m = EARTH.inv(lon[:-1], lat[:-1], lon[1:], lat[1:])
     # Whole micrometres add up exactly, so a line's result does not depend on the lines before it.

@@ -35,6 +35,7 @@ class RoadMatcher:
         """The halo: every H3 cell, at `HALO_RESOLUTION`, in which a matching photo can lie."""
 
     def _halo(self, projected: Array, plane: Proj) -> Array:
+        """Return the H3 cells that lie within the radius of some lines, which are in metres on the `plane`."""
         samples = points_every(projected, _SAMPLE_EVERY_M)
         snapped = np.unique(np.round(samples / _SAMPLE_EVERY_M) @ [1, 1j]) * _SAMPLE_EVERY_M
         lon, lat = plane(snapped.real, snapped.imag, inverse=True)

@@ -34,14 +34,16 @@ def points_along(lines: Array, spacing_m: float, most: int = 1000) -> tuple[Arra
     # Whole millimetres add up exactly, so a line's result does not depend on the lines before it.
     steps = np.round(1000 * np.linalg.norm(np.diff(corners, axis=0), axis=1)) * (np.diff(owners) == 0)
     along = np.concatenate([[0], np.cumsum(steps)])
-    first, last = (np.searchsorted(owners, np.arange(len(lines)), side) for side in ("left", "right"))
+    first = np.searchsorted(owners, np.arange(len(lines)), "left")
+    last = np.searchsorted(owners, np.arange(len(lines)), "right")
     length = along[last - 1] - along[first]
     pieces = np.ceil(length / (1000 * spacing_m)).clip(1, most).astype(int)
     line = np.repeat(np.arange(len(lines)), pieces)
     at = along[first[line]] + np.round((rank_within(line) + 0.5) * (length / pieces)[line])
     step = np.clip(np.searchsorted(along, at, side="right") - 1, first[line], last[line] - 2)
     share = (at - along[step]) / np.maximum(steps[step], 1)
-    return corners[step] + share[:, None] * (corners[step + 1] - corners[step]), line, (length / pieces)[line] / 1000
+    midpoints = corners[step] + share[:, None] * (corners[step + 1] - corners[step])
+    return midpoints, line, (length / pieces)[line] / 1000
 
 
 def areas_m2(shapes: Array) -> Array:
@@ -62,8 +64,8 @@ def sums_near(places: Array, things: Array, amounts: sparse.csr_array, radius_m:
     """Return `[places, columns]` sums of the `amounts` within the radius, weighted by `1 - (distance / radius)²`."""
     centres, cubes = distinct_cubes(things, radius_m / CUBES_IN_A_RADIUS)
     members = sparse.csr_array((np.ones(len(cubes)), (cubes, np.arange(len(cubes)))), (len(centres), len(cubes)))
-    # Move each cube's centre to the surface: from underground it would seem further off than its points are.
     totals = members @ amounts
+    # Move each cube's centre to the surface: from underground it would seem further off than its points are.
     tree = KDTree(to_ecef(to_lon_lat(centres)))
     sums = []
     for start in range(0, len(places), _BATCH_PLACES):

@@ -39,9 +39,12 @@ SPEED_COLUMNS = (
 
 @dataclass(frozen=True)
 class Labels:
+    """A user's labels, after they have been assigned to a city's roads."""
+
     values: pd.Series
     """The labels as text, indexed by road row. A road may have several."""
     column: str
+    """The plain spelling of the name of the user's column."""
     unmatched: int
     """The number of rows of the user's table that match no road of the city."""
     shares: Array | None = None
@@ -103,8 +106,9 @@ def from_shapes(frame: gpd.GeoDataFrame, label: str, roads: pa.Table, spellings:
     if not spellings:
         raise GarnerError(f"{label} holds {shape}s, and events are points. Name its column of counts with --column.")
     column = value_column(list(names), spellings, label)
-    values = frame[names[column]][frame.geom_type.str.endswith(shape, na=False)].dropna().astype(object).map(cell_text)
-    shapes = np.array(frame.geometry[(values := values.dropna()).index].values)
+    has_shape = frame.geom_type.str.endswith(shape, na=False)
+    values = frame[names[column]][has_shape].dropna().astype(object).map(cell_text).dropna()
+    shapes = np.array(frame.geometry[values.index].values)
     lines = road_lines(roads)
     if shape == "Polygon":
         return label_by_polygons(lines, shapes, values.to_numpy(), column)
@@ -130,9 +134,8 @@ def from_table(table: pa.Table, label: str, roads: pa.Table, spellings: Collecti
     """Return the labels of a table of text. Each row of a table of events has the value 1."""
     column = value_column(table.column_names, spellings, label)
     are_events = column == EVENTS
-    if are_events:
-        cells = pa.repeat("1", len(table))
-    elif (cells := table[column]).null_count == len(table):
+    cells = pa.repeat("1", len(table)) if are_events else table[column]
+    if not are_events and cells.null_count == len(table):
         raise GarnerError(f"{label}: the column {column} is empty. Export it again with its values.")
     # A column of values does not also choose the road, though it may hold headings or street names.
     keys = table if are_events or column in KEYS else table.drop_columns(column)
@@ -145,12 +148,19 @@ def from_table(table: pa.Table, label: str, roads: pa.Table, spellings: Collecti
     elif are_events:
         _, lon, lat = measure(road_lines(roads))
         lon_lat = lon[pairs["row"]], lat[pairs["row"]]
-    shares = _shares(pairs, roads)[values.notna().to_numpy()]
-    entries = pairs["entry"].set_axis(pairs["row"])[values.notna().to_numpy()]
-    return Labels(values.dropna(), column, len(table) - pairs["entry"].nunique(), shares, lon_lat, entries=entries)
+    has_value = values.notna().to_numpy()
+    return Labels(
+        values=values.dropna(),
+        column=column,
+        unmatched=len(table) - pairs["entry"].nunique(),
+        shares=_shares(pairs, roads)[has_value],
+        lon_lat=lon_lat,
+        entries=pairs["entry"].set_axis(pairs["row"])[has_value],
+    )
 
 
 def not_empty(labels: Labels, label: str) -> Labels:
+    """Return the labels, or raise an error if no road has one. `label` names their source in the message."""
     if not len(labels.values):
         raise GarnerError(
             f"Nothing in {label} fits a road of this city. Check that its ids are those of `garner export --table "

@@ -1,1 +1,1 @@
-"""`garner report`: one HTML file with a map, which works offline."""
+"""Renders a city, or a result for it, as one HTML file with a map, which works offline."""

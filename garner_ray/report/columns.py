@@ -26,7 +26,10 @@ _NUMBER_CLASSES = 7
 
 @dataclass(frozen=True)
 class Column:
+    """One value for each road, which can colour the map or appear on a street's card."""
+
     key: str
+    """The name by which the script and `--colour-by` know it."""
     title: str
     values: pd.Series
     """One for each road, in their order."""
@@ -40,12 +43,14 @@ class Column:
     captions: dict[Any, str] = field(default_factory=dict)
     """For classes, what the legend and the card say beside each."""
     digits: int = 4
+    """The significant digits that numbers keep."""
     is_on_card: bool = False
     blank: str = "unknown"
     """What the legend calls a road without a value."""
 
     @property
     def has_numbers(self) -> bool:
+        """Whether the values are shown on a scale of numbers, and not as classes."""
         kinds = pd.api.types
         return not self.colours and kinds.is_numeric_dtype(self.values) and not kinds.is_bool_dtype(self.values)
 
@@ -54,31 +59,48 @@ class Column:
         distinct: list[Any]
         if self.has_numbers:
             numbers = self.values.to_numpy(float, na_value=np.nan)
-            codes, found = pd.factorize(
-                _rounded(np.where(np.isfinite(numbers), numbers, np.nan), self.digits), sort=True
-            )
+            finite = np.where(np.isfinite(numbers), numbers, np.nan)
+            codes, found = pd.factorize(_rounded(finite, self.digits), sort=True)
             distinct = [float(f"{one:.15g}") for one in found]
             legend = _number_legend(np.array(distinct), np.bincount(codes + 1)[1:])
         else:
             codes, found = pd.factorize(self.values)
-            distinct = [("yes" if one else "no") if isinstance(one, bool | np.bool_) else str(one) for one in found]
+            distinct = [_class_text(one) for one in found]
             legend = self._class_legend(list(found), distinct, np.bincount(codes + 1)[1:]) if self.group else {}
-        texts = {"key": self.key, "title": self.title, "group": self.group, "unit": self.unit, "note": self.note}
-        texts |= {"blank": self.blank, "faint": FAINT}
-        packed = {"distinct": pack_json(distinct), "codes": pack_integers(codes + 1)}
-        return texts | packed | legend | {"hasNumbers": self.has_numbers, "isOnCard": self.is_on_card}
+        return {
+            "key": self.key,
+            "title": self.title,
+            "group": self.group,
+            "unit": self.unit,
+            "note": self.note,
+            "blank": self.blank,
+            "faint": FAINT,
+            "distinct": pack_json(distinct),
+            "codes": pack_integers(codes + 1),
+            **legend,
+            "hasNumbers": self.has_numbers,
+            "isOnCard": self.is_on_card,
+        }
 
     def _class_legend(self, found: list[Any], texts: list[str], counts: Array) -> dict[str, Any]:
+        """Return the legend's `classes` and `palette`, given the distinct values, their texts and their counts."""
         commonest = (found[place] for place in np.argsort(-counts, kind="stable"))
         colours = self.colours or dict(zip(commonest, CLASS_COLOURS, strict=False))
         text_of = dict(zip(found, texts, strict=True))
-        classes = [
+        classes: list[dict[str, str | None]] = [
             {"value": text_of[one], "colour": colour, "caption": self.captions.get(one, "")}
             for one, colour in colours.items()
             if one in text_of
         ]
-        others = [{"value": None, "colour": _OTHER_COLOUR, "caption": ""}] * (len(classes) < len(found))
-        return {"classes": classes + others, "palette": list(colours.values())}
+        if len(classes) < len(found):  # One last class holds all those that have no colour of their own.
+            classes.append({"value": None, "colour": _OTHER_COLOUR, "caption": ""})
+        return {"classes": classes, "palette": list(colours.values())}
+
+
+def _class_text(value: object) -> str:
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    return str(value)
 
 
 def _rounded(numbers: Array, digits: int) -> Array:
@@ -88,6 +110,18 @@ def _rounded(numbers: Array, digits: int) -> Array:
     with np.errstate(divide="ignore"):
         step = 10.0 ** (np.floor(np.log10(np.abs(numbers))).clip(-300) - digits + 1)
     return np.asarray(np.round(numbers / step) * step + 0)
+
+
+def _quantile_breaks(distinct: Array, counts: Array) -> Array:
+    """Return breaks between classes of about equal size, with as few digits as keep them apart."""
+    # A value that most roads have, such as no shops, takes one class and leaves the others to the rest.
+    weights = counts.clip(max=max((counts.sum() - counts.max()) / (_NUMBER_CLASSES - 1), 1))
+    shares = np.linspace(0, 1, _NUMBER_CLASSES + 1)[1:-1]
+    last_of_classes = np.searchsorted(np.cumsum(weights), shares * weights.sum()).clip(max=len(distinct) - 2)
+    exact = distinct[last_of_classes + 1]
+    rounded = (np.unique([float(f"{one:.{digits}g}") for one in exact]) for digits in range(2, 16))
+    breaks = next(one for one in rounded if len(one) == len(set(exact)) and one[0] > distinct[0])
+    return np.asarray(breaks[breaks <= distinct[-1]])
 
 
 def _number_legend(distinct: Array, counts: Array) -> dict[str, Any]:
@@ -103,13 +137,7 @@ def _number_legend(distinct: Array, counts: Array) -> dict[str, Any]:
         sizes = np.quantile(np.abs(distinct), [0.25, 0.55, 0.85], weights=counts, method="inverted_cdf")
         breaks = np.unique([side * float(f"{size:.2g}") for size in sizes for side in (-1, 1) if size])
     else:
-        # A value that most roads have, such as no shops, takes one class and leaves the others to the rest.
-        weights = counts.clip(max=max((counts.sum() - counts.max()) / (_NUMBER_CLASSES - 1), 1))
-        shares = np.linspace(0, 1, _NUMBER_CLASSES + 1)[1:-1]
-        exact = distinct[np.searchsorted(np.cumsum(weights), shares * weights.sum()).clip(max=len(distinct) - 2) + 1]
-        rounded = (np.unique([float(f"{one:.{digits}g}") for one in exact]) for digits in range(2, 16))
-        breaks = next(one for one in rounded if len(one) == len(set(exact)) and one[0] > distinct[0])
-        breaks = breaks[breaks <= distinct[-1]]
+        breaks = _quantile_breaks(distinct, counts)
     scale = _DIVERGING if is_signed else _RISING
     colours = [to_hex(scale(at)) for at in np.linspace(0, 1, len(breaks) + 1)]
     if not is_stepped and distinct[0] == 0 and breaks[0] <= distinct[1]:  # Roads with none at all are the background.

@@ -16,6 +16,7 @@ def _deflated(data: bytes, strategy: int = zlib.Z_DEFAULT_STRATEGY) -> str:
 
 
 def pack_json(value: Any) -> str:
+    """Pack a value as compact JSON, deflated and in base64."""
     return _deflated(json.dumps(value, separators=(",", ":"), allow_nan=False).encode())
 
 

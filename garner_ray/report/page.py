@@ -48,15 +48,22 @@ _SCRIPTS = ("data.js", "lookalikes.js", "legend.js", "card.js", "map.js", "draft
 
 @dataclass(frozen=True)
 class PageOptions:
+    """A user's choices for a page."""
+
     colour_by: Sequence[str] = ()
     """The keys of columns that the page must have. The first colours the map when it opens."""
     credits: Sequence[str] = ()
+    """Sentences to add to the credits of the run's own sources."""
     own_photos: bool = False
+    """Whether to show the user's own photos too, and not only those fetched from a public service."""
     photos_mb: float = 5
+    """The room for thumbnails, in megabytes."""
     base_map: str | None = None
+    """The address of raster tiles, with `{z}`, `{x}` and `{y}`. By default those of OpenStreetMap."""
 
 
 def _tile_host(url: str) -> str:
+    """Return the scheme and host of a base map's address, or raise an error if it is no address of tiles."""
     found = re.match(r"https?://[A-Za-z0-9.-]+(:\d+)?(?=/)", url)
     if not (found and all(part in url for part in ("{z}", "{x}", "{y}"))):
         raise GarnerError(f"--base-map {url} is no address of raster tiles. Write it as {_OSM_TILES}")
@@ -64,6 +71,7 @@ def _tile_host(url: str) -> str:
 
 
 def check_options(city: EmbeddedCity, options: PageOptions) -> None:
+    """Raise an error if an option is invalid, or could have no effect on this city's page."""
     _tile_host(options.base_map or _OSM_TILES)
     if not 0 <= options.photos_mb <= 200:
         raise GarnerError(f"--photos-mb is {options.photos_mb:g}. It must be from 0 to 200.")
@@ -75,6 +83,7 @@ def check_options(city: EmbeddedCity, options: PageOptions) -> None:
 
 
 def _packed_lines(lines: Any, middle_lon: float) -> dict[str, str]:
+    """Pack the simplified lines' `lon` and `lat` as integers, and the index at which each line `starts`."""
     points, owners = shapely.get_coordinates(shapely.simplify(lines, _TOLERANCE_DEGREES), return_index=True)
     # A city on the antimeridian is drawn in one piece, with longitudes past 180.
     points[:, 0] = (points[:, 0] - middle_lon + 180) % 360 - 180 + middle_lon
@@ -94,7 +103,8 @@ def _input_columns(city: EmbeddedCity, traits: Traits) -> Iterator[Column]:
             is_ours = name.startswith(("structure.", "surroundings."))
             ranked.append((not traits.is_plain[trait], turn, is_ours, trait))
     for *_, trait in sorted(ranked):
-        yield views.input_column(name := traits.names[trait], inputs[name], is_flag=traits.is_flag[trait])
+        name = traits.names[trait]
+        yield views.input_column(name, inputs[name], is_flag=traits.is_flag[trait])
 
 
 def _chosen_keys(names: Sequence[str], columns: Sequence[Column]) -> list[str]:
@@ -109,9 +119,22 @@ def _chosen_keys(names: Sequence[str], columns: Sequence[Column]) -> list[str]:
     return [keys.get(name) or keys[name.replace(" ", "_")] for name in names]
 
 
+def _packed_within(columns: Sequence[Column], room_bytes: int) -> list[dict[str, Any]]:
+    """Pack the columns in their order, up to the first for which there is no room."""
+    found = []
+    for column in columns:
+        packed = column.packed()
+        room_bytes -= len(json.dumps(packed))
+        if room_bytes < 0:
+            break
+        found.append(packed)
+    return found
+
+
 def map_data(city: EmbeddedCity, view: View, options: PageOptions) -> dict[str, Any]:
+    """Return all that the page's script reads: the roads' lines, vectors, photos and columns, packed for JSON."""
     traits = Traits(named_inputs(city))
-    (components, variance_share) = principal_components(city.vectors)
+    components, variance_share = principal_components(city.vectors)
     first_roads = np.unique(city.streets, return_index=True)[1]
     middle_lon = shapely.get_coordinates(city.lines[0])[0, 0]
     data: dict[str, Any] = {
@@ -126,7 +149,9 @@ def map_data(city: EmbeddedCity, view: View, options: PageOptions) -> dict[str, 
         **packed_components(components),
     }
     has_types = any(column.key == "type" for column in view.columns) or len(first_roads) < 2
-    needed = [*view.columns, *([] if has_types else views.of_types(street_types([city]), city).columns)]
+    needed = list(view.columns)
+    if not has_types:
+        needed += views.of_types(street_types([city]), city).columns
     needed += [views.embedding_column(components, traits), *views.road_columns(city)]
     taken = {column.key for column in needed}
     further = list(_input_columns(city, traits))
@@ -137,17 +162,18 @@ def map_data(city: EmbeddedCity, view: View, options: PageOptions) -> dict[str, 
     packed = [column.packed() for column in (*needed, *asked_for)]
     room = max(_DATA_BYTES - len(json.dumps([data, packed])), _LEAST_COLUMN_BYTES)
     further = [column for column in further if column.key not in chosen]
-    while further and (room := room - len(json.dumps(one := further[0].packed()))) >= 0:
-        packed.append(one)
-        further.pop(0)
-    if further:
-        example = further[0].key
-        log.info(f"{len(further)} columns, such as {example}, are left out to keep the page small. See --colour-by")
+    fitting = _packed_within(further, room)
+    packed += fitting
+    left_out = further[len(fitting) :]
+    if left_out:
+        example = left_out[0].key
+        log.info(f"{len(left_out)} columns, such as {example}, are left out to keep the page small. See --colour-by")
     keys = {column["key"] for column in packed}
     data["traits"] = [
         traits.for_page(trait) for trait, name in enumerate(traits.names) if name in keys and traits.is_plain[trait]
     ]
-    return data | {"columns": packed, "first": [*chosen, packed[0]["key"]][0], "leftOut": len(further)}
+    first = chosen[0] if chosen else packed[0]["key"]
+    return data | {"columns": packed, "first": first, "leftOut": len(left_out)}
 
 
 def _loss_curve(city: EmbeddedCity) -> dict[str, Any] | None:
@@ -175,20 +201,23 @@ def _credits(city: EmbeddedCity) -> list[str]:
     credits = []
     roads = trained.earlier(ROADS)
     fetched = trained.earlier(FETCH)
+    map_source = trained.source(ROADS)
+    image_source = trained.source(GRAPHS, "road_vectors") or trained.source(IMAGES)
     if roads and roads.segments_outside_the_network is not None:
         credits.append("Roads from the Overture Maps Foundation.")
     if len(city.table["osm_way_ids"].combine_chunks().flatten()):
         credits.append(_OSM_CREDIT)
-    elif source := trained.source(ROADS):
-        credits.append(f"Roads from {PurePosixPath(source).name}.")
+    elif map_source:
+        credits.append(f"Roads from {PurePosixPath(map_source).name}.")
     if fetched:
         credits.append(f"Photos by the contributors of {fetched.service}, under {', '.join(fetched.licences)}.")
-    elif source := trained.source(GRAPHS, "road_vectors") or trained.source(IMAGES):
-        credits.append(f"Images from {PurePosixPath(source).name}.")
+    elif image_source:
+        credits.append(f"Images from {PurePosixPath(image_source).name}.")
     return credits
 
 
 def render_page(city: EmbeddedCity, view: View, options: PageOptions) -> str:
+    """Return the whole HTML page of a view of the city, with its scripts, styles and data inside it."""
     check_options(city, options)
 
     def text(name: str) -> str:

@@ -41,13 +41,15 @@ def _nearest(city: EmbeddedCity) -> pd.DataFrame:
 
 def _thumbnail(original: tuple[bytes, bool | None] | None) -> str | None:
     """Return a photo's middle, or a panorama's first view, as WebP in base64. It has none of the photo's tags."""
+    if original is None:
+        return None
+    data, is_panorama = original
     try:
-        pixels = original and decode(original[0], _FRAMING, is_panorama=original[1])
+        pixels = decode(data, _FRAMING, is_panorama=is_panorama)
     except BadPictureError:
         return None
-    if pixels is None:
-        return None
-    Image.fromarray(pixels[0]).save(file := io.BytesIO(), "WEBP", quality=55, method=2)
+    file = io.BytesIO()
+    Image.fromarray(pixels[0]).save(file, "WEBP", quality=55, method=2)
     return base64.b64encode(file.getvalue()).decode()
 
 
@@ -62,14 +64,16 @@ def _thumbnails(
         for image_id, text in zip(some, files.in_threads(lambda one: _thumbnail(read(one)), some), strict=True):
             if text is None:
                 unread += 1
-            elif (budget := budget - len(text)) < 0:
+                continue
+            budget -= len(text)
+            if budget < 0:
                 return found, unread
-            else:
-                found[image_id] = text
+            found[image_id] = text
     return found, unread
 
 
 def _credits(city: EmbeddedCity, ids: list[str]) -> list[str]:
+    """Return a line of credit for each photo: its author, service and licence, or else the name of its source."""
     fetched = city.trained.earlier(FETCH)
     if fetched is None:
         return [f"From {PurePosixPath(city.trained.source(IMAGES) or 'your photos').name}"] * len(ids)
@@ -95,16 +99,15 @@ def packed_photos(city: EmbeddedCity, budget: int, *, own_photos: bool) -> dict[
     if not (images and images.source and city.trained.matches and budget):
         return none | {"note": ""}
     if not (own_photos or city.trained.earlier(FETCH)):
-        return none | {
-            "note": "Your own photos are left out of this page, since it may be shared. --own-photos adds them."
-        }
+        note = "Your own photos are left out of this page, since it may be shared. --own-photos adds them."
+        return none | {"note": note}
     nearest = _nearest(city)
     ids = nearest["image_id"].drop_duplicates().tolist()
     wanted = ids[: budget // _LEAST_THUMBNAIL_BYTES]
     found, unread = _thumbnails(wanted, IMAGES.originals(city.store, images, wanted, _places_of_photos(city)), budget)
-    note = f"This page has {len(found):,} of the {len(ids):,} photos that are nearest to a street." * (
-        len(found) < len(ids)
-    )
+    note = ""
+    if len(found) < len(ids):
+        note = f"This page has {len(found):,} of the {len(ids):,} photos that are nearest to a street."
     if unread:
         note += f" The files of {unread:,} are gone or have changed."
     if note:

@@ -56,6 +56,7 @@ class View:
     """The lines of roads that have left the map."""
 
     def led_by(self, other: "View") -> "View":
+        """Return this view with the title of another, whose columns and sentences come first."""
         return View(other.title, [*other.columns, *self.columns], [*other.summary, *self.summary], self.removed)
 
 
@@ -64,13 +65,23 @@ def _upper(text: str) -> str:
 
 
 def of_types(found: StreetTypes, city: EmbeddedCity) -> View:
+    """Return the view of a city's street types, which may have been found together with other cities'."""
     roads = found.roads
     types = found.types.set_index("type")
-    numbers = (roads[roads["city"] == city.store.name] if "share_in_" + city.store.name in types else roads)["type"]
+    if f"share_in_{city.store.name}" in types:
+        roads = roads[roads["city"] == city.store.name]
     captions = (types["description"] + types["share"].map(" ({:.0%})".format)).to_dict()
     colours = dict(zip(types.index, cycle(CLASS_COLOURS), strict=False))
-    note = "Streets with similar vectors, and each type's share of the length."
-    column = Column("type", "Street type", numbers, "Overview", "", note, colours, captions, is_on_card=True)
+    column = Column(
+        key="type",
+        title="Street type",
+        values=roads["type"],
+        group="Overview",
+        note="Streets with similar vectors, and each type's share of the length.",
+        colours=colours,
+        captions=captions,
+        is_on_card=True,
+    )
     return View("street types", [column])
 
 
@@ -84,7 +95,7 @@ def _reason_columns(predicted: Predicted, why: Explanation, unit: str) -> Iterat
         numbers = pd.to_numeric(values, errors="coerce")
         values = numbers.map(number_text, na_action="ignore").astype(object).where(numbers.notna(), values)
         texts = (values.astype("string") + " " + names.map(units).astype("string").fillna("")).str.strip()
-        yield Column(f"reason_{rank}", "Main reason", names.map(words), "Prediction" * (rank == 1))
+        yield Column(f"reason_{rank}", "Main reason", names.map(words), group="Prediction" if rank == 1 else "")
         yield Column(f"value_{rank}", "", texts)
         yield Column(f"effect_{rank}", "", why.roads[f"effect_{rank}"], unit=unit, digits=3)
     for name in why.roads.filter(regex="^from_|^covered|^baseline"):
@@ -94,18 +105,20 @@ def _reason_columns(predicted: Predicted, why: Explanation, unit: str) -> Iterat
 
 
 def _subject_and_unit(predicted: Predicted) -> tuple[str, str]:
+    """Return the words for what was predicted, and its unit, which is empty if it has none or is not known."""
     if predicted.kind == "counts":
         return "events", "events per km" if predicted.fit.per_km else "events"
     name = plain_name(predicted.fit.name)
     unit = next((unit for ending, unit in _UNIT_ENDINGS.items() if name.endswith(ending)), "")
-    return _LABEL_NAMES.get(name, predicted.fit.name.replace("_", " ")), unit * (predicted.kind == "numbers")
+    subject = _LABEL_NAMES.get(name, predicted.fit.name.replace("_", " "))
+    return subject, unit if predicted.kind == "numbers" else ""
 
 
 def of_prediction(predicted: Predicted, why: Explanation) -> View:
-    """`why` must explain every road."""
+    """Return the view of a prediction, with its uncertainty, labels and reasons. `why` must explain every road."""
     roads = predicted.roads
     is_class = predicted.kind == "classes"
-    (what, unit) = _subject_and_unit(predicted)
+    what, unit = _subject_and_unit(predicted)
     colours = {}
     if is_class:
         classes = pd.concat([roads["prediction"], roads["label"]]).value_counts().index
@@ -130,6 +143,7 @@ def of_prediction(predicted: Predicted, why: Explanation) -> View:
 
 
 def of_survey(chosen: gpd.GeoDataFrame, city: EmbeddedCity) -> View:
+    """Return the view of the streets that were chosen for a survey, with their ranks."""
     ranks = pd.Series(chosen["rank"].to_numpy(), city.streets[city.rows_of(chosen["road_id"])]).reindex(city.streets)
     column = partial(Column, group="Survey", blank="other streets")
     states = ranks.notna().map({True: "to survey"})
@@ -141,6 +155,7 @@ def of_survey(chosen: gpd.GeoDataFrame, city: EmbeddedCity) -> View:
 
 
 def of_changes(found: gpd.GeoDataFrame, city: EmbeddedCity, since: str) -> View:
+    """Return the view of what has changed since the run named `since`. `found` is the result of `changes`."""
     roads = found.dropna(subset="road_id").drop_duplicates("road_id").set_index("road_id").loc[city.roads["road_id"]]
     column = partial(Column, is_on_card=True)
     texts = {"edits": "Edits", "inputs_moved": "Inputs that moved"}
@@ -173,12 +188,12 @@ def embedding_column(components: Array, traits: Traits) -> Column:
         for trait in traits.strongest(np.abs(strengths), 1, 0):
             ends.append(f"{colour if strengths[trait] > 0 else other} mostly means: {traits.level_text(trait, 1)}")
     note = "Streets of similar colour have similar vectors. " + "".join(f"{_upper(end)}. " for end in ends)
-    return Column(
-        "embedding", "Embedding", pd.Series(shade * _HUES + hue), "Overview", note=note.strip(), colours=colours
-    )
+    classes = pd.Series(shade * _HUES + hue)
+    return Column("embedding", "Embedding", classes, group="Overview", note=note.strip(), colours=colours)
 
 
 def road_columns(city: EmbeddedCity) -> Iterator[Column]:
+    """Yield the columns that every page has: the roads' names, classes and attributes, and any counts of photos."""
     roads = city.roads
     yield Column("name", "Name", roads["name"])
     classes = roads["highway"].str.replace("_", " ")
@@ -186,7 +201,7 @@ def road_columns(city: EmbeddedCity) -> Iterator[Column]:
     is_usual = classes.isin(list(colours)).mean() > 0.7
     yield Column("highway", "Road class", classes, "Roads", colours=colours if is_usual else {}, is_on_card=True)
     for name, (title, unit) in _ATTRIBUTES.items():
-        yield Column(name, title, roads[name], "Roads", unit, is_on_card=True)
+        yield Column(name, title, roads[name], group="Roads", unit=unit, is_on_card=True)
     if city.has_photos:
         rows, counts = city.pooled("photos")
         photos = pd.Series(counts.to_numpy(), rows).reindex(range(len(roads)))
@@ -197,11 +212,13 @@ def road_columns(city: EmbeddedCity) -> Iterator[Column]:
 def own_column(name: str, values: pd.Series) -> Column:
     """Return a column of the user's. Anything but numbers and flags is shown as text."""
     values = values.infer_objects()
-    values = values if pd.api.types.is_numeric_dtype(values) else values.map(str, na_action="ignore")
+    if not pd.api.types.is_numeric_dtype(values):
+        values = values.map(str, na_action="ignore")
     return Column(name, name, values, "Your columns", digits=6)
 
 
 def of_values(values: pd.Series, city: EmbeddedCity) -> View:
+    """Return the view of a user's own Series of values, which is indexed by `road_id`."""
     if values.index.has_duplicates or not values.index.isin(city.roads["road_id"]).any():
         raise GarnerError(
             "The values must be indexed by this city's road_id, once each. Try frame.set_index('road_id')['x']."
@@ -219,6 +236,7 @@ def own_columns(city: EmbeddedCity, taken: Collection[str]) -> Iterator[Column]:
 
 
 def input_column(name: str, values: pd.Series, *, is_flag: bool) -> Column:
+    """Return the column of one of the model's inputs, with a title in words. A flag is shown as yes or no."""
     words = wording(name)
     kind = name.partition(".")[0]
     group = "Phrases" if kind == "phrases" else f"Inputs: {kind}"
@@ -228,5 +246,5 @@ def input_column(name: str, values: pd.Series, *, is_flag: bool) -> Column:
     if kind == "phrases":
         note = "The higher, the better a road's photos fit the phrase."
         return Column(name, _upper(words.text), values, group, note=note, digits=3, blank="no photos")
-    note = "Nearer things count more." * words.is_amount
-    return Column(name, _upper(words.text), values, group, words.unit, note, digits=3)
+    note = "Nearer things count more." if words.is_amount else ""
+    return Column(name, _upper(words.text), values, group, unit=words.unit, note=note, digits=3)

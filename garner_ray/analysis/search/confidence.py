@@ -39,4 +39,5 @@ class Confidence:
         return cls(minimize(loss, np.zeros(design.shape[1])).x)
 
     def __call__(self, found: pd.DataFrame) -> Array:
+        """Return the probability that each result is right. The results come best first, each with its `lead`."""
         return np.asarray(expit(_features(found) @ self.weights))

@@ -1,6 +1,7 @@
 """Finds the city's photos that are most like a query photo."""
 
 import logging
+import os
 import sqlite3
 import tempfile
 import weakref
@@ -29,6 +30,7 @@ _WHITENING_PACKS = 8
 _WHITENING_ROADS = 20_000
 RUNNERS_UP = 20
 _CANDIDATES = 1024
+_ALIGNMENT_BYTES = 64  # BLAS is fastest on aligned arrays.
 # `road` is the row of the photo's nearest road, and `place` is in metres from the Earth's centre.
 _PHOTO = np.dtype([("pack", "i4"), ("number", "i4"), ("road", "i8"), ("place", "f8", 3), ("score", "f4")])
 
@@ -67,6 +69,7 @@ def _join(database: sqlite3.Connection, city: EmbeddedCity, images: Images) -> l
 
 
 def _read_packs(database: sqlite3.Connection, city: EmbeddedCity, images: Images, shards: list[int]) -> Iterator[_Pack]:
+    """Yield a pack for each of the `shards` of image vectors, from a database that `_join` has filled."""
     query = "SELECT * FROM places NATURAL JOIN matches WHERE shard = ? ORDER BY places.rowid, distance_m, matches.rowid"
     for number, shard in enumerate(shards):
         pairs = pd.read_sql(query, database, params=(shard,))
@@ -95,7 +98,9 @@ def _fit_whitening(batches: Iterable[Array]) -> tuple[Array, Array]:
 def _lead(scores: Array, best_scores: Array) -> Array:
     """Return how far each score lies above the runners-up, in their standard deviations, compressed by asinh."""
     rest = best_scores[1:RUNNERS_UP]
-    return np.arcsinh((scores - rest.mean()) / max(rest.std(), 1e-6)) if len(rest) > 1 else 0 * scores
+    if len(rest) <= 1:
+        return np.zeros_like(scores)
+    return np.asarray(np.arcsinh((scores - rest.mean()) / max(rest.std(), 1e-6)))
 
 
 def _distances_m(photos: Array, other: Array) -> Array:
@@ -111,7 +116,8 @@ class PhotoIndex:
     """An exact index in a temporary file, of about 1 KB for each photo. Only one pack at a time is in memory."""
 
     def __init__(self, city: EmbeddedCity) -> None:
-        self._file, self._road_count = tempfile.TemporaryFile(), len(city.lines)  # noqa: SIM115
+        self._road_count = len(city.lines)
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         images = city.trained.earlier(IMAGES)
         if images:
@@ -136,11 +142,13 @@ class PhotoIndex:
         """Write the pack to the file with its vectors whitened, and return each array's type, offset and shape."""
         layout = []
         for array in pack._replace(vectors=self._whiten(pack.vectors)):
-            layout.append((array.dtype, self._file.seek(-self._file.tell() % 64, 1), array.shape))  # Aligned, for BLAS.
+            offset = self._file.seek(-self._file.tell() % _ALIGNMENT_BYTES, os.SEEK_CUR)
+            layout.append((array.dtype, offset, array.shape))
             array.tofile(self._file)
         return layout
 
     def _load(self, pack: int) -> _Pack:
+        """Map a pack's arrays from the file into memory."""
         arrays = (np.memmap(self._file, dtype, "r", offset, shape) for dtype, offset, shape in self._layouts[pack])
         return _Pack(*map(np.asarray, arrays))
 
@@ -151,7 +159,7 @@ class PhotoIndex:
         with tempfile.TemporaryFile() as cosines:
             for pack in map(self._load, range(len(self._layouts))):
                 own = pack.vectors @ query
-                (numbers, roads) = pack.matches.T
+                numbers, roads = pack.matches.T
                 np.add.at(sums, roads, own[numbers])
                 np.add.at(counts, roads, np.float32(1))
                 cosines.write(own.tobytes())

@@ -42,6 +42,7 @@ class Search:
         self._confidences: dict[str, Confidence] = {}
 
     def _found(self, found: pd.DataFrame) -> gpd.GeoDataFrame:
+        """Return the roads in the `row` column of `found`, with its other columns after their `road_id`."""
         return with_columns(self._city.roads.take(found["row"]).reset_index(drop=True), found.drop(columns="row"))
 
     @cached_property
@@ -58,18 +59,17 @@ class Search:
         """Return the positions in `rows` of the `top` best roads: one for each place, if `distinct`."""
 
         def is_same_place(others: Array, one: int) -> Array:
-            is_near = shapely.dwithin(
-                self._city.flat_lines[rows[others]], self._city.flat_lines[rows[one]], SAME_PLACE_M
-            )
+            lines = self._city.flat_lines
+            is_near = shapely.dwithin(lines[rows[others]], lines[rows[one]], SAME_PLACE_M)
             return np.asarray(is_near | (self._names[rows[others]] == self._names[rows[one]]))
 
         return top_k_distinct(scores, top, is_same_place) if distinct else top_k(scores, top)
 
     def _within(self, rows: Array, distance_m: float) -> Array:
+        """Return whether each of the city's roads lies within the distance of one of the roads in `rows`."""
+        lines = shapely.multilinestrings(self._city.flat_lines[rows])
         is_within = np.zeros(len(self._city.flat_lines), dtype=bool)
-        is_within[
-            self._city.tree.query(shapely.multilinestrings(self._city.flat_lines[rows]), "dwithin", distance=distance_m)
-        ] = True
+        is_within[self._city.tree.query(lines, "dwithin", distance=distance_m)] = True
         return is_within
 
     def like_roads(self, query_rows: Array, top: int, min_distance_m: float, *, distinct: bool) -> gpd.GeoDataFrame:
@@ -109,6 +109,7 @@ class Search:
 
     @cached_property
     def _encoder_name(self) -> str:
+        """The name by which to load the encoder that made the city's image vectors, or an error if there is none."""
         city = self._city.store
         trained = self._city.trained
         if trained.encoder is None:
@@ -196,10 +197,11 @@ class Search:
         return self._found(found.rename(columns={"lead": "confidence"}))
 
     def like_text(self, text: str, top: int, *, distinct: bool) -> gpd.GeoDataFrame:
+        """Rank the roads that have photos by the cosine between a text and their photos' mean vector."""
         if not text.strip():
             raise GarnerError("The text is empty. Describe a street, as in 'a narrow lane with trees'.")
         query = self._text_encoder.encode(text)
-        (rows, means) = self._road_means
+        rows, means = self._road_means
         scores = means @ unit_rows(query)[0]
         found = self._ranked(rows, scores, top, distinct=distinct)
         return self._found(pd.DataFrame({"row": rows[found], "score": scores[found].astype(float)}))
