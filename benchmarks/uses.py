@@ -18,7 +18,7 @@ import garner_ray
 from benchmarks.encoder import RESNET, SMALL_CLIP
 from benchmarks.quality.tasks import PLACES
 from benchmarks.timing import seconds
-from garner_ray.analysis.export.writing import table_shards
+from garner_ray.analysis.export.city import table_shards
 from garner_ray.evaluation.studies import StudyPipeline
 from garner_ray.pipeline import config
 from garner_ray.printing import markdown_table

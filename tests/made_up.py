@@ -13,7 +13,7 @@ import pyarrow as pa
 import shapely
 from PIL import ExifTags, Image
 
-from garner_ray.analysis.export.writing import table_shards
+from garner_ray.analysis.export.city import table_shards
 from garner_ray.store.city import CityStore
 
 

@@ -15,7 +15,7 @@ from sklearn.decomposition import PCA
 from benchmarks.quality.scoring import Task, junction_numbers
 from benchmarks.quality.tasks import HELD_OUT_PLACES, OF_CLASSES, PLACES, Place
 from garner_ray import build_city
-from garner_ray.analysis.export.writing import table_shards
+from garner_ray.analysis.export.city import table_shards
 from garner_ray.arrays import Array
 from garner_ray.printing import markdown_table
 from garner_ray.store.city import CityStore

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from garner_ray.analysis.export.protection import refuse_to_overwrite, written_through
+from garner_ray.analysis.export.protection import ending_of, refuse_to_overwrite, written_through
 from garner_ray.store import files
 
 
@@ -23,7 +23,5 @@ class Destination:
         out = files.absolute(self.path)
         refuse_to_overwrite(self.option, out, self.store, self.read_now)
         if endings:
-            from garner_ray.analysis.export.writing import ending_of  # It loads GeoPandas, which `--help` must not.
-
             ending_of(out, endings, self.option)
         return written_through(out)

@@ -38,7 +38,7 @@ def export_table(
     city: CityStore, table: str, to: Destination, *, choices: Choices, resolution: int | None, run: str | None
 ) -> Exported:
     """Write one of the city's tables, or its cells, graph or model, as one file."""
-    from garner_ray.analysis.export.writing import export
+    from garner_ray.analysis.export.city import export
 
     out_of_date = check_finished(city, exported_tables()[table], choices, run)
     out = to.checked()

@@ -8,7 +8,7 @@ import numpy as np
 import shapely
 from PIL import Image, ImageDraw
 
-from garner_ray.analysis.export.writing import table_shards
+from garner_ray.analysis.export.city import table_shards
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
 

@@ -1,4 +1,4 @@
-"""Uses of a city's finished embeddings: export, search and prediction."""
+"""Writes a city's tables, graph and model, and any result for its roads, to files that a user names."""
 
 from garner_ray.pipeline import GOAL, STAGES
 from garner_ray.stages.declaration import AnyStage

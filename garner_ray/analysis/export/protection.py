@@ -1,9 +1,9 @@
-"""Keeps a command from writing over a source, a store's own file, or a file that is marked read-only."""
+"""Checks a file that a user asks to write: its ending, and that it is no source, store's file or read-only file."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import STAGES, config
@@ -47,7 +47,8 @@ def sources_of_store(store: str) -> Iterator[tuple[str, str]]:
                 if manifest:
                     setup.results[stage.name] = stage.result.of(manifest)
                 found = [*chosen.files().items(), *(manifest.sources.items() if manifest else ())]
-                found += stage.sources(setup).items() if all(map(setup.has, stage.needs(setup))) else ()
+                if all(map(setup.has, stage.needs(setup))):
+                    found += stage.sources(setup).items()
                 for setting, uri in found:
                     if uri and uri.startswith(("/", "s3://")):
                         option = chosen.options().get(setting)
@@ -67,6 +68,7 @@ def is_part_of(uri: str, what: str, source: str) -> bool:
 
 
 def _listed_photos(city: CityStore) -> Iterator[tuple[str, str]]:
+    """Yield a description and a path for each photo file that the city or one of its runs has encoded."""
     results = [IMAGES.finished(city)]
     results += [Trained.of(run).earlier(IMAGES) for run in runs.all_runs(city.stage(TRAIN.name)).values()]
     watched = dict.fromkeys(file for images in results if images for file in images.watched or [])
@@ -90,6 +92,14 @@ def refuse_to_overwrite(option: str, out: str, store: str, read_now: Iterable[tu
         raise GarnerError(f"{option} {out} would overwrite one of the store's own files. {advice}")
     if not files.is_s3(out) and not (Path(out).stat().st_mode & _ANY_WRITE_BIT and os.access(out, os.W_OK)):
         raise GarnerError(f"{option} {out} is read-only. Make it writable, or give {option} another file.")
+
+
+def ending_of(out: str, allowed: Collection[str], option: str = "--out") -> str:
+    """Return the file's ending in lower case. Raise an error, which names the `option`, if it is not `allowed`."""
+    ending = PurePosixPath(out).suffix.lower()
+    if ending not in allowed:
+        raise GarnerError(f"{option} {out} must end in one of {', '.join(allowed)}: the ending chooses the format.")
+    return ending
 
 
 def written_through(out: str) -> str:

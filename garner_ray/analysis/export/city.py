@@ -1,0 +1,119 @@
+"""`garner export`: writes one of a city's tables, or its H3 cells, its graph or its model, as one file."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+import h3.api.basic_int as h3
+import numpy as np
+import pyarrow as pa
+import shapely
+from scipy import sparse
+
+from garner_ray.analysis.embedded import EmbeddedCity
+from garner_ray.analysis.export import exported_tables
+from garner_ray.analysis.export.protection import ending_of
+from garner_ray.analysis.export.writing import write_shards
+from garner_ray.arrays import Array, vector_column, vector_matrix
+from garner_ray.errors import GarnerError
+from garner_ray.geo.cells import ROAD_RESOLUTION, cell_names, cell_numbers, parents
+from garner_ray.graphs.matrices import link_roads
+from garner_ray.stages.declaration import AnyStage, Result
+from garner_ray.stages.graphs import GRAPHS, Graphs
+from garner_ray.stages.inputs import INPUTS, Inputs
+from garner_ray.stages.roads import ROADS
+from garner_ray.stages.train import TRAIN
+from garner_ray.store import files, runs
+from garner_ray.store.city import CityStore
+
+_CELL_RESOLUTION = 8
+
+
+def _outline(cell: int) -> shapely.Polygon:
+    """Return an H3 cell's polygon. One on the antimeridian stays in one piece, with longitudes past 180."""
+    lat, lon = np.array(h3.cell_to_boundary(cell)).T
+    return shapely.Polygon(np.column_stack([np.unwrap(lon, period=360), lat]))
+
+
+def cell_means(city: EmbeddedCity, resolution: int) -> pa.Table:
+    """Return the mean embedding of each H3 cell. Each road counts once, in the cell of its midpoint."""
+    if not 0 <= resolution <= ROAD_RESOLUTION:
+        raise GarnerError(f"--resolution is {resolution}. It must be from 0 to {ROAD_RESOLUTION}.")
+    totals: dict[int, Array] = defaultdict(lambda: np.zeros(()))
+    for shard in city.trained.with_roads(city.store):
+        cells, members = np.unique(parents(cell_numbers(shard["h3"].to_pylist()), resolution), return_inverse=True)
+        values = np.column_stack([np.ones(len(shard)), shard["length_m"], vector_matrix(shard["embedding"])])
+        sums = sparse.csr_array((np.ones(len(shard)), (members, np.arange(len(shard))))) @ values
+        for cell, row in zip(cells.tolist(), sums, strict=True):
+            totals[cell] = totals[cell] + row
+    sums = np.stack(list(totals.values()))
+    names = cell_names(np.array(list(totals)))
+    means = vector_column(sums[:, 2:] / sums[:, :1])
+    table = pa.table({"h3": names, "embedding": means, "roads": sums[:, 0].astype(np.int64), "length_m": sums[:, 1]})
+    return table.append_column("geometry", pa.array(shapely.to_wkb(list(map(_outline, totals))), pa.binary()))
+
+
+def _export_graph(city: EmbeddedCity, out: str) -> int:
+    """Write the graph whose nodes are roads, with an edge from each road to those that start where it ends."""
+    ending = ending_of(out, (".npz", ".dgl", ".bin"))
+    if ending != ".npz" and not find_spec("dgl"):
+        raise GarnerError("A DGL graph needs the dgl extra, on Python 3.11: pip install '.[dgl]'. Or use .npz.")
+    junctions = city.store.read_tables(city.trained.junctions)
+    starts = junctions["start"].to_numpy(zero_copy_only=False)
+    ends = junctions["end"].to_numpy(zero_copy_only=False)
+    links = link_roads(starts, ends).tocoo()
+    edges = np.stack([links.col, links.row]).astype(np.int64)
+    with files.writing(out) as path:
+        if ending == ".npz":
+            with path.open("wb") as file:
+                np.savez(file, x=city.vectors, edge_index=edges, road_id=np.array(city.table["road_id"], dtype=str))
+        else:
+            os.environ.setdefault("DGLBACKEND", "pytorch")
+            import dgl
+            import torch
+
+            graph = dgl.graph(tuple(torch.from_numpy(edges)), num_nodes=len(city.vectors))
+            graph.ndata["embedding"] = torch.tensor(city.vectors)
+            dgl.save_graphs(str(path), [graph])
+    return len(city.vectors)
+
+
+def _result_of_run(city: CityStore, run: str, stage: AnyStage) -> Result:
+    """Return as much of the stage's result as its exports read, as it was when a named run was made."""
+    trained = TRAIN.named(city, run)
+    # The runs of every release name these tables.
+    if stage is TRAIN or stage is ROADS:
+        return trained
+    if stage is GRAPHS:
+        return Graphs.model_construct(matches=trained.matches or None)
+    if stage is INPUTS and trained.input_names:
+        return Inputs.model_construct(roads=trained.roads, columns=trained.input_columns(city))
+    result: Result | None = trained.earlier(stage)
+    if result is None:
+        raise GarnerError(f"The run {run} has no result of {stage.command} on record. Leave out --run.")
+    return result
+
+
+def table_shards(city: CityStore, table: str, run: str | None = None) -> Iterator[pa.Table]:
+    """Yield the shards of an exported table: the city's latest, or the one that a named `run` was made with."""
+    stage = exported_tables()[table]
+    result = stage.required(city) if run is None else _result_of_run(city, run, stage)
+    return stage.exports()[table](city, result)
+
+
+def export(city: CityStore, table: str, out: str, resolution: int | None, run: str | None = None) -> int:
+    """Write one of the city's tables, or its cells, graph or model, to `out`, and return the number of rows."""
+    if table == "cells":
+        cells = cell_means(EmbeddedCity(city, run=run), _CELL_RESOLUTION if resolution is None else resolution)
+        return write_shards([cells], out, table)
+    if resolution is not None:
+        raise GarnerError(f"--resolution is that of --table cells. Leave it out for --table {table}.")
+    if table == "graph":
+        return _export_graph(EmbeddedCity(city, run=run), out)
+    city = runs.store_of_run(city.stage(TRAIN.name), run)
+    if table == "model":
+        ending_of(out, (".safetensors",))
+        files.write(out, city.read_bytes(TRAIN.named(city, run).model[0]))
+        return 0
+    return write_shards(table_shards(city, table, run), out, table)
