@@ -14,7 +14,7 @@ from garner_ray.readers.rows import Reading
 from garner_ray.readers.tables import is_layer
 from garner_ray.stages.images import embedding_column, list_photos
 from garner_ray.stages.inputs import INPUTS
-from garner_ray.store import files
+from garner_ray.store import datasets, files
 
 _ONLY_OF_PHOTOS = (
     "imageid", "panoid", "photoid", "imgid", "path", "imagepath", "photopath", "imgpath", "sourcefile", "compassangle",
@@ -82,7 +82,7 @@ def detect_kind(uri: str, encoding: str | None) -> str:
         return "photos"
     if INPUTS.is_raster(uri):
         return "layer"
-    with files.local_copy(uri) as source, unpacked(source, uri) as path:
+    with datasets.local_copy(uri) as source, unpacked(source, uri) as path:
         if path.is_file():
             file_format = sniff(path, uri)
             if is_osm(file_format) or file_format == "graphml":

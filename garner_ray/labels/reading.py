@@ -29,7 +29,7 @@ from garner_ray.readers.osm.overpass import as_plain_osm
 from garner_ray.readers.rows import Reading
 from garner_ray.readers.sources import local_file
 from garner_ray.readers.tables import UserTable, read_table
-from garner_ray.store import files
+from garner_ray.store import datasets, files
 
 
 def _read_rows(given: Path | pd.DataFrame, label: str, encoding: str | None = None) -> UserTable:
@@ -48,7 +48,7 @@ def osm_labels(uri: str | None, roads: pa.Table) -> Labels | None:
     """Return land-use labels from the OSM file at `uri`, or None if it is not an OSM file."""
     if uri is None or not files.info(uri):
         return None
-    with files.local_copy(uri) as path:
+    with datasets.local_copy(uri) as path:
         return _land_use_labels(path, uri, roads) if _is_osm_file(path, uri) else None
 
 

@@ -17,7 +17,7 @@ from garner_ray.errors import GarnerError
 from garner_ray.pipeline import STAGES
 from garner_ray.readers import columns
 from garner_ray.stages.images import IMAGES
-from garner_ray.store import files
+from garner_ray.store import datasets, files
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import checksum
 from garner_ray.store.moved_files import counterpart, folders_above, has_moved_along
@@ -112,7 +112,7 @@ class SourceLocator:
         manifests = filter(None, (self._city.stage(stage.name).manifest() for stage in STAGES))
         ids = [value for manifest in manifests for value in manifest.inputs.values() if value]
         with suppress(GarnerError):
-            if any(files.info(one) and files.source_id(one) in ids for one in self._counterparts(anchor).values()):
+            if any(files.info(one) and datasets.source_id(one) in ids for one in self._counterparts(anchor).values()):
                 return True
             return any(has_moved_along(path, version, anchor, self._here) for path, version in self._some_photos())
         return False

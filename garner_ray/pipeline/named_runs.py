@@ -12,7 +12,7 @@ from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN, Trained
-from garner_ray.store import files, runs
+from garner_ray.store import datasets, runs
 from garner_ray.store.city import CityStore
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def _unchanged_source(city: CityStore, trained: Trained, stage_name: str, name: 
     if path is None:
         return None
     places = whereabouts(path, trained.city_folder, city)
-    found = next((place for place in places if files.source_id(place) == manifest.inputs.get(name)), None)
+    found = next((place for place in places if datasets.source_id(place) == manifest.inputs.get(name)), None)
     if found:
         return found
     log.warning(f"{path} is gone or has changed since the run was made, so nothing more is read from it")

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from garner_ray.errors import GarnerError
 from garner_ray.readers.archives import is_workbook, unpacked
 from garner_ray.readers.formats import RASTER_ADVICE, sniff
-from garner_ray.store import files
+from garner_ray.store import datasets, files
 
 GDAL_ERRORS = (RuntimeError, ValueError, OSError, TypeError, EOFError)
 """The built-in exceptions that GDAL and pyogrio raise for a file that they cannot read."""
@@ -33,7 +33,7 @@ def local_file(given: str | os.PathLike[str]) -> Iterator[tuple[Path, str]]:
     uri = files.absolute(os.fspath(given))
     if not files.exists(uri):
         raise GarnerError(f"{uri} does not exist. Check the path.")
-    with files.local_copy(uri) as path:
+    with datasets.local_copy(uri) as path:
         yield path, uri
 
 

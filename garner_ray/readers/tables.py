@@ -29,7 +29,7 @@ from garner_ray.readers.text_tables import as_frame, frame_as_text, parquet_chun
 from garner_ray.readers.text_tables import cell_text as cell_text
 from garner_ray.readers.text_tables import open_parquet as open_parquet
 from garner_ray.readers.text_tables import refuse_rounded_ids as refuse_rounded_ids
-from garner_ray.store import files
+from garner_ray.store import datasets
 
 if TYPE_CHECKING:
     import geopandas as gpd
@@ -220,7 +220,7 @@ def read_chunks(uri: str, reading: Reading, row_groups: Sequence[int] | None = N
         for chunk in parquet_chunks(uri, reading, row_groups):
             yield _with_positions(chunk, reading)
         return
-    with files.local_copy(uri) as path:
+    with datasets.local_copy(uri) as path:
         yield from local_chunks(path, reading)
 
 

@@ -11,7 +11,7 @@ from garner_ray.errors import GarnerError
 from garner_ray.execution.executor import Executor
 from garner_ray.printing import Summary
 from garner_ray.settings import Choices, S, SectionOwner, Settings
-from garner_ray.store import files
+from garner_ray.store import datasets, files
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Manifest, Receipt, fingerprint
 
@@ -109,7 +109,7 @@ class Stage(SectionOwner[S], Generic[S, R]):
 
     def source_ids(self, setup: Setup) -> dict[str, str | None]:
         """Return an id for each source that changes with its content, or None for a source that is unreachable."""
-        return {name: where and files.source_id(where) for name, where in self.sources(setup).items()}
+        return {name: where and datasets.source_id(where) for name, where in self.sources(setup).items()}
 
     def code_version(self, setup: Setup) -> int:
         """Return `version`, increased to reflect the version of any other code that the settings choose."""

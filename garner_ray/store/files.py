@@ -26,8 +26,6 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 from garner_ray.errors import GarnerError, first_line
-from garner_ray.store import sidecars
-from garner_ray.store.manifest import fingerprint
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -38,13 +36,13 @@ _S3_READ_AHEAD_BYTES = 8 << 20
 # A page of a listing costs about as much as asking for ten objects one by one.
 _PAGE_KEYS = 1000
 _FEWEST_FILES_A_PAGE = 10
-# Overviews and a mosaic's tiles can be gigabytes. Beyond this, size and time stand for content, to keep `status` quick.
-_MOST_HASHED_COMPANION_BYTES = 32 << 20
 _retries = ContextVar("retries", default=True)
 
 
 @dataclass(frozen=True)
 class FileInfo:
+    """A file's size in bytes, and its version."""
+
     size: int
     version: str
     """A value that changes when the file does: the modification time, or S3's ETag."""
@@ -57,6 +55,7 @@ def in_threads(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
 
 
 def is_s3(uri: str) -> bool:
+    """Whether `uri` is on S3, and not a local path."""
     return uri.startswith("s3://")
 
 
@@ -80,6 +79,7 @@ def absolute(uri: str, folder: str = ".") -> str:
 
 
 def parent(uri: str) -> str:
+    """Return the folder that holds `uri`."""
     return uri.rpartition("/")[0] or "/"
 
 
@@ -177,6 +177,7 @@ def open_seekable(uri: str) -> IO[bytes]:
 
 
 def write(uri: str, data: bytes) -> None:
+    """Write a whole file, and make the folders above it. A reader never sees part of it."""
     if is_s3(uri):
         _put(uri, lambda s3: s3.pipe_file(uri, data))
     else:
@@ -230,6 +231,7 @@ def move_in(path: Path, uri: str) -> None:
 
 
 def remove(uri: str) -> None:
+    """Remove a file, if it exists."""
     try:
         _call(uri, lambda filesystem: filesystem.rm_file(uri))
     except FileNotFoundError:
@@ -239,6 +241,7 @@ def remove(uri: str) -> None:
 
 
 def remove_folder(folder: str) -> None:
+    """Remove a folder and all that is in it, if it exists."""
     if not is_s3(folder):
         shutil.rmtree(folder, ignore_errors=True)
     else:
@@ -273,7 +276,10 @@ def _listed_infos(uris: list[str]) -> dict[str, FileInfo | None]:
     found: dict[str, FileInfo | None] = {}
     last_key = ""
     with suppress(FileNotFoundError):
-        while keys and (page := _call(uris[0], functools.partial(_list_from, bucket, keys, last_key))):
+        while keys:
+            page = _call(uris[0], functools.partial(_list_from, bucket, keys, last_key))
+            if not page:
+                break
             listed = {one["Key"]: FileInfo(one["Size"], str(one.get("ETag", ""))) for one in page.get("Contents", [])}
             last_key = max(listed, default=last_key)
             settled = bisect_right(keys, last_key) if page.get("IsTruncated") else len(keys)
@@ -300,6 +306,7 @@ def infos(uris: Iterable[str]) -> dict[str, FileInfo | None]:
 
 
 def is_folder(uri: str) -> bool:
+    """Whether `uri` is a local folder, or an S3 prefix with objects below it."""
     try:
         return bool(_call(uri, lambda filesystem: filesystem.info(uri))["type"] == "directory")
     except (OSError, ValueError):
@@ -307,6 +314,7 @@ def is_folder(uri: str) -> bool:
 
 
 def exists(uri: str) -> bool:
+    """Whether `uri` is a file or a folder."""
     return bool(info(uri)) or is_folder(uri)
 
 
@@ -318,6 +326,7 @@ def is_same(one: str, other: str) -> bool:
 
 
 def subfolders(folder: str) -> list[str]:
+    """Return the sorted names of the folders directly in `folder`, or none if it does not exist."""
     try:
         entries = _call(folder, lambda filesystem: filesystem.ls(folder, detail=True))
     except (FileNotFoundError, NotADirectoryError):
@@ -347,7 +356,10 @@ def scan(folder: str) -> Iterator[tuple[str, FileInfo]]:
     for root, below, names in os.walk(folder):
         below.sort()
         inside = "".join(f"{part}/" for part in Path(root).relative_to(folder).parts)
-        yield from ((inside + name, found) for name in sorted(names) if (found := info(f"{root}/{name}")))
+        for name in sorted(names):
+            found = info(f"{root}/{name}")
+            if found:
+                yield inside + name, found
 
 
 def walk(folder: str) -> dict[str, FileInfo]:
@@ -361,7 +373,8 @@ def content_id(uri: str) -> str | None:
     if found is None:
         return None
     if is_s3(uri):
-        return f"{found.size}-{found.version.strip(chr(34))}"
+        etag = found.version.strip('"')
+        return f"{found.size}-{etag}"
     try:
         with Path(uri).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:32]
@@ -369,7 +382,7 @@ def content_id(uri: str) -> str | None:
         raise GarnerError(f"Cannot read {uri}: {error.strerror}. Check its permissions.") from None
 
 
-def _names_beside(uri: str) -> list[str]:
+def names_beside(uri: str) -> list[str]:
     """Return the names in a file's folder. On S3, only those with its stem, as written or in lower or upper case."""
     if not is_s3(uri):
         with suppress(OSError):
@@ -389,91 +402,7 @@ def _names_beside(uri: str) -> list[str]:
     return [name for start in stems for name in _call(uri, functools.partial(starting_with, start))]
 
 
-def _sidecars(uri: str, head: bytes) -> list[str]:
-    order = {name: place for place, name in enumerate(sidecars.sidecar_names(Path(uri).name, head))}
-    names = _names_beside(uri) if order else []
-    found = sorted((order[name.lower()], name) for name in names if name.lower() in order)
-    beside = (f"{parent(uri).rstrip('/')}/{name}" for _, name in found)
-    # SQLite leaves an empty log while a database is merely being read.
-    return [other for other in beside if (file := info(other)) and (file.size or not other.lower().endswith("-wal"))]
-
-
-def _members(uri: str) -> list[str]:
-    """Return the datasets that a VRT or a MapInfo table names. Like GDAL, resolve a symbolic link to it first."""
-    folder = parent(str(Path(uri).resolve()) if not is_s3(uri) and Path(uri).is_symlink() else uri)
-    named = sidecars.members(read(uri).decode(errors="replace"))
-    readable = [(path, is_relative) for path, is_relative in named if is_s3(path) or ":/" not in path]
-    return [absolute(path, folder if is_relative else ".") for path, is_relative in readable]
-
-
-def _is_in_geodatabase(uri: str) -> bool:
-    return parent(uri).lower().endswith(".gdb") and uri.lower().endswith(("/gdb", ".gdbtable"))
-
-
-def companions(uri: str) -> list[str]:
-    """Return a source's path, followed by those of all other files that GDAL reads for it.
-
-    Those are its sidecars, such as a Shapefile's `.dbf` or a raster's `.aux.xml`, whatever their case; the members of
-    a VRT, with theirs; and all the files of a folder.
-    """
-    found = {uri: None}
-    pending = [uri]
-    seen = {uri}
-    for dataset in pending:
-        if info(dataset) is None or _is_in_geodatabase(dataset):
-            folder = parent(dataset) if _is_in_geodatabase(dataset) else dataset
-            found |= dict.fromkeys(f"{folder}/{name}" for name in (walk(folder) if is_folder(folder) else ()))
-            continue
-        try:
-            head = read(dataset, limit=sidecars.HEAD_BYTES)
-        except OSError:  # Its reader says what is wrong.
-            head = b""
-        found |= dict.fromkeys([dataset, *_sidecars(dataset, head)])
-        members = dict.fromkeys(_members(dataset) if sidecars.names_members(head) else ())
-        pending += [member for member in members if member not in seen]
-        seen.update(members)
-    return list(found)
-
-
-@contextmanager
-def local_copy(uri: str) -> Iterator[Path]:
-    """Yield a local path for a source, for libraries that read only local files. S3 files are downloaded."""
-    # GDAL writes a `.gfs` beside a GML file that has no schema, which would then look like a change of the source.
-    is_bare_gml = uri.lower().endswith(".gml") and not is_s3(uri) and companions(uri) == [uri]
-    if not (is_s3(uri) or is_bare_gml):
-        yield Path(uri)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        if is_bare_gml:
-            link = Path(folder, Path(uri).name)
-            link.symlink_to(Path(uri).absolute())
-            yield link
-            return
-
-        def copy_of(source: str) -> Path:
-            """Return a file's local path. The bucket's layout is kept, since a VRT may name files in other folders."""
-            return Path(folder + posixpath.normpath(f"/{source.removeprefix('s3://')}"))
-
-        for source in companions(uri):
-            if is_s3(source) and not (source == uri and is_folder(uri)):
-                _download(source, copy_of(source))
-        yield copy_of(uri)
-
-
-def _download(uri: str, target: Path) -> None:
+def download(uri: str, target: Path) -> None:
+    """Copy an S3 object to a local path, and make the folders above that."""
     target.parent.mkdir(parents=True, exist_ok=True)
     _call(uri, lambda s3: s3.get_file(uri, str(target)))
-
-
-def source_id(uri: str) -> str | None:
-    """Return an id that changes when a source or any of its `companions` does, or None if the source is absent."""
-    if is_folder(uri):
-        return fingerprint(walk(uri))
-    ids: list[object] = []
-    hashed_bytes = 0
-    for part in companions(uri):
-        is_core = part == uri or part.lower().endswith((*sidecars.SHAPEFILE_PARTS, "-wal"))
-        found = None if is_core or is_s3(part) else info(part)
-        hashed_bytes += found.size if found else 0
-        ids.append(found if found and hashed_bytes > _MOST_HASHED_COMPANION_BYTES else content_id(part))
-    return fingerprint(ids) if ids[0] else None

@@ -8,7 +8,7 @@ import pytest
 import rasterio
 
 from garner_ray.readers.layers import read_layer
-from garner_ray.store import files
+from garner_ray.store import datasets, files
 from garner_ray.store.manifest import fingerprint
 from tests.made_up import street_grid
 
@@ -44,18 +44,18 @@ def test_each_sidecar_is_part_of_its_source(tmp_path, request, source, parts, is
     folder = f"{request.getfixturevalue('bucket')}/maps" if is_on_s3 else str(tmp_path)
     for name in (source, *parts, "roads.geojson", "other.dbf"):
         files.write(f"{folder}/{name}", b"first")
-    ids = {files.source_id(f"{folder}/{source}")}
+    ids = {datasets.source_id(f"{folder}/{source}")}
     for name in parts:
         files.write(f"{folder}/{name}", b"other")
-        ids.add(files.source_id(f"{folder}/{source}"))
+        ids.add(datasets.source_id(f"{folder}/{source}"))
     assert len(ids) == len(parts) + 1
-    assert sorted(Path(part).name for part in files.companions(f"{folder}/{source}")) == sorted([source, *parts])
+    assert sorted(Path(part).name for part in datasets.companions(f"{folder}/{source}")) == sorted([source, *parts])
 
 
 def test_a_shapefile_keeps_the_id_that_earlier_releases_gave_it(tmp_path):
     street_grid(3).to_file(tmp_path / "roads.shp")
     ids = [files.content_id(f"{tmp_path}/roads.{ending}") for ending in ("shp", "shx", "dbf", "prj", "cpg")]
-    assert files.source_id(f"{tmp_path}/roads.shp") == fingerprint(ids)
+    assert datasets.source_id(f"{tmp_path}/roads.shp") == fingerprint(ids)
 
 
 def test_a_rasters_files_are_those_that_gdal_lists(tmp_path):
@@ -66,7 +66,7 @@ def test_a_rasters_files_are_those_that_gdal_lists(tmp_path):
     (tmp_path / "height.tif.aux.xml").write_text("<PAMDataset/>")
     with rasterio.open(path) as raster:
         assert len(raster.files) > 3
-        assert set(raster.files) <= set(files.companions(str(path)))
+        assert set(raster.files) <= set(datasets.companions(str(path)))
 
 
 def test_a_vrt_on_s3_is_read_with_its_members(tmp_path, bucket):
@@ -74,19 +74,19 @@ def test_a_vrt_on_s3_is_read_with_its_members(tmp_path, bucket):
     for path in tmp_path.iterdir():
         files.write(f"{bucket}/data/{path.name}", path.read_bytes())
     files.write(uri := f"{bucket}/views/roads.vrt", LAYER_VRT.encode())
-    with files.local_copy(uri) as path:
+    with datasets.local_copy(uri) as path:
         assert len(read_layer(path, label=uri, shape="LineString")) == len(street_grid(3))
-    assert f"{bucket}/data/roads.dbf" in files.companions(uri)
+    assert f"{bucket}/data/roads.dbf" in datasets.companions(uri)
 
 
 def test_a_folders_files_are_its_companions(tmp_path):
     street_grid(3).to_file(folder := tmp_path / "city.gdb", driver="OpenFileGDB")
-    assert set(files.companions(str(folder))) == set(map(str, [folder, *folder.iterdir()]))
+    assert set(datasets.companions(str(folder))) == set(map(str, [folder, *folder.iterdir()]))
 
 
 def test_reading_gml_neither_changes_it_nor_writes_beside_it(tmp_path):
     street_grid(3).to_file(path := tmp_path / "roads.gml", XSISCHEMA="OFF")
-    with files.local_copy(str(path)) as local:
+    with datasets.local_copy(str(path)) as local:
         read_layer(local, label="roads", shape="LineString")
     assert list(tmp_path.iterdir()) == [path]
 
@@ -97,9 +97,9 @@ def test_large_overviews_are_not_read_and_still_count(tmp_path, monkeypatch):
     os.truncate(overviews, 1 << 30)
     hashed = []
     monkeypatch.setattr(files, "content_id", lambda uri: hashed.append(uri) or "same")
-    first = files.source_id(str(path))
+    first = datasets.source_id(str(path))
     os.utime(overviews, (0, 0))
-    assert files.source_id(str(path)) != first
+    assert datasets.source_id(str(path)) != first
     assert set(hashed) == {str(path)}
 
 

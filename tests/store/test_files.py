@@ -5,7 +5,7 @@ import pytest
 import s3fs
 
 from garner_ray.errors import GarnerError
-from garner_ray.store import files
+from garner_ray.store import datasets, files
 
 
 @pytest.fixture(params=["local", "s3"])
@@ -34,7 +34,7 @@ def test_local_and_s3_behave_alike(root):
     assert files.read(f"{root}/a/empty", limit=4) == b""
     assert {name: found.size for name, found in files.walk(f"{root}/a").items()} == {"b [1]*?#é.bin": 10, "empty": 0}
     assert (files.subfolders(root), files.is_folder(f"{root}/a"), files.info(f"{root}/a")) == (["a"], True, None)
-    with files.local_copy(odd) as path:
+    with datasets.local_copy(odd) as path:
         assert path.read_bytes() == b"0123456789"
     files.remove(odd)
     files.remove(odd)

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from garner_ray.errors import GarnerError
-from garner_ray.store import files
+from garner_ray.store import datasets, files
 
 OUR_DESCRIPTION = "Written by garner-ray"
 
@@ -42,7 +42,7 @@ def copy_other_layers(out: str, layer: str, columns: list[str], path: Path) -> N
         return
     if any(map(files.info, (f"{out}-wal", f"{out}-journal"))):
         raise GarnerError(f"{out} is open in another program, such as QGIS. Close it, or give --out another file.")
-    with files.local_copy(out) as existing:
+    with datasets.local_copy(out) as existing:
         layers = _descriptions(existing, columns)
         if not layers.keys() - {layer}:
             return

@@ -11,7 +11,7 @@ from garner_ray.pipeline.moves import paths_in, whereabouts
 from garner_ray.stages.declaration import Setup
 from garner_ray.stages.images import IMAGES, PHOTO_ENDINGS, is_tar
 from garner_ray.stages.train import TRAIN, Trained
-from garner_ray.store import files, runs
+from garner_ray.store import datasets, files, runs
 from garner_ray.store.city import CityStore, list_cities
 from garner_ray.store.ownership import is_own, is_record_or_source
 
@@ -61,7 +61,7 @@ def is_part_of(uri: str, what: str, source: str) -> bool:
     if files.is_s3(uri) != files.is_s3(source):
         return False
     if not files.is_folder(source):
-        return any(files.is_same(uri, part) for part in files.companions(source))
+        return any(files.is_same(uri, part) for part in datasets.companions(source))
     if what.endswith(_PHOTO_FOLDERS) and not (uri.lower().endswith(PHOTO_ENDINGS) or is_tar(uri)):
         return False
     return resolved(uri).startswith(f"{resolved(source)}/") or uri.startswith(f"{source}/")

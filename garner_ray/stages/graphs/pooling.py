@@ -19,7 +19,7 @@ from garner_ray.geo.lines import road_lines
 from garner_ray.geo.matching import RoadMatcher
 from garner_ray.stages.images import UNKNOWN_ENCODER, Images
 from garner_ray.stages.roads import Roads
-from garner_ray.store import files
+from garner_ray.store import datasets
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, Shards, StoredFile, combine
 
@@ -106,7 +106,7 @@ def match_photos(stage: StageStore, shard: tuple[StoredFile, Inbox], *, radius_m
 def take_road_vectors(stage: StageStore, source: str, *, source_id: str, roads: Shards) -> Receipt:
     """Store the user's own pooled vectors as C. `source_id` is in the task's key, so a changed file is read again."""
     try:
-        with files.local_copy(source) as path:
+        with datasets.local_copy(source) as path:
             given = pq.read_table(path, columns=["road_id", "embedding"])
         vectors = np.stack(given["embedding"].to_numpy(zero_copy_only=False)).astype(np.float32)
         if not np.isfinite(vectors).all():

@@ -23,7 +23,7 @@ from garner_ray.stages.images.sources import is_tar as is_tar
 from garner_ray.stages.images.sources import list_photos as list_photos
 from garner_ray.stages.images.throughput import describe_throughput
 from garner_ray.stages.roads import ROADS
-from garner_ray.store import files
+from garner_ray.store import datasets, files
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Receipt, Shards
 
@@ -166,7 +166,7 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
     def source_ids(self, setup: Setup) -> dict[str, str | None]:
         source, encoder = self.sources(setup).values()
         # A folder is identified by its path here. `verify` checks its files.
-        source_id = source and (source if files.is_folder(source) else files.source_id(source))
+        source_id = source and (source if files.is_folder(source) else datasets.source_id(source))
         return {"source": source_id, "encoder": encoder and encoder_id(encoder)}
 
     def verify(self, setup: Setup, result: Images) -> Staleness | None:

@@ -11,7 +11,7 @@ import shapely.geometry
 from garner_ray.errors import GarnerError
 from garner_ray.stages.roads import RoadSettings
 from garner_ray.stages.roads.cache import CACHE
-from garner_ray.store import files
+from garner_ray.store import datasets, files
 from garner_ray.store.manifest import fingerprint
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def _box(west: float, south: float, east: float, north: float) -> shapely.Geomet
 def _boundary(uri: str) -> shapely.Geometry:
     from garner_ray.readers.layers import read_layer
 
-    with files.local_copy(uri) as path:
+    with datasets.local_copy(uri) as path:
         shapes = read_layer(path, label=uri, shape="Polygon").geometry
     area = shapes[shapes.geom_type.isin(_POLYGONS)].force_2d().make_valid().union_all()
     if not area.area:

@@ -23,7 +23,7 @@ from garner_ray.readers.osm.objects import reading_osm
 from garner_ray.stages.roads.cache import CACHE, next_version, remove_unless_used, stored_versions
 from garner_ray.stages.roads.extracts import Extract, choose_extracts, parse_index
 from garner_ray.stages.roads.lines import bounds_to_read
-from garner_ray.store import files
+from garner_ray.store import datasets, files
 from garner_ray.store.manifest import checksum, fingerprint
 
 log = logging.getLogger(__name__)
@@ -223,7 +223,7 @@ def _merge_extracts(store: str, extracts: list[str], area: shapely.Geometry) -> 
             joined = osmium.MergeInputReader()
             for extract in extracts:
                 uri = f"{store}/{extract}"
-                with files.local_copy(uri) as whole, reading_osm(uri):
+                with datasets.local_copy(uri) as whole, reading_osm(uri):
                     joined.add_file(str(crop_osm(whole, "pbf", bounds, Path(folder), relations=True)))
             with osmium.SimpleWriter(Path(folder, "joined.osm.pbf")) as writer:
                 joined.apply(writer, simplify=True)

@@ -14,7 +14,7 @@ from garner_ray.stages.roads import RoadSettings
 from garner_ray.stages.roads.lines import DirectedLines, bounds_to_read, end_points, outside_error, position_keys
 from garner_ray.stages.roads.osm import read_osm
 from garner_ray.stages.roads.ways import join_ways
-from garner_ray.store import files
+from garner_ray.store import datasets
 
 
 def _read_lines(path: Path, label: str, settings: RoadSettings, area: shapely.Geometry | None) -> DirectedLines:
@@ -59,7 +59,7 @@ class RoadTable(NamedTuple):
 def read_roads(settings: RoadSettings, area: shapely.Geometry | None = None) -> RoadTable:
     """Read the map `settings.source` into directed roads. With `area`, keep the whole of each road that touches it."""
     assert settings.source is not None
-    with files.local_copy(settings.source) as path:
+    with datasets.local_copy(settings.source) as path:
         roads = _read_lines(path, settings.source, settings, area)
     if roads.u is None or roads.v is None:
         keys = np.column_stack([position_keys(points) for points in end_points(roads.lines)])

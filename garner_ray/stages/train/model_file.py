@@ -13,7 +13,7 @@ from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, first_line
 from garner_ray.recipes import recipe_named
 from garner_ray.recipes.declaration import BASIS_PREFIX
-from garner_ray.store import files
+from garner_ray.store import datasets
 from garner_ray.store.manifest import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def located(model: str) -> str:
 def read_model_file(uri: str) -> TrainedModel:
     """Read a model file. Raise an error if it is damaged, or of a later format or an unknown recipe."""
     try:
-        with files.local_copy(uri) as path, safetensors.safe_open(path, "numpy") as file:
+        with datasets.local_copy(uri) as path, safetensors.safe_open(path, "numpy") as file:
             card = json.loads(file.metadata()[CARD_KEY])
             data = path.read_bytes()
         if card["format_version"] > FORMAT_VERSION:

@@ -21,7 +21,7 @@ from garner_ray.readers.osm.objects import reading_osm
 from garner_ray.readers.osm.overpass import as_plain_osm
 from garner_ray.recipes.inputs import TAG_TARGETS, CityInputs
 from garner_ray.stages.inputs import INPUTS
-from garner_ray.store import files
+from garner_ray.store import datasets
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, Shards
 
@@ -77,7 +77,7 @@ def read_tags(stage: StageStore, source: str, *, source_id: str | None, roads: S
     """Store the `TAG_TARGETS` of each road, from its first way. It stores nothing unless `source` is an OSM file."""
     table = stage.city.read_tables(roads, ["osm_way_ids", "geometry"])
     way_ids = [ids[0] if ids else 0 for ids in table["osm_way_ids"].to_pylist()]
-    with files.local_copy(source) as path:
+    with datasets.local_copy(source) as path:
         if not path.is_file():
             return Receipt()
         file_format = sniff(path, source)
@@ -102,7 +102,7 @@ def with_tags(executor: Executor, inputs: CityInputs) -> CityInputs:
     city = executor.stage.city
     manifest = city.stage(INPUTS.name).manifest()
     source = manifest.sources.get("osm") if manifest else None
-    source_id = files.source_id(source) if source else None
+    source_id = datasets.source_id(source) if source else None
     if source_id:
         read = executor.one("reading tags", read_tags, source, source_id=source_id, roads=inputs.roads)
         shards = read.tables.get("tags")

@@ -10,7 +10,7 @@ from garner_ray.stages.images import Images, ImageSettings, work
 from garner_ray.stages.images.batches import BATCH_SCHEMA, read_photo
 from garner_ray.stages.images.cache import store_pack
 from garner_ray.store.city import CityStore
-from garner_ray.store.files import source_id
+from garner_ray.store.datasets import source_id
 from garner_ray.store.manifest import Manifest, checksum
 from garner_ray.vision.pictures import BadPictureError
 

@@ -184,7 +184,7 @@ def test_a_tiff_on_s3_is_read_in_parts_with_its_sidecars(tmp_path, bucket, monke
     write(tmp_path / "a.tif", stripes([1.5, 2.5]), profile="BASELINE")  # Its place and CRS go to `a.tif.aux.xml`.
     for name in ("a.tif", "a.tif.aux.xml"):
         files.write(f"{bucket}/{name}", (tmp_path / name).read_bytes())
-    monkeypatch.delattr(files, "_download")
+    monkeypatch.delattr(files, "download")
     np.testing.assert_equal(measured(f"{bucket}/a.tif")["band1"], [1.5, 2.5, 2.5])
 
 

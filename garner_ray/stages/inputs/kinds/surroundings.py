@@ -32,7 +32,7 @@ from garner_ray.stages.inputs.points import (
     write_points,
 )
 from garner_ray.stages.roads import ROADS
-from garner_ray.store import files
+from garner_ray.store import datasets
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, Shards, combine
 
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 @task("read_surroundings")
 def read_surroundings(stage: StageStore, source: str, *, source_id: str, roads: Shards, crop: bool) -> Receipt:
     """Store an OSM file's features near the roads, as weighted points and polygons. Other formats give none."""
-    with files.local_copy(source) as path, tempfile.TemporaryDirectory(prefix="garner-crop-") as folder:
+    with datasets.local_copy(source) as path, tempfile.TemporaryDirectory(prefix="garner-crop-") as folder:
         file_format = sniff(path, source) if path.is_file() else "folder"
         if not is_osm(file_format):
             return Receipt()

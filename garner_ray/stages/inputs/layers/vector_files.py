@@ -17,7 +17,7 @@ from garner_ray.readers.layers import read_layer
 from garner_ray.readers.numbers import ParsedColumn, decimal_mark
 from garner_ray.stages.inputs import Layer
 from garner_ray.stages.inputs.layers.own_values import ColumnReader, OwnColumn, column_notes, find_column
-from garner_ray.store import files
+from garner_ray.store import datasets
 
 _ID_COLUMN = re.compile(r"(.*[_ ])?(f|g|geo|object|osm)?id\d*|index|shape_+(area|len\w*)", re.IGNORECASE)
 _DATE = r"(19|20)[0-9]{2}((0[1-9]|1[0-2])([0-3][0-9])?)?"
@@ -81,7 +81,7 @@ def _columns(frame: pd.DataFrame, layer: Layer) -> list[OwnColumn]:
 
 def _read_near(layer: Layer, bounds: Bounds | None) -> gpd.GeoDataFrame:
     setting = f'`{layer.name} = {{ file = "…", layer = "NAME" }}` under [inputs.layers] in a --config file'
-    with files.local_copy(layer.file) as path:
+    with datasets.local_copy(layer.file) as path:
         if (layer.layer or layer.encoding) and path.is_file() and sniff(path, layer.file) == "parquet":
             raise GarnerError(f"{layer.file} is Parquet: one layer, in UTF-8. Leave out `layer` and `encoding`.")
         read = partial(

@@ -14,7 +14,7 @@ from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.readers.unknown import REAL_PREFIX
 from garner_ray.stages.inputs import ALL_COLUMNS, Layer
 from garner_ray.stages.inputs.rasters.opening import layer_setting
-from garner_ray.store import files
+from garner_ray.store import datasets, files
 
 MAX_BANDS = 16
 MAX_CLASS_COLUMNS = 64
@@ -138,7 +138,7 @@ def _legend_in_file(raster: Any, number: int, uri: str) -> str | None:
         return "category names"
     if band.find("GDALRasterAttributeTable/FieldDefn[Type='2']") is not None:  # Type 2 is text.
         return "an attribute table"
-    for table in (name for name in files.companions(uri) if name.lower() == f"{uri.lower()}.vat.dbf"):
+    for table in (name for name in datasets.companions(uri) if name.lower() == f"{uri.lower()}.vat.dbf"):
         with tempfile.TemporaryDirectory() as folder, suppress(RuntimeError):
             copy = Path(folder, "table.dbf")
             copy.write_bytes(files.read(table))

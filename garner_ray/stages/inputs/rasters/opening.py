@@ -13,7 +13,7 @@ from typing import Any
 from garner_ray.errors import GarnerError, did_you_mean, first_line
 from garner_ray.readers.formats import refuse_zip_bomb
 from garner_ray.stages.inputs import Layer
-from garner_ray.store import files, sidecars
+from garner_ray.store import datasets, files, sidecars
 
 # GDAL would read a CSV file of points on a grid, or a KML file's pictures, as a raster too.
 _VECTOR_OR_TABLE = re.compile(
@@ -116,7 +116,7 @@ def is_raster(uri: str, layer: str | None = None) -> bool:
         return False
     if not files.is_folder(uri) and sidecars.is_raster(uri, files.read(uri, limit=sidecars.HEAD_BYTES)):
         return True
-    with files.local_copy(uri) as path, warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+    with datasets.local_copy(uri) as path, warnings.catch_warnings(action="ignore"), ExitStack() as stack:
         try:
             if _has_vectors(path, stack):
                 return layer is not None and layer in _rasters(path, stack)
@@ -154,7 +154,7 @@ def open_raster(layer: Layer) -> Iterator[Any]:
             if files.is_s3(layer.file) and not layer.layer and layer.file.lower().endswith((".tif", ".tiff")):
                 yield stack.enter_context(open_tiff_on_s3(layer.file))
             else:
-                path = stack.enter_context(files.local_copy(layer.file))
+                path = stack.enter_context(datasets.local_copy(layer.file))
                 yield stack.enter_context(_open(_choose(_rasters(path, stack), layer)))
     except (rasterio.errors.RasterioError, zipfile.BadZipFile) as error:
         raise GarnerError(

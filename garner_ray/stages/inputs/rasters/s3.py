@@ -10,7 +10,7 @@ import rasterio
 from rasterio.abc import FileContainer
 
 from garner_ray.errors import GarnerError
-from garner_ray.store import files
+from garner_ray.store import datasets, files
 
 
 class _Object(io.RawIOBase):
@@ -39,7 +39,7 @@ class _Companions(FileContainer):  # type: ignore[misc]
 
     def __init__(self, uri: str) -> None:
         self.failures: list[Exception] = []
-        found = {name.removeprefix("s3://"): files.info(name) for name in files.companions(uri)}
+        found = {name.removeprefix("s3://"): files.info(name) for name in datasets.companions(uri)}
         self._sizes = {path: info.size for path, info in found.items() if info}
 
     def open(self, path: str, mode: str = "rb", **_: Any) -> _Object:
