@@ -17,9 +17,9 @@ from garner_ray.labels.assignment import (
     label_by_polygons,
     labelling_shape,
     not_empty,
-    value_column,
 )
 from garner_ray.labels.road_keys import NEEDS, keys_of
+from garner_ray.labels.value_column import value_column
 from garner_ray.readers.columns import plain_name
 from garner_ray.readers.formats import is_osm, sniff
 from garner_ray.readers.numbers import decimal_mark
