@@ -5,7 +5,7 @@ from argparse import Namespace
 from garner_ray.api.building import Build
 from garner_ray.cli.arguments import choices_of, destination, store_of, typed_choices
 from garner_ray.cli.summaries import summary_of_cities, summary_of_run
-from garner_ray.evaluation.plots import check_plot, plot_sweeps
+from garner_ray.evaluation.plots import PLOT_ENDINGS, check_plot, plot_sweeps
 from garner_ray.pipeline import pretraining
 from garner_ray.pipeline.many_cities import ByCity
 from garner_ray.printing import Summary
@@ -31,8 +31,8 @@ def evaluate(arguments: Namespace) -> Summary:
     """Score the embeddings, and plot the parameter sweeps if `--plot` is given."""
     if not arguments.plot:
         return run(arguments)
-    check_plot(arguments.plot, getattr(arguments, EVALUATE.key("studies"), []), arguments.city)
-    plot = destination(arguments, "plot").checked()
+    check_plot(getattr(arguments, EVALUATE.key("studies"), []), arguments.city)
+    plot = destination(arguments, "plot").checked(PLOT_ENDINGS)
     summary = run(arguments)
     plot_sweeps(arguments.city, summary.data["results"], plot)
     return summary

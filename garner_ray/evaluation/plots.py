@@ -8,15 +8,16 @@ from garner_ray.probes.metrics import METRIC_NAMES
 from garner_ray.stages.evaluate import TITLES
 from garner_ray.store import files
 
+PLOT_ENDINGS = (".png", ".svg", ".pdf")
 _METRIC_OF_TASK = {"function": "auroc", "speed": "mae", "retrieval": "mrr"}
 _AXIS_LABEL_OF_STUDY = {"neighbours": "k, similar roads", "negative-degree": "degree of the negative graph"}
 
 
-def check_plot(out: str, studies: Sequence[str], city: str | None) -> None:
-    """Raise an error unless `out` names an image, and the evaluation is of one city and sweeps a parameter."""
+def check_plot(studies: Sequence[str], city: str | None) -> None:
+    """Raise an error unless the evaluation is of one city and sweeps a parameter."""
     has_sweep = any(study in _AXIS_LABEL_OF_STUDY for study in studies)
-    if not (city and has_sweep and out.endswith((".png", ".svg", ".pdf"))):
-        raise GarnerError("--plot takes a .png, .svg or .pdf, with --city and --study neighbours or negative-degree.")
+    if not (city and has_sweep):
+        raise GarnerError("--plot needs --city, and --study neighbours or negative-degree.")
 
 
 def plot_sweeps(city: str, results: Sequence[dict[str, Any]], out: str) -> None:
