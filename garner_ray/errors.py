@@ -26,6 +26,7 @@ def did_you_mean(found: str, choices: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
+    """Return the first line of an error's message, cut to 300 characters, or its type if it has no message."""
     line = (str(error).strip().splitlines() or [type(error).__name__])[0]
     return line if len(line) <= 300 else f"{line[:300]}…"
 

@@ -45,9 +45,11 @@ class Progress(AbstractContextManager["Progress"]):
         self._bar.close()
 
     def advance(self, count: int = 1) -> None:
+        """Count `count` more units as done."""
         self.set(self._done + count)
 
     def set(self, done: int, note: str = "") -> None:
+        """Set how many units are done in all, and show `note` beside that."""
         self._bar.set_postfix_str(note, refresh=False)
         self._bar.update(done - self._done)
         self._done = done
@@ -57,6 +59,7 @@ class Progress(AbstractContextManager["Progress"]):
 
 
 def markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    """Return rows as a Markdown table with aligned columns. The first row is the header."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

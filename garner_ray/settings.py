@@ -79,10 +79,13 @@ Pairs = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_parse_pairs)]
 
 
 class Section(BaseModel):
+    """The base of a group of settings, such as a stage's. It is immutable, and refuses unknown names."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     @classmethod
     def options(cls) -> dict[str, Option]:
+        """Return each setting's `Option`, by the setting's name."""
         return {
             name: next((note for note in field.metadata if isinstance(note, Option)), Option())
             for name, field in cls.model_fields.items()
@@ -94,6 +97,7 @@ class Section(BaseModel):
         return self.model_dump(mode="json", include=names)
 
     def files(self) -> dict[str, str | None]:
+        """Return the settings whose values are paths, by name."""
         return {name: getattr(self, name) for name, option in self.options().items() if option.is_file}
 
 
@@ -101,6 +105,8 @@ S = TypeVar("S", bound=Section)
 
 
 class SectionOwner(Generic[S]):
+    """A stage, or the runtime: what gives a section of the settings its name and its class."""
+
     name: str
     settings: type[S]
 
@@ -114,6 +120,8 @@ class SectionOwner(Generic[S]):
 
 
 class RuntimeSettings(Section):
+    """Settings for where and how a run computes. They are not remembered from one run to the next."""
+
     device: Annotated[Literal["auto", "cpu", "gpu"], Option(is_remembered=False)] = "auto"
     """Where to compute. `auto` uses GPUs if the cluster has some, or if its autoscaler may add some."""
     ray: Annotated[Literal["auto", "always"], Option(is_remembered=False)] = "auto"
@@ -134,7 +142,9 @@ class Settings(dict[str, Section]):
     """The complete settings: one `Section` for each stage and for the runtime, by name."""
 
     def of(self, owner: SectionOwner[S]) -> S:
+        """Return the section that belongs to `owner`."""
         return cast(S, self[owner.name])
 
     def changed(self, owner: SectionOwner[S], **values: Any) -> "Settings":
+        """Return a copy with new values in the section of `owner`. They are not validated."""
         return Settings(self | {owner.name: self.of(owner).model_copy(update=values)})

@@ -46,8 +46,9 @@ from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import GOAL, config
 from garner_ray.pipeline.in_memory import as_file
-from garner_ray.readers.shapes import as_shapes, as_traces
-from garner_ray.readers.tables import cell_text
+from garner_ray.readers.tables import read_shapes
+from garner_ray.readers.text_tables import cell_text
+from garner_ray.readers.traces import as_traces
 from garner_ray.report import views
 from garner_ray.report.page import PageOptions
 from garner_ray.settings import Choices
@@ -261,7 +262,7 @@ class City(OpenedCity):
         `shapes` is a file, a frame or a list. A line is matched to the roads that it travels. `trace_by` names the
         column that groups points into GPS traces. With `radius_m`, each shape takes all the roads within that distance.
         """
-        frame = as_shapes(shapes, layer, encoding)
+        frame = read_shapes(shapes, layer, encoding)
         frame = as_traces(frame, trace_by) if trace_by else frame
         vectors, found = embed_shapes(self._city, np.asarray(frame.geometry.values), radius_m)
         return with_shapes_columns(frame, found.assign(embedding=list(vectors)))

@@ -19,7 +19,7 @@ from garner_ray.geo.lines import measure, street_numbers
 from garner_ray.labels.units import keep_together, label_units, road_ways
 from garner_ray.probes.ridge import group_folds
 from garner_ray.probes.scoring import DISTRICT_RESOLUTION, SPATIAL_FOLDS
-from garner_ray.readers.shapes import as_shapes
+from garner_ray.readers.tables import read_shapes
 
 
 class RoadVectors(TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -48,7 +48,7 @@ class RoadVectors(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         city = self.fit(X).city._city
         if isinstance(X, pd.DataFrame) and "road_id" in X and not self.radius_m:
             return np.asarray(city.vectors[city.rows_of(X["road_id"])])
-        return embed_shapes(city, np.asarray(as_shapes(X).geometry.values), self.radius_m)[0]
+        return embed_shapes(city, np.asarray(read_shapes(X).geometry.values), self.radius_m)[0]
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Return the names of the vectors' columns: `e0`, `e1` and so on."""
@@ -68,7 +68,7 @@ def _way_ids(given: Any, count: int) -> pa.ChunkedArray:
 
 def _districts(given: Any, y: Any) -> Array:
     """Return the district that each row is held out with. Roads that carry one label get the same."""
-    shapes = np.asarray(as_shapes(given).geometry.values)
+    shapes = np.asarray(read_shapes(given).geometry.values)
     lacking = (shapely.is_missing(shapes) | shapely.is_empty(shapes)).sum()
     if lacking > 0:
         raise GarnerError(f"{lacking:,} rows have no shape, and so no district. Leave them out.")

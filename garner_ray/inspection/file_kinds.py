@@ -11,7 +11,7 @@ from garner_ray.readers import columns
 from garner_ray.readers.archives import unpacked
 from garner_ray.readers.formats import is_osm, sniff
 from garner_ray.readers.rows import Reading
-from garner_ray.readers.tables import is_layer
+from garner_ray.readers.sources import is_layer
 from garner_ray.stages.images import embedding_column, list_photos
 from garner_ray.stages.inputs import INPUTS
 from garner_ray.store import datasets, files

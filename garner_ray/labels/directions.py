@@ -36,6 +36,8 @@ _NO_DIRECTION = re.compile(
 
 @dataclass(frozen=True)
 class Directions:
+    """The directions of travel that the rows of a table name, and the column that they were read from."""
+
     column: str
     bearings: Array
     """Each row's bearing in degrees clockwise from north. NaN if it names no direction, or both."""
@@ -57,7 +59,9 @@ def _letter_o(words: list[str], column: str) -> str:
         return "e"
     if any(re.fullmatch(r"e|l?este?|ouest|oeste|ovest", word) for word in words):
         return "w"
-    return "e" if "richt" in column else "w" if column.startswith(("sen", "direz")) else "o"
+    if "richt" in column:
+        return "e"
+    return "w" if column.startswith(("sen", "direz")) else "o"
 
 
 def _bearings_of_words(words: list[str], column: str) -> dict[str, float]:
@@ -66,9 +70,10 @@ def _bearings_of_words(words: list[str], column: str) -> dict[str, float]:
     letters = {word: re.sub(r"^([ns]?)o$", rf"\1{meaning}", _letters(word)) for word in words}
     found = {}
     for word, text in letters.items():
+        last = text.rpartition(">")[2]
         if _NO_DIRECTION.fullmatch(word):
             found[word] = np.nan
-        elif (last := text.rpartition(">")[2]) in _COMPASS:
+        elif last in _COMPASS:
             found[word] = _COMPASS[last]
         elif re.sub(r"and|\W", "", text) in ("ns", "sn", "ew", "we"):
             # `N-S` is both directions, unless `S-N` is there too: then each is from one side to the other.

@@ -28,6 +28,7 @@ NEEDS = "road_id; or u and v; or osm_way_id; or lon and lat"
 
 
 def has_ids(names: Collection[str]) -> bool:
+    """Whether these plain column names include a road id, a pair of OSM junction ids or an OSM way id."""
     return "roadid" in names or any(set(pair) <= set(names) for pair in _ENDS[:2]) or bool(columns.find(names, _WAY))
 
 

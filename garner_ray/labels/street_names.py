@@ -43,6 +43,8 @@ _MIN_RATIO = 0.85
 
 
 class StreetName(NamedTuple):
+    """A street's name in parts: its core, its types, such as `st`, and its sides, such as `n`."""
+
     core: str
     """The name without its type and side, and without spaces: `charles`."""
     types: frozenset[str]
@@ -55,6 +57,7 @@ def without_accents(text: str) -> str:
 
 
 def parse_name(text: str) -> StreetName:
+    """Split a street's name into parts, and drop any house number or description of a site, such as `at 5th Ave`."""
     text = _AFTER_STREET.sub("", without_accents(text))
     text = re.sub(r"(?<=\w{3})(strasse|straat|str|platz|weg)\b", r" \1", re.sub(r"['\u2019]s\b", "s", text))
     text = re.sub(r"\b0*(\d+)(st|nd|rd|th)?\b", r"\1", re.sub(r"\b([ns])\.([ew])\b", r"\1\2", text))

@@ -48,13 +48,18 @@ def _members(path: Path, label: str) -> tuple[str, list[str]]:
 def datasets(path: Path, label: str) -> list[str]:
     """Return the GDAL paths of the datasets at `path`. GDAL itself searches only an archive's or folder's top."""
     root, names = _members(path, label)
-    found = sorted({match[1].removeprefix("./") for name in names if (match := _DATASET.match(name))})
-    if not found and (raster := next((name for name in names if sidecars.is_raster(name, b"")), None)):
-        raise GarnerError(f"{label} holds the raster {raster}, and no shapes or table. {formats.RASTER_ADVICE}")
-    return [f"{root}/{name}" for name in found] or [str(path)]
+    matches = filter(None, map(_DATASET.match, names))
+    found = sorted({match[1].removeprefix("./") for match in matches})
+    if found:
+        return [f"{root}/{name}" for name in found]
+    rasters = [name for name in names if sidecars.is_raster(name, b"")]
+    if rasters:
+        raise GarnerError(f"{label} holds the raster {rasters[0]}, and no shapes or table. {formats.RASTER_ADVICE}")
+    return [str(path)]
 
 
 def is_workbook(path: Path, label: str) -> bool:
+    """Whether a file is an xlsx workbook, which is a zip archive too."""
     return path.is_file() and "xl/workbook.xml" in _members(path, label)[1]
 
 
@@ -89,9 +94,11 @@ def _unpack(path: Path, label: str, layer: str | None, stack: ExitStack) -> Path
     names = _members(path, label)[1]
     if path.is_dir():
         is_parquet = any(name.endswith("parquet") for name in names)  # Its files are the parts of one table.
-        return path / found[0] if not is_parquet and (found := _table_files(names, label, layer)) else path
+        found = [] if is_parquet else _table_files(names, label, layer)
+        return path / found[0] if found else path
     is_compressed = decompress and not is_tar and not formats.is_osm(formats.sniff(path, label))
-    if not (is_compressed or (found := _table_files(names, label, layer))):
+    found = [] if is_compressed else _table_files(names, label, layer)
+    if not (is_compressed or found):
         return path
     folder = stack.enter_context(tempfile.TemporaryDirectory())
     if decompress and is_compressed:

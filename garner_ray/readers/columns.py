@@ -56,6 +56,7 @@ def plain_name(header: object) -> str:
 
 
 def find(names: Collection[str], spellings: Iterable[str]) -> str | None:
+    """Return the first of `spellings` that is among the column `names`, or None if none is."""
     return next((name for name in spellings if name in names), None)
 
 

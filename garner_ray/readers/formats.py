@@ -34,6 +34,7 @@ _OTHER_FORMATS = {
 
 
 def refuse_zip_bomb(path: Path, label: str) -> None:
+    """Raise an error if a zip or xlsx file is damaged, or would unpack to more than `MAX_UNPACKED_BYTES`."""
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
@@ -63,6 +64,7 @@ def refuse_other_format(path: Path, label: str) -> None:
 
 
 def is_osm(file_format: str) -> bool:
+    """Whether a format that `sniff` returned is one of OpenStreetMap's."""
     return file_format == "pbf" or file_format.startswith("osm")
 
 
@@ -83,7 +85,8 @@ def sniff(path: Path, label: str) -> str:
         )
     if b"OSMHeader" in head[:32] or path.suffix == ".pbf":
         return "pbf"
-    if text.startswith(b"<") and (root := re.search(rb"<(osm|graphml)[\s>]", text)):
+    root = re.search(rb"<(osm|graphml)[\s>]", text)
+    if text.startswith(b"<") and root:
         return root[1].decode()
     if text.startswith(b"{") and re.search(rb'"elements"\s*:\s*\[', text):
         return "osm.json"

@@ -46,7 +46,8 @@ def geometry_column(frame: pd.DataFrame) -> Hashable | None:
 def _straightened(curves: pd.Series) -> Array:
     """Parse WKT with curves, which Shapely lacks, and which GDAL turns into lines."""
     with tempfile.TemporaryDirectory() as folder:
-        curves.rename("WKT").to_csv(path := Path(folder, "curves.csv"))
+        path = Path(folder, "curves.csv")
+        curves.rename("WKT").to_csv(path)
         return np.asarray(shapely.from_wkb(pyogrio.raw.read(path)[2]))
 
 
@@ -76,7 +77,9 @@ def _parsed(column: pd.Series, label: str) -> tuple[Array, int]:
         named = list[int]()
     else:
         shapes, is_blank, named = _from_text(column)
-    for cell in _as_text(column[shapely.is_missing(shapes) & ~is_blank]):
+    unreadable = column[shapely.is_missing(shapes) & ~is_blank]
+    if len(unreadable):
+        cell = _as_text(unreadable).iloc[0]
         cause = "A spreadsheet cuts off long cells: use the original file" if len(cell) > 250 else "Correct or empty it"
         raise GarnerError(f"{label}, column {column.name}: {cell[:60]!r} is not a whole shape. {cause}.")
     codes = {*named, *shapely.get_srid(shapes).tolist()} - {0, -1}
@@ -120,13 +123,19 @@ def _are_projected(shapes: Array) -> bool:
     return bool(_fit_degrees(shapes).sum() < (shapely.get_num_coordinates(shapes) > 0).sum() / 2)
 
 
+def _coordinates(column: pd.Series) -> Array:
+    return columns.degrees(pa.chunked_array([pa.array(_as_text(column))]).cast(pa.string()))
+
+
 def _points(frame: pd.DataFrame) -> Array | None:
     """Return a point for each row, or None if there are no columns of coordinates. A row at 0, 0 has no point."""
     names = {columns.plain_name(name): name for name in frame}
-    found = [names[name] for spellings in (columns.LON, columns.LAT) if (name := columns.find(names, spellings))]
-    if len(found) < 2:
+    lon_name = columns.find(names, columns.LON)
+    lat_name = columns.find(names, columns.LAT)
+    if not (lon_name and lat_name):
         return None
-    x, y = (columns.degrees(pa.chunked_array([pa.array(_as_text(frame[name]))]).cast(pa.string())) for name in found)
+    x = _coordinates(frame[names[lon_name]])
+    y = _coordinates(frame[names[lat_name]])
     points: Array = shapely.points(x, y)
     points[~(np.isfinite(x) & np.isfinite(y)) | ((x == 0) & (y == 0))] = None
     return points

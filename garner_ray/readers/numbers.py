@@ -87,7 +87,8 @@ def decimal_mark(frame: pd.DataFrame) -> DecimalMark:
         elif not columns.is_identifier(str(name)) and text.str.contains("[.,]").any():
             bare = _bare(text[~_is_spelled_unknown(text, NO_NUMBER, ())].drop_duplicates())
             with_point = _floats(bare, ".")
-            if not np.isnan(np.fmax(with_point, with_comma := _floats(bare, ","))).any():
+            with_comma = _floats(bare, ",")
+            if not np.isnan(np.fmax(with_point, with_comma)).any():
                 marks |= _marks_shown(with_point, with_comma)
     if len(marks) == 1:
         return "." if "." in marks else ","
@@ -102,7 +103,12 @@ def _settled_mark(text: pd.Series, bare: pd.Series, shown: set[str], of_file: De
     unsure = bare[bare.str.fullmatch(_AMBIGUOUS)]
     used = {mark for mark in ".," if unsure.str.contains(mark, regex=False).any()}
     is_english_money = text.str.match(r"[-(]?[$£¥₹]").any()
-    mark = of_file if of_file in (".", ",") else "." if is_english_money or (used == {"."} and not of_file) else None
+    if of_file in (".", ","):
+        mark = of_file
+    elif is_english_money or (used == {"."} and not of_file):
+        mark = "."
+    else:
+        return None
     # No number format writes both 850 and 12.400, unless that mark stands between thousands.
     has_hundreds = (bare.str.fullmatch("[1-9][0-9]{2}") & (bare != "999")).any()
     looks_grouped = has_hundreds and (unsure.str.endswith("0").any() or len(unsure) >= 8)
@@ -111,6 +117,8 @@ def _settled_mark(text: pd.Series, bare: pd.Series, shown: set[str], of_file: De
 
 @dataclass(frozen=True)
 class ParsedColumn:
+    """A column's cells, sorted into numbers, other text, and spellings of an unknown value."""
+
     values: Array
     """Each cell's number, or NaN. Numeric codes for unknown are still among them."""
     words: Counter[str]
@@ -123,6 +131,7 @@ class ParsedColumn:
 
     @property
     def count(self) -> int:
+        """The count of cells that are numbers."""
         return int((~np.isnan(self.values)).sum())
 
     def numbers(self, where: str, option: str, *, above: float = -np.inf) -> tuple[Array, Counter[str]]:
@@ -132,7 +141,8 @@ class ParsedColumn:
         leaves out anyway. `where` names the column, and `option` is what declares a code on the command line.
         """
         declare = partial(how_to_declare, option)
-        for word in self.words:
+        if self.words:
+            word = next(iter(self.words))
             raise NotANumberError(
                 f"{where} holds numbers, and also text: {word!r} is not a number. Write plain numbers in one unit, "
                 f"or add {declare(word)} if it stands for an unknown value."
@@ -146,13 +156,17 @@ class ParsedColumn:
                 "and four digits."
             )
         codes, suspects = find_codes(self.values, self.declared)
-        for code in (code_text(code) for code in suspects if code > above):
+        suspects = [suspect for suspect in suspects if suspect > above]
+        if suspects:
+            suspect = code_text(suspects[0])
             raise GarnerError(
-                f"{where}: {code} stands out from the other values, and may be a code for an unknown value. If it is, "
-                f"add {declare(code)}. If it is a real value, add {declare(REAL_PREFIX + code)}."
+                f"{where}: {suspect} stands out from the other values, and may be a code for an unknown value. "
+                f"If it is, add {declare(suspect)}. If it is a real value, add {declare(REAL_PREFIX + suspect)}."
             )
         values = np.where(np.isin(self.values, codes), np.nan, self.values)
-        for value in values[abs(values) > LARGEST].tolist():
+        too_large = values[abs(values) > LARGEST].tolist()
+        if too_large:
+            value = too_large[0]
             raise GarnerError(
                 f"{where}: {value:g} is beyond ±{LARGEST:g}. If it stands for an unknown value, add "
                 f"{declare(code_text(value))}. Otherwise use a larger unit."

@@ -50,6 +50,7 @@ class Reading:
     """Takes a sentence about anything that was guessed or left out."""
 
     def wants(self, name: str) -> bool:
+        """Whether to keep the column with this plain name. A column of shapes is always kept."""
         return self.wanted is None or name in self.wanted or name in GEOMETRY
 
 
@@ -132,7 +133,8 @@ def sheet_rows(path: Path, reading: Reading) -> Rows | None:
     """Return the rows of the one visible xlsx sheet that has the header, or None if no sheet has it."""
     import openpyxl
 
-    refuse_zip_bomb(path, label := reading.label)
+    label = reading.label
+    refuse_zip_bomb(path, label)
     try:
         with path.open("rb") as file:
             found = []
@@ -142,7 +144,8 @@ def sheet_rows(path: Path, reading: Reading) -> Rows | None:
             for sheet in book.worksheets:
                 sheet.reset_dimensions()
                 is_chosen = sheet.title == reading.sheet if reading.sheet else sheet.sheet_state == "visible"
-                if is_chosen and (rows := _from_header(sheet.values, reading)):
+                rows = _from_header(sheet.values, reading) if is_chosen else None
+                if rows:
                     found.append((sheet.title, list(rows)))
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:
         raise GarnerError(f"{label} is not a whole xlsx workbook ({first_line(error)}). Save it again.") from None
@@ -176,6 +179,7 @@ def _json_objects(document: str, label: str) -> Iterator[dict[str, object]]:
 
 
 def json_rows(text: str, reading: Reading) -> Rows | None:
+    """Return a header of all keys and a row for each object of a JSON array or JSON Lines, or None if no keys fit."""
     header = list({key: None for record in _json_objects(text, reading.label) for key in record})
     rows = ([record.get(key) for key in header] for record in _json_objects(text, reading.label))
     return _from_header(chain([header], rows), reading)

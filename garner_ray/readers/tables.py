@@ -23,12 +23,8 @@ from garner_ray.readers import columns
 from garner_ray.readers.archives import unpacked
 from garner_ray.readers.formats import Shape
 from garner_ray.readers.rows import Reading
-from garner_ray.readers.sources import is_layer as is_layer
-from garner_ray.readers.sources import local_file, sidecar
+from garner_ray.readers.sources import is_layer, local_file, sidecar
 from garner_ray.readers.text_tables import as_frame, frame_as_text, parquet_chunks, table_chunks
-from garner_ray.readers.text_tables import cell_text as cell_text
-from garner_ray.readers.text_tables import open_parquet as open_parquet
-from garner_ray.readers.text_tables import refuse_rounded_ids as refuse_rounded_ids
 from garner_ray.store import datasets
 
 if TYPE_CHECKING:

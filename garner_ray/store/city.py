@@ -33,6 +33,7 @@ LOOSE = "loose"
 
 
 def default_store() -> str:
+    """Return the store to use if none is named: `GARNER_STORE`, or else `garner-store` in the current folder."""
     return files.absolute(os.environ.get("GARNER_STORE") or "garner-store")
 
 
@@ -43,6 +44,7 @@ def list_cities(store: str) -> list[str]:
 
 
 def existing_city(store: str, name: str) -> "CityStore":
+    """Return a city of a store, or raise an error that suggests another name if the store has no such city."""
     city = CityStore(store, name)
     if not files.info(city.uri("city.json")):
         names = list_cities(store)
@@ -64,6 +66,8 @@ def discard_if_damaged(uri: str) -> bool:
 
 @dataclass(frozen=True)
 class CityStore:
+    """The folder of the city `name` in `store`. It reads the city's records and files, and verifies their checksums."""
+
     store: str
     name: str
 
@@ -75,6 +79,7 @@ class CityStore:
             )
 
     def uri(self, path: str = "") -> str:
+        """Return the location of a path below the city's folder. Raise an error if the path leads out of it."""
         if ".." in PurePosixPath(path).parts:
             raise GarnerError(f"A record in {self.uri()} names {path!r}, which is outside it. Remove that record.")
         return f"{self.store}/{self.name}/{path}".rstrip("/")
@@ -85,6 +90,7 @@ class CityStore:
         return shlex.join(["--city", self.name, *([] if is_default else ["--store", self.store])])
 
     def stage(self, stage: str) -> "StageStore":
+        """Return the folder that the stage of this name writes to."""
         return StageStore(self, stage)
 
     def read_json(self, path: str) -> dict[str, Any] | None:
@@ -107,13 +113,16 @@ class CityStore:
         return record
 
     def write_json(self, path: str, record: dict[str, Any]) -> None:
+        """Write a JSON record, with the store's format version."""
         files.write(self.uri(path), json.dumps({"format_version": FORMAT_VERSION} | record, indent=1).encode())
 
     def damage(self, file: StoredFile, problem: str) -> DamagedFileError:
+        """Return the error to raise for a file that is missing or damaged, with the command that restores it."""
         uri = self.uri(file.path)
         return DamagedFileError(f"{uri} is {problem}. `garner run {self.options()}` makes it again.", uri)
 
     def read_bytes(self, file: StoredFile) -> bytes:
+        """Return a file's content. Raise `DamagedFileError` if it is missing or its checksum is wrong."""
         try:
             data = files.read(self.uri(file.path))
         except FileNotFoundError:
@@ -123,9 +132,11 @@ class CityStore:
         return data
 
     def read_table(self, file: StoredFile, columns: Sequence[str] | None = None) -> pa.Table:
+        """Read a Parquet file: the given columns, or all."""
         return pq.ParquetFile(pa.BufferReader(self.read_bytes(file))).read(columns, use_threads=False)
 
     def each_table(self, shards: Sequence[StoredFile]) -> Iterator[pa.Table]:
+        """Yield a table's shards one at a time, without their schema's metadata."""
         return (self.read_table(file).replace_schema_metadata() for file in shards)
 
     def read_arrays(self, file: StoredFile) -> dict[str, Array]:
@@ -133,6 +144,7 @@ class CityStore:
         return dict(sorted(safetensors.numpy.load(self.read_bytes(file)).items()))
 
     def read_tables(self, shards: Sequence[StoredFile], columns: Sequence[str] | None = None) -> pa.Table:
+        """Read a table's shards into one table: the given columns, or all."""
         return pa.concat_tables([self.read_table(file, columns) for file in shards])
 
 
@@ -149,11 +161,13 @@ class StageStore:
         return StageStore(self.city, f"{self.name}/{SCRATCH}")
 
     def write_bytes(self, table: str, data: bytes, *, extension: str, rows: int = 0) -> StoredFile:
+        """Store `data` as a file of `table`, under a name that holds its checksum."""
         path = f"{self.name}/{table}-{checksum(data)}.{extension}"
         files.write(self.city.uri(path), data)
         return StoredFile(path=path, size=len(data), rows=rows)
 
     def write_table(self, name: str, table: pa.Table) -> StoredFile:
+        """Store a table as one Parquet file."""
         # Learned vectors hardly compress, and trying makes every later read several times slower.
         buffer = pa.BufferOutputStream()
         codec = "none" if "embedding" in table.column_names else "zstd"
@@ -166,6 +180,7 @@ class StageStore:
         return self.write_bytes(name, data, extension="safetensors", rows=len(next(iter(arrays.values()))))
 
     def write_tables(self, **tables: pa.Table) -> dict[str, list[StoredFile]]:
+        """Store each table as one shard, and return them in the form of `Receipt.tables`."""
         return {name: [self.write_table(name, table)] for name, table in tables.items()}
 
     def manifest(self) -> Manifest | None:
@@ -185,6 +200,7 @@ class StageStore:
                 raise GarnerError(f"{uri} is not garner-ray's, which needs that name. Move it, or use another --store.")
 
     def publish(self, manifest: Manifest) -> None:
+        """Write the stage's manifest, which makes its files the current result."""
         self.refuse_foreign_manifest()
         self.city.write_json(f"{self.name}/manifest.json", manifest.model_dump(by_alias=True))
 
@@ -214,14 +230,17 @@ class StageStore:
         return {f"{group}/{name.removesuffix('.json')}".lstrip("/"): found[name] for name in whole}
 
     def receipts(self, group: str) -> list[Receipt]:
+        """Return the receipts of a group's finished tasks whose files are still there."""
         return [receipt for receipt in files.in_threads(self.receipt, self.receipt_keys(group)) if receipt]
 
     def finished_tasks(self) -> int:
+        """Return how many tasks have left a receipt or a loose batch in this stage's folder."""
         own = (name for name, _ in files.scan(self.city.uri(self.name)) if is_own(f"{self.name}/{name}"))
         names = (f"/{name}" for name in own if ".partial-" not in name)
         return sum("/receipts/" in name or name.startswith(f"/{LOOSE}/") for name in names)
 
     def write_receipt(self, key: str, receipt: Receipt) -> None:
+        """Record that the task with this key has finished, and what it made."""
         self.city.write_json(f"{self.name}/receipts/{key}.json", receipt.model_dump())
 
     def remove_own_files(self, folder: str) -> None:
@@ -229,4 +248,5 @@ class StageStore:
         remove_own_files(self.city.uri(), f"{self.name}/{folder}".rstrip("/"))
 
     def remove_receipt(self, key: str) -> None:
+        """Remove a task's receipt, so that the task runs again."""
         files.remove(self.city.uri(f"{self.name}/receipts/{key}.json"))

@@ -48,10 +48,12 @@ def _is_live(claim: dict[str, Any]) -> bool:
 
 def _claims(city: CityStore) -> Iterator[tuple[str, dict[str, Any]]]:
     for name in files.walk(city.uri("claims")):
+        if name.startswith(".") or not name.endswith(".json"):
+            continue
         with suppress(DamagedFileError):
-            is_json = name.endswith(".json") and not name.startswith(".")
+            claim = city.read_json(f"claims/{name}") or {}
             # A user may have a folder of this name too.
-            if is_json and {"machine", "pid", "renewed_at"} <= (claim := city.read_json(f"claims/{name}") or {}).keys():
+            if {"machine", "pid", "renewed_at"} <= claim.keys():
                 yield f"claims/{name}", claim
 
 
@@ -63,6 +65,7 @@ def holder(city: CityStore, *, other_than: str = "") -> str | None:
 
 @contextmanager
 def claimed(city: CityStore, *, wait_s: float) -> Iterator[None]:
+    """Hold the city's claim within the block. Wait up to `wait_s` for another run to end, then raise an error."""
     path = f"claims/{uuid.uuid4().hex}.json"
     done = threading.Event()
 

@@ -56,7 +56,8 @@ def unused_files(city: CityStore, stages: Collection[str], unfinished: Collectio
             unused.leftovers[path] = previous.size
     for stage in stages:
         needed, packs = _receipted_files(city.stage(stage), named, unfinished=stage in unfinished)
-        resumed_from = (f"{stage}/{LOOSE}/", *[f"{stage}/{SCRATCH}/"] * (stage in unfinished))
+        working_folders = [LOOSE, SCRATCH] if stage in unfinished else [LOOSE]
+        resumed_from = tuple(f"{stage}/{folder}/" for folder in working_folders)
         for name, found in files.walk(city.uri(stage)).items():
             path = f"{stage}/{name}"
             if is_own(path) and not (path in named or path in needed or path.startswith(resumed_from)):

@@ -13,14 +13,18 @@ FORMAT_VERSION = 1
 
 
 def checksum(data: bytes) -> str:
+    """Return the first 32 hexadecimal digits of the data's SHA-256."""
     return hashlib.sha256(data).hexdigest()[:32]
 
 
 def fingerprint(*values: object) -> str:
+    """Return a checksum of the values as JSON. The order of a dictionary's keys does not affect it."""
     return checksum(json.dumps(to_jsonable_python(values), sort_keys=True).encode())
 
 
 class StoredFile(BaseModel, frozen=True):
+    """A file in a city's folder, with its size in bytes and its count of rows."""
+
     path: str
     """The path below the city's folder: `<stage>/<table>-<checksum>.<extension>`."""
     size: int
@@ -39,9 +43,11 @@ class Receipt(BaseModel):
     facts: dict[str, Any] = {}
 
     def files(self) -> list[StoredFile]:
+        """Return the files of all the tables."""
         return [file for shards in self.tables.values() for file in shards]
 
     def file(self, table: str) -> StoredFile:
+        """Return the file of a table that has exactly one shard."""
         (only,) = self.tables[table]
         return only
 

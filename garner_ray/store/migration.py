@@ -9,6 +9,7 @@ from typing import Any
 
 
 def migrate(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Upgrade a manifest's JSON in place, with those that it was made from, and return it."""
     inputs = manifest["inputs"]
     facts = manifest.setdefault("facts", {})
     tables = manifest.get("tables", {})

@@ -27,6 +27,7 @@ class RunStore(CityStore):
     """The run's files that the city's current result does not share."""
 
     def damage(self, file: StoredFile, problem: str) -> DamagedFileError:
+        """Return the error to raise for a missing or damaged file, which differs if only this run has that file."""
         if file.path not in self.own_paths:
             return super().damage(file, problem)
         return DamagedFileError(
@@ -58,13 +59,16 @@ def run_path(stage: StageStore, name: str) -> str:
 
 
 def run_names(stage: StageStore) -> list[str]:
+    """Return the sorted names of a stage's kept runs, which include `PREVIOUS` if there is one, and not `CURRENT`."""
     records = (name for name in files.walk(stage.city.uri(f"{stage.name}/runs")) if name.endswith(".json"))
     return sorted(filter(_NAME.fullmatch, (name.removesuffix(".json") for name in records)))
 
 
 def read_run(stage: StageStore, name: str) -> Manifest:
-    if name == CURRENT and (manifest := stage.manifest()):
-        return manifest
+    """Return the manifest of a run, or raise an error that suggests another name if there is no such run."""
+    current = stage.manifest() if name == CURRENT else None
+    if current:
+        return current
     path = run_path(stage, name)
     record = stage.city.read_json(path)
     if record is None:
@@ -82,6 +86,7 @@ def read_run(stage: StageStore, name: str) -> Manifest:
 
 
 def check_new_name(stage: StageStore, name: str) -> None:
+    """Raise an error if `name` is reserved, or has characters that a run's name cannot have."""
     run_path(stage, name)
     if name.casefold() in (CURRENT, PREVIOUS):
         raise GarnerError(f"Every city has the runs {CURRENT} and {PREVIOUS} already. Give --run another name.")
@@ -92,6 +97,7 @@ def _is_same(one: Manifest, other: Manifest) -> bool:
 
 
 def is_taken(stage: StageStore, name: str) -> bool:
+    """Whether the stage already keeps a run of this name."""
     return files.info(stage.city.uri(run_path(stage, name))) is not None
 
 
