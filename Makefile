@@ -9,7 +9,7 @@ GPU_PACKAGES := ./cluster/faiss-gpu torch torchvision
 # Each of the two processes keeps to one core.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install install-dev install-gpu demo test test-all chaos quality ablations analysis recipes uses bench scale lint constraints
+.PHONY: install install-dev install-gpu demo test test-all chaos quality ablations analysis recipes uses travel-time bench scale lint constraints
 
 install: .venv/installed
 
@@ -73,6 +73,14 @@ recipes: install-dev
 
 uses: install-dev
 	$(BIN)/python -m benchmarks.uses $(DATA)
+
+travel-time: install-dev
+	$(eval WORK := $(shell mktemp -d))
+	$(BIN)/garner run --store $(WORK) --city manhattan --roads $(DATA)/manhattan/roads.gpkg --no-images
+	$(BIN)/garner export --store $(WORK) --table module --out $(WORK)/module.safetensors
+	$(BIN)/garner export --store $(WORK) --table roads --out $(WORK)/roads.parquet
+	$(BIN)/python examples/travel_time.py $(WORK)/module.safetensors $(WORK)/roads.parquet $(DATA)/manhattan/speeds.csv
+	rm -r $(WORK)
 
 bench: install-dev
 	$(PIP_INSTALL) $(PINNED) --editable '.[bench]'

@@ -13,9 +13,9 @@ from benchmarks.timing import Result, faster, seconds, within
 from garner_ray.devices import keep_freed_memory
 from garner_ray.graphs.matrices import normalise, with_self_loops
 from garner_ray.recipes.loop import STEPS_BETWEEN_LOSS_READS, prefetched
-from garner_ray.recipes.paper.model import Batch
+from garner_ray.recipes.paper.base import Batch
 from garner_ray.recipes.paper.sampling import SubgraphSampler
-from garner_ray.recipes.parts import DIFFUSION, SIMILARITY, random_regular_graph
+from garner_ray.recipes.parts import DIFFUSION, random_regular_graph
 from garner_ray.recipes.products import Propagation, to_device
 
 # A city of Singapore's size, with the edges that each of its roads has.
@@ -28,7 +28,7 @@ STEPS = 100
 
 @dataclass
 class PlainSampler:
-    """Draws the same batches as the paper recipe's sampler, by SciPy's own slicing and stacking."""
+    """Draws the same batches as the paper recipe's sampler, by SciPy's own slicing."""
 
     features: torch.Tensor
     graphs: dict[str, sparse.csr_array]
@@ -42,16 +42,15 @@ class PlainSampler:
         sample = np.sort(rng.choice(len(self.features), size, replace=False))
         shuffle = rng.permutation(size)
         device = self.features.device
-        stacked = {}
+        graphs = {}
         for view, graph in self.graphs.items():
             cut = graph[sample][:, sample]
-            positive = cut if view == DIFFUSION else normalise(cut)
-            if view == SIMILARITY and self.negative_graph is not None:
-                negative = normalise(self.negative_graph[sample][:, sample])
-            else:
-                negative = sparse.csr_array((positive.data, shuffle[positive.indices], positive.indptr), cut.shape)
-            stacked[view] = Propagation.of(sparse.vstack([positive, negative], format="csr"), device)
-        return Batch(self.features.index_select(0, to_device(sample, device)), stacked)
+            graphs[view] = Propagation.of(cut if view == DIFFUSION else normalise(cut), device)
+        random_graph = None
+        if self.negative_graph is not None:
+            random_graph = Propagation.of(normalise(self.negative_graph[sample][:, sample]), device)
+        features = self.features.index_select(0, to_device(sample, device))
+        return Batch(features, graphs, to_device(shuffle, device), random_graph)
 
 
 def random_graphs(road_count: int) -> dict[str, sparse.csr_array]:

@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from benchmarks.timing import Result, faster, seconds, within
 from garner_ray.recipes.loop import Trainer
-from garner_ray.recipes.paper.model import Batch, Garner, Shape
+from garner_ray.recipes.paper.base import Batch, Shape
+from garner_ray.recipes.paper.model import Garner, ViewEncoder
 from garner_ray.recipes.parts import VIEWS
 from garner_ray.recipes.products import Propagation
 
@@ -40,12 +41,9 @@ def _propagation(matrix: Tensor) -> Propagation:
 
 
 def _batch(features: Tensor, graphs: dict[str, Tensor], shuffle: Tensor) -> Batch:
-    """Return the model's batch of these graphs, in which shuffling H's rows is shuffling a graph's columns."""
-    stacked = {}
-    for view in VIEWS:
-        negative = graphs["negative"] if view == "similarity" else graphs[view].index_select(1, shuffle.argsort())
-        stacked[view] = _propagation(torch.cat([graphs[view], negative]))
-    return Batch(features, stacked)
+    """Return the model's batch of these graphs."""
+    by_view = {view: _propagation(graphs[view]) for view in VIEWS}
+    return Batch(features, by_view, shuffle, _propagation(graphs["negative"]))
 
 
 def plain_loss(model: Garner, features: Tensor, graphs: dict[str, Tensor], shuffle: Tensor) -> Tensor:
@@ -55,7 +53,8 @@ def plain_loss(model: Garner, features: Tensor, graphs: dict[str, Tensor], shuff
     hidden = torch.cat([model.road_projection(attributes), model.image_projection(images)], dim=1)
 
     def encode(view: str, graph: str, rows: Tensor) -> Tensor:
-        return model.encoders[view].activate(torch.sparse.mm(graphs[graph], rows) @ model.encoders[view].weight)
+        encoder = cast(ViewEncoder, model.encoders[view])
+        return encoder.activate(torch.sparse.mm(graphs[graph], rows) @ encoder.weight)
 
     positive = {view: encode(view, view, hidden) for view in VIEWS}
     negative = {view: encode(view, view, hidden[shuffle]) for view in VIEWS[:2]}

@@ -1,6 +1,6 @@
 """Road embeddings from road networks and street-level photos.
 
-The names in `__all__` are public. Every module below this one is internal.
+The names in `__all__` are public, as are those of `garner_ray.nn`. Every other module is internal.
 """
 
 from importlib import import_module
@@ -9,17 +9,26 @@ from typing import TYPE_CHECKING
 from garner_ray.errors import GarnerError
 from garner_ray.version import __version__ as __version__
 
-__all__ = ["City", "DistrictSplit", "GarnerError", "Prediction", "Predictor", "RoadVectors", "build_city", "open_city"]
+__all__ = [
+    "City", "DistrictSplit", "GarnerError", "Prediction", "Predictor", "RoadVectors", "ScoreTable", "Views",
+    "build_city", "evaluate", "open_city", "sweep",
+]  # fmt: skip
 
 if TYPE_CHECKING:
+    from garner_ray.analysis.export.views import Views
     from garner_ray.api.city import City, build_city, open_city
     from garner_ray.api.estimators import DistrictSplit, RoadVectors
+    from garner_ray.api.experiments import evaluate, sweep
     from garner_ray.api.prediction import Prediction, Predictor
+    from garner_ray.evaluation.score_table import ScoreTable
 else:
     _MODULE_OF_NAME = {
         **dict.fromkeys(("City", "build_city", "open_city"), "garner_ray.api.city"),
         **dict.fromkeys(("DistrictSplit", "RoadVectors"), "garner_ray.api.estimators"),
         **dict.fromkeys(("Prediction", "Predictor"), "garner_ray.api.prediction"),
+        **dict.fromkeys(("evaluate", "sweep"), "garner_ray.api.experiments"),
+        "ScoreTable": "garner_ray.evaluation.score_table",
+        "Views": "garner_ray.analysis.export.views",
     }
 
     def __getattr__(name: str) -> object:

@@ -7,9 +7,12 @@ import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +23,13 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]
 def escape_controls(text: str) -> str:
     """Return `text` with its control characters escaped, so that text from a file cannot command the terminal."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def escape_formulas(cells: "Sequence[str] | pa.ChunkedArray") -> "pa.ChunkedArray":
+    """Put an apostrophe before any cell that a spreadsheet would run as a formula, which quotes do not prevent."""
+    import pyarrow.compute as pc
+
+    return pc.replace_substring_regex(cells, r"^(\s*[=+\-@]|[\t\r])", r"'\1")
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,23 @@ def _parse_pairs(given: Any) -> Any:
 Pairs = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_parse_pairs)]
 
 
+def parse_named_files(given: Any, name_of: Callable[[str], str]) -> Any:
+    """Return dicts with a `name` and a `file`, from a config file's table that is keyed by name, or from `NAME=FILE`.
+
+    `name_of` is given a file that has no name. It returns one, or raises `ValueError`.
+    """
+    if isinstance(given, dict):
+        return [{"name": name} | (how if isinstance(how, dict) else {"file": how}) for name, how in given.items()]
+    entries = []
+    for entry in given if isinstance(given, list | tuple) else [given]:
+        if isinstance(entry, str):
+            name, file = entry.split("=", 1) if "=" in entry else (name_of(entry), entry)
+            entries.append({"name": name, "file": file})
+        else:
+            entries.append(entry)
+    return entries
+
+
 class Section(BaseModel):
     """The base of a group of settings, such as a stage's. It is immutable, and refuses unknown names."""
 

@@ -9,7 +9,8 @@ import torch
 from benchmarks.gpu import untrained_weights
 from garner_ray.recipes import RECIPES
 from garner_ray.recipes.loop import Trainer
-from garner_ray.recipes.paper.model import Garner, Shape
+from garner_ray.recipes.paper.base import Shape
+from garner_ray.recipes.paper.model import Garner
 from garner_ray.recipes.paper.sampling import SubgraphSampler
 from garner_ray.vision import gpu_decoding
 from garner_ray.vision.encoders import Encoder

@@ -20,6 +20,7 @@ from garner_ray.geo.network import RoadNetwork
 from garner_ray.graphs.sharded import shard_starts
 from garner_ray.pipeline import config
 from garner_ray.recipes import recipe_named
+from garner_ray.recipes.settings import DEFAULT_DIM
 from garner_ray.settings import Choices, Settings
 from garner_ray.stages.roads import OWN_SUFFIX, ROADS
 from garner_ray.stages.train import TRAIN
@@ -162,7 +163,8 @@ class EmbeddedCity:
         is_shared = "network" in card and set(card.get("kinds", ())) <= recipe_named(card["recipe"]).shared_kinds
         network = trained.settings.get(ROADS.key("network"), ROADS.settings().network)
         inputs = profile_inputs(self.store, trained.roads, trained.input_columns(self.store), trained.pooled, network)
-        shared_id = str(card["network"]) if is_shared else model
+        width = "" if trained.embedding_dim == DEFAULT_DIM else f" in {trained.embedding_dim} values"
+        shared_id = f"{card['network']}{width}" if is_shared else model
         return VectorSpace(owner=self.store.name, model=model, shared_id=shared_id, inputs=inputs)
 
     def rows_of(self, road_ids: Iterable[str]) -> Array:

@@ -20,10 +20,11 @@ from garner_ray.store.tensorboard import events_file
 _EVENTS_FILE = "events.out.tfevents.garner"
 
 
-def manifests(city: CityStore) -> dict[str, Manifest]:
-    """Return the city's runs by name, oldest first."""
-    TRAIN.required(city)
-    found = runs.all_runs(city.stage(TRAIN.name))
+def manifests(city: CityStore) -> dict[tuple[str, ...], Manifest]:
+    """Return each of the city's results once, under all its names, oldest first."""
+    found = runs.distinct_runs(city.stage(TRAIN.name))
+    if not found:
+        TRAIN.required(city)
     return dict(sorted(found.items(), key=lambda run: run[1].finished_at))
 
 
@@ -37,23 +38,24 @@ def _differing_keys(settings: list[dict[str, Any]]) -> list[str]:
 
 
 def run_table(city: CityStore) -> pd.DataFrame:
-    """Return a row for each run. Its `settings` are those in which the runs differ."""
+    """Return a row for each result. `also` has its other names, and `settings` those in which the runs differ."""
     found = manifests(city)
-    settings = {name: manifest.facts.get("settings", {}) for name, manifest in found.items()}
+    settings = {names: manifest.facts.get("settings", {}) for names, manifest in found.items()}
     differing = _differing_keys(list(settings.values()))
     rows = []
-    for name, manifest in found.items():
+    for names, manifest in found.items():
         trained = Trained.of(manifest)
-        shown = [key for key in differing if settings[name].get(key) not in (None, [])]
+        shown = [key for key in differing if settings[names].get(key) not in (None, [])]
         row = {
-            "run": name,
+            "run": names[0],
+            "also": ", ".join(names[1:]),
             "finished_at": manifest.finished_at,
             "recipe": trained.card["recipe"],
             "roads": sum(file.rows for file in trained.roads),
             "steps": sum(file.rows for file in trained.losses),
             "best_loss": manifest.counts.get("best_loss"),
             "model": Path(trained.model[0].path).stem.removeprefix("model-")[:8],
-            "settings": ", ".join(f"{key}={settings[name][key]}" for key in shown),
+            "settings": ", ".join(f"{key}={settings[names][key]}" for key in shown),
         }
         rows.append(row)
     return pd.DataFrame(rows).astype({"best_loss": float})
@@ -77,7 +79,7 @@ def held_out_scores(predicted: Predicted) -> dict[str, Any]:
 
 def write_tensorboard(city: CityStore, folder: str) -> list[str]:
     """Write each run's losses to `<folder>/<city>/<run>`, and return the names of the runs that have any."""
-    stored = {name: Trained.of(run).losses for name, run in manifests(city).items()}
+    stored = {names[0]: Trained.of(run).losses for names, run in manifests(city).items()}
     trained = {name: shards for name, shards in stored.items() if any(file.rows for file in shards)}
     if not trained:
         raise GarnerError(f"No run of {city.name} has trained, so there are no losses. --steps N trains one.")

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from garner_ray.analysis.embedded import EmbeddedCity, with_columns
-from garner_ray.analysis.predict.targets import Kind, kind_of, known_values
 from garner_ray.analysis.survey_design import most_informative
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.labels.assignment import Labels
+from garner_ray.labels.kinds import Kind, kind_of, known_values
 from garner_ray.labels.values import NoKnownLabelError
 
 log = logging.getLogger(__name__)

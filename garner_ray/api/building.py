@@ -31,9 +31,12 @@ class Build:
 
     def of_city(self, city: CityStore) -> Outcomes:
         """Do the work for one city, which may be new, and return each stage's outcome."""
-        choices = self._choices_to_obey()
         with StudyPipeline() as pipeline:
-            return self._run(pipeline, city, choices)
+            return self.on(pipeline, city)
+
+    def on(self, pipeline: StudyPipeline, city: CityStore) -> Outcomes:
+        """Do the work for one city on an open pipeline, which may serve several."""
+        return self._run(pipeline, city, self._choices_to_obey())
 
     def of_store(self, store: str) -> ByCity[Outcomes]:
         """Do the work for every city of the store that has something for the last stage to work on."""

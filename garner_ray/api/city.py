@@ -1,8 +1,8 @@
 """A finished city, and how to open or build one. Only building and evaluating a city may start Ray."""
 
 import os
-from collections.abc import Collection, Sequence
-from typing import Annotated, Any, TypeAlias
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import geopandas as gpd
 import numpy as np
@@ -13,6 +13,7 @@ from pydantic import SkipValidation
 
 from garner_ray.analysis.changes import changes
 from garner_ray.analysis.embedded import EmbeddedCity, before_own_columns
+from garner_ray.analysis.export.views import Views, city_views
 from garner_ray.analysis.places import embed_shapes, with_shapes_columns
 from garner_ray.analysis.predict.prediction import predict
 from garner_ray.analysis.run_table import held_out_scores, run_table
@@ -59,6 +60,10 @@ from garner_ray.stages.roads import ROADS
 from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore, default_store, existing_city
 
+if TYPE_CHECKING:
+    from garner_ray.recipes.road_encoder import RoadEncoder
+
+_ByName: TypeAlias = Annotated[Mapping[str, Any], Expected("a dict, by name", Mapping)]
 _FileOrFrame: TypeAlias = Annotated[File | pd.DataFrame, Expected("a frame or a path", str, os.PathLike, pd.DataFrame)]
 _RunOrCity: TypeAlias = Annotated[str | OpenedCity, Expected("a run's name, or a City")]
 _Cities: TypeAlias = Annotated[Sequence[OpenedCity], Expected("a list of cities, from open_city")]
@@ -81,7 +86,7 @@ class City(OpenedCity):
         return self
 
     def vectors(self) -> npt.NDArray[np.float32]:
-        """Return the embeddings as a read-only `[roads, 512]` array, in the order of `embeddings()`."""
+        """Return the embeddings as a read-only `[roads, dim]` array, in the order of `embeddings()`."""
         return self._city.vectors
 
     def embeddings(self) -> gpd.GeoDataFrame:
@@ -89,6 +94,16 @@ class City(OpenedCity):
         frame = self._city.roads.copy()
         frame.insert(1, "embedding", list(self._city.vectors))
         return frame
+
+    def views(self) -> Views:
+        """Return what a model learns from: X, C, the other inputs, and the three graphs with their weights."""
+        return city_views(self._city)
+
+    def module(self) -> "RoadEncoder":
+        """Return the model as a torch module that maps road indices to their vectors, with gradients."""
+        from garner_ray.analysis.export.module import road_encoder
+
+        return road_encoder(self._city)
 
     @checked
     def search(
@@ -304,13 +319,25 @@ class City(OpenedCity):
         function: Labels | None = None,
         speeds: Labels | None = None,
         queries: _FileOrFrame | None = None,
+        labels: _ByName | None = None,
+        vectors: _ByName | None = None,
         settings: SettingsByName | None = None,
     ) -> pd.DataFrame:
-        """Run `garner evaluate`, and return the `mean` and `sd` of each task, method, split and metric."""
+        """Run `garner evaluate`, and return the `mean` and `sd` of each task, method, split and metric.
+
+        `labels` has further tasks by name, each as `predict` takes them. `vectors` has further methods by name: each a
+        file, a frame with ids, or an array in the order of `embeddings()`.
+        """
         store = self._city.store
         run = self._city.run
         given = {"function": function, "speeds": speeds, "queries": queries}
-        chosen = {EVALUATE.key(name): as_file(store, name, one) for name, one in given.items() if one is not None}
+        chosen: Choices = {
+            EVALUATE.key(name): as_file(store, name, one) for name, one in given.items() if one is not None
+        }
+        for setting, by_name in (("labels", labels), ("vectors", vectors)):
+            if by_name:
+                paths = {name: as_file(store, setting, self._with_ids(one)) for name, one in by_name.items()}
+                chosen[EVALUATE.key(setting)] = paths
         outcomes = Build(EVALUATE, config.checked({**(settings or {}), **chosen}), run).of_city(store)
         evaluation = Evaluation.of(outcomes[EVALUATE].manifest)
         self._read_from(EmbeddedCity(store, run=run))  # The settings may have trained the city again.
@@ -318,6 +345,15 @@ class City(OpenedCity):
             reasons = "; ".join(f"{task}, because {facts['skipped']}" for task, facts in evaluation.tasks.items())
             raise GarnerError(f"Every task was skipped: {reasons}.")
         return pd.DataFrame(evaluation.results)
+
+    def _with_ids(self, given: object) -> object:
+        """Return an array with a row for each road as a frame with their ids, and anything else unchanged."""
+        if not isinstance(given, np.ndarray):
+            return given
+        road_ids = self._city.table["road_id"].to_pylist()
+        if len(given) != len(road_ids):
+            raise GarnerError(f"An array needs a row for each of the {len(road_ids):,} roads, and has {len(given):,}.")
+        return pd.DataFrame({"road_id": road_ids, "value": list(given)})
 
 
 def _codes(unknown: object) -> list[str]:

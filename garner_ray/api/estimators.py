@@ -44,7 +44,7 @@ class RoadVectors(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def transform(self, X: Any) -> Array:
-        """Return a `[rows, 512]` array with a vector for each shape or road in `X`."""
+        """Return a `[rows, dim]` array with a vector for each shape or road in `X`."""
         city = self.fit(X).city._city
         if isinstance(X, pd.DataFrame) and "road_id" in X and not self.radius_m:
             return np.asarray(city.vectors[city.rows_of(X["road_id"])])

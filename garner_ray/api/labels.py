@@ -9,8 +9,8 @@ from garner_ray.analysis.embedded import EmbeddedCity
 from garner_ray.api.arguments import Labels
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.labels import assignment
+from garner_ray.labels.kinds import column_spellings
 from garner_ray.labels.reading import labels_of_frame, read_labels
-from garner_ray.labels.value_column import EVENTS
 from garner_ray.readers.columns import plain_name
 from garner_ray.store import files
 
@@ -30,16 +30,6 @@ def _road_column(city: EmbeddedCity, column: str | None) -> assignment.Labels:
     return replace(assignment.labels_by_id(roads[name], city.table), is_road_column=True)
 
 
-def _column_spellings(wanted: str | None, kind: str) -> list[str]:
-    """Return the names to look for the labels' column by, in order of preference."""
-    if wanted:
-        return [wanted]
-    if kind == "counts":
-        return [EVENTS]
-    usual = ["label", *assignment.FUNCTION_COLUMNS, *assignment.SPEED_COLUMNS]
-    return [*usual, EVENTS] if kind == "auto" else usual
-
-
 def labels_on_roads(
     city: EmbeddedCity,
     labels: Labels | None,
@@ -56,7 +46,7 @@ def labels_on_roads(
     if labels is None:
         return _road_column(city, column), "the roads"
     wanted = column and plain_name(column)
-    spellings = _column_spellings(wanted, kind)
+    spellings = column_spellings(wanted, kind)
     if isinstance(labels, pd.DataFrame):
         given = labels_of_frame(labels, city.table, spellings)
     elif isinstance(labels, str | os.PathLike):

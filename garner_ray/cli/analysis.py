@@ -83,7 +83,8 @@ def list_runs(arguments: Namespace) -> Summary:
         names = write_tensorboard(city, folder)
         notes.append(f"Wrote the losses of {', '.join(names)} to {folder}, for TensorBoard's --logdir.")
     table = compare_runs(city, arguments.labels, **given_options(arguments, *_LABEL_OPTIONS))
-    shown = ("run", "finished_at", "recipe", "model", "roads", "steps", "best_loss", "predict", "ridge", "settings")
+    shown = ["run", "also", "finished_at", "recipe", "model", "roads", "steps", "best_loss"]
+    shown += ["predict", "ridge", "settings"]
     if "metric" in table:
         metric = METRIC_NAMES[table["metric"].dropna().iloc[0]]
         gaps = " or ".join(table["held_out"].dropna().unique())

@@ -89,6 +89,9 @@ def destination(arguments: Namespace, option: str = "out") -> Destination:
         path = getattr(arguments, name, None)
         if path:
             read_now.append(("the shapes" if name == "shapes" else flag_of(name), files.absolute(path)))
-    settings = config.options()
-    read_now += [(name, uri) for name, uri in choices_of(arguments).items() if uri and settings[name].is_file]
+    choices = choices_of(arguments)
+    read_now += [(name, uri) for name, uri in choices.items() if uri and config.option_of(name).is_file]
+    for name, entries in choices.items():  # Layers, and the further labels and vectors of an evaluation.
+        if isinstance(entries, list):
+            read_now += [(name, one["file"]) for one in entries if isinstance(one, dict) and "file" in one]
     return Destination(getattr(arguments, option), store_of(arguments), flag_of(option), read_now)

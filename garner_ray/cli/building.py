@@ -1,41 +1,33 @@
-"""The commands that run stages: `run`, each stage's own, `paper-tables`, `pretrain` and `demo`."""
+"""The commands that run stages: `run`, a stage's own, `paper-tables`, `pretrain` and `demo`."""
 
 from argparse import Namespace
 
 from garner_ray.api.building import Build
 from garner_ray.cli.arguments import choices_of, destination, store_of, typed_choices
 from garner_ray.cli.summaries import summary_of_cities, summary_of_run
-from garner_ray.evaluation.plots import PLOT_ENDINGS, check_plot, plot_sweeps
 from garner_ray.pipeline import pretraining
 from garner_ray.pipeline.many_cities import ByCity
 from garner_ray.printing import Summary
-from garner_ray.stages.evaluate import EVALUATE
 from garner_ray.stages.roads import ROADS
 from garner_ray.store.city import CityStore
+
+
+def build_of(arguments: Namespace) -> Build:
+    """Return the request that a stage's command makes."""
+    choices = choices_of(arguments)
+    from_config_file = frozenset(choices).difference(typed_choices(arguments))
+    return Build(arguments.last, choices, getattr(arguments, "run", None), from_config_file)
 
 
 def run(arguments: Namespace) -> Summary:
     """Run the pipeline up to the command's stage, for the city that is named or implied, or else for all."""
     store = store_of(arguments)
-    choices = choices_of(arguments)
-    from_config_file = frozenset(choices).difference(typed_choices(arguments))
-    build = Build(arguments.last, choices, getattr(arguments, "run", None), from_config_file)
-    name = ROADS.city_name(choices) if arguments.city is None else arguments.city
+    build = build_of(arguments)
+    name = ROADS.city_name(build.choices) if arguments.city is None else arguments.city
     if name is None:
         return summary_of_cities(store, build.of_store(store), summary_of_run)
     city = CityStore(store, name)
     return summary_of_run(city, build.of_city(city))
-
-
-def evaluate(arguments: Namespace) -> Summary:
-    """Score the embeddings, and plot the parameter sweeps if `--plot` is given."""
-    if not arguments.plot:
-        return run(arguments)
-    check_plot(getattr(arguments, EVALUATE.key("studies"), []), arguments.city)
-    plot = destination(arguments, "plot").checked(PLOT_ENDINGS)
-    summary = run(arguments)
-    plot_sweeps(arguments.city, summary.data["results"], plot)
-    return summary
 
 
 def paper_tables(arguments: Namespace) -> Summary:

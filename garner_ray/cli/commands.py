@@ -2,12 +2,13 @@
 
 from argparse import Namespace
 
-from garner_ray.cli import analysis, building, predicting, results, upkeep
+from garner_ray.cli import analysis, building, predicting, results, scoring, upkeep
 from garner_ray.printing import Summary
 from garner_ray.stages.evaluate import EVALUATE
 
 _COMMANDS = {
-    EVALUATE.command: building.evaluate,
+    EVALUATE.command: scoring.evaluate,
+    "sweep": scoring.sweep,
     "paper-tables": building.paper_tables,
     "pretrain": building.pretrain,
     "demo": building.demo,

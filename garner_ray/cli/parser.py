@@ -85,7 +85,12 @@ def build_parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         for action in (None, "store"):
             command.register("action", action, _StoreOnce)
-        command.add_argument("--city", metavar="NAME", help="the city's name in the store")
+        if name in (EVALUATE.command, "sweep"):
+            text = "a city's name in the store; repeat it for one table of several (default: all)"
+            command.add_argument("--city", dest="cities", metavar="NAME", action="append", help=text)
+            command.add_argument("--out", metavar="FILE", help="write the scores as one table: .csv, .md or .tex")
+        else:
+            command.add_argument("--city", metavar="NAME", help="the city's name in the store")
         command.add_argument("--store", metavar="URI", help=_STORE_HELP)
         command.add_argument("--config", metavar="FILE", help="read settings from this TOML file")
         command.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="set any setting by name")
@@ -102,8 +107,15 @@ def build_parser() -> argparse.ArgumentParser:
         for stage in STAGES[: STAGES.index(last) + 1]:
             _add_settings(command, stage)
     evaluate = commands.choices[EVALUATE.command]
-    evaluate.add_argument("--run", metavar="NAME", help="score this named run, and not the latest")
+    text = "score this named run, and not the latest; repeat it for several"
+    evaluate.add_argument("--run", dest="runs", metavar="NAME", action="append", help=text)
     evaluate.add_argument("--plot", metavar="FILE", help="plot the parameter sweeps to a .png, .svg or .pdf file")
+    sweep = add("sweep", "train a named run for each point of a grid of settings, and score them in one table")
+    text = "a setting of graphs, inputs or train with the values to try; repeat it for every combination"
+    sweep.add_argument("--grid", metavar="KEY=A,B", action="append", required=True, help=text)
+    sweep.add_argument("--name", metavar="PREFIX", help="start the name of each run with this")
+    for stage in STAGES:
+        _add_settings(sweep, stage)
     tables = add("paper-tables", "import the authors' data release, and score every method of the paper on it")
     tables.add_argument("--release", metavar="DIR", required=True, help="the folder that holds singapore/ and nyc/")
     pretrain = add("pretrain", "train a network on many cities, for other cities to start from")

@@ -32,10 +32,13 @@ def _add_label_options(command: ArgumentParser, meaning: str) -> None:
 
 
 def _add_uses(add: Add) -> None:
-    export = add("export", "write a table, the graph or the model as one file")
+    export = add("export", "write a table, the graphs or the model as one file")
     export.add_argument("--table", default="embeddings", choices=exportable_tables(), help="what to write")
     export.add_argument("--resolution", type=int, metavar="N", help="H3 resolution for --table cells (default: 8)")
-    formats = ".parquet, .gpkg, .csv, .npy or .npz; .npz or .dgl for the graph; .safetensors for the model"
+    formats = (
+        ".parquet, .gpkg, .csv, .npy or .npz; .npz or .dgl for the graph; those or .pt for the views; "
+        ".safetensors for the model and the module"
+    )
     export.add_argument("--out", metavar="FILE", required=True, help=f"the file to write: {formats}")
 
     search = add("search", "find the roads most like a road, a photo or a text")

@@ -50,7 +50,7 @@ def export(arguments: Namespace) -> Summary:
         resolution=arguments.resolution,
         run=arguments.run,
     )
-    what = "the model" if arguments.table == "model" else f"{written.rows:,} rows"
+    what = f"the {arguments.table}" if arguments.table in ("model", "module") else f"{written.rows:,} rows"
     data = {"city": city.name, "table": arguments.table, "rows": written.rows, "out": written.out}
     return Summary(data | {"out_of_date": written.out_of_date}, f"Wrote {what} to {written.out}")
 

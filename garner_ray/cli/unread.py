@@ -38,8 +38,8 @@ def _refuse_for_a_finished_city(arguments: Namespace) -> None:
         read = (RUNTIME.key("wait_s"),)
     elif arguments.command == "search" and str(choices.get(IMAGES.key("encoder"))).startswith("/"):
         read = (IMAGES.key("encoder"),)  # It says where the encoder's folder is now.
-    remembered = config.remembered_names()
-    for_one_run = {name: value for name, value in typed_choices(arguments).items() if name not in remembered}
+    typed = typed_choices(arguments)
+    for_one_run = {name: value for name, value in typed.items() if not config.option_of(name).is_remembered}
     refuse_unread(for_one_run, read, arguments.command)
     if choices:
         unread = {name: value for name, value in choices.items() if name not in read}

@@ -24,6 +24,11 @@ class Columns(BaseModel, frozen=True):
     """The column names. Each starts with the kind of input, as in `structure.dead_end`."""
     shards: Shards
 
+    @property
+    def is_photos(self) -> bool:
+        """Whether the columns are the mean vector of each road's photos."""
+        return self.form == "vector" and self.kind == "photos"
+
     def read(self, city: CityStore, shard: int, roads: int) -> Array:
         """Return a shard's values as a `[roads, names]` matrix, with NaN where a value is unknown."""
         if self.form != "vector":
@@ -36,9 +41,15 @@ class Columns(BaseModel, frozen=True):
         return values
 
 
+def vector_name(column: str) -> str | None:
+    """Return the vector that a column's name marks it as a value of: `photos` for `photos.e3`, `a.b` for `a.b[3]`."""
+    found = re.fullmatch(r"(photos)\.e\d+|(.+)\[\d+\]", column)
+    return found and (found[1] or found[2])
+
+
 def matches_name(column: str, name: str) -> bool:
     """Whether the column's name, with or without its kind, starts with `name` and has a word boundary after it."""
-    return bool(re.match(rf"([^.]+\.)?{re.escape(name)}($|[._=])", column))
+    return bool(re.match(rf"([^.]+\.)?{re.escape(name)}($|[._=\[])", column))
 
 
 def leaks_road_class(column: str) -> bool:

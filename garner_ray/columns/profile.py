@@ -115,6 +115,14 @@ def _sampled(city: CityStore, shards: Shards, names: list[str]) -> tuple[pd.Data
     return pd.concat(samples, ignore_index=True), pd.DataFrame(extremes).nunique() > 1
 
 
+def _vector_profiles(city: CityStore, roads: Shards, part: Columns) -> dict[str, ColumnProfile]:
+    """Summarise each value of a user's vector, over a sample of roads."""
+    stride = sum(file.rows for file in roads) // _SAMPLED_ROADS + 1
+    rows = np.vstack([part.read(city, shard, file.rows)[::stride].copy() for shard, file in enumerate(roads)])
+    sample = pd.DataFrame(rows, columns=part.names)
+    return {name: ColumnProfile.of(column, varies=column.nunique() > 1) for name, column in sample.items()}
+
+
 def _attribute_coverage(roads: pd.DataFrame) -> dict[str, float]:
     return {
         "highway": 1 - roads["highway"].value_counts(normalize=True, dropna=False).max(),
@@ -154,6 +162,8 @@ def profile_inputs(
             if _BUILT_AREA in sample:
                 coverage["buildings"] = (sample[_BUILT_AREA] > 0).mean()
                 built_m2 = sample[_BUILT_AREA].mean()
+        elif part.kind not in BUILT_IN_KINDS and part.form == "vector":
+            own |= _vector_profiles(city, roads, part)
         elif part.kind not in BUILT_IN_KINDS:
             sample, varies = _sampled(city, part.shards, part.names)
             own |= {name: ColumnProfile.of(sample[name], varies=bool(varies[name])) for name in part.names}

@@ -1,5 +1,6 @@
 """Which variants of the graphs and of the model each study compares."""
 
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,8 @@ from garner_ray.stages.declaration import Run
 from garner_ray.stages.evaluate import EVALUATE, Method, Study
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.train import TRAIN, TrainSettings
+
+log = logging.getLogger(__name__)
 
 PAPER_BASELINES = ("DeepWalk", "MVGRL", "CCA-SSG", "GGD", "RFN", "SRN2Vec", "SARN")
 SWEEPS = {"neighbours": (2, 6, 16), "negative-degree": (6, 22, 64)}
@@ -28,7 +31,7 @@ def _study_variants(study: Study, seed: int, settings: Settings, has_photos: boo
     shortened = {"steps": steps} if steps else {}
 
     def model(name: str, graphs: dict[str, Any] | None = None, swept: int | None = None, **chosen: Any) -> Variant:
-        train = {"recipe": PAPER.name, "seed": seed, **chosen}
+        train = {"recipe": PAPER.name, "seed": seed, "dim": settings.of(TRAIN).dim, **chosen}
         if "recipe" not in chosen:  # Whole recipes are compared with their own numbers of steps.
             train = shortened | train
         return Variant(Method(name, study, swept=swept), TrainSettings.model_validate(train), graphs or {})
@@ -73,7 +76,11 @@ def plan_variants(run: Run) -> list[Variant]:
         "retrain": False,
     }
     variants = []
-    if not TRAIN.recipe(run).is_retired:
+    recipe = TRAIN.recipe(run)
+    if recipe.why_absent:
+        log.warning(f"The untrained model is not scored, since the recipe {recipe.name} is not installed")
+    elif not recipe.is_retired:
+        untrained["dim"] = run.result(TRAIN).embedding_dim
         variants.append(Variant(Method("untrained model"), train.model_copy(update=untrained)))
     for study in dict.fromkeys(chosen.studies):
         for seed in range(train.seed, train.seed + chosen.seeds):

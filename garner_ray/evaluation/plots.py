@@ -5,11 +5,12 @@ from typing import Any
 
 from garner_ray.errors import GarnerError
 from garner_ray.probes.metrics import METRIC_NAMES
-from garner_ray.stages.evaluate import TITLES
+from garner_ray.stages.evaluate import title_of
 from garner_ray.store import files
 
 PLOT_ENDINGS = (".png", ".svg", ".pdf")
-_METRIC_OF_TASK = {"function": "auroc", "speed": "mae", "retrieval": "mrr"}
+_PLOTTED_METRICS = ("auroc", "mae", "mrr")
+"""Each kind of task has one of these."""
 _AXIS_LABEL_OF_STUDY = {"neighbours": "k, similar roads", "negative-degree": "degree of the negative graph"}
 
 
@@ -26,7 +27,7 @@ def plot_sweeps(city: str, results: Sequence[dict[str, Any]], out: str) -> None:
 
     panels: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for result in results:
-        if result["study"] in _AXIS_LABEL_OF_STUDY and result["metric"] == _METRIC_OF_TASK[result["task"]]:
+        if result["study"] in _AXIS_LABEL_OF_STUDY and result["metric"] in _PLOTTED_METRICS:
             panels.setdefault((result["task"], result["study"]), []).append(result)
     if not panels:
         raise GarnerError("There is nothing to plot: every task was skipped. Give --function, --speeds or --queries.")
@@ -39,8 +40,8 @@ def plot_sweeps(city: str, results: Sequence[dict[str, Any]], out: str) -> None:
             means = [point["mean"] for point in line]
             deviations = [point["sd"] for point in line]
             axes.errorbar(swept, means, yerr=deviations, marker="o", capsize=3, label=f"{split} splits")
-        title = f"{city}: {TITLES[task].lower()}"
-        metric = METRIC_NAMES[_METRIC_OF_TASK[task]]
+        title = f"{city}: {title_of(task).lower()}"
+        metric = METRIC_NAMES[points[0]["metric"]]
         axes.set(title=title, xlabel=_AXIS_LABEL_OF_STUDY[study], ylabel=metric, xticks=swept)
         axes.legend()
     with files.writing(out) as path:

@@ -3,14 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
+from garner_ray.evaluation.apart import SECONDS_FOR_A_MODEL, train_apart, workers_for
 from garner_ray.evaluation.plan import Variant, plan_variants
-from garner_ray.execution.capacity import ANY_CPUS, Capacity, Machines
-from garner_ray.execution.in_process import InProcessExecutor
+from garner_ray.execution.capacity import ANY_CPUS
 from garner_ray.execution.tasks import task
 from garner_ray.settings import Settings
-from garner_ray.stages.declaration import R, Result, Run, Stage
+from garner_ray.stages.declaration import R, Result, Run, Setup, Stage
 from garner_ray.stages.evaluate import EVALUATE, Method
 from garner_ray.stages.fetch import FETCH
 from garner_ray.stages.graphs import GRAPHS
@@ -19,9 +17,6 @@ from garner_ray.stages.train import TRAIN, TrainSettings, is_untrained
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, fingerprint
 
-# Most models train for under a minute, and a GPU node takes several to start.
-_MODELS_PER_GPU = 8
-
 
 @dataclass(frozen=True)
 class _ModelSpec:
@@ -29,6 +24,7 @@ class _ModelSpec:
 
     settings: TrainSettings
     version: int
+    code_id: str | None
     earlier: dict[str, Result]
 
 
@@ -41,15 +37,11 @@ def _run_variant(stage: Stage[Any, R], run: Run, settings: Settings) -> R:
 
 @task("train_variant")
 def _train(stage: StageStore, model: _ModelSpec, *, use_gpu: bool) -> Receipt:
-    # Every attempt uses the same folder, so that an interrupted study resumes from its checkpoint.
-    city = stage.city
-    folder = stage.city.stage(f"{stage.scratch.name}/{fingerprint(model)}")
-    capacity = Capacity([Machines(torch.get_num_threads(), use_gpu)], use_gpu, is_one_machine=True)
-    executor = InProcessExecutor(folder, model.version, capacity)
-    made = TRAIN.run(Run(city, Settings({TRAIN.name: model.settings}), model.earlier, executor=executor))
-    embeddings = [stage.write_table("embeddings", table) for table in city.each_table(made.tables["embeddings"])]
-    folder.remove_own_files("")
-    return Receipt(tables={"embeddings": embeddings}, facts={"is_untrained": is_untrained(made)})
+    setup = Setup(stage.city, Settings({TRAIN.name: model.settings}), model.earlier)
+    made = train_apart(
+        stage, setup, key=fingerprint(model), version=model.version, use_gpu=use_gpu, keep=["embeddings"]
+    )
+    return Receipt(tables=made.tables, facts={"is_untrained": is_untrained(made)})
 
 
 def _model_spec(run: Run, variant: Variant) -> _ModelSpec:
@@ -59,7 +51,7 @@ def _model_spec(run: Run, variant: Variant) -> _ModelSpec:
     if varied != run.settings:
         earlier[GRAPHS.name] = _run_variant(GRAPHS, run, varied)
     trained = replace(run, settings=Settings(run.settings | {TRAIN.name: variant.train}))
-    return _ModelSpec(variant.train, TRAIN.code_version(trained), earlier)
+    return _ModelSpec(variant.train, TRAIN.code_version(trained), variant.train.chosen.code_id, earlier)
 
 
 def _train_variants(run: Run) -> list[Method]:
@@ -67,11 +59,10 @@ def _train_variants(run: Run) -> list[Method]:
     has_studies = bool(run.settings.of(EVALUATE).studies)
     models = {number: _model_spec(run, variant) for number, variant in enumerate(variants) if variant.train}
     distinct = {fingerprint(model): model for model in models.values()}
-    workers = run.executor.capacity.gpus_or_cpus(len(distinct) / _MODELS_PER_GPU) if has_studies else ANY_CPUS
+    workers = workers_for(len(distinct), run.executor.capacity) if has_studies else ANY_CPUS
     # Each model's key includes its own version. Leave out evaluate's, so that a change to scoring retrains nothing.
-    receipts = replace(run.executor, version=0).map(
-        "training variants", _train, distinct.values(), workers=workers, seconds=60, use_gpu=workers.use_cuda
-    )
+    how: dict[str, Any] = {"workers": workers, "seconds": SECONDS_FOR_A_MODEL, "use_gpu": workers.use_cuda}
+    receipts = replace(run.executor, version=0).map("training variants", _train, distinct.values(), **how)
     made = dict(zip(distinct, receipts, strict=True))
     methods = [variant.method for variant in variants]
     for number, model in models.items():

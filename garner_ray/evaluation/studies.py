@@ -2,6 +2,7 @@
 
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import config
+from garner_ray.pipeline.lists import merge_appended
 from garner_ray.pipeline.named_runs import setup_of_run
 from garner_ray.pipeline.running import Pipeline
 from garner_ray.pipeline.unused import refuse_unused
@@ -30,7 +31,7 @@ class StudyPipeline(Pipeline):
     def evaluate_run(self, city: CityStore, run: str, choices: Choices) -> Manifest:
         """Evaluate a named run as it was, and keep the scores under its name. `choices` are among `READ_FOR_A_RUN`."""
         remembered = config.starting_with(READ_FOR_A_RUN, config.remembered(city))
-        setup = setup_of_run(city, run, remembered | choices)
+        setup = setup_of_run(city, run, remembered | merge_appended(remembered, choices))
         refuse_unused(setup.settings, EVALUATE, choices)
         EVALUATE.check(setup, choices)
         lacking = [stage.command for stage in EVALUATE.needs(setup) if not setup.has(stage)]

@@ -197,3 +197,7 @@ class Features:
             rows, vectors = self.appearance(city, shard)
             features[rows, attributes.shape[1] :] = vectors
         return features
+
+    def whole(self, city: CityStore) -> Array:
+        """Return `[X, C]` of every road."""
+        return np.concatenate([self.rows(city, shard) for shard in range(len(self.attributes))])

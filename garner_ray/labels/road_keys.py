@@ -23,7 +23,8 @@ _ENDS = (
     ("u", "v"), ("osmstartnodeid", "osmendnodeid"), ("fromnodeid", "tonodeid"), ("fromnode", "tonode"),
     ("startnodeid", "endnodeid"), ("startnode", "endnode"), ("source", "target"),
 )  # fmt: skip
-KEYS = {"roadid", "key", *_WAY, *(name for pair in _ENDS[:-1] for name in pair), *columns.LON, *columns.LAT}
+ID_COLUMNS = {"roadid", "key", *_WAY, *(name for pair in _ENDS[:-1] for name in pair)}
+KEYS = {*ID_COLUMNS, *columns.LON, *columns.LAT}
 NEEDS = "road_id; or u and v; or osm_way_id; or lon and lat"
 
 

@@ -14,6 +14,7 @@ from garner_ray.pipeline.lists import merge_appended
 from garner_ray.pipeline.moves import SourceLocator, paths_in, with_paths
 from garner_ray.settings import RUNTIME, Choices, Option, Settings
 from garner_ray.stages.declaration import Setup
+from garner_ray.stages.train import TRAIN
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
 
@@ -27,8 +28,13 @@ def options() -> dict[str, Option]:
     return {owner.key(name): how for owner in (*STAGES, RUNTIME) for name, how in owner.settings.options().items()}
 
 
+def option_of(name: str) -> Option:
+    """Return a setting's `Option`. A setting of a user's recipe has the default one."""
+    return options().get(name, Option())
+
+
 def remembered_names() -> set[str]:
-    """Return the names of the settings that a city stores for later runs. The others apply to one run only."""
+    """Return the names of the built-in settings that a city stores for later runs."""
     return {name for name, option in options().items() if option.is_remembered}
 
 
@@ -39,16 +45,38 @@ def starting_with(prefixes: str | tuple[str, ...], choices: Choices) -> Choices:
 
 def display_name(name: str) -> str:
     """Return a setting's name as messages show it, with its flag if it has one: `--steps (train.steps)`."""
-    flag = options()[name].flag
+    flag = option_of(name).flag
     return f"{flag} ({name})" if flag else name
 
 
+def _no_such_setting(name: str, names: list[str]) -> GarnerError:
+    same_ending = [known for known in names if known.partition(".")[2] == name.rpartition(".")[2]]
+    hint = f"Did you mean {same_ending[0]!r}?" if same_ending else did_you_mean(name, names)
+    return GarnerError(f"There is no setting {name!r}. {hint}")
+
+
 def _check_name(name: str) -> None:
+    """Refuse an unknown name. One in `train` may be a user's recipe's, and so waits for `require_recipe_settings`."""
+    section, _, field = name.partition(".")
+    if name not in options() and not (section == TRAIN.name and field.isidentifier()):
+        raise _no_such_setting(name, list(options()))
+
+
+def require_recipe_settings(remembered: Choices, choices: Choices) -> None:
+    """Raise an error for a choice that is neither a built-in setting nor one of the recipe in use."""
     names = list(options())
-    if name not in names:
-        same_ending = [known for known in names if known.partition(".")[2] == name.rpartition(".")[2]]
-        hint = f"Did you mean {same_ending[0]!r}?" if same_ending else did_you_mean(name, names)
-        raise GarnerError(f"There is no setting {name!r}. {hint}")
+    further = [name for name, value in choices.items() if name not in names and value is not None]
+    if not further:
+        return
+    recipe = resolve(remembered | choices).of(TRAIN).chosen
+    if recipe.why_absent:
+        if any(str(choices[name]) != str(remembered.get(name)) for name in further):
+            raise GarnerError(recipe.why_absent)
+        return
+    names += map(TRAIN.key, recipe.settings.model_fields)
+    for name in further:
+        if name not in names:
+            raise _no_such_setting(name, names)
 
 
 def resolve(choices: Choices) -> Settings:
@@ -65,8 +93,10 @@ def resolve(choices: Choices) -> Settings:
             settings[owner.name] = owner.settings.model_validate(owner.defaults(settings) | nested.get(owner.name, {}))
         except ValidationError as error:
             problem = error.errors()[0]
-            name = owner.key(str(problem["loc"][0]))
             reason = problem["msg"].removeprefix("Value error, ").rstrip(".?")
+            if not problem["loc"]:  # A user's recipe may check several settings together.
+                raise GarnerError(f"The {owner.name} settings are not valid. {reason}.") from None
+            name = owner.key(str(problem["loc"][0]))
             raise GarnerError(f"{name} is {choices.get(name)!r}. {reason}.") from None
     return settings
 
@@ -105,6 +135,7 @@ def with_implied(city: CityStore, remembered: Choices, choices: Choices) -> Choi
     choices = merge_appended(remembered, choices)
     for stage in STAGES:
         choices = stage.implied(city, remembered, choices) | choices
+    require_recipe_settings(remembered, choices)
     return choices
 
 
@@ -124,7 +155,7 @@ def from_assignments(assignments: list[str]) -> Choices:
             raise GarnerError(f"--set {assignment!r} has no value. Write it as in --set graphs.radius_m=40.")
         _check_name(name)
         section, _, field = name.partition(".")
-        is_list = getattr(defaults[section], field) == ()
+        is_list = getattr(defaults[section], field, None) == ()
         earlier = choices.get(name)
         if not is_list and name in choices and (earlier or "") != value:
             raise GarnerError(f"--set gives {name} two values, {earlier or ''!r} and {value!r}. Give one.")
@@ -174,8 +205,8 @@ def remembered(city: CityStore) -> Choices:
 
 def to_remember(choices: Choices) -> Choices:
     """Return the choices that a city stores for later runs: those that are set, and do not apply to one run only."""
-    names = remembered_names()
-    return {name: value for name, value in sorted(choices.items()) if value is not None and name in names}
+    for_one_run = options().keys() - remembered_names()
+    return {name: value for name, value in sorted(choices.items()) if value is not None and name not in for_one_run}
 
 
 def remember(city: CityStore, choices: Choices) -> None:

@@ -92,7 +92,7 @@ def as_file(city: CityStore, name: str, given: object) -> str:
         return os.fspath(given)
     if name == "roads" and isinstance(given, gpd.GeoSeries):
         given = gpd.GeoDataFrame(geometry=given)
-    elif name in ("function", "speeds") and isinstance(given, Mapping | pd.Series):
+    elif name in ("function", "speeds", "labels") and isinstance(given, Mapping | pd.Series):
         given = pd.Series(given).rename(name.removesuffix("s")).rename_axis("road_id").reset_index()
     if name == "roads" and isinstance(given, nx.Graph):
         data = _graphml(given)

@@ -35,7 +35,8 @@ def _unchanged_source(city: CityStore, trained: Trained, stage_name: str, name: 
 def _recorded_choices(city: CityStore, trained: Trained, train_inputs: Choices) -> Choices:
     graphs = trained.made_from[GRAPHS.name].inputs
     choices = {GRAPHS.key(name): graphs.get(name) for name in GRAPHS.settings().inputs()}
-    choices |= {TRAIN.key(name): train_inputs.get(name) for name in TRAIN.settings().inputs()}
+    names = [*TRAIN.settings().inputs(), *trained.card.get("settings", ())]
+    choices |= {TRAIN.key(name): train_inputs.get(name) for name in names}
     choices |= {TRAIN.key("recipe"): trained.card["recipe"], TRAIN.key("model"): None, TRAIN.key("with_cities"): None}
     choices[ROADS.key("source")] = _unchanged_source(city, trained, ROADS.name, "source")
     choices[GRAPHS.key("road_vectors")] = _unchanged_source(city, trained, GRAPHS.name, "road_vectors")

@@ -2,47 +2,36 @@
 
 import logging
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from datetime import UTC, datetime
-from functools import cache
-from importlib import metadata
 from typing import TypeVar
 
 from garner_ray.errors import DamagedFileError, GarnerError
 from garner_ray.execution.ray.connection import connect
 from garner_ray.execution.ray.executor import LostWorkError, executor_for, find_capacity
 from garner_ray.pipeline import GOAL, STAGES, config
-from garner_ray.pipeline.freshness import State, stage_state, stages_for, stored_inputs
+from garner_ray.pipeline.freshness import State, stage_state, stages_for
 from garner_ray.pipeline.lists import log_list_changes
+from garner_ray.pipeline.manifests import new_manifest
 from garner_ray.pipeline.moves import is_reachable, paths_in
 from garner_ray.pipeline.outcomes import Outcome, Outcomes
 from garner_ray.pipeline.unused import refuse_unused
 from garner_ray.settings import RUNTIME, Choices
-from garner_ray.stages.declaration import AnyStage, Run, Setup, require_file
+from garner_ray.stages.declaration import AnyStage, Run, Setup, published, require_file
 from garner_ray.stages.train import TRAIN, with_record
 from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore, discard_if_damaged
 from garner_ray.store.claim import all_claimed, claimed, holder
-from garner_ray.store.manifest import Manifest, Receipt, fingerprint
+from garner_ray.store.manifest import Manifest, Receipt
 
 log = logging.getLogger(__name__)
 
-_LIBRARIES = (
-    "garner-ray", "ray", "torch", "faiss-cpu", "faiss-gpu", "open_clip_torch", "timm", "pyarrow", "numpy", "h3",
-    "osmium", "pillow", "transformers",
-)  # fmt: skip
 _MAX_REPAIRS = 20
 T = TypeVar("T")
 
 
-@cache
-def _library_versions() -> dict[str, str]:
-    return {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
-
-
-def _validate(setup: Setup, last: AnyStage, choices: Choices) -> list[AnyStage]:
+def validate(setup: Setup, last: AnyStage, choices: Choices) -> list[AnyStage]:
     """Validate the choices. Return the stages that the user asked for: `last`, and those whose files were named."""
     refuse_unused(setup.settings, last, choices)
     asked_for = [last]
@@ -101,7 +90,7 @@ def _usable_manifest(stage: AnyStage, state: State, asked_for: list[AnyStage]) -
     return state.manifest if state.name == "done" and not is_stale else None
 
 
-def _with_repairs(work: Callable[[], T]) -> T:
+def with_repairs(work: Callable[[], T]) -> T:
     """Call `work` again whenever it loses a machine or meets a damaged file. It resumes from what is stored."""
     for _ in range(_MAX_REPAIRS):
         try:
@@ -133,7 +122,7 @@ class Pipeline(ExitStack):
         before = config.remembered(city)
         choices = config.with_implied(city, before, given)
         setup = Setup(city, config.resolve(before | choices))
-        asked_for = _validate(setup, last, choices)
+        asked_for = validate(setup, last, choices)
         machines = setup.settings.of(RUNTIME)
         states: dict[AnyStage, State] = {}
         outcomes: Outcomes = {}
@@ -164,7 +153,7 @@ class Pipeline(ExitStack):
             log_list_changes(before, before | choices)
             config.remember(city, before | choices)
             try:
-                _with_repairs(lambda: self._run_stale(Setup(city, setup.settings), last, asked_for, outcomes, keep_as))
+                with_repairs(lambda: self._run_stale(Setup(city, setup.settings), last, asked_for, outcomes, keep_as))
             except Exception:  # Ctrl-C keeps the choices, so that a run without options resumes.
                 _forget_failed(setup, self._current_stage, before, choices)
                 raise
@@ -177,7 +166,9 @@ class Pipeline(ExitStack):
         """
         other_cities = self._prepare_other_cities(setup) if stage is TRAIN else []
         with all_claimed([setup.city, *other_cities], wait_s=setup.settings.of(RUNTIME).wait_s):
-            return _with_repairs(lambda: self._run_stage(stage, setup, [stage], folder))
+            if stage is TRAIN:
+                self._check_workers(setup, before=stage)
+            return with_repairs(lambda: self.run_stage(stage, setup, folder))
 
     def _prepare_other_cities(self, setup: Setup) -> list[CityStore]:
         """Bring the inputs of the other cities that the model is trained on up to date, and return those cities."""
@@ -215,7 +206,9 @@ class Pipeline(ExitStack):
             else:
                 why = f" ({state.why})" if state.why else ""
                 log.info(f"{stage.command}: {setup.city.name}{why}")
-                manifest = self._run_stage(stage, setup, stages[place:], stage.name)
+                if TRAIN in stages[place:]:  # Fail now, and not after the earlier stages have taken hours.
+                    self._check_workers(setup, before=stage)
+                manifest = self.run_stage(stage, setup, stage.name)
                 if stage is TRAIN:
                     manifest = TRAIN.publish(setup.city, manifest, stages_for(TRAIN, setup)[:-1])
                 else:
@@ -223,37 +216,36 @@ class Pipeline(ExitStack):
                 outcomes[stage] = Outcome(manifest, ran=True)
                 setup.results[stage.name] = stage.result.of(manifest)
             if stage is TRAIN and keep_as is not None:
-                runs.write_run(store, keep_as, with_record(setup.city, manifest, stages_for(TRAIN, setup)[:-1]))
+                earlier = published(setup.city, stages_for(TRAIN, setup)[:-1])
+                runs.write_run(store, keep_as, with_record(setup.city, manifest, earlier))
                 log.info(f"Kept the result as the run {keep_as}")
 
-    def _run_stage(self, stage: AnyStage, setup: Setup, remaining: list[AnyStage], folder: str) -> Manifest:
-        """Run one stage, and return its unpublished manifest. `remaining` lists it and the stages still to run."""
+    def _check_workers(self, setup: Setup, *, before: AnyStage) -> None:
+        before.files_for_workers(setup)  # A missing file is reported without starting Ray.
+        capacity = find_capacity(setup.settings.of(RUNTIME), self._connect)
+        self._current_stage = TRAIN
+        TRAIN.check_workers(setup, capacity)
+        self._current_stage = before
+
+    @contextmanager
+    def working(self, stage: AnyStage, setup: Setup, folder: str) -> Iterator[Run]:
+        """Give the `Run` with which a stage works in one of the city's folders."""
         shared_files = stage.files_for_workers(setup)
         source_ids = stage.source_ids(setup)
         machines = setup.settings.of(RUNTIME)
         version = stage.code_version(setup)
         capacity = find_capacity(machines, self._connect)
-        started = time.monotonic()
-        if TRAIN in remaining:  # Fail now, and not after the earlier stages have taken hours.
-            self._current_stage = TRAIN
-            TRAIN.check_workers(setup, capacity)
-            self._current_stage = stage
         with executor_for(setup.city.stage(folder), capacity, machines, self._connect, shared_files) as executor:
-            run = Run(**vars(setup), executor=replace(executor, version=version), source_ids=source_ids)
+            yield Run(**vars(setup), executor=replace(executor, version=version), source_ids=source_ids)
+
+    def run_stage(
+        self, stage: AnyStage, setup: Setup, folder: str, earlier: Mapping[AnyStage, Manifest] | None = None
+    ) -> Manifest:
+        """Run one stage, and return its unpublished manifest. By default, the `earlier` results are the city's own."""
+        with self.working(stage, setup, folder) as run:
+            started = time.monotonic()
             made = self.work(stage, run)
-        inputs = stored_inputs(stage, setup) | source_ids
-        needs = stage.needs(setup) if stage.keeps_earlier_tables else []
-        kept = filter(None, (setup.city.stage(need.name).manifest() for need in needs))
-        return Manifest(
-            **dict(made),
-            stage=stage.name,
-            version=version,
-            inputs=inputs,
-            sources=stage.sources(setup),
-            fingerprint=fingerprint(inputs),
-            finished_at=datetime.now(UTC).isoformat(timespec="seconds"),
-            seconds=round(time.monotonic() - started, 1),
-            tasks=executor.summary(),
-            libraries=_library_versions(),
-            uses={name: shards for manifest in kept for name, shards in manifest.tables.items()},
+        manifest = new_manifest(
+            stage, setup, run.source_ids, made, earlier or published(setup.city, stage.needs(setup))
         )
+        return manifest.finished(seconds=time.monotonic() - started, tasks=run.executor.summary())

@@ -65,7 +65,7 @@ def _unused_for_training(settings: Settings) -> Iterator[Unused]:
     train = settings.of(TRAIN)
     if train.model:
         reason = "nothing is trained with --model. Leave it out, or train again with --set train.model="
-        yield Unused(_all_but(TRAIN, "model"), TRAIN.key("model"), reason)
+        yield Unused([*_all_but(TRAIN, "model"), *map(TRAIN.key, train.model_extra or ())], TRAIN.key("model"), reason)
     for names, cause, reason in train.unused():
         yield Unused(list(map(TRAIN.key, names)), TRAIN.key(cause), reason)
     if settings.of(GRAPHS).similarity_graph != "threshold":
@@ -85,7 +85,7 @@ def unused_settings(settings: Settings, last: "AnyStage | None", choices: Choice
     if last is EVALUATE and not evaluate.studies:
         reason = "only a study trains further models. Leave it out, or add --study"
         yield Unused([EVALUATE.key("seeds")], EVALUATE.key("studies"), reason)
-    if last is EVALUATE and not any(evaluate.files().values()):
+    if last is EVALUATE and not (any(evaluate.files().values()) or evaluate.named_files()):
         reason = "no table is given. Leave it out, or add --function, --speeds or --queries"
         yield Unused([EVALUATE.key("encoding")], EVALUATE.key("function"), reason)
 
@@ -108,11 +108,13 @@ def refuse_unread(choices: Choices, read: tuple[str, ...], command: str) -> None
 def refuse_changes(city: CityStore, choices: Choices, command: str) -> None:
     """Raise an error for any choice that differs from what the city was built with, since `command` builds nothing."""
     before = config.remembered(city)
+    config.require_recipe_settings(before, choices)
     then = config.resolve(before)
     now = config.resolve(before | choices)
-    for name in sorted(config.remembered_names().intersection(choices)):
+    for name in sorted(name for name in choices if config.option_of(name).is_remembered):
         section, _, field = name.partition(".")
-        if getattr(then[section], field) != getattr(now[section], field):
+        old, new = (getattr(settings[section], field, None) for settings in (then, now))
+        if str(old) != str(new):  # A setting of a user's recipe is text if it was typed, and a number from a file.
             raise GarnerError(
                 f"{name} has no effect on {command}, which takes {city.name} as it was built. Leave it "
                 f"out, or first give it to: garner run {city.options()}"

@@ -6,6 +6,8 @@ METRIC_NAMES = {
     "micro_f1": "Micro-F1", "macro_f1": "Macro-F1", "auroc": "AUROC", "mae": "MAE", "rmse": "RMSE", "mape": "MAPE",
     "recall_at_10": "Recall@10", "mrr": "MRR", "deviance_explained": "Poisson D²",
 }  # fmt: skip
+ERRORS = ("mae", "rmse", "mape")
+"""The metrics of which less is better."""
 HEADLINE_METRICS = {"numbers": "mae", "classes": "micro_f1", "counts": "deviance_explained"}
 """The metric by which `predict` is compared with its baselines, for each kind of label."""
 

@@ -25,6 +25,10 @@ _CHUNK_ROWS = 16_384
 _JSON_START = re.compile(r"\s*\[?\s*\{")
 
 
+class NoHeaderError(GarnerError):
+    """No row of a table names the columns that are needed."""
+
+
 def cell_text(cell: object) -> str | None:
     """Return a cell of any type as trimmed text, or None if it is blank or nested. `3.0` becomes `3`."""
     if isinstance(cell, float):
@@ -148,7 +152,9 @@ def _from_parquet(uri: str, reading: Reading, row_groups: Sequence[int] | None) 
 def _no_header(reading: Reading, text: str = "") -> GarnerError:
     head = text[:4096].strip()
     start = f" It starts with {head.splitlines()[0][:150]!r}." if head else ""
-    return GarnerError(f"{reading.label} needs a header row with {reading.needs}.{start} Rename its columns to these.")
+    return NoHeaderError(
+        f"{reading.label} needs a header row with {reading.needs}.{start} Rename its columns to these."
+    )
 
 
 def _not_empty(chunks: Iterator[pa.Table], reading: Reading) -> Iterator[pa.Table]:

@@ -44,7 +44,7 @@ class Embedding(Protocol):
 class Method(Embedding, Protocol):
     """All the functions of the `method.py` of a recipe that trains. `settings` are of the recipe's own class.
 
-    They are called in this order: `basis`, `prepare`, `new_model`, `new_sampler`, `after_training` and `embed`.
+    Training calls them in this order: `basis`, `prepare`, `new_model`, `new_sampler`, `after_training` and `embed`.
     `start` is the model file that the settings say to start from, if any.
     """
 
@@ -69,6 +69,16 @@ class Method(Embedding, Protocol):
         settings: Any,
     ) -> "dict[str, Array]":
         """Return any further tensors for the model file that are fitted to the trained weights."""
+
+    def road_arrays(
+        self, executor: "Executor", inputs: "CityInputs", prepared: "Receipt", model: "dict[str, Array]"
+    ) -> "dict[str, Array]":
+        """Return all that `new_module` needs of the city's roads, given the tensors of the model file."""
+
+    def new_module(
+        self, card: dict[str, Any], model: "dict[str, Array]", roads: "dict[str, Array]"
+    ) -> "torch.nn.Module":
+        """Return a module that maps a vector of road numbers to the embeddings that `embed` gives, with gradients."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +108,14 @@ class Recipe:
     """Raise this whenever the same inputs would give another result, so that stored results are made again."""
     if_out_of_memory: str = ""
     """Advice to append to the error for a GPU that runs out of memory."""
+    code_id: str | None = None
+    """For a user's recipe, a checksum of its code. It takes the place of `version`."""
+    why_absent: str = ""
+    """If the recipe cannot be loaded here, the reason and what to do."""
+
+    def card(self, settings: "RecipeSettings") -> dict[str, Any]:
+        """Return any further entries for the card of a model that is trained with these settings."""
+        return {}
 
     def load(self) -> Method:
         """Return the recipe's `method.py`."""

@@ -42,7 +42,7 @@ class CityInputs:
     @property
     def photo_vectors(self) -> Columns | None:
         """The mean photo vector of each road that has one, among the `columns`."""
-        return next((part for part in self.columns if part.form == "vector"), None)
+        return next((part for part in self.columns if part.is_photos), None)
 
     @property
     def roads_with_photos(self) -> int:

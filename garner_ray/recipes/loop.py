@@ -42,6 +42,8 @@ class RecipeModel(nn.Module, ABC):
 
     shape: Any
     """A dataclass of the model's dimensions, which the model file records."""
+    is_users = False
+    """Whether it is a user's model, which may leave parameters unused and draw from torch's random generator."""
 
     @abstractmethod
     def optimiser_settings(self) -> OptimiserSettings:
@@ -127,13 +129,18 @@ class Trainer:
         self._device = device
         self._dtype = dtype or training_dtype(device)
         self._decays = decays
+        self._seed = torch.initial_seed()
         self._wrapped = _AllReducedLoss(model).to(device)
         self._module: nn.Module = self._wrapped
         self._rank = 0
         if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
             self._rank = torch.distributed.get_rank()
             self._module = DistributedDataParallel(
-                self._wrapped, broadcast_buffers=False, bucket_cap_mb=1024, gradient_as_bucket_view=True
+                self._wrapped,
+                broadcast_buffers=False,
+                bucket_cap_mb=1024,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=model.is_users,
             )
         self._optimiser = _new_optimiser(self._wrapped, model.optimiser_settings(), learning_rate)
         self._rates = [group["lr"] for group in self._optimiser.param_groups]
@@ -141,7 +148,7 @@ class Trainer:
         self._losses = torch.full((steps,), torch.nan, device=device)
         self._best_loss = torch.tensor(torch.inf, device=device)
         self._best_step = torch.tensor(0, device=device)
-        self._best = {name: value.detach().clone() for name, value in model.named_parameters()}
+        self._best = {name: value.clone() for name, value in model.state_dict().items()}
         self._state_at_end: dict[str, Tensor] | None = None
 
     def _autocast(self) -> torch.autocast:
@@ -153,6 +160,8 @@ class Trainer:
         for group, rate in zip(self._optimiser.param_groups, self._rates, strict=True):
             group["lr"] = rate * decay
         self._optimiser.zero_grad()
+        if self.model.is_users:  # Dropout then differs between workers, and is the same in a resumed run.
+            torch.manual_seed(hash((self._seed, self.step, self._rank)))
         with self._autocast():
             loss = self._module(batch)
         self._scaler.scale(loss).backward()
@@ -183,7 +192,7 @@ class Trainer:
         improved = (loss < self._best_loss) & is_eligible
         self._best_loss = torch.where(improved, loss, self._best_loss)
         self._best_step = torch.where(improved, self.step, self._best_step)
-        for name, value in self.model.named_parameters():
+        for name, value in self.model.state_dict().items():
             torch.where(improved, value, self._best[name], out=self._best[name])
 
     def _last_step(self) -> int:
@@ -217,7 +226,7 @@ class Trainer:
         return int(self._best_step), float(self._best_loss)
 
     def best_weights(self) -> dict[str, Tensor]:
-        """Return the weights that gave the lowest loss, on the CPU, by parameter name."""
+        """Return the weights that gave the lowest loss, on the CPU, as a `state_dict`."""
         return {name: value.cpu() for name, value in self._best.items()}
 
     def state(self) -> dict[str, Tensor]:
@@ -226,7 +235,7 @@ class Trainer:
             return self._state_at_end
         state = {"losses": self._losses[: self.step], "best_loss": self._best_loss, "best_step": self._best_step}
         state |= {f"best/{name}": value for name, value in self._best.items()}
-        state |= {f"model/{name}": value for name, value in self.model.named_parameters()}
+        state |= {f"model/{name}": value for name, value in self.model.state_dict().items()}
         for number, moments in self._optimiser.state_dict()["state"].items():
             state |= {f"adam/{number}/{name}": value for name, value in moments.items()}
         state |= {f"scaler/{name}": torch.tensor(value) for name, value in self._scaler.state_dict().items()}

@@ -1,9 +1,8 @@
 """What the recipes share: the names of the views, the graph for spectral negatives, sampling and loading."""
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-import safetensors.torch
 import torch
 
 from garner_ray.arrays import Array
@@ -70,8 +69,40 @@ def step_rng(seed: int, step: int, rank: int) -> np.random.Generator:
     return np.random.default_rng([seed, step, rank])
 
 
-def with_weights(model: Model, data: bytes) -> Model:
-    """Load a model file's weights into `model`, and return it in evaluation mode."""
-    tensors = safetensors.torch.load(data)
-    model.load_state_dict({name: value for name, value in tensors.items() if not name.startswith(BASIS_PREFIX)})
+def with_prefix(tensors: dict[str, Array], prefix: str) -> dict[str, Array]:
+    """Return the tensors whose names start with `prefix`, under the rest of their names."""
+    return {name.removeprefix(prefix): values for name, values in tensors.items() if name.startswith(prefix)}
+
+
+def load_weights(model: Model, tensors: dict[str, Array]) -> Model:
+    """Load the weights among a model file's tensors into `model`, and return it in evaluation mode."""
+    weights = {name: torch.tensor(values) for name, values in tensors.items() if not name.startswith(BASIS_PREFIX)}
+    model.load_state_dict(weights)
     return model.eval()
+
+
+def side_by_side(parts: list[Any]) -> Any:
+    """Join the columns of NumPy matrices, or those of torch ones, which keep their gradients."""
+    return torch.cat(parts, dim=1) if isinstance(parts[0], torch.Tensor) else np.hstack(parts)
+
+
+class Constants(torch.nn.Module):
+    """Named tensors that follow a module to its device, but are neither trained nor in its `state_dict`."""
+
+    def __init__(self, arrays: dict[str, Array]) -> None:
+        super().__init__()
+        # A buffer's name may have no dot.
+        self._buffer_names = {name: f"tensor{number}" for number, name in enumerate(arrays)}
+        for name, values in arrays.items():
+            self.register_buffer(self._buffer_names[name], torch.from_numpy(values), persistent=False)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.get_buffer(self._buffer_names[name])
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Return all the tensors, by name."""
+        return {name: self[name] for name in self._buffer_names}
+
+    def rows(self, numbers: torch.Tensor, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        """Return the given rows of each tensor."""
+        return {name: values[numbers].to(dtype) for name, values in self.tensors().items()}

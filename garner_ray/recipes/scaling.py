@@ -9,7 +9,7 @@ import numpy as np
 
 from garner_ray import asinh
 from garner_ray.arrays import Array
-from garner_ray.columns.named import Columns
+from garner_ray.columns.named import Columns, vector_name
 from garner_ray.components import MIN_VARIANCE_SHARE, axes_of_covariance, covariance_of, with_fixed_signs
 from garner_ray.errors import GarnerError
 from garner_ray.execution.tasks import task
@@ -41,14 +41,34 @@ def _fit_scalars(values: Array) -> Array | None:
 
 def fit_vectors(vectors: Array, count: int = COMPONENTS) -> Array | None:
     """Return the mean, stacked on the principal components. These are half whitened, so that none dominates."""
-    vectors = vectors[~np.isnan(vectors[:, 0])].astype(np.float64)
-    if len(vectors) < 2 or not np.ptp(vectors, axis=0).any():
+    vectors = vectors[~np.isnan(vectors).all(axis=1)].astype(np.float64)
+    if len(vectors) < 2:
+        return None
+    is_known = ~np.isnan(vectors)  # A user's vector may lack some values, as a raster's band does under a cloud.
+    vectors = np.where(is_known, vectors, np.nansum(vectors, axis=0) / is_known.sum(axis=0).clip(1))
+    if not np.ptp(vectors, axis=0).any():
         return None
     variances, axes = axes_of_covariance(covariance_of(vectors, ddof=1), count)
     kept = np.flatnonzero(variances > MIN_VARIANCE_SHARE * variances[0])
     variances = variances[kept]
     scales = variances**-0.25 / np.sqrt(np.sqrt(variances).mean())
     return np.vstack([vectors.mean(axis=0), (with_fixed_signs(axes[:, kept]) * scales).T])
+
+
+def _fit_own_vectors(vectors: Array) -> Array | None:
+    """As `fit_vectors`, but the leading component has a variance of 1. It may dwarf the rest, and would be clipped."""
+    fitted = fit_vectors(vectors)
+    if fitted is not None:
+        known = vectors[~np.isnan(vectors).all(axis=1)]
+        fitted[1:] /= (np.nan_to_num(known - fitted[0]) @ fitted[1]).std()
+    return fitted
+
+
+def _fit(key: str, values: Array) -> Array | None:
+    if key == "vector/photos":
+        return fit_vectors(values)
+    fits: dict[str, Callable[[Array], Array | None]] = {"vector": _fit_own_vectors, "place": _fourier_frequencies}
+    return fits.get(key.partition("/")[0], _fit_scalars)(values)
 
 
 def _fourier_frequencies(places: Array) -> Array:
@@ -63,7 +83,7 @@ def _by_key(city: CityStore, columns: list[Columns], shard: int, roads: int) -> 
     for part in columns:
         values = part.read(city, shard, roads)
         if part.form in ("vector", "place"):
-            found[f"{part.form}/{part.kind}"] = values
+            found[f"{part.form}/{vector_name(part.names[0]) or part.kind}"] = values
         else:
             found |= {f"{part.form}/{name}": column for name, column in zip(part.names, values.T, strict=True)}
     return found
@@ -85,8 +105,7 @@ def fit_scaling(stage: StageStore, inputs: CityInputs, *, others: dict[str, City
             rows = np.resize(rng.permutation(roads), math.ceil(roads * (share if others else min(share, 1))))
             for key, values in _by_key(city, own.columns, shard, roads).items():
                 samples[key].append(values[rows])
-    fits: dict[str, Callable[[Array], Array | None]] = {"vector": fit_vectors, "place": _fourier_frequencies}
-    fitted = {key: fits.get(key.partition("/")[0], _fit_scalars)(np.concatenate(of)) for key, of in samples.items()}
+    fitted = {key: _fit(key, np.concatenate(parts)) for key, parts in samples.items()}
     kept = {key: values for key, values in fitted.items() if values is not None}
     if not any(key.startswith(("road/", "vector/")) for key in kept):
         raise GarnerError(f"All the roads of {stage.city.name} have the same inputs, so there is nothing to learn.")
@@ -116,7 +135,12 @@ class Scaling:
             phases = to_ecef(values) @ fitted
             return np.asarray(_FOURIER_AMPLITUDE * np.hstack([np.cos(phases), np.sin(phases)]))
         if key.startswith("vector/"):
-            return np.asarray((values - fitted[0].astype(np.float32)) @ fitted[1:].T.astype(np.float32))
+            if values.shape[1] != fitted.shape[1]:
+                raise GarnerError(
+                    f"{key.partition('/')[2]} has {values.shape[1]} values a road, and the model was fitted to "
+                    f"{fitted.shape[1]}. Give the same kind of vector, or train a new model."
+                )
+            return np.asarray(np.nan_to_num(values - fitted[0].astype(np.float32)) @ fitted[1:].T.astype(np.float32))
         unit, mean, deviation = fitted
         return asinh.standardised(values, unit, mean, deviation)[:, None]
 

@@ -7,6 +7,8 @@ from pydantic import Field
 
 from garner_ray.settings import Option, Section, Unused
 
+DEFAULT_DIM = 512
+
 
 class Training(Section):
     """The settings that every recipe reads."""
@@ -17,6 +19,8 @@ class Training(Section):
     """The number of data-parallel training workers. By default, as many GPUs as are useful, or one CPU worker."""
     seed: Annotated[int, Option("--seed")] = Field(default=0, ge=0, lt=2**63)
     """Random seed for the initial weights and for sampling."""
+    dim: Annotated[int, Option("--dim")] = Field(default=DEFAULT_DIM, ge=2, le=4096)
+    """The width of the embeddings."""
     sample_size: int = Field(default=256, ge=2)
     """The number of roads that each worker samples in each step."""
     learning_rate: float = Field(default=0.001, gt=0)

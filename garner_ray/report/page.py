@@ -26,7 +26,7 @@ from garner_ray.report.packing import pack_json, pack_steps
 from garner_ray.report.photos import packed_photos
 from garner_ray.report.vectors import packed_components, principal_components
 from garner_ray.report.views import View
-from garner_ray.stages.evaluate import EVALUATE, TITLES
+from garner_ray.stages.evaluate import EVALUATE, title_of
 from garner_ray.stages.fetch import FETCH
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.images import IMAGES
@@ -192,7 +192,7 @@ def _evaluation(city: EmbeddedCity) -> dict[str, Any] | None:
     evaluation = EVALUATE.of_embeddings(city.store, city.trained.content_id, city.run)
     if evaluation is None:
         return None
-    return {TITLES[task]: facts.get("skipped") or evaluation.rows(task) for task, facts in evaluation.tasks.items()}
+    return {title_of(task): facts.get("skipped") or evaluation.rows(task) for task, facts in evaluation.tasks.items()}
 
 
 def _credits(city: EmbeddedCity) -> list[str]:

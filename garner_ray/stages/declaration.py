@@ -171,6 +171,12 @@ class Stage(SectionOwner[S], Generic[S, R]):
         return None
 
 
+def published(city: CityStore, stages: Sequence[AnyStage]) -> dict[AnyStage, Manifest]:
+    """Return the present manifest of each of the stages that has one."""
+    manifests = {stage: city.stage(stage.name).manifest() for stage in stages}
+    return {stage: manifest for stage, manifest in manifests.items() if manifest}
+
+
 def require_file(stage: AnyStage, setting: str, uri: str) -> str:
     """Return `uri`, or raise an error that names the option for `setting` if nothing is there."""
     if not files.exists(uri):

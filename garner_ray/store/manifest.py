@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -86,6 +87,11 @@ class Manifest(Receipt):
     """The manifests of all the earlier stages, by name, as they were when this result was made."""
     city_folder: str | None = None
     """Where the city's folder was then. The paths in `made_from` are found from it if the project has moved."""
+
+    def finished(self, *, seconds: float, tasks: dict[str, Any] | None = None) -> "Manifest":
+        """Return a copy which says that the work has just ended, and how long it took."""
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        return self.model_copy(update={"finished_at": now, "seconds": round(seconds, 1), "tasks": tasks or {}})
 
     def needed_files(self) -> list[StoredFile]:
         """Return the result's own files, and all those of earlier stages that it is read with."""

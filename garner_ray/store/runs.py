@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from garner_ray.errors import DamagedFileError, GarnerError, did_you_mean
 from garner_ray.store import files
 from garner_ray.store.city import CityStore, StageStore
-from garner_ray.store.manifest import Manifest, StoredFile
+from garner_ray.store.manifest import Manifest, StoredFile, fingerprint
 from garner_ray.store.migration import migrate
 
 CURRENT = "current"
@@ -92,6 +92,12 @@ def check_new_name(stage: StageStore, name: str) -> None:
         raise GarnerError(f"Every city has the runs {CURRENT} and {PREVIOUS} already. Give --run another name.")
 
 
+def _content(manifest: Manifest) -> str:
+    """Return an id of a result's model, vectors and roads. A sweep's run lacks other tables that `train`'s has."""
+    tables = manifest.earlier_tables | manifest.tables
+    return fingerprint([tables.get(name) for name in ("model", "embeddings", "roads")])
+
+
 def _is_same(one: Manifest, other: Manifest) -> bool:
     return (one.tables, one.earlier_tables) == (other.tables, other.earlier_tables)
 
@@ -122,6 +128,15 @@ def all_runs(stage: StageStore) -> dict[str, Manifest]:
     """Return the named results, the previous one and the current one, by name."""
     current = [CURRENT] if stage.manifest() else []
     return {name: read_run(stage, name) for name in (*run_names(stage), *current)}
+
+
+def distinct_runs(stage: StageStore) -> dict[tuple[str, ...], Manifest]:
+    """Return each result once, under all its names. Those that a user gave come first, and `PREVIOUS` last."""
+    found = all_runs(stage)
+    names_by_content: dict[str, list[str]] = {}
+    for name in sorted(found, key=lambda name: (name == PREVIOUS, name == CURRENT)):
+        names_by_content.setdefault(_content(found[name]), []).append(name)
+    return {tuple(names): found[names[0]] for names in names_by_content.values()}
 
 
 def keep_previous(stage: StageStore, replacement: Manifest) -> None:

@@ -19,11 +19,12 @@ EXAMPLE = Path(__file__).parents[2] / "examples/from_roads_to_a_map.ipynb"
 
 def test_the_public_names():
     assert garner_ray.__all__ == [
-        "City", "DistrictSplit", "GarnerError", "Prediction", "Predictor", "RoadVectors", "build_city", "open_city",
+        "City", "DistrictSplit", "GarnerError", "Prediction", "Predictor", "RoadVectors", "ScoreTable", "Views",
+        "build_city", "evaluate", "open_city", "sweep",
     ]  # fmt: skip
     methods = [
-        "compare", "diff", "embed", "embeddings", "evaluate", "map", "predict", "runs", "search", "street_types",
-        "survey", "vectors",
+        "compare", "diff", "embed", "embeddings", "evaluate", "map", "module", "predict", "runs", "search",
+        "street_types", "survey", "vectors", "views",
     ]  # fmt: skip
     assert [name for name in dir(garner_ray.City) if name[0] != "_"] == methods
 

@@ -1,6 +1,8 @@
 """`ray job submit` on three nodes, with everything on S3."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 import urllib.error
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 import s3fs
 
-from cluster.local import LocalCluster
+from cluster.local import REPOSITORY, LocalCluster
 from garner_ray.arrays import vector_matrix
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
@@ -120,3 +122,37 @@ def test_a_store_that_the_nodes_cannot_see_is_refused(cluster, town):
     done = subprocess.run(command, env=os.environ | cluster.client_environment, cwd=cluster.folder, capture_output=True)
     assert done.returncode == 2
     assert b"cannot see the store" in done.stderr
+
+
+@pytest.mark.usefixtures("job_log")
+def test_the_examples_recipe_trains_on_two_workers_and_stands_beside_the_papers(cluster, tmp_path, garner):
+    source = shutil.copytree(REPOSITORY / "examples/uniform_garner", tmp_path / "source")
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-build-isolation"]
+    subprocess.run([*install, "--target", tmp_path / "site", source], check=True)
+    store = "s3://cluster-test/own"
+    s3fs.S3FileSystem(skip_instance_cache=True).copy(f"{STORE}/town", f"{store}/town", recursive=True)
+    city = CityStore(store, "town")
+    table_of(city, "roads").select(["road_id", "length_m"]).to_pandas().to_csv(tmp_path / "length.csv", index=False)
+    environment = json.dumps({"env_vars": {"PYTHONPATH": str(tmp_path / "site")}})
+    where = ["--store", store, "--city", "town"]
+
+    def job(*arguments):
+        code, log = submit(cluster, "--runtime-env-json", environment, "--", *arguments, *where)
+        assert code == 0, log
+        return log
+
+    log = job("jobs/train.py", "--recipe", "uniform", "--set", "train.uniformity=0.5", *TWO_WORKERS, "--run", "mine")
+    assert "uniform recipe, 20 steps on 2 workers" in log
+    garner("train", *where, "--recipe", "paper", "--workers", 1, "--run", "paper")
+    options = [
+        "--labels",
+        tmp_path / "length.csv",
+        "--set",
+        "evaluate.random_splits=0",
+        "--out",
+        tmp_path / "table.tex",
+    ]
+    job("jobs/evaluate.py", "--run", "mine", "--run", "paper", *options)
+    rows = dict(line.split(" & ", 1) for line in (tmp_path / "table.tex").read_text().splitlines() if " & " in line)
+    assert rows["mine"] != rows["paper"]
+    assert {"untrained model", "attributes"} <= {name.partition(" (")[0] for name in rows}

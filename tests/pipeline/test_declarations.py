@@ -106,6 +106,8 @@ def test_no_stage_is_named_outside_its_folder():
         others = [stage for stage in STAGES if not path.is_relative_to(package / "stages" / stage.name)]
         spelled = {stage.key(name) for stage in others for name in stage.settings.model_fields}
         spelled |= {stage.command for stage in others} | {f"{stage.name} result" for stage in others}
+        if path == package / "__init__.py":
+            spelled.remove("evaluate")  # The name of a public function, as of a command.
         for node in ast.walk(ast.parse(path.read_text())):
             opens_a_stage = isinstance(node, ast.Call) and ast.unparse(node.func).endswith(".stage")
             if (opens_a_stage and isinstance(node.args[0], ast.Constant)) or getattr(node, "value", None) in spelled:

@@ -58,8 +58,10 @@ def test_an_unknown_recipe_in_a_stored_file_is_refused(garner, where, tmp_path):
         card = json.loads(file.metadata()["garner"]) | {"recipe": "later"}
     path.write_bytes(safetensors.numpy.save(safetensors.numpy.load(path.read_bytes()), {"garner": json.dumps(card)}))
     assert "no recipe 'later'" in garner("train", *where, "--model", path, fails=True)
-    (record := tmp_path / "store/town/city.json").write_text(json.dumps({"settings": {"train.recipe": "later"}}))
-    assert "no recipe 'later'" in garner("status", *where, fails=True)
+    record = tmp_path / "store/town/city.json"
+    settings = json.loads(record.read_text())["settings"] | {"train.recipe": "later"}
+    record.write_text(json.dumps({"settings": settings}))
+    assert "no recipe 'later'" in garner("train", *where, fails=True)
     assert "later" in record.read_text()
 
 

@@ -11,7 +11,8 @@ from torch import nn
 import garner_ray
 from garner_ray.graphs.matrices import normalise, with_self_loops
 from garner_ray.recipes import RECIPES
-from garner_ray.recipes.paper.model import Garner, Shape, ViewEncoder
+from garner_ray.recipes.paper.base import Shape
+from garner_ray.recipes.paper.model import Garner, ViewEncoder
 from garner_ray.recipes.paper.sampling import SubgraphSampler
 from garner_ray.recipes.parts import VIEWS
 from garner_ray.recipes.products import Propagation, linear
@@ -95,7 +96,8 @@ def test_another_encoder_is_trained_and_embeds(monkeypatch):
     features = torch.randn(5, 22)
     unlinked = dict.fromkeys(VIEWS, np.eye(5))
     expected = plain.embeddings(model.state_dict(), features[:, :10].numpy(), features[:, 10:].numpy(), unlinked)
-    torch.testing.assert_close(model.embed(model.transform(features)), expected)
+    graphs = dict.fromkeys(VIEWS, Propagation.of(sparse.eye_array(5, format="csr"), CPU))
+    torch.testing.assert_close(model.embed(features, graphs), expected)
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)

@@ -10,7 +10,8 @@ from scipy import sparse
 from garner_ray.graphs.matrices import with_self_loops
 from garner_ray.recipes.garner import GARNER
 from garner_ray.recipes.loop import OptimiserSettings, RecipeModel, Trainer
-from garner_ray.recipes.paper.model import Garner, Shape
+from garner_ray.recipes.paper.base import Shape
+from garner_ray.recipes.paper.model import Garner
 from garner_ray.recipes.paper.sampling import SubgraphSampler
 from garner_ray.recipes.parts import VIEWS, random_regular_graph
 from garner_ray.stages.train.fit import RoundRobinSampler

@@ -10,9 +10,11 @@ from torch import nn
 
 from garner_ray.graphs.diffusion import diffuse
 from garner_ray.graphs.matrices import link_roads, normalise, with_self_loops
-from garner_ray.recipes.paper.model import Garner, Shape
+from garner_ray.recipes.paper.base import Shape
+from garner_ray.recipes.paper.model import Garner
 from garner_ray.recipes.paper.sampling import SubgraphSampler
 from garner_ray.recipes.parts import VIEWS, random_regular_graph
+from garner_ray.recipes.products import Propagation
 from tests import plain
 from tests.made_up import street_grid
 
@@ -24,8 +26,8 @@ def loss_and_embeddings(model, features, graphs, negative_graph, sample, shuffle
     loss.backward()
     whole = {view: graph if view == "diffusion" else normalise(graph) for view, graph in graphs.items()}
     with torch.no_grad():
-        rows = model.transform(features)
-        return loss.item(), model.embed({view: torch.tensor(whole[view] @ rows[view].numpy()) for view in graphs})
+        propagations = {view: Propagation.of(graph, features.device) for view, graph in whole.items()}
+        return loss.item(), model.embed(features, propagations)
 
 
 @pytest.fixture(params=["case_1", "case_2"])

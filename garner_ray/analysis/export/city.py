@@ -1,9 +1,7 @@
-"""`garner export`: writes one of a city's tables, or its H3 cells, its graph or its model, as one file."""
+"""`garner export`: writes one of a city's tables, or its H3 cells, graph, views, model or module, as one file."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator
-from importlib.util import find_spec
 
 import h3.api.basic_int as h3
 import numpy as np
@@ -14,6 +12,7 @@ from scipy import sparse
 from garner_ray.analysis.embedded import EmbeddedCity
 from garner_ray.analysis.export import exported_tables
 from garner_ray.analysis.export.protection import ending_of
+from garner_ray.analysis.export.views import DGL_ENDINGS, VIEW_ENDINGS, city_views, import_dgl
 from garner_ray.analysis.export.writing import write_shards
 from garner_ray.arrays import Array, vector_column, vector_matrix
 from garner_ray.errors import GarnerError
@@ -56,9 +55,7 @@ def cell_means(city: EmbeddedCity, resolution: int) -> pa.Table:
 
 def _export_graph(city: EmbeddedCity, out: str) -> int:
     """Write the graph whose nodes are roads, with an edge from each road to those that start where it ends."""
-    ending = ending_of(out, (".npz", ".dgl", ".bin"))
-    if ending != ".npz" and not find_spec("dgl"):
-        raise GarnerError("A DGL graph needs the dgl extra, on Python 3.11: pip install '.[dgl]'. Or use .npz.")
+    ending = ending_of(out, (".npz", *DGL_ENDINGS))
     junctions = city.store.read_tables(city.trained.junctions)
     starts = junctions["start"].to_numpy(zero_copy_only=False)
     ends = junctions["end"].to_numpy(zero_copy_only=False)
@@ -69,10 +66,9 @@ def _export_graph(city: EmbeddedCity, out: str) -> int:
             with path.open("wb") as file:
                 np.savez(file, x=city.vectors, edge_index=edges, road_id=np.array(city.table["road_id"], dtype=str))
         else:
-            os.environ.setdefault("DGLBACKEND", "pytorch")
-            import dgl
             import torch
 
+            dgl = import_dgl()
             graph = dgl.graph(tuple(torch.from_numpy(edges)), num_nodes=len(city.vectors))
             graph.ndata["embedding"] = torch.tensor(city.vectors)
             dgl.save_graphs(str(path), [graph])
@@ -103,7 +99,7 @@ def table_shards(city: CityStore, table: str, run: str | None = None) -> Iterato
 
 
 def export(city: CityStore, table: str, out: str, resolution: int | None, run: str | None = None) -> int:
-    """Write one of the city's tables, or its cells, graph or model, to `out`, and return the number of rows."""
+    """Write one of the `exported_tables` to `out`, and return the number of rows."""
     if table == "cells":
         cells = cell_means(EmbeddedCity(city, run=run), _CELL_RESOLUTION if resolution is None else resolution)
         return write_shards([cells], out, table)
@@ -111,6 +107,18 @@ def export(city: CityStore, table: str, out: str, resolution: int | None, run: s
         raise GarnerError(f"--resolution is that of --table cells. Leave it out for --table {table}.")
     if table == "graph":
         return _export_graph(EmbeddedCity(city, run=run), out)
+    if table == "views":
+        ending_of(out, VIEW_ENDINGS)
+        views = city_views(EmbeddedCity(city, run=run))
+        views.save(out)
+        return len(views.road_ids)
+    if table == "module":
+        from garner_ray.analysis.export.module import road_encoder
+
+        ending_of(out, (".safetensors",))
+        module = road_encoder(EmbeddedCity(city, run=run))
+        module.save(out)
+        return len(module.road_ids)
     city = runs.store_of_run(city.stage(TRAIN.name), run)
     if table == "model":
         ending_of(out, (".safetensors",))

@@ -21,6 +21,7 @@ from garner_ray.arrays import vector_column, vector_matrix
 from garner_ray.errors import GarnerError, first_line
 from garner_ray.geo.lines import road_lines
 from garner_ray.pipeline.in_memory import storable
+from garner_ray.printing import escape_formulas
 from garner_ray.store import files
 
 # SQLite allows 2,000 columns.
@@ -56,19 +57,14 @@ def _flat(table: pa.Table, text: Callable[[pa.ChunkedArray], pa.ChunkedArray] = 
     return pa.table(columns | spread)
 
 
-def _escape_formulas(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Put an apostrophe before any cell that a spreadsheet would run as a formula, which quotes do not prevent."""
-    return pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r])", r"'\1")
-
-
 def _write_csv(path: Path, shards: Iterator[pa.Table], name: str) -> None:
     with path.open("wb") as file:
         for number, shard in enumerate(shards):
             if "geometry" in shard.column_names:
                 lines = pa.array(shapely.to_wkt(road_lines(shard), rounding_precision=7), pa.string())
                 shard = shard.set_column(shard.column_names.index("geometry"), "geometry", lines)
-            flat = _flat(shard, _escape_formulas)
-            flat = flat.rename_columns(_escape_formulas(pa.chunked_array([flat.column_names])).to_pylist())
+            flat = _flat(shard, escape_formulas)
+            flat = flat.rename_columns(escape_formulas(pa.chunked_array([flat.column_names])).to_pylist())
             pa.csv.write_csv(flat, file, pa.csv.WriteOptions(include_header=not number))
 
 

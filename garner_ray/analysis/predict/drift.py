@@ -8,8 +8,8 @@ from scipy.spatial import KDTree
 
 from garner_ray.analysis.predict.estimate import Model
 from garner_ray.analysis.predict.features import RoadFeatures
-from garner_ray.analysis.predict.targets import Kind
 from garner_ray.arrays import Array
+from garner_ray.labels.kinds import Kind
 from garner_ray.probes.stored import StoredArray
 
 # A road matches one of a later map that runs the same way, and has its midpoint this near.

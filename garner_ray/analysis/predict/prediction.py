@@ -26,11 +26,11 @@ from garner_ray.analysis.predict.road_features import (
     withhold,
     without_unshared,
 )
-from garner_ray.analysis.predict.targets import Kind
 from garner_ray.analysis.traits import Traits, named_inputs
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.labels.assignment import Labels
+from garner_ray.labels.kinds import Kind, kind_of
 from garner_ray.labels.units import label_units
 from garner_ray.labels.value_column import EVENTS
 from garner_ray.probes.metrics import HEADLINE_METRICS, METRIC_NAMES, score_text
@@ -243,7 +243,7 @@ def predict(
     `source` names `labels` in messages, and `title` their column on a map.
     """
     warnings = list[str]()
-    kind = targets.kind_of(labels, unknown) if kind == "auto" else kind
+    kind = kind_of(labels, unknown) if kind == "auto" else kind
     road_column = labels.column if labels.is_road_column else ""
     if per_km and kind != "counts":
         raise GarnerError(

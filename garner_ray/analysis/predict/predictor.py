@@ -28,11 +28,11 @@ from garner_ray.analysis.predict.prediction import (
     prediction_table,
 )
 from garner_ray.analysis.predict.road_features import LOCAL_COLUMNS, Axes, gather_features
-from garner_ray.analysis.predict.targets import Kind
 from garner_ray.arrays import Array
 from garner_ray.columns.named import matches_name
 from garner_ray.columns.profile import InputProfile
 from garner_ray.errors import GarnerError, first_line
+from garner_ray.labels.kinds import Kind
 from garner_ray.probes.metrics import HEADLINE_METRICS
 from garner_ray.probes.stored import StoredArray, StoredFloat
 from garner_ray.store import files

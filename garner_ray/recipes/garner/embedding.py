@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from garner_ray.arrays import Array, unit_rows
+from garner_ray.arrays import Array
 from garner_ray.recipes.garner.model import CityGarner
-from garner_ray.recipes.pretrained.projection import Projection
+from garner_ray.recipes.parts import side_by_side
+from garner_ray.recipes.pretrained.projection import Blocks, Projection, Rows
+from garner_ray.recipes.settings import DEFAULT_DIM
 
 MAP_SHARES = {"components": 0.55, "map_around": 0.22, "place": 0.2, "curved": 0.5, "local": 0.03}
 """The variance that each block of map features gets before the projection, in any city."""
@@ -23,7 +26,7 @@ USUAL_COVERAGE = 0.5
 """A mean confidence in the roads' own photos, which is 0 for a road with none and nears 1 for a road with many."""
 OWN_PHOTOS_WIDTH = 48
 OWN_PHOTOS_LENGTH = 1.1
-"""How many values hold a road's own photos, and their length against the usual length of all the rest."""
+"""How many of 512 values hold a road's own photos, and their length against the usual length of all the rest."""
 _SHARPENING = 1.22
 # A floor on the coverage, so that the map's encoding still counts in a city without photos.
 _LEAST_COVERAGE = 0.01
@@ -31,27 +34,24 @@ _LEAST_COVERAGE = 0.01
 _SPARSE_PRIOR = 0.1
 
 
-def _mean_photo(sums: Array) -> Array:
+def _mean_photo(sums: Tensor) -> Tensor:
     """Return mean photos, from rows of weighted sums that end with the sum of the weights."""
-    return np.asarray(sums[:, :-1] / (sums[:, -1:] + _SPARSE_PRIOR))
+    return sums[:, :-1] / (sums[:, -1:] + _SPARSE_PRIOR)
 
 
-@torch.inference_mode()
-def with_learnt(model: CityGarner, stored: dict[str, Array]) -> dict[str, Array]:
+def with_learnt(model: CityGarner, rows: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return some roads' blocks of features and their encodings, given their stored `blocks` and `views`."""
-    rows = {name: values.astype(np.float32) for name, values in stored.items()}
     blocks = {name: rows[name] for name in ("components", "map_around", "place", "photos", "coverage", "similar")}
     blocks["own_photos"] = rows["own_photos"][:, :OWN_PHOTOS_WIDTH]
     blocks["photos_nearby"] = _mean_photo(rows["photos_nearby"])
     blocks["photos_around"] = _mean_photo(rows["photos_around"])
-    views = {view: torch.from_numpy(rows[view]) for view in model.shape.view_weights}
-    blocks["learnt_map"] = model.embed_map(views).numpy()
+    blocks["learnt_map"] = model.embed_map(rows)
     if model.photo_encoder:
         # A road's own photos count by its confidence in them, and those of the roads nearby fill in the rest.
         confidence = rows["coverage"][:, :1]
-        sums, weights = np.hsplit(rows["photos_nearby"], [-1])
-        own = model.photo_encoder(torch.from_numpy(rows["own_photos"])).numpy()
-        nearby = model.photo_encoder(torch.from_numpy(sums / weights.clip(1e-3))).numpy()
+        sums, weights = rows["photos_nearby"].tensor_split([-1], dim=1)
+        own = model.photo_encoder(rows["own_photos"])
+        nearby = model.photo_encoder(sums / weights.clip(1e-3))
         nearby_share = (1 - confidence) * weights / (weights + _SPARSE_PRIOR)
         blocks["learnt_photos"] = confidence * own + nearby_share * nearby
     return blocks
@@ -72,13 +72,13 @@ class Embedder:
     them to weigh little. A model for labels standardises each value, so photos that lie in few values suit both.
     """
 
-    tensors: dict[str, Array]
+    tensors: dict[str, Any]
 
     @classmethod
     def fit(cls, blocks: dict[str, Array], embedding_dim: int, seed: int) -> "Embedder":
         """Fit the projection to the blocks of a sample of roads."""
         shares = block_shares(float(blocks["coverage"][:, 0].mean()))
-        width = blocks["own_photos"].shape[1]
+        width = min(blocks["own_photos"].shape[1], OWN_PHOTOS_WIDTH * embedding_dim // DEFAULT_DIM)
         projection = Projection({}, shares, _SHARPENING)
         projected = {name: block for name, block in blocks.items() if name in shares}
         projection.fit_alone(projected, width=embedding_dim - width, seed=seed)
@@ -86,8 +86,11 @@ class Embedder:
         rotation = np.linalg.qr(np.random.default_rng(seed).standard_normal((width, width)))[0]
         return cls(projection.tensors | {"own_photos": (OWN_PHOTOS_LENGTH * rotation).astype(np.float32)})
 
-    def __call__(self, blocks: dict[str, Array]) -> Array:
+    def __call__(self, blocks: Blocks) -> Rows:
         projected = Projection(self.tensors)(blocks)
-        own_photos = unit_rows(blocks["own_photos"]) @ self.tensors["own_photos"]
+        rotation = self.tensors["own_photos"]
+        photos = blocks["own_photos"][:, : len(rotation)]
+        lengths = (photos**2).sum(1)[:, None] ** 0.5
+        own_photos = (photos / lengths.clip(1e-20)) @ rotation
         # Were these values 0 on every road without photos, standardising would blow up the few that have some.
-        return np.hstack([projected, own_photos + projected[:, : own_photos.shape[1]]])
+        return side_by_side([projected, own_photos + projected[:, : len(rotation)]])

@@ -18,25 +18,29 @@ from garner_ray.recipes.declaration import BASIS_PREFIX
 from garner_ray.recipes.garner.embedding import Embedder, with_learnt
 from garner_ray.recipes.garner.features import Components, fit_map_components, fit_photo_components
 from garner_ray.recipes.garner.model import CityGarner, Shape
+from garner_ray.recipes.garner.module import GarnerModule
 from garner_ray.recipes.garner.sampling import RoadSampler
 from garner_ray.recipes.garner.settings import Settings
 from garner_ray.recipes.garner.views import reduce_roads, take_views
 from garner_ray.recipes.inputs import CityInputs
-from garner_ray.recipes.parts import DIFFUSION, SIMILARITY, TOPOLOGY, random_regular_graph, with_weights
+from garner_ray.recipes.parts import DIFFUSION, SIMILARITY, TOPOLOGY, load_weights, random_regular_graph, with_prefix
 from garner_ray.recipes.pretrained import method as pretrained
-from garner_ray.recipes.pretrained.blocks import one_thread, read_samples, sample_rows, sample_share, stored_blocks
+from garner_ray.recipes.pretrained.blocks import (
+    one_thread,
+    read_samples,
+    sample_rows,
+    sample_share,
+    stacked,
+    stored_blocks,
+)
+from garner_ray.recipes.pretrained.projection import PROJECTION_PREFIX
 from garner_ray.recipes.smoothing import StoredMatrix
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, Shards, StoredFile, combine
 
 _NETWORK_PREFIX = "pretrained."
-_PROJECTION_PREFIX = "projection."
 RoadFiles = tuple[StoredFile, StoredFile]
 """A shard's `blocks` and `views`."""
-
-
-def _with_prefix(tensors: dict[str, Array], prefix: str) -> dict[str, Array]:
-    return {name.removeprefix(prefix): values for name, values in tensors.items() if name.startswith(prefix)}
 
 
 def basis(executor: Executor, cities: dict[str, CityInputs], settings: Settings, start: bytes | None) -> bytes:
@@ -63,7 +67,7 @@ def prepare(executor: Executor, inputs: CityInputs, basis: bytes | None) -> Rece
     components = Components(tensors)
     file = executor.stage.write_bytes("basis", basis, extension="safetensors")
     described = pretrained.prepare(executor, inputs, basis)
-    network = pretrained.city_network(executor.stage, _with_prefix(tensors, _NETWORK_PREFIX), described)
+    network = pretrained.city_network(executor.stage, with_prefix(tensors, _NETWORK_PREFIX), described)
     shards = enumerate(stored_blocks(executor, inputs, described, network))
     shared: dict[str, Any] = {"inputs": inputs, "network": network, "basis": file}
     reduced = combine(executor.map("reducing roads", reduce_roads, shards, seconds=1.5, **shared)).tables
@@ -76,7 +80,8 @@ def prepare(executor: Executor, inputs: CityInputs, basis: bytes | None) -> Rece
 
 def _shape(inputs: CityInputs, prepared: Receipt, settings: Settings) -> Shape:
     weights = {TOPOLOGY: 1.0, DIFFUSION: settings.diffusion_weight, SIMILARITY: settings.similarity_weight}
-    return Shape(**prepared.facts, view_weights={view: weights[view] for view in inputs.graphs if weights[view]})
+    in_use = {view: weights[view] for view in inputs.graphs if weights[view]}
+    return Shape(**prepared.facts, view_weights=in_use, embedding_dim=settings.dim)
 
 
 def new_model(inputs: CityInputs, prepared: Receipt, settings: Settings, start: bytes | None) -> CityGarner:
@@ -114,9 +119,14 @@ def _road_files(prepared: Receipt) -> list[RoadFiles]:
     return list(zip(prepared.tables["blocks"], prepared.tables["views"], strict=True))
 
 
+def _stored_rows(city: CityStore, files: RoadFiles) -> dict[str, Array]:
+    return city.read_arrays(files[0]) | city.read_arrays(files[1])
+
+
+@torch.inference_mode()
 def _read_blocks(city: CityStore, files: RoadFiles, model: CityGarner, rows: Array | slice) -> dict[str, Array]:
-    stored = city.read_arrays(files[0]) | city.read_arrays(files[1])
-    return with_learnt(model, {name: values[rows] for name, values in stored.items()})
+    stored = {name: torch.from_numpy(values[rows]).float() for name, values in _stored_rows(city, files).items()}
+    return {name: block.numpy() for name, block in with_learnt(model, stored).items()}
 
 
 def _store_encoders(stage: StageStore, tensors: dict[str, Array]) -> StoredFile:
@@ -128,7 +138,7 @@ def _store_encoders(stage: StageStore, tensors: dict[str, Array]) -> StoredFile:
 @one_thread()
 def sample_learnt(stage: StageStore, files: RoadFiles, *, shape: Shape, encoders: StoredFile, share: float) -> Receipt:
     """Store a `share` of a shard's blocks of features, with the trained encoders' outputs among them."""
-    model = with_weights(CityGarner(shape), stage.city.read_bytes(encoders))
+    model = load_weights(CityGarner(shape), stage.city.read_arrays(encoders))
     blocks = _read_blocks(stage.city, files, model, sample_rows(files[0].rows, share))
     return Receipt(tables={"sample": [stage.write_arrays("sample", **blocks)]})
 
@@ -138,7 +148,7 @@ def sample_learnt(stage: StageStore, files: RoadFiles, *, shape: Shape, encoders
 def fit_embedder(stage: StageStore, samples: dict[str, Shards], *, embedding_dim: int, seed: int) -> Receipt:
     """Store the projection from blocks of features to embeddings, fitted to the sampled roads."""
     tensors = Embedder.fit(read_samples(stage.city.store, samples), embedding_dim, seed).tensors
-    named = {BASIS_PREFIX + _PROJECTION_PREFIX + name: values for name, values in tensors.items()}
+    named = {PROJECTION_PREFIX + name: values for name, values in tensors.items()}
     return Receipt(tables={"projection": [stage.write_arrays("projection", **named)]})
 
 
@@ -165,9 +175,9 @@ def after_training(
 @one_thread()
 def embed_roads(stage: StageStore, files: RoadFiles, *, shape: Shape, model_file: StoredFile) -> Receipt:
     """Store a shard's embeddings."""
-    data = stage.city.read_bytes(model_file)
-    embedder = Embedder(_with_prefix(safetensors.numpy.load(data), BASIS_PREFIX + _PROJECTION_PREFIX))
-    model = with_weights(CityGarner(shape), data)
+    tensors = stage.city.read_arrays(model_file)
+    embedder = Embedder(with_prefix(tensors, PROJECTION_PREFIX))
+    model = load_weights(CityGarner(shape), tensors)
     embeddings = embedder(_read_blocks(stage.city, files, model, slice(None)))
     return Receipt(tables=stage.write_tables(embeddings=pa.table({"embedding": vector_column(embeddings)})))
 
@@ -183,3 +193,13 @@ def embed(executor: Executor, inputs: CityInputs, prepared: Receipt, fitted: Rec
         )
     shared: dict[str, Any] = {"shape": shape, "model_file": fitted.file("model")}
     return combine(executor.map("embedding roads", embed_roads, _road_files(prepared), seconds=0.7, **shared))
+
+
+def road_arrays(executor: Executor, inputs: CityInputs, prepared: Receipt, model: dict[str, Array]) -> dict[str, Array]:
+    """Return every road's blocks of features and views."""
+    return stacked([_stored_rows(executor.stage.city, files) for files in _road_files(prepared)])
+
+
+def new_module(card: dict[str, Any], model: dict[str, Array], roads: dict[str, Array]) -> GarnerModule:
+    """Return the trained encoders and the projection, with the city's features."""
+    return GarnerModule(card, model, roads)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from garner_ray.recipes.paper.model import Garner, Shape
+from garner_ray.recipes.paper.base import Shape
+from garner_ray.recipes.paper.model import Garner
 from garner_ray.recipes.paper.sampling import SubgraphSampler
 
 _DEGREES = {"topology": 4, "diffusion": 17, "similarity": 7}

@@ -10,38 +10,17 @@ The negatives N_v come from the same encoders: on shuffled rows of H or, for sim
 with N in place of Z. In the shapes below, n is the number of roads and d is `embedding_dim`.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from garner_ray.recipes.loop import OptimiserSettings, RecipeModel
-from garner_ray.recipes.parts import TOPOLOGY, VIEWS
+from garner_ray.recipes.paper import settings as paper
+from garner_ray.recipes.paper.base import Batch, RoadModel, Shape
+from garner_ray.recipes.parts import SIMILARITY, TOPOLOGY
 from garner_ray.recipes.products import Linear, Propagation, linear, without_autocast
-
-
-@dataclass(frozen=True)
-class Shape:
-    """The widths of X, of C (0 without photos), of their two parts of H and of Z, and the views that are in use."""
-
-    attribute_dim: int
-    image_dim: int
-    attribute_hidden: int = 256
-    image_hidden: int = 256
-    embedding_dim: int = 512
-    views: tuple[str, ...] = VIEWS
-
-
-@dataclass(frozen=True)
-class Batch:
-    """A uniform sample of n roads, and each view's graph among them."""
-
-    features: Tensor
-    """`[X, C]`, as `[n, attribute_dim + image_dim]`."""
-    graphs: dict[str, Propagation]
-    """`[2n, n]` for each view: M_v, above the matrix that gives N_v (M_v with shuffled columns, or a random graph)."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +33,7 @@ class Encoding:
 
 
 class ViewEncoder(nn.Module):
-    """One graph convolution, `PReLU(M·H·Θ + b)`. Θ comes before M, so positives and negatives share one `H·Θ`."""
+    """One graph convolution, `PReLU(M·H·Θ + b)`."""
 
     def __init__(self, hidden_dim: int, embedding_dim: int) -> None:
         super().__init__()
@@ -90,12 +69,11 @@ class Critic(nn.Module):
         return roads @ (self.weight @ summary) + self.bias
 
 
-class Garner(RecipeModel):
+class Garner(RoadModel):
     """The projections, one encoder for each view, and one critic for each view but topology."""
 
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.shape = shape
+    def __init__(self, shape: Shape, settings: paper.Settings | None = None) -> None:
+        super().__init__(shape, settings)
         self.road_projection = Linear(shape.attribute_dim, shape.attribute_hidden)
         self.image_projection = Linear(shape.image_dim, shape.image_hidden) if shape.image_dim else None
         hidden_dim = shape.attribute_hidden + (shape.image_hidden if shape.image_dim else 0)
@@ -107,12 +85,9 @@ class Garner(RecipeModel):
         for view, critic in self.critics.items():
             self.add_module(f"{view}_critic", critic)
 
-    def new_encoder(self, hidden_dim: int) -> ViewEncoder:
-        """Return an untrained encoder for one view."""
+    def new_encoder(self, hidden_dim: int) -> nn.Module:
+        """Return an untrained encoder for one view: any module that maps M_v and H to Z_v."""
         return ViewEncoder(hidden_dim, self.shape.embedding_dim)
-
-    def optimiser_settings(self) -> OptimiserSettings:
-        return OptimiserSettings(weight_decay=0, learning_rate_scales={})
 
     def project(self, features: Tensor) -> Tensor:
         """Return H, `[n, attribute_hidden + image_hidden]`, given `[X, C]`."""
@@ -127,7 +102,17 @@ class Garner(RecipeModel):
         hidden = self.project(batch.features)
         encodings = {}
         for view, encoder in self.encoders.items():
-            positives, negatives = encoder(batch.graphs[view], hidden).chunk(2)
+            graph = batch.graphs[view]
+            random_graph = batch.random_graph if view == SIMILARITY else None
+            if type(encoder) is ViewEncoder:
+                # With one layer, shuffling H's rows is renaming M's columns. So both sides share one H·Θ.
+                transformed = encoder.transform(hidden)
+                shuffled_graph = replace(graph, sources=batch.shuffle[graph.sources])
+                positives = encoder.activate(graph @ transformed)
+                negatives = encoder.activate((random_graph or shuffled_graph) @ transformed)
+            else:
+                positives = encoder(graph, hidden).float()
+                negatives = encoder(random_graph or graph, hidden if random_graph else hidden[batch.shuffle]).float()
             encodings[view] = Encoding(positives, negatives, summary=positives.mean(dim=0).sigmoid())
         return encodings
 
@@ -148,11 +133,7 @@ class Garner(RecipeModel):
         with without_autocast(batch.features.device):
             return self.loss(encodings)
 
-    def transform(self, features: Tensor, views: Iterable[str] | None = None) -> dict[str, Tensor]:
-        """Return `H·Θ_v` for each view, or for those named. Embedding relies on its being affine in `[X, C]`."""
+    def embed(self, features: Tensor, graphs: Mapping[str, Propagation]) -> Tensor:
+        """Return the `[n, d]` embeddings: the mean of the views' Z_v."""
         hidden = self.project(features)
-        return {view: self.encoders[view].transform(hidden) for view in views or self.encoders}
-
-    def embed(self, propagated: dict[str, Tensor]) -> Tensor:
-        """Return the `[n, d]` embeddings, the mean of the views' Z_v, given each `M_v·H·Θ_v` on the whole graph."""
-        return torch.stack([self.encoders[view].activate(rows) for view, rows in propagated.items()]).mean(dim=0)
+        return torch.stack([encoder(graphs[view], hidden) for view, encoder in self.encoders.items()]).mean(dim=0)

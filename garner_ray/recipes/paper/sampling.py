@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from garner_ray.arrays import Array
-from garner_ray.recipes.paper.model import Batch
-from garner_ray.recipes.parts import DIFFUSION, SIMILARITY, step_rng
+from garner_ray.recipes.paper.base import Batch
+from garner_ray.recipes.parts import DIFFUSION, step_rng
 from garner_ray.recipes.products import Propagation, to_device_together
 
 if TYPE_CHECKING:
@@ -22,14 +22,6 @@ class Edges(NamedTuple):
     targets: Array
     sources: Array
     weights: Array
-
-    def stacked_on(self, other: "Edges", row_count: int) -> "Edges":
-        """Return the matrix that has this one's `row_count` rows above the rows of `other`."""
-        return Edges(
-            targets=np.concatenate([self.targets, other.targets + row_count]),
-            sources=np.concatenate([self.sources, other.sources]),
-            weights=np.concatenate([self.weights, other.weights]),
-        )
 
     def offsets(self, row_count: int) -> Array:
         """Return the index of each row's first edge, as in a CSR matrix."""
@@ -105,25 +97,18 @@ class SubgraphSampler:
         sample = np.sort(rng.choice(len(self._features), self._size, replace=False))
         return self.batch(sample, rng.permutation(self._size))
 
-    def _positives_and_negatives(self, view: str, sample: Array, places: Array, shuffle: Array) -> Edges:
-        """Return a view's `[2n, n]` matrix: its subgraph, above the one that gives its negatives."""
-        positive = self._graphs[view].subgraph(sample, places)
-        if view == SIMILARITY and self._negative_graph:
-            return positive.stacked_on(self._negative_graph.subgraph(sample, places), len(sample))
-        # M·H[shuffle] is M, with its columns renamed, times H.
-        return positive.stacked_on(positive._replace(sources=shuffle.take(positive.sources)), len(sample))
-
     def batch(self, sample: Array, shuffle: Array) -> Batch:
         """Return the batch of the roads in `sample`. `shuffle` is the permutation of them that gives negatives."""
         size = len(sample)
         device = self._features.device
         places = np.full(len(self._features) + 1, -1, dtype=np.min_scalar_type(-size))
         places[sample] = np.arange(size)
-        stacked = [self._positives_and_negatives(view, sample, places, shuffle) for view in self._graphs]
-        indices = [sample, *(edges.offsets(2 * size) for edges in stacked), *(edges.sources for edges in stacked)]
-        roads, *offsets_and_sources = to_device_together(indices, device)
-        offsets = offsets_and_sources[: len(stacked)]
-        sources = offsets_and_sources[len(stacked) :]
-        weights = to_device_together([edges.weights for edges in stacked], device)
-        graphs = map(Propagation, offsets, sources, weights)
-        return Batch(self._features.index_select(0, roads), dict(zip(self._graphs, graphs, strict=True)))
+        blocked = [*self._graphs.values(), *([self._negative_graph] if self._negative_graph else [])]
+        cut = [graph.subgraph(sample, places) for graph in blocked]
+        indices = [sample, shuffle, *(edges.offsets(size) for edges in cut), *(edges.sources for edges in cut)]
+        roads, order, *offsets_and_sources = to_device_together(indices, device)
+        weights = to_device_together([edges.weights for edges in cut], device)
+        graphs = list(map(Propagation, offsets_and_sources[: len(cut)], offsets_and_sources[len(cut) :], weights))
+        random_graph = graphs.pop() if self._negative_graph else None
+        by_view = dict(zip(self._graphs, graphs, strict=True))
+        return Batch(self._features.index_select(0, roads), by_view, order, random_graph)

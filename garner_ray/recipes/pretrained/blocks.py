@@ -1,7 +1,7 @@
 """Runs the network on every road, and gathers the blocks of features that the projection reads."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +32,7 @@ DISTRICT_HOPS = 48
 LONG_STREET_HOPS = 32
 _SAMPLED_ROADS = 12_000
 _STORED_BLOCKS = ("map", "own", "similar", "words", "name", "photos", "photos_around", "coverage")
+Tensors = dict[str, torch.Tensor]
 
 
 @contextmanager
@@ -44,6 +45,36 @@ def one_thread() -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(threads)
+
+
+def hidden_layers(network: RoadNetwork, scale: torch.Tensor, present: torch.Tensor, rows: Tensors) -> Tensors:
+    """Return the hidden layers for the roads' `inputs` as they are, and as they compare with the city's other roads.
+
+    `scale` is the `CITY_SCALE`, and `present` says which groups of inputs the city has.
+    """
+    inputs = rows["inputs"]
+    means, deviations = scale
+    shown = present.to(inputs.dtype).expand(len(inputs), -1)
+    # Pretraining rescales half of its batches in the same way.
+    relative = ((inputs - means) / (deviations + 0.25)).clip(-5, 5)
+    first, second, _ = network.layers(inputs, shown)
+    first_in_city, second_in_city, predicted = network.layers(relative, shown)
+    return {
+        "first": first,
+        "second": second,
+        "first_in_city": first_in_city,
+        "second_in_city": second_in_city,
+        "traits": predicted[:, : len(TRAITS)],
+        "tags": predicted[:, -PHOTO_TARGETS - len(TAG_TARGETS) : -PHOTO_TARGETS],
+    }
+
+
+def with_layers(network: RoadNetwork, scale: torch.Tensor, present: torch.Tensor, rows: Tensors) -> Tensors:
+    """Return the blocks that the projection reads, given some roads' `stored_rows`."""
+    blocks = rows | hidden_layers(network, scale, present, rows)
+    del blocks["tags"]  # They follow from the second layer, and count only at junctions.
+    blocks["map"] = torch.cat([blocks.pop("inputs"), blocks["map"]], dim=1)
+    return blocks
 
 
 @dataclass(frozen=True)
@@ -63,40 +94,30 @@ class CityNetwork:
         return network.eval(), tensors[CITY_SCALE]
 
     @torch.inference_mode()
-    def layers(self, city: CityStore, inputs: Array) -> dict[str, Array]:
-        """Return the hidden layers for the inputs as they are, and as they compare with the city's other roads."""
-        network, (means, deviations) = self.load(city)
-        shown = torch.tensor(self.facts["present"]).float().expand(len(inputs), -1)
-        # Pretraining rescales half of its batches in the same way.
-        relative = ((inputs - means) / (deviations + 0.25)).clip(-5, 5)
-        first, second, _ = network.layers(torch.from_numpy(inputs), shown)
-        first_in_city, second_in_city, predicted = network.layers(torch.from_numpy(relative), shown)
-        return {
-            "first": first.numpy(),
-            "second": second.numpy(),
-            "first_in_city": first_in_city.numpy(),
-            "second_in_city": second_in_city.numpy(),
-            "traits": predicted[:, : len(TRAITS)].numpy(),
-            "tags": predicted[:, -PHOTO_TARGETS - len(TAG_TARGETS) : -PHOTO_TARGETS].numpy(),
-        }
+    def apply(self, city: CityStore, function: Callable[..., Tensors], rows: dict[str, Array]) -> dict[str, Array]:
+        """Return `hidden_layers` or `with_layers` of some roads' arrays, by this network."""
+        network, scale = self.load(city)
+        tensors = {name: torch.from_numpy(values).float() for name, values in rows.items()}
+        found = function(network, torch.from_numpy(scale), torch.tensor(self.facts["present"]), tensors)
+        return {name: values.numpy() for name, values in found.items()}
 
     @torch.inference_mode()
-    def shared_vectors(self, city: CityStore, blocks: dict[str, Array]) -> Array:
-        """Return the hidden layers, less those of an average road, and mixed so that all values vary alike."""
+    def shared_vectors(self, city: CityStore, blocks: dict[str, Array], dim: int) -> Array:
+        """Return `dim` mixtures of the hidden layers, less those of an average road. All of them vary alike."""
         network, _ = self.load(city)
         average = network.layers(torch.zeros(1, len(network.input_groups)), torch.ones(1, len(GROUPS)))[:2]
         hidden = np.hstack([blocks["first"], blocks["second"]]) - torch.cat(average, dim=1).numpy()
         size = hidden.shape[1]
         signs = np.random.default_rng(0).choice([-1, 1], size)
         rotation = signs[:, None] * linalg.hadamard(size) / math.sqrt(size)
-        return np.asarray(hidden @ rotation.astype(np.float32))
+        return np.asarray(hidden @ rotation.take(range(dim), axis=1, mode="wrap").astype(np.float32))
 
 
 @task("apply_network")
 @one_thread()
 def apply_network(stage: StageStore, rows: StoredFile, *, network: CityNetwork) -> Receipt:
     """Store the network's second layer and predictions for a shard's roads, for their neighbours to read."""
-    layers = network.layers(stage.city, stage.city.read_arrays(rows)["inputs"].astype(np.float32))
+    layers = network.apply(stage.city, hidden_layers, {"inputs": stage.city.read_arrays(rows)["inputs"]})
     matrices = {"hidden": layers["second"], "predicted": np.hstack([layers["traits"], layers["tags"]])}
     return Receipt(tables={name: [write_matrix(stage, name, matrix)] for name, matrix in matrices.items()})
 
@@ -154,16 +175,24 @@ def stored_blocks(
     return list(zip(rows, spread.tables["spread"], strict=True))
 
 
+def stored_rows(
+    city: CityStore, files: tuple[StoredFile, StoredFile], rows: Array | slice = slice(None)
+) -> dict[str, Array]:
+    """Return the network's `inputs` and the other blocks of a shard's `rows`, given the files from `stored_blocks`."""
+    own, spread = ({name: values[rows] for name, values in city.read_arrays(file).items()} for file in files)
+    return {name: own[name] for name in ("inputs", *_STORED_BLOCKS)} | spread | {"place": place_waves(own["place"])}
+
+
 def read_blocks(
     city: CityStore, network: CityNetwork, files: tuple[StoredFile, StoredFile], rows: Array | slice = slice(None)
 ) -> dict[str, Array]:
     """Return the blocks of features of a shard's `rows`, by name, given the files from `stored_blocks`."""
-    own, spread = ({name: values[rows] for name, values in city.read_arrays(file).items()} for file in files)
-    blocks = {name: (own | spread)[name].astype(np.float32) for name in (*_STORED_BLOCKS, *sorted(spread))}
-    inputs = own["inputs"].astype(np.float32)
-    blocks |= network.layers(city, inputs)
-    del blocks["tags"]  # They follow from the second layer, and count only at junctions.
-    return blocks | {"map": np.hstack([inputs, blocks["map"]]), "place": place_waves(own["place"])}
+    return network.apply(city, with_layers, stored_rows(city, files, rows))
+
+
+def stacked(parts: list[dict[str, Array]]) -> dict[str, Array]:
+    """Join the arrays of each name by their rows. It empties `parts` as it goes, to save memory."""
+    return {name: np.vstack([part.pop(name) for part in parts]) for name in sorted(parts[0])}
 
 
 def sample_share(inputs: CityInputs, cities: int) -> float:
@@ -179,5 +208,4 @@ def sample_rows(roads: int, share: float) -> Array:
 
 def read_samples(store: str, samples: dict[str, Shards]) -> dict[str, Array]:
     """Return the blocks of all the sampled roads, given each city's files."""
-    parts = [CityStore(store, name).read_arrays(file) for name, files in samples.items() for file in files]
-    return {name: np.vstack([part.pop(name) for part in parts]) for name in sorted(parts[0])}
+    return stacked([CityStore(store, name).read_arrays(file) for name, files in samples.items() for file in files])

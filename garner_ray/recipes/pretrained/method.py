@@ -14,7 +14,7 @@ from garner_ray.execution.tasks import task
 from garner_ray.graphs.sharded import Neighbours
 from garner_ray.recipes.declaration import BASIS_PREFIX
 from garner_ray.recipes.inputs import CityInputs
-from garner_ray.recipes.parts import SIMILARITY, TOPOLOGY, with_weights
+from garner_ray.recipes.parts import SIMILARITY, TOPOLOGY, load_weights, with_prefix
 from garner_ray.recipes.pretrained import NETWORK_KINDS, NETWORK_PREFIX
 from garner_ray.recipes.pretrained.blocks import (
     CITY_SCALE,
@@ -24,10 +24,13 @@ from garner_ray.recipes.pretrained.blocks import (
     read_samples,
     sample_rows,
     sample_share,
+    stacked,
     stored_blocks,
+    stored_rows,
 )
+from garner_ray.recipes.pretrained.module import PretrainedModule
 from garner_ray.recipes.pretrained.network import GROUPS, ChunkSampler, NetworkShape, RoadNetwork
-from garner_ray.recipes.pretrained.projection import Projection
+from garner_ray.recipes.pretrained.projection import PROJECTION_PREFIX, Projection
 from garner_ray.recipes.pretrained.rows import Scalings, describe_roads, kind_of, scale_roads
 from garner_ray.recipes.pretrained.settings import FromNetwork
 from garner_ray.recipes.scaling import fit_scaling
@@ -35,8 +38,6 @@ from garner_ray.recipes.smoothing import StoredMatrix, write_streets
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, Shards, StoredFile, combine
 
-PROJECTION_PREFIX = f"{BASIS_PREFIX}projection."
-"""Name prefix of the projection's tensors in a model file. A file without them holds a network alone."""
 Cities = dict[str, tuple[CityInputs, Receipt]]
 """Each city's inputs, and what `prepare` has stored of them, by its name."""
 
@@ -73,8 +74,8 @@ def prepare(executor: Executor, inputs: CityInputs, basis: bytes | None) -> Rece
 
 def new_model(inputs: CityInputs, prepared: Receipt, settings: FromNetwork, start: bytes | None) -> RoadNetwork:
     """Return the network with the weights of `start`, or with random ones if that is None."""
-    network = RoadNetwork(NetworkShape(**prepared.facts["shape"]))
-    return with_weights(network, start).train() if start else network
+    network = RoadNetwork(NetworkShape(**prepared.facts["shape"] | {"embedding_dim": settings.dim}))
+    return load_weights(network, safetensors.numpy.load(start)).train() if start else network
 
 
 def read_chunk(city: CityStore, chunks: list[StoredFile], number: int) -> dict[str, Array]:
@@ -152,9 +153,11 @@ def sample_cities(executor: Executor, network: dict[str, Array], cities: Cities)
 
 @task("fit_projection")
 @one_thread()
-def _fit_projection(stage: StageStore, samples: dict[str, Shards], *, network: CityNetwork, seed: int) -> Receipt:
+def _fit_projection(
+    stage: StageStore, samples: dict[str, Shards], *, network: CityNetwork, seed: int, dim: int
+) -> Receipt:
     blocks = read_samples(stage.city.store, samples)
-    tensors = Projection.fit(blocks, network.shared_vectors(stage.city, blocks), seed).tensors
+    tensors = Projection.fit(blocks, network.shared_vectors(stage.city, blocks, dim), seed).tensors
     named = {PROJECTION_PREFIX + name: values for name, values in tensors.items()}
     return Receipt(tables={"projection": [stage.write_arrays("projection", **named)]})
 
@@ -167,7 +170,8 @@ def after_training(
     network = network_for(executor, own.read_arrays(model_file), cities)
     samples = sample_cities(executor, network, cities)
     stored = city_network(executor.stage, network, cities[own.name][1])
-    made = executor.one("fitting the projection", _fit_projection, samples, network=stored, seed=settings.seed)
+    shared: dict[str, Any] = {"network": stored, "seed": settings.seed, "dim": settings.dim}
+    made = executor.one("fitting the projection", _fit_projection, samples, **shared)
     return {CITY_SCALE: network[CITY_SCALE]} | own.read_arrays(made.file("projection"))
 
 
@@ -177,8 +181,7 @@ def project_roads(
     stage: StageStore, files: tuple[StoredFile, StoredFile], *, network: CityNetwork, model_file: StoredFile
 ) -> Receipt:
     """Store a shard's embeddings: the fitted projection of its blocks of features."""
-    tensors = stage.city.read_arrays(model_file)
-    fitted = {name.removeprefix(PROJECTION_PREFIX): tensors[name] for name in tensors if PROJECTION_PREFIX in name}
+    fitted = with_prefix(stage.city.read_arrays(model_file), PROJECTION_PREFIX)
     embeddings = Projection(fitted)(read_blocks(stage.city, network, files))
     return Receipt(tables=stage.write_tables(embeddings=pa.table({"embedding": vector_column(embeddings)})))
 
@@ -189,3 +192,15 @@ def embed(executor: Executor, inputs: CityInputs, prepared: Receipt, fitted: Rec
     shared: dict[str, Any] = {"network": network, "model_file": fitted.file("model")}
     files = stored_blocks(executor, inputs, prepared, network)
     return combine(executor.map("embedding roads", project_roads, files, seconds=1.5, **shared))
+
+
+def road_arrays(executor: Executor, inputs: CityInputs, prepared: Receipt, model: dict[str, Array]) -> dict[str, Array]:
+    """Return every road's inputs and further blocks, and which groups of inputs are `present`."""
+    files = stored_blocks(executor, inputs, prepared, city_network(executor.stage, model, prepared))
+    rows = stacked([stored_rows(executor.stage.city, shard) for shard in files])
+    return rows | {"present": np.array(prepared.facts["present"])}
+
+
+def new_module(card: dict[str, Any], model: dict[str, Array], roads: dict[str, Array]) -> PretrainedModule:
+    """Return the network and the projection, with the city's inputs."""
+    return PretrainedModule(card, model, roads)

@@ -2,19 +2,24 @@
 
 1. Blocks of features are centred, and scaled so that each has a set share of the variance.
 2. Nonlinear features of their leading principal components are added.
-3. The 512 principal components of the whole are kept, and their variances reshaped for learning from few labels.
+3. The leading principal components of the whole are kept, and their variances reshaped for learning from few labels.
 4. They are rotated to match the network's hidden layers, which mean the same in every city.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from scipy import linalg
 
 from garner_ray.arrays import Array
 from garner_ray.components import principal_axes as principal_axes
+from garner_ray.recipes.declaration import BASIS_PREFIX
+from garner_ray.recipes.parts import side_by_side
 
+PROJECTION_PREFIX = f"{BASIS_PREFIX}projection."
+"""Name prefix of the projection's tensors in a model file. A file without them holds a network alone."""
 SHARES = {
     "first": 0.06, "second": 0.05, "first_in_city": 0.12, "second_in_city": 0.09, "traits": 0.05, "junctions": 0.07,
     "long_street": 0.04, "district": 0.04, "map": 0.15, "similar": 0.01, "words": 0.03, "name": 0.03, "own": 0.25,
@@ -34,7 +39,9 @@ _MAX_GAIN = 10
 _BALANCING_ROUNDS = 5
 _PLACE_WAVES = 64
 _PLACE_SCALES_M = (1000, 300, 3000, 500)
-Blocks = Mapping[str, Array]
+Rows = Any
+"""A matrix with a row for each road: a NumPy array or, where gradients are wanted, a torch tensor."""
+Blocks = Mapping[str, Rows]
 
 
 def place_waves(places: Array) -> Array:
@@ -70,15 +77,16 @@ def _rotation(components: Array, shared: Array) -> Array:
 class Projection:
     """The map from blocks of a road's features to its embedding, fitted to a city in closed form."""
 
-    tensors: dict[str, Array]
+    tensors: dict[str, Any]
+    """NumPy arrays. A projection that is already fitted may have torch tensors, for blocks that are."""
     shares: Mapping[str, float] = field(default_factory=lambda: SHARES)
     """Each block's variance, for fitting."""
     sharpening: float = SHARPENING
     """The power to which fitting raises the components' variances."""
 
-    def scaled(self, blocks: Blocks, *, fits: bool) -> Array:
+    def scaled(self, blocks: Blocks, *, fits: bool) -> Rows:
         """Centre and scale the blocks, and join them. With `fits`, first find the scales from these rows."""
-        found = [np.empty((len(next(iter(blocks.values()))), 0), np.float32)]
+        found = [next(iter(blocks.values()))[:, :0]]
         for name, block in sorted(blocks.items()):
             if fits and (deviations := block.std(axis=0, dtype=np.float64)).max(initial=0) > 1e-4:
                 if name in _STANDARDISED:
@@ -91,17 +99,17 @@ class Projection:
             if f"block.{name}" in self.tensors:
                 means, scales, gains = self.tensors[f"block.{name}"]
                 found.append(((block - means) * scales).clip(-5, 5) * gains)
-        return np.hstack(found)
+        return side_by_side(found)
 
-    def _nonlinear(self, plain: Array, waves: Array) -> dict[str, Array]:
+    def _nonlinear(self, plain: Rows, waves: Rows) -> dict[str, Rows]:
         """Return `curved`, in which the leading components interact, and `local`, in which they vary by place."""
         leading = plain @ self.tensors["leading"]
         # An even function has no linear part, which the other blocks hold already.
-        curved = np.sqrt(1 + np.square(2 * leading @ self.tensors["directions"] + self.tensors["offsets"]))
+        curved = (1 + (2 * leading @ self.tensors["directions"] + self.tensors["offsets"]) ** 2) ** 0.5
         local = leading[:, :_LOCAL_LEADING, None] * waves[:, None, :_LOCAL_WAVES]
         return {"curved": curved, "local": local.reshape(len(plain), -1)}
 
-    def _features(self, blocks: Blocks, seed: int | None = None) -> Array:
+    def _features(self, blocks: Blocks, seed: int | None = None) -> Rows:
         """Return all the scaled features. Given a `seed`, first fit what they need."""
         fits = seed is not None
         plain = self.scaled({name: block for name, block in blocks.items() if name != "place"}, fits=fits)
@@ -112,7 +120,7 @@ class Projection:
             self.tensors["directions"] = rng.standard_normal((_LEADING, _CURVED_WIDTH), np.float32)[: len(variances)]
             self.tensors["offsets"] = 0.5 * rng.standard_normal(_CURVED_WIDTH, np.float32)
         further = {"place": blocks["place"], **self._nonlinear(plain, blocks["place"])}
-        return np.hstack([plain, self.scaled(further, fits=fits)])
+        return side_by_side([plain, self.scaled(further, fits=fits)])
 
     def _fit_weights(self, features: Array, shared: Array) -> None:
         rank = shared.shape[1]
@@ -143,5 +151,5 @@ class Projection:
         mixed = features @ np.random.default_rng(seed).standard_normal((features.shape[1], width), np.float32)
         self._fit_weights(features, mixed / np.sqrt(mixed.var(axis=0).sum()).clip(1e-6))
 
-    def __call__(self, blocks: Blocks) -> Array:
-        return np.asarray(self._features(blocks) @ self.tensors["weights"] + self.tensors["bias"])
+    def __call__(self, blocks: Blocks) -> Rows:
+        return self._features(blocks) @ self.tensors["weights"] + self.tensors["bias"]

@@ -2,54 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
-
-from pydantic import Field
+from typing import Any
 
 from garner_ray.errors import GarnerError
 from garner_ray.printing import Summary, markdown_table
 from garner_ray.probes.metrics import METRIC_NAMES, decimals
 from garner_ray.recipes import RECIPES
-from garner_ray.settings import Choices, Option, Section, TextEncoding
-from garner_ray.stages.declaration import AnyStage, Result, Run, Setup, Stage
+from garner_ray.settings import Choices
+from garner_ray.stages.declaration import AnyStage, Result, Run, Setup, Stage, require_file
+from garner_ray.stages.evaluate.settings import NAMED_FILES, PAPER_TASKS, EvaluateSettings, Study
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.images import Images
-from garner_ray.stages.inputs import INPUTS, Codes
+from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
-from garner_ray.store import runs
+from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore
-from garner_ray.store.manifest import Receipt, Shards
+from garner_ray.store.manifest import Manifest, Receipt, Shards
 
-Study = Literal["recipes", "baselines", "ablations", "graph", "distance", "neighbours", "negative-degree"]
-TITLES = {"function": "Road function", "speed": "Traffic speed", "retrieval": "Visual road retrieval"}
+__all__ = ["EVALUATE", "OWN_METHOD", "Evaluation", "Method", "Study", "format_score", "row_name", "title_of"]
+
+OWN_METHOD = "embeddings"
+"""The name under which results have the scores of the run's own embeddings."""
 
 
-class EvaluateSettings(Section):
-    """The settings of the `evaluate` stage: the label files, the studies and the splits."""
-
-    function: Annotated[str | None, Option("--function", "FILE", is_file=True)] = None
-    """Labels for the road function task, as polygons or a table. By default, the OSM file's land use."""
-    speeds: Annotated[str | None, Option("--speeds", "FILE", is_file=True)] = None
-    """Labels for the traffic speed task, as a table of roads and their speeds."""
-    queries: Annotated[str | None, Option("--queries", "FILE", is_file=True)] = None
-    """Query photos for the retrieval task. They must not be among the photos used for training."""
-    encoding: TextEncoding = None
-    """The text encoding of the `function`, `speeds` and `queries` tables, such as `cp1250`."""
-    unknown: Codes = ()
-    """Codes for an unknown value in the `function` and `speeds` tables, such as -999."""
-    studies: Annotated[tuple[Study, ...], Option("--study", "NAME", is_remembered=False)] = ()
-    """A study to run: a set of further models to train and score. It applies to this run only."""
-    seeds: Annotated[int, Option("--seeds", is_remembered=False)] = Field(default=1, ge=1)
-    """The number of random seeds to train each of a study's models with. It applies to this run only."""
-    study_steps: int | None = Field(default=None, ge=1)
-    """The number of training steps for the paper's recipe in studies, to shorten them."""
-    random_splits: int = Field(default=30, ge=0)
-    """The number of random 80/20 train/test splits."""
-    whole_labels: bool = True
-    """Whether the roads that carry one label, such as a way's, stay on one side of a split. The paper's do not."""
-    spatial_splits: int = Field(default=3, ge=1)
-    """The number of repeats of five-fold cross-validation over districts."""
+def title_of(task: str) -> str:
+    """Return the title of one of the paper's tasks. A user's goes by its name."""
+    return PAPER_TASKS.get(task, task)
 
 
 @dataclass(frozen=True)
@@ -68,21 +47,23 @@ class Method:
 
 
 def format_score(result: dict[str, Any]) -> str:
-    """Return one result's mean and standard deviation as `0.52 ± 0.03`, with the digits that suit its metric."""
+    """Return one result's mean and standard deviation as `0.52 ± 0.03`, or the mean alone if it is of one split."""
     digits = 3 if result["metric"] in ("mape", "recall_at_10", "mrr") else decimals(result["mean"])
-    return f"{result['mean']:.{digits}f} ± {result['sd']:.{digits}f}"
+    mean = f"{result['mean']:.{digits}f}"
+    return f"{mean} ± {result['sd']:.{digits}f}" if result["sd"] > 0 else mean
 
 
 def _describe(facts: dict[str, Any]) -> str:
     def words(value: Any) -> str:
         if isinstance(value, dict):
             return ", ".join(f"{name} {count:,}" for name, count in value.items())
-        return f"{value:,}"
+        return value if isinstance(value, str) else f"{value:,}"
 
     return "; ".join(f"{name.replace('_', ' ')}: {words(value)}" for name, value in facts.items() if value)
 
 
-def _row_name(result: dict[str, Any]) -> str:
+def row_name(result: dict[str, Any]) -> str:
+    """Return the name of a result's method, which says so if its model is untrained."""
     name = str(result["method"])
     untrained = result.get("untrained_seeds", 0)
     if not untrained or "untrained" in name:
@@ -106,7 +87,7 @@ class Evaluation(Result, frozen=True):
             if result["task"] != task:
                 continue
             heading = f"{METRIC_NAMES[result['metric']]}, {result['split']}"
-            cells.setdefault((result["study"], _row_name(result)), {})[heading] = format_score(result)
+            cells.setdefault((result["study"], row_name(result)), {})[heading] = format_score(result)
         first_row = next(iter(cells.values()))
         body = [[name, *row.values()] for (_, name), row in cells.items()]
         return [["Method", *first_row.keys()], *body]
@@ -120,7 +101,7 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
     settings = EvaluateSettings
     result = Evaluation
     summary = "score the embeddings on road function, traffic speed and photo retrieval"
-    headline = ("{methods} methods on {tasks} of 3 tasks",)
+    headline = ("{methods} methods on {tasks} of {offered} tasks",)
     is_optional = True
     version = 5
 
@@ -140,10 +121,27 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
 
         return score_methods(run, truths, more)
 
+    def normalise_choices(self, choices: Choices, folder: str) -> Choices:
+        given = {key: choices[key] for key in map(self.key, NAMED_FILES) if choices.get(key)}
+        return {
+            key: [one | {"file": files.absolute(one["file"], folder)} for one in some] for key, some in given.items()
+        }
+
+    def files_for_workers(self, setup: Setup) -> list[str]:
+        settings = setup.settings.of(self)
+        named = [require_file(self, setting, one.file) for setting in NAMED_FILES for one in getattr(settings, setting)]
+        return super().files_for_workers(setup) + named
+
+    def facts_to_show(self, manifest: Manifest) -> dict[str, Any]:
+        return {"offered": len(manifest.facts["tasks"])}
+
     def check(self, setup: Setup, choices: Choices) -> None:
         settings = setup.settings.of(self)
-        if choices.get(self.key("unknown")) and not (settings.function or settings.speeds):
-            raise GarnerError("evaluate.unknown has no effect without --function or --speeds. Leave it out.")
+        if choices.get(self.key("unknown")) and not (settings.function or settings.speeds or settings.labels):
+            raise GarnerError("evaluate.unknown has no effect without --function, --speeds or --labels. Leave it out.")
+        for setting in NAMED_FILES:
+            for one in choices.get(self.key(setting)) or ():
+                require_file(self, setting, one["file"])
 
     def code_version(self, setup: Setup) -> int:
         """Return a version that also rises with those of the stages and recipes whose variants are scored."""
@@ -157,7 +155,7 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
     def sources(self, setup: Setup) -> dict[str, str | None]:
         """Return the label files, and the map if it supplies the land use, which can change while roads do not."""
         settings = setup.settings.of(self)
-        return settings.files() | {"map": None if settings.function else ROADS.map_file(setup)}
+        return settings.files() | settings.named_files() | {"map": None if settings.function else ROADS.map_file(setup)}
 
     def of_embeddings(self, city: CityStore, content_id: str, run: str | None) -> Evaluation | None:
         """Return the evaluation of the embeddings with this `content_id`: that of their `run`, or else the city's."""
@@ -172,9 +170,9 @@ class Evaluate(Stage[EvaluateSettings, Evaluation]):
         sections = []
         for task, facts in result.tasks.items():
             if "skipped" in facts:
-                sections.append(f"{TITLES[task]}: skipped, because {facts['skipped']}.")
+                sections.append(f"{title_of(task)}: skipped, because {facts['skipped']}.")
             else:
-                sections.append(f"{TITLES[task]} ({_describe(facts)})\n\n{markdown_table(result.rows(task))}")
+                sections.append(f"{title_of(task)} ({_describe(facts)})\n\n{markdown_table(result.rows(task))}")
         return Summary({"tasks": result.tasks, "results": result.results}, "\n\n".join(sections))
 
 

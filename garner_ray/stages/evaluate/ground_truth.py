@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from garner_ray.arrays import Array, vector_matrix
+from garner_ray.errors import GarnerError
 from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import HALO_RESOLUTION, cell_numbers, cells_at
 from garner_ray.geo.lines import road_lines, street_numbers
@@ -16,9 +17,12 @@ from garner_ray.geo.matching import RoadMatcher
 from garner_ray.labels import assignment
 from garner_ray.labels import reading as label_files
 from garner_ray.labels import values as label_values
+from garner_ray.labels.kinds import column_spellings, kind_of, known_values
 from garner_ray.labels.units import keep_together, label_units, road_ways, streets_in_districts
 from garner_ray.probes import scoring
 from garner_ray.probes.scoring import SPATIAL_FOLDS, Photos, road_districts
+from garner_ray.readers.columns import plain_name
+from garner_ray.stages.evaluate.settings import LabelFile
 from garner_ray.stages.images import Images
 from garner_ray.stages.inputs import Codes
 from garner_ray.store.city import CityStore, StageStore
@@ -95,7 +99,11 @@ def function_truth(
     if labels is None or not len(labels.values):
         return skipped("the roads' file has no OSM land use, or is not at hand; give --function")
     classes = label_values.as_classes(labels, source, unknown=unknown, option=_UNKNOWN_OPTION)
-    splits = _splits(table, classes, labels, whole_labels=whole_labels)
+    return _store_classes(stage, classes, labels, _splits(table, classes, labels, whole_labels=whole_labels))
+
+
+def _store_classes(stage: StageStore, classes: pd.Series, labels: assignment.Labels, splits: pd.DataFrame) -> Receipt:
+    """Store the labels of the classes that are common enough to be in every fold."""
     spread = splits["districts"].groupby(classes).agg(["size", "nunique"])
     is_common = (spread["size"] >= MIN_CLASS_ROADS) & (spread["nunique"] >= MIN_CLASS_DISTRICTS)
     if is_common.sum() < 2:
@@ -122,6 +130,40 @@ def speed_truth(
     speeds = label_values.as_numbers(labels, source, above=0, unknown=unknown, option=_UNKNOWN_OPTION)
     splits = _splits(table, speeds, labels, whole_labels=whole_labels)
     return _store_labels(stage, speeds, splits, _left_out(labels, speeds))
+
+
+@task("label_truth")
+def label_truth(
+    stage: StageStore,
+    source: str,
+    *,
+    given: LabelFile,
+    source_id: str,
+    encoding: str | None,
+    unknown: Codes,
+    roads: Shards,
+    whole_labels: bool,
+) -> Receipt:
+    """Store the labels of a user's own task. Events are counted for each road, and scored as numbers."""
+    table = stage.city.read_tables(roads)
+    wanted = given.column and plain_name(given.column)
+    preferred = [] if wanted or given.kind == "counts" else [plain_name(given.name)]
+    labels = label_files.read_labels(
+        source, table, preferred + column_spellings(wanted, given.kind or "auto"), encoding
+    )
+    if wanted and labels.column != wanted:
+        raise GarnerError(f"{source} has no column {given.column!r}. Its values are in {labels.column!r}.")
+    kind = given.kind or kind_of(labels, unknown)
+    values = known_values(road_lines(table), labels, source, kind, unknown)
+    splits = _splits(table, values, labels, whole_labels=whole_labels and kind != "counts")
+    if kind == "counts":  # An event counts on both directions of its street, so those stay together.
+        splits["units"] = street_numbers(road_lines(table))[splits.index]
+    if kind == "classes":
+        made = _store_classes(stage, values, labels, splits)
+    else:
+        made = _store_labels(stage, values, splits, {"unmatched_rows": labels.unmatched})
+    made.facts |= {"column": labels.column, "kind": kind}
+    return made
 
 
 def _photo_arrays(city: CityStore, images: Images, matcher: RoadMatcher) -> dict[str, Array]:

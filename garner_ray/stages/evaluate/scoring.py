@@ -1,6 +1,7 @@
 """Scores one method on every task of an evaluation."""
 
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -69,4 +70,7 @@ def score_method(
             task = replace(task, fit=fit_trees)
             repeats = {split: min(count, _MAX_TREE_SPLITS) for split, count in repeats.items()}
         scores[name] = {split: [task.score(vectors, split, n) for n in range(repeats[split])] for split in repeats}
+        if isinstance(task, LabelTask) and not task.classes and task.labels.min() <= 0:
+            for one in chain.from_iterable(scores[name].values()):
+                del one["mape"]  # An error relative to 0 has no meaning.
     return Receipt(facts=scores)

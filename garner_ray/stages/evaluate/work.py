@@ -9,10 +9,14 @@ from typing import Any
 import numpy as np
 
 from garner_ray.arrays import Array
+from garner_ray.columns.profile import BUILT_IN_KINDS
+from garner_ray.errors import GarnerError
 from garner_ray.execution.tasks import Task
+from garner_ray.readers.columns import plain_name
 from garner_ray.stages.declaration import Run
-from garner_ray.stages.evaluate import EVALUATE, Method, ground_truth
+from garner_ray.stages.evaluate import EVALUATE, OWN_METHOD, Method, ground_truth
 from garner_ray.stages.evaluate.ground_truth import skipped
+from garner_ray.stages.evaluate.own_vectors import store_vectors
 from garner_ray.stages.evaluate.scoring import ALL_INPUTS, ALL_INPUTS_IN_TREES, score_method
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.images import IMAGES, UNKNOWN_ENCODER, Images
@@ -47,7 +51,7 @@ def _retrieval_truth(run: Run, queries: Images | None) -> Receipt:
 
 
 def ground_truths(run: Run, queries: Images | None) -> dict[str, Receipt]:
-    """Return the stored labels of each of the three tasks, or the reason why it is skipped."""
+    """Return the stored labels of each task, or the reason why it is skipped."""
     chosen = run.settings.of(EVALUATE)
     sources = EVALUATE.sources(run)
 
@@ -66,7 +70,38 @@ def ground_truths(run: Run, queries: Images | None) -> dict[str, Receipt]:
     speed = skipped("there are no --speeds")
     if chosen.speeds:
         speed = labelled("reading speeds", ground_truth.speed_truth, "speeds")
-    return {"function": function, "speed": speed, "retrieval": _retrieval_truth(run, queries)}
+    truths = {"function": function, "speed": speed, "retrieval": _retrieval_truth(run, queries)}
+    for one in chosen.labels:
+        truths[one.name] = labelled(f"reading {one.name}", ground_truth.label_truth, f"labels {one.name}", given=one)
+        _refuse_label_among_inputs(run, one.name, truths[one.name].facts["column"])
+    return truths
+
+
+def _refuse_label_among_inputs(run: Run, task: str, column: str) -> None:
+    """Raise an error if a column of the user's own inputs has the name of a task's labels."""
+    parts = run.result(INPUTS).columns if run.has(INPUTS) else []
+    own = (name.partition("=")[0] for part in parts if part.kind not in BUILT_IN_KINDS for name in part.names)
+    for name in own:
+        if plain_name(name.partition(".")[2]) == column:
+            raise GarnerError(
+                f"The labels of {task} seem to be the input {name}, so their scores would mean nothing. Train with "
+                f"--without {name}. If they are different things, rename one of the columns."
+            )
+
+
+def _methods_from_elsewhere(run: Run) -> list[Method]:
+    """Return a method for each file of `--vectors`. Its name says so if the file lacks some roads."""
+    settings = run.settings.of(EVALUATE)
+    roads = run.result(ROADS)
+    methods = []
+    for one in settings.vectors:
+        shared: dict[str, Any] = {"source_id": run.source_ids[f"vectors {one.name}"], "encoding": settings.encoding}
+        stored = run.executor.one(f"reading {one.name}", store_vectors, one.file, roads=roads.roads, **shared)
+        log.info(f"{one.name}: {stored.facts['note']}")
+        lacking = stored.counts["roads_without"]
+        name = f"{one.name} (lacks {lacking:,} roads)" if lacking else one.name
+        methods.append(Method(name, "vectors", embeddings=stored.tables["embeddings"]))
+    return methods
 
 
 def _default_methods(run: Run) -> list[Method]:
@@ -77,7 +112,7 @@ def _default_methods(run: Run) -> list[Method]:
     if TRAIN.recipe(run).reads_columns:
         baselines += [ALL_INPUTS, ALL_INPUTS_IN_TREES]
     trained = run.result(TRAIN)
-    own = Method("embeddings", embeddings=trained.embeddings, is_untrained=trained.is_untrained)
+    own = Method(OWN_METHOD, embeddings=trained.embeddings, is_untrained=trained.is_untrained)
     return [own, *(Method(name, baseline=name) for name in baselines)]
 
 
@@ -110,7 +145,7 @@ def score_methods(run: Run, truths: dict[str, Receipt], more: list[Method]) -> R
     settings = run.settings.of(EVALUATE)
     roads = run.result(ROADS)
     usable = {name: truth for name, truth in truths.items() if "skipped" not in truth.facts}
-    chosen = _default_methods(run) + more if usable else []
+    chosen = _default_methods(run) + _methods_from_elsewhere(run) + more if usable else []
     # Drop the names from the tasks' keys, so that a method that is in two studies is scored once.
     unnamed = [replace(method, name="", study="", swept=None) for method in chosen]
     distinct = {fingerprint(method): method for method in unnamed}

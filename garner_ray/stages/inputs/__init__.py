@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_s
 from garner_ray.columns.named import Columns
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.printing import Summary
-from garner_ray.settings import Choices, Names, Option, Section, TextEncoding
+from garner_ray.settings import Choices, Names, Option, Section, TextEncoding, parse_named_files
 from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, require_file
 from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.roads import ROAD_COLUMNS, ROADS
@@ -43,7 +43,7 @@ Codes = Annotated[tuple[str, ...], BeforeValidator(_parse_codes)]
 
 
 class Layer(BaseModel, extra="forbid", frozen=True):
-    """A user's file of shapes or pixels to summarise around each road, and how to read it."""
+    """A user's file of shapes, of pixels or of values by road, and how to read it."""
 
     name: str = Field(pattern=r"^[^\W\d]\w{0,39}$")
     file: str = Field(min_length=1)
@@ -79,7 +79,7 @@ class InputSettings(Section):
     osm: Annotated[str | None, Option("--surroundings", "FILE", is_file=True, of_one_city=True)] = None
     """An OSM file to take the surroundings from. By default, the roads' own map, if it is an OSM file."""
     layers: Annotated[tuple[Layer, ...], Option("--layer", "NAME=FILE", of_one_city=True)] = ()
-    """A named file of your own points, lines, polygons or raster data, to summarise around each road."""
+    """A named file of your own: shapes or a raster to summarise around each road, or values and vectors by road id."""
     unknown: Annotated[tuple[str, ...], Option("--unknown", "NAME=CODE", of_one_city=True)] = ()
     """A code for an unknown value in a layer or a column: `census=-999`, `census.rank=-999` or `columns.width=0`."""
     phrases: Annotated[tuple[str, ...], Option("--phrase", "TEXT")] = ()
@@ -112,14 +112,10 @@ class InputSettings(Section):
     @field_validator("layers", mode="before")
     @classmethod
     def _parse_layers(cls, given: Any) -> Any:
-        """Parse layers from a config file's table, which is keyed by name, or from `NAME=FILE` strings."""
-        if isinstance(given, dict):
-            return [{"name": name} | (how if isinstance(how, dict) else {"file": how}) for name, how in given.items()]
-        listed = [given] if isinstance(given, str) else given
-        if any(isinstance(one, str) and "=" not in one for one in listed):
+        def refuse(file: str) -> str:
             raise ValueError("Give each layer a name, as in --layer trees=trees.gpkg")
-        keys = ("name", "file")
-        return [dict(zip(keys, one.split("=", 1), strict=True)) if isinstance(one, str) else one for one in listed]
+
+        return parse_named_files(given, refuse)
 
     @field_validator("layers")
     @classmethod

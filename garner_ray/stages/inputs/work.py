@@ -6,7 +6,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from garner_ray.columns.named import Columns, leaks_road_class, matches_name
+from garner_ray.columns.named import Columns, leaks_road_class, matches_name, vector_name
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs import INPUTS
@@ -54,7 +54,8 @@ def _withhold(run: Run, parts: list[Columns], kinds: list[str]) -> tuple[list[Co
     for part in parts:
         left = [name for name in part.names if name not in withheld]
         if part.form in ("vector", "place") and 0 < len(left) < len(part.names):
-            raise GarnerError(f"{part.kind} can only be withheld whole. Use --without {part.kind}.")
+            whole = vector_name(part.names[0]) or part.kind
+            raise GarnerError(f"{whole} can only be withheld whole. Use --without {whole}.")
         if left:
             kept.append(part.model_copy(update={"names": left}))
     if not any(part.form in ("road", "vector") for part in kept):

@@ -1,7 +1,6 @@
 """train: fits a recipe's model, and embeds every road."""
 
 import logging
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -10,15 +9,26 @@ from typing import Any, Self
 import pyarrow as pa
 from pydantic import AliasPath, Field
 
-from garner_ray.columns.named import Columns
+from garner_ray.columns.named import Columns, vector_name
 from garner_ray.errors import GarnerError
 from garner_ray.execution.capacity import Capacity
 from garner_ray.printing import Summary
-from garner_ray.recipes import default_recipe, is_of_network, recipe_named
+from garner_ray.recipes import chosen_recipe, default_recipe, is_of_network, recipe_named
 from garner_ray.recipes.declaration import Recipe
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.settings import Choices, Settings
-from garner_ray.stages.declaration import AnyStage, Exports, R, Result, Run, Setup, Stage, Staleness, require_file
+from garner_ray.stages.declaration import (
+    AnyStage,
+    Exports,
+    R,
+    Result,
+    Run,
+    Setup,
+    Stage,
+    Staleness,
+    published,
+    require_file,
+)
 from garner_ray.stages.graphs import GRAPHS, Graphs
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.inputs import INPUTS, Inputs
@@ -36,11 +46,6 @@ from garner_ray.store.manifest import Manifest, Receipt, Shards, fingerprint
 __all__ = ["TRAIN", "TrainSettings", "Trained", "city_inputs", "is_untrained", "with_record"]
 
 log = logging.getLogger(__name__)
-
-
-def _kind_of_input(name: str) -> tuple[str, bool]:
-    """Return a column's kind, and whether it is a value of the photos' vector."""
-    return name.partition(".")[0], bool(re.fullmatch(r"photos\.e\d+", name))
 
 
 class Trained(Result, frozen=True):
@@ -66,6 +71,8 @@ class Trained(Result, frozen=True):
     input_names: Shards = Field(default=[], validation_alias="names")
     input_values: dict[str, Shards] = {}
     """The tables of input columns, by kind of input."""
+    input_vectors: dict[str, Shards] = {}
+    """The tables of the user's vectors, by each vector's name."""
     settings: dict[str, Any] = {}
     """The settings that shaped the result, by dotted name."""
     made_from: dict[str, Manifest] = {}
@@ -74,8 +81,10 @@ class Trained(Result, frozen=True):
     @classmethod
     def of(cls, made: Receipt) -> Self:
         earlier = made.earlier_tables if isinstance(made, Manifest) else {}
-        values = {name.removesuffix(" values"): shards for name, shards in earlier.items() if name.endswith(" values")}
-        further: dict[str, Any] = {"input_values": values, "is_untrained": is_untrained(made)}
+        further: dict[str, Any] = {"is_untrained": is_untrained(made)}
+        for what in ("values", "vectors"):
+            names = [name for name in earlier if name.endswith(f" {what}")]
+            further[f"input_{what}"] = {name.removesuffix(f" {what}"): earlier[name] for name in names}
         if isinstance(made, Manifest):
             further |= {"made_from": made.made_from, "city_folder": made.city_folder}
         return super().of(made).model_copy(update=further)
@@ -91,15 +100,32 @@ class Trained(Result, frozen=True):
         return manifest.sources.get(name) if manifest else None
 
     def input_columns(self, city: CityStore) -> list[Columns]:
-        """Return the input columns, grouped by kind. Their `form` is `vector` for photos, and otherwise `road`."""
+        """Return the input columns, grouped by kind. Their `form` is `vector` for a vector's, and otherwise `road`."""
         names = city.read_tables(self.input_names)["name"].to_pylist() if self.input_names else []
+        vectors = self.input_vectors | {"photos": self.pooled or []}
+
+        def group_of(name: str) -> tuple[str, str | None]:
+            vector = vector_name(name)
+            return name.partition(".")[0], vector if vector in vectors else None
+
         parts = []
-        for (kind, is_vector), some in groupby(names, _kind_of_input):
-            if is_vector:
-                parts.append(Columns(kind=kind, form="vector", names=list(some), shards=self.pooled or []))
+        for (kind, vector), some in groupby(names, group_of):
+            if vector:
+                parts.append(Columns(kind=kind, form="vector", names=list(some), shards=vectors[vector]))
             else:
                 parts.append(Columns(kind=kind, form="road", names=list(some), shards=self.input_values[kind]))
         return parts
+
+    def city_inputs(self, ablation: str, recipe: Recipe | None = None) -> CityInputs:
+        """Return what a recipe may read of the city, as it was when this result was made."""
+        roads = self.earlier(ROADS)
+        graphs = self.earlier(GRAPHS)
+        inputs = self.earlier(INPUTS)
+        if roads is None or graphs is None or (self.input_names and inputs is None):
+            raise GarnerError(
+                "An earlier garner-ray kept this run without its graphs and inputs. Train the city again."
+            )
+        return city_inputs(roads, graphs, ablation, inputs, recipe)
 
     def with_roads(self, city: CityStore) -> Iterator[pa.Table]:
         """Yield each shard's table of roads, with their embeddings as its second column."""
@@ -120,9 +146,7 @@ def city_inputs(
     columns = [part for part in inputs.columns if part.form != "label"] if inputs else []
     columns = [part for part in columns if part.kind != "photos" or graphs.pooled]
     if inputs and inputs.weighted and recipe and recipe.weighs_photos:
-        columns = [
-            one.model_copy(update={"shards": inputs.weighted}) if one.form == "vector" else one for one in columns
-        ]
+        columns = [one.model_copy(update={"shards": inputs.weighted}) if one.is_photos else one for one in columns]
     views = {"topology": roads.topology, "diffusion": graphs.diffusion}
     if "aug" not in ablation and not would_leak:
         views["similarity"] = graphs.similarity
@@ -174,7 +198,7 @@ class Train(Stage[TrainSettings, Trained]):
             trained = self.finished(setup.city)
             if trained:  # The given model is gone, but its result remains.
                 return recipe_named(trained.card["recipe"])
-        return recipe_named(settings.recipe)
+        return settings.chosen
 
     def needs(self, setup: Setup) -> Sequence[AnyStage]:
         return [ROADS, GRAPHS, INPUTS] if self.recipe(setup).reads_columns else [ROADS, GRAPHS]
@@ -186,14 +210,19 @@ class Train(Stage[TrainSettings, Trained]):
     def sources(self, setup: Setup) -> dict[str, str | None]:
         settings = setup.settings.of(self)
         start = None if settings.model else settings.of_recipe.own_start  # The package's own file is no source.
-        return {"source": settings.model or ",".join(settings.with_cities) or None, "pretrained": start}
+        sources = {"source": settings.model or ",".join(settings.with_cities) or None, "pretrained": start}
+        recipe = settings.chosen
+        is_users = not settings.model and (recipe.code_id or recipe.why_absent)
+        return sources | ({"code": f"the recipe {recipe.name}"} if is_users else {})
 
     def source_ids(self, setup: Setup) -> dict[str, str | None]:
         settings = setup.settings.of(self)
-        source = self.sources(setup)["source"]
+        sources = self.sources(setup)
+        source = sources["source"]
         start = None if settings.model else settings.of_recipe.start
         start_id = start and files.content_id(located(start))
-        return {"source": source and self._source_id(setup, source), "pretrained": start_id}
+        ids = {"source": source and self._source_id(setup, source), "pretrained": start_id}
+        return ids | ({"code": settings.chosen.code_id} if "code" in sources else {})
 
     def _source_id(self, setup: Setup, location: str) -> str | None:
         store = setup.city.store
@@ -215,6 +244,9 @@ class Train(Stage[TrainSettings, Trained]):
         return Staleness("changed", "--retrain") if setup.settings.of(self).retrain else None
 
     def normalise_choices(self, choices: Choices, folder: str) -> Choices:
+        """Resolve paths, and import a recipe that the user names as `module:name`, which nothing else does."""
+        if choices.get("train.recipe"):
+            chosen_recipe(choices["train.recipe"])
         model = choices.get("train.model") or ""
         paths = {
             "train.model": model if is_model_file(model) else "",
@@ -239,9 +271,14 @@ class Train(Stage[TrainSettings, Trained]):
         if city.name in (settings.model, *settings.with_cities):
             raise GarnerError(f"--model and --with-city name other cities than {city.name}, the one to embed.")
         self.other_cities(setup)
-        if choices.get("train.model") and self.read_model(city.store, choices["train.model"]).is_network_alone:
-            raise GarnerError(f"{settings.model} is a network that no city was fitted to. Give it as --pretrained.")
-        if choices.get("train.recipe") and recipe_named(settings.recipe).is_retired:
+        if choices.get("train.model"):
+            given = self.read_model(city.store, choices["train.model"])
+            if given.is_network_alone:
+                raise GarnerError(f"{settings.model} is a network that no city was fitted to. Give it as --pretrained.")
+            why_absent = recipe_named(given.card["recipe"]).why_absent
+            if why_absent:
+                raise GarnerError(why_absent)
+        if choices.get("train.recipe") and settings.chosen.is_retired:
             trained = self.finished(city)
             if trained is None or trained.card["recipe"] != settings.recipe:
                 raise self.retired(setup)
@@ -279,7 +316,7 @@ class Train(Stage[TrainSettings, Trained]):
     def publish(self, city: CityStore, manifest: Manifest, earlier: Sequence[AnyStage]) -> Manifest:
         """Publish the result with a record of what it was made from, and keep the one it replaces as `previous`."""
         store = city.stage(self.name)
-        manifest = with_record(city, manifest, earlier)
+        manifest = with_record(city, manifest, published(city, earlier))
         runs.keep_previous(store, manifest)
         store.publish(manifest)
         return manifest

@@ -15,6 +15,7 @@ from garner_ray.execution.executor import Report
 from garner_ray.recipes.declaration import BASIS_PREFIX, Recipe, Sampler
 from garner_ray.recipes.inputs import CityInputs
 from garner_ray.recipes.loop import RecipeModel, Trainer
+from garner_ray.recipes.settings import DEFAULT_DIM
 from garner_ray.stages.train.checkpoints import Checkpoints
 from garner_ray.stages.train.model_file import TrainedModel, model_bytes
 from garner_ray.stages.train.progress import Monitor, TrainingProgress
@@ -77,8 +78,11 @@ class Job:
     def run_id(self) -> str:
         """Return a fingerprint of the run. Any number of workers can resume it, or continue it for more steps."""
         others = [other.inputs for other in self.others.values()]
-        settings = self.settings.of_recipe.model_dump(exclude={"workers", "steps", "pretrained"})
-        return fingerprint(self.recipe.name, self.inputs, others, settings, self.start and checksum(self.start.data))
+        settings = self.settings.of_recipe.model_dump(mode="json", exclude={"workers", "steps", "pretrained"})
+        if settings["dim"] == DEFAULT_DIM:  # A release that had no such setting left checkpoints to go on from.
+            del settings["dim"]
+        recipe = f"{self.recipe.name}{self.recipe.code_id or ''}"
+        return fingerprint(recipe, self.inputs, others, settings, self.start and checksum(self.start.data))
 
     def new_model(self) -> RecipeModel:
         """Return the model before its first step. Any random weights follow from the seed."""
@@ -106,6 +110,7 @@ def store_model(
     settings = job.settings
     card: dict[str, Any] = {"format_version": FORMAT_VERSION, "recipe": settings.recipe, "shape": asdict(model.shape)}
     card |= job.card() | {"ablation": settings.ablation, "cities": [stage.city.name, *job.others]}
+    card |= job.recipe.card(settings.of_recipe)
     if is_untrained:
         card["is_untrained"] = True
     if not settings.of_recipe.trains and job.start:

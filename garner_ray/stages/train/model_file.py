@@ -11,7 +11,6 @@ import safetensors.numpy
 
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, first_line
-from garner_ray.recipes import recipe_named
 from garner_ray.recipes.declaration import BASIS_PREFIX
 from garner_ray.store import datasets
 from garner_ray.store.manifest import FORMAT_VERSION
@@ -64,7 +63,7 @@ def located(model: str) -> str:
 
 
 def read_model_file(uri: str) -> TrainedModel:
-    """Read a model file. Raise an error if it is damaged, or of a later format or an unknown recipe."""
+    """Read a model file. Raise an error if it is damaged, or of a later format."""
     try:
         with datasets.local_copy(uri) as path, safetensors.safe_open(path, "numpy") as file:
             card = json.loads(file.metadata()[CARD_KEY])
@@ -75,7 +74,6 @@ def read_model_file(uri: str) -> TrainedModel:
             raise KeyError
     except (safetensors.SafetensorError, OSError, ValueError, TypeError, KeyError):
         raise GarnerError(f"{uri} is not a whole garner-ray model. `garner export --table model` writes one.") from None
-    recipe_named(card["recipe"])
     tensors = safetensors.numpy.load(data)
     basis = {name.removeprefix(BASIS_PREFIX): tensors[name] for name in tensors if name.startswith(BASIS_PREFIX)}
     return TrainedModel(data, card, safetensors.numpy.save(basis) if basis else None)

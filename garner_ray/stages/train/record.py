@@ -1,6 +1,6 @@
 """Records which results of the earlier stages a trained result was made from, so that it outlives their reruns."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from garner_ray.stages.declaration import AnyStage
 from garner_ray.stages.fetch import FETCH
@@ -12,14 +12,12 @@ from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Manifest
 
 
-def with_record(city: CityStore, manifest: Manifest, stages: Iterable[AnyStage]) -> Manifest:
-    """Return the manifest with the present results of `stages` as those that it was made from."""
+def with_record(city: CityStore, manifest: Manifest, earlier: Mapping[AnyStage, Manifest]) -> Manifest:
+    """Return the manifest with the `earlier` stages' results as those that it was made from."""
     made_from = {}
-    for stage in stages:
-        earlier = city.stage(stage.name).manifest()
-        if earlier:
-            tables = {name: shards for name, shards in earlier.tables.items() if name not in stage.result.cache_tables}
-            made_from[stage.name] = earlier.model_copy(update={"tables": tables})
+    for stage, used in earlier.items():
+        tables = {name: shards for name, shards in used.tables.items() if name not in stage.result.cache_tables}
+        made_from[stage.name] = used.model_copy(update={"tables": tables})
     return manifest.model_copy(update={"made_from": made_from, "city_folder": city.uri()})
 
 
@@ -27,7 +25,7 @@ def with_recovered_record(city: CityStore, manifest: Manifest) -> Manifest:
     """Return the manifest with a record. One from an earlier release gets the present results that it provably used."""
     if manifest.city_folder:
         return manifest
-    used = []
+    used: dict[AnyStage, Manifest] = {}
     readers = [manifest]
     for stage in (INPUTS, GRAPHS, IMAGES, FETCH, ROADS):
         present = city.stage(stage.name).manifest()
@@ -38,6 +36,6 @@ def with_recovered_record(city: CityStore, manifest: Manifest) -> Manifest:
         # Photos that were finished before the run are those that it used, even if the graphs have been rebuilt since.
         has_photos = "matches" in manifest.earlier_tables
         if is_named or (stage is IMAGES and has_photos and present.finished_at < manifest.finished_at):
-            used.append(stage)
+            used[stage] = present
             readers.append(present)
     return with_record(city, manifest, used)

@@ -90,7 +90,7 @@ def _fitted_city(run: Run, manifest: Manifest, before: Trained) -> Receipt:
 
 
 def _has_same_settings(run: Run, manifest: Manifest) -> bool:
-    """Whether the settings and the starting network are those that made the result in `manifest`."""
+    """Whether the settings, the starting network and a user's code are those that made the result in `manifest`."""
     # A manifest of an earlier release records this stage's settings alone.
     own = {TRAIN.key(name): manifest.inputs.get(name, value) for name, value in TRAIN.settings().inputs().items()}
     then = own | manifest.facts.get("settings", {})
@@ -98,7 +98,8 @@ def _has_same_settings(run: Run, manifest: Manifest) -> bool:
     is_own_start = run.settings.of(TRAIN).of_recipe.own_start or manifest.sources.get("pretrained")
     has_other_start = is_own_start and run.source_ids["pretrained"] != manifest.inputs.get("pretrained")
     is_same = all(now.get(name, value) == value for name, value in then.items())
-    return is_same and not (has_other_start or manifest.inputs.get("model"))
+    has_other_code = run.source_ids.get("code") not in (None, manifest.inputs.get("code"))
+    return is_same and not (has_other_start or has_other_code or manifest.inputs.get("model"))
 
 
 def _why_unfit(run: Run, before: Trained, fitted: Receipt) -> str | None:

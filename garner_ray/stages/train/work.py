@@ -106,7 +106,7 @@ def _fit_unless_stored(executor: Executor, job: Job) -> Receipt:
 def _new_job(run: Run, inputs: CityInputs) -> Job:
     executor = run.executor
     settings = run.settings.of(TRAIN)
-    recipe = recipe_named(settings.recipe)
+    recipe = settings.chosen
     start = TRAIN.read_start(settings)
     cities = {run.city.name: inputs}
     for city in TRAIN.other_cities(run):
@@ -173,7 +173,7 @@ def train(run: Run) -> Receipt:
     elif kept:
         given, unchanged = kept
     if given:
-        recipe = recipe_named(given.card["recipe"])
+        recipe = settings.chosen if kept else recipe_named(given.card["recipe"])
         inputs = city_inputs(roads, graphs, given.card["ablation"], columns, recipe)
         if settings.model:
             require_known_kinds(given.card, inputs.card(), f"The model {settings.model}", run.city.name)
@@ -184,7 +184,7 @@ def train(run: Run) -> Receipt:
         model_file = executor.stage.write_bytes("model", given.data, extension="safetensors")
         fitted = Receipt(tables={"model": [model_file]}, facts={"model": given.card})
     else:
-        recipe = recipe_named(settings.recipe)
+        recipe = settings.chosen
         if recipe.is_retired:
             raise TRAIN.retired(run)
         inputs = city_inputs(roads, graphs, settings.ablation, columns, recipe)

@@ -220,8 +220,8 @@ def test_a_packed_netcdf_with_variables_time_steps_and_no_crs(tmp_path, axes):
             values.scale_factor, values.add_offset = 0.5, 200.0 * (name == "heat")
     with pytest.raises(GarnerError, match=r"rain, heat.*layer = "):
         measured(path)
-    with pytest.raises(GarnerError, match=r"20 bands or time steps.*columns = "):
-        measured(path, layer="heat")
+    every_step = measured(path, layer="heat")
+    np.testing.assert_equal([values[0] for values in every_step.values()], 200 + (1050 + 101 + np.arange(20)) / 2)
     np.testing.assert_equal(measured(path, layer="heat", columns="band3")["band3"], [200 + (1050 + 101 + 2) / 2] * 3)
 
 

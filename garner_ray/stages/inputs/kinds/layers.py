@@ -1,6 +1,7 @@
-"""The user's layers of points, lines, polygons or pixels. Each is a kind of input, under its own name."""
+"""The user's layers of shapes, pixels or values by road. Each is a kind of input, under its own name."""
 
 import logging
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,11 @@ from garner_ray.geo.clipping import (
 from garner_ray.geo.integrals import holds_box, place_batches
 from garner_ray.geo.lines import road_lines
 from garner_ray.geo.nearby import to_ecef
+from garner_ray.graphs.sharded import shard_starts
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs import Layer
-from garner_ray.stages.inputs.computed import Computed, write_columns
+from garner_ray.stages.inputs.computed import Computed, write_columns, write_vectors
+from garner_ray.stages.inputs.layers.by_road import read_by_road
 from garner_ray.stages.inputs.layers.own_values import model_columns
 from garner_ray.stages.inputs.layers.vector_files import features_of
 from garner_ray.stages.inputs.pieces import read_pieces, sizes_near, write_pieces
@@ -134,13 +137,35 @@ def write_layer(stage: StageStore, shard: int, *, kind: str, roads: Shards, read
     return write_columns(stage, kind, road=road, area=area)
 
 
+@task("write_by_road")
+def write_by_road(stage: StageStore, layer: Layer, *, source_id: str, roads: Shards) -> Receipt:
+    """Store every shard's values of a layer that names its roads by ids. For a layer of shapes it stores nothing."""
+    values = read_by_road(layer, lambda: stage.city.read_tables(roads))
+    if values is None:
+        return Receipt()
+    written = [Receipt(facts={"notes": values.notes})]
+    for start, end in pairwise(shard_starts(roads)):
+        columns = {name: column[start:end] for name, column in values.columns.items()}
+        if columns:
+            written.append(write_columns(stage, layer.name, road=columns))
+        written.append(
+            write_vectors(stage, layer.name, {name: rows[start:end] for name, rows in values.vectors.items()})
+        )
+    return combine(written)
+
+
 def compute(layer: Layer, run: Run) -> Computed:
-    """Return the columns that one of the user's layers gives, whether it holds shapes or pixels."""
+    """Return the columns that one of the user's layers gives, whether it holds shapes, pixels or values by road."""
     if rasters.is_raster(layer.file, layer.layer):
         return rasters.compute(layer, run)
     executor = run.executor
     roads = run.result(ROADS).roads
     source_id = run.source_ids[f"layer {layer.name}"]
+    by_road = executor.one(f"reading {layer.name}", write_by_road, layer, source_id=source_id, roads=roads)
+    if by_road.tables:
+        for note in by_road.facts["notes"]:
+            log.info(note)
+        return Computed.of(layer.name, [by_road])
     read = executor.one(f"reading {layer.name}", read_shapes, layer, source_id=source_id, roads=roads)
     for note in read.facts["notes"]:  # A worker's own log does not reach the user.
         log.info(note)

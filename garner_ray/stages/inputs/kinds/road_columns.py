@@ -40,5 +40,4 @@ def compute(run: Run) -> Computed:
     made = run.executor.one("your columns", write_road_columns, shards, codes=codes)
     for note in made.facts["notes"]:
         log.info(note)
-    forms = {form: names for form, names in made.facts.items() if form != "notes"}
-    return Computed.of(ROAD_COLUMNS_KIND, [made.model_copy(update={"facts": forms})])
+    return Computed.of(ROAD_COLUMNS_KIND, [made])

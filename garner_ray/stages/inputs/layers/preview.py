@@ -4,14 +4,17 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import shapely
 
 from garner_ray.arrays import Array
+from garner_ray.errors import GarnerError
 from garner_ray.geo.lines import local_plane, road_lines
 from garner_ray.printing import Summary, markdown_table
 from garner_ray.readers.formats import Bounds
 from garner_ray.readers.unknown import describe_unknown
 from garner_ray.stages.inputs import Layer
+from garner_ray.stages.inputs.layers.by_road import read_by_road
 from garner_ray.stages.inputs.layers.own_values import OwnColumn, model_columns
 from garner_ray.stages.inputs.layers.vector_files import features_of
 from garner_ray.stages.inputs.points import RADII_M, bounds_around
@@ -65,6 +68,17 @@ def preview_layer(layer: Layer, city: CityStore | None) -> Summary:
         bounds = bounds_around(city, shards)
     if rasters.is_raster(layer.file, layer.layer):
         return rasters.describe_raster(layer, lines)
+
+    def read_roads() -> pa.Table:
+        if city is None:
+            raise GarnerError(f"{layer.file} names roads by their ids. Add --city to see how it is read.")
+        return city.read_tables(ROADS.required(city).roads)
+
+    by_road = read_by_road(layer, read_roads)
+    if by_road:
+        widths = {name: rows.shape[1] for name, rows in by_road.vectors.items()}
+        data = {"columns": list(by_road.columns), "vectors": widths, "notes": by_road.notes}
+        return Summary(data, "\n".join(by_road.notes))
     features = features_of(layer, bounds)
     model_columns(features.columns, layer.file)  # It raises an error if they are too many.
     shapes = Counter(np.array(["points", "lines", "polygons"])[shapely.get_dimensions(features.shapes)].tolist())

@@ -70,7 +70,8 @@ def _by_default(name: str, column: pd.Series, reader: ColumnReader, *, is_table:
     return reader.numbers(name, parsed)
 
 
-def _columns(frame: pd.DataFrame, layer: Layer) -> list[OwnColumn]:
+def read_columns(frame: pd.DataFrame, layer: Layer) -> list[OwnColumn]:
+    """Read the columns that the layer names, or else those that hold measurements. The others are marked left out."""
     reader = ColumnReader(frame, layer.file, layer.name, layer.codes, decimal_mark(frame))
     if layer.columns is not None:
         chosen = dict.fromkeys(find_column(name, frame, layer.file) for name in layer.columns)
@@ -115,7 +116,7 @@ def features_of(layer: Layer, bounds: Bounds | None) -> Features:
         )
     attributes = pd.DataFrame(frame).drop(columns=frame.geometry.name).rename(columns=str).reset_index(drop=True)
     attributes.attrs = frame.attrs
-    read = _columns(attributes, layer)
+    read = read_columns(attributes, layer)
     notes = [*frame.attrs.get("notes", ()), *column_notes(read, layer.name)]
     unplaced = frame.attrs.get("rows_without_a_shape")
     if unplaced:

@@ -12,11 +12,11 @@ from pydantic import BaseModel
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, did_you_mean
 from garner_ray.readers.unknown import REAL_PREFIX
+from garner_ray.readers.vectors import MAX_WIDTH, MOST_SEPARATE_VALUES
 from garner_ray.stages.inputs import ALL_COLUMNS, Layer
 from garner_ray.stages.inputs.rasters.opening import layer_setting
 from garner_ray.store import datasets, files
 
-MAX_BANDS = 16
 MAX_CLASS_COLUMNS = 64
 
 Histogram = list[tuple[float, int]]
@@ -62,19 +62,38 @@ class Band(BaseModel, frozen=True):
         return np.where((np.abs(stored) >= _LEAST_HUGE_FILL) | np.isin(stored, self.unknown), np.nan, stored)
 
 
+def _band_number(raster: Any, name: str, layer: Layer) -> int:
+    """Return the number of the band that the user names as `band3`, or by its description in the file."""
+    described = zip(raster.descriptions, raster.indexes, strict=True)
+    numbers = {text: number for text, number in described if text and raster.descriptions.count(text) == 1}
+    numbers |= {f"band{number}": number for number in raster.indexes}
+    if name not in numbers:
+        raise GarnerError(f"{layer.file} is a raster, and has no band {name!r}. {did_you_mean(name, numbers)}")
+    return int(numbers[name])
+
+
+def is_vector(band_count: int) -> bool:
+    """Whether so many bands are read as one vector, as those of a satellite embedding are."""
+    return band_count > MOST_SEPARATE_VALUES
+
+
 def choose_bands(raster: Any, layer: Layer) -> dict[str, int]:
     """Return the numbers of the layer's bands by name. By default that is every band but one of transparency."""
-    bands = {f"band{number}": number for number in raster.indexes}
-    for name in layer.columns or ():
-        if name not in bands:
-            raise GarnerError(f"{layer.file} is a raster, and has no band {name!r}. {did_you_mean(name, bands)}")
-    opaque = [name for name, colour in zip(bands, raster.colorinterp, strict=True) if colour.name != "alpha"]
-    bands = {name: bands[name] for name in (opaque if layer.columns is None else layer.columns)}
-    if not 0 < len(bands) <= MAX_BANDS:
+    if layer.columns is None:
+        numbers = [number for number in raster.indexes if raster.colorinterp[number - 1].name != "alpha"]
+    else:
+        numbers = [_band_number(raster, name, layer) for name in layer.columns]
+    bands = {f"band{number}": number for number in numbers}
+    if not 0 < len(bands) <= MAX_WIDTH:
         setting = layer_setting(layer, 'columns = ["band1"]')
         raise GarnerError(
-            f"{layer.file} gives {len(bands):,} bands or time steps, and a layer needs 1 to {MAX_BANDS}. "
+            f"{layer.file} gives {len(bands):,} bands or time steps, and a layer needs 1 to {MAX_WIDTH:,}. "
             f"Name some with {setting}."
+        )
+    if is_vector(len(bands)) and layer.classes:
+        raise GarnerError(
+            f"The {len(bands):,} bands of {layer.file} are one vector, which has no classes. Leave `classes` out, "
+            f"or name up to {MOST_SEPARATE_VALUES} bands with `columns`."
         )
     for name in layer.codes.keys() - {ALL_COLUMNS}:
         if name not in bands:

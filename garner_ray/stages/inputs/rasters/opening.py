@@ -17,7 +17,7 @@ from garner_ray.store import datasets, files, sidecars
 
 # GDAL would read a CSV file of points on a grid, or a KML file's pictures, as a raster too.
 _VECTOR_OR_TABLE = re.compile(
-    r"\.(shp|(geo)?jsonl?|geojsons|fgb|gml|km[lz]|gpx|mif|tab|[ctp]sv|(geo)?parquet|xlsx?|ods|gdb|osm|pbf)(\.gz)?$",
+    r"\.(shp|(geo)?jsonl?|geojsons|fgb|gml|km[lz]|gpx|mif|tab|[ctp]sv|(geo)?parquet|xlsx?|ods|npz|gdb|osm|pbf)(\.gz)?$",
     re.I,
 )
 # Hidden files, sidecars, and all but one of the files that each open an Esri grid.

@@ -1,6 +1,7 @@
 """Samples a raster layer along each road and around it: means of numbers, and shares of classes."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
@@ -16,9 +17,16 @@ from garner_ray.geo.nearby import points_along, to_lon_lat
 from garner_ray.printing import Summary
 from garner_ray.stages.declaration import Run
 from garner_ray.stages.inputs import Layer
-from garner_ray.stages.inputs.computed import Computed, write_columns
+from garner_ray.stages.inputs.computed import Computed, write_columns, write_vectors
 from garner_ray.stages.inputs.points import RADII_M
-from garner_ray.stages.inputs.rasters.bands import MAX_CLASS_COLUMNS, Band, choose_bands, histogram, interpret_band
+from garner_ray.stages.inputs.rasters.bands import (
+    MAX_CLASS_COLUMNS,
+    Band,
+    choose_bands,
+    histogram,
+    interpret_band,
+    is_vector,
+)
 from garner_ray.stages.inputs.rasters.opening import is_raster, open_raster
 from garner_ray.stages.inputs.rasters.pixels import PixelReader
 from garner_ray.stages.roads import ROADS
@@ -42,12 +50,14 @@ def _reader(raster: Any, layer: Layer) -> PixelReader:
     return PixelReader(raster, list(choose_bands(raster, layer).values()), layer.file)
 
 
-def _sample_points(lines: Array) -> Iterator[tuple[int, Array, Array, Array]]:
+def _sample_points(lines: Array, band_count: int) -> Iterator[tuple[int, Array, Array, Array]]:
     """Yield each radius with its points' roads, longitudes and latitudes. Radius 0 has the points along the roads."""
     points, roads, _ = points_along(lines, 15, most=64)
     _, lon, lat = measure(lines)
     along = to_lon_lat(points)
     yield 0, roads, along[:, 0], along[:, 1]
+    if is_vector(band_count):  # The recipes take a vector's means over the roads around.
+        return
     # Points on a golden-angle spiral cover a disc evenly.
     roads, turns = np.divmod(np.arange(len(lines) * _POINTS_AROUND), _POINTS_AROUND)
     for radius in RADII_M:
@@ -67,7 +77,8 @@ def _survey_of(sampled: Array, nearby: Array) -> Survey:
 
 
 def _survey(reader: PixelReader, lines: Array) -> Survey:
-    rows, columns = np.hstack([reader.locate(lon, lat)[1:] for _, _, lon, lat in _sample_points(lines)])
+    points = _sample_points(lines, len(reader.bands))
+    rows, columns = np.hstack([reader.locate(lon, lat)[1:] for _, _, lon, lat in points])
     sampled = reader.at(rows, columns)
     # A village covers few pixels. Those around it show whether the raster has few distinct values, or many.
     return _survey_of(sampled, reader.around(rows[0], columns[0], _PATCH_REACH_PIXELS) if len(rows) else sampled)
@@ -76,6 +87,8 @@ def _survey(reader: PixelReader, lines: Array) -> Survey:
 def _interpret(reader: PixelReader, surveys: Sequence[Survey], layer: Layer) -> list[Band]:
     """Decide how to read each band, once for the whole city, so that all shards have the same columns."""
     bands = []
+    if is_vector(len(reader.bands)):
+        layer = layer.model_copy(update={"classes": False})
     points = sum(survey["points"] for survey in surveys)
     for place, number in enumerate(reader.bands):
         pairs = np.array([pair for survey in surveys for pair in survey["histograms"][place]]).reshape(-1, 2)
@@ -99,7 +112,7 @@ def _measure(reader: PixelReader, bands: Sequence[Band], lines: Array) -> tuple[
     """Return the columns that describe each road itself, and those that describe the area around it."""
     road = dict[str, Array]()
     area = dict[str, Array]()
-    for radius, roads, lon, lat in _sample_points(lines):
+    for radius, roads, lon, lat in _sample_points(lines, len(bands)):
         inside, rows, columns = reader.locate(lon, lat)
         for band, stored in zip(bands, reader.at(rows, columns), strict=True):
             stored = band.known(stored)
@@ -116,7 +129,7 @@ def _measure(reader: PixelReader, bands: Sequence[Band], lines: Array) -> tuple[
                     area[f"{name}_mean_{radius}m"] = mean.to_numpy()
                 else:
                     road[str(name)] = mean.to_numpy()
-            if band.classes is None and not radius:
+            if band.classes is None and not radius and not is_vector(len(bands)):
                 spread = by_road[band.name].max() - by_road[band.name].min()
                 road[f"{band.name}_range"] = spread.reindex(range(len(lines))).to_numpy()
     return road, area
@@ -147,7 +160,10 @@ def write_raster(stage: StageStore, roads: StoredFile, *, layer: Layer, source_i
     lines = road_lines(stage.city.read_table(roads, ["geometry"]))
     with open_raster(layer) as raster:
         road, area = _measure(_reader(raster, layer), bands, lines)
-    made = write_columns(stage, layer.name, road=road, area=area)
+    if is_vector(len(bands)):
+        made = write_vectors(stage, layer.name, {"bands": np.column_stack(list(road.values()))})
+    else:
+        made = write_columns(stage, layer.name, road=road, area=area)
     return made.model_copy(update={"counts": {"roads_with_a_value": _roads_with_a_value(road)}})
 
 
@@ -159,16 +175,20 @@ def compute(layer: Layer, run: Run) -> Computed:
     surveys = [one.facts for one in executor.map(f"reading {layer.name}", survey_raster, roads.roads, **shared)]
     found = executor.one(f"reading {layer.name}", interpret_raster, surveys, **shared)
     bands = [Band(**band) for band in found.facts.values()]
+    bands_by_note = defaultdict(list)
     for band in bands:
         for note in band.notes:
-            log.info(f"{layer.name}.{band.name}: {note}")
+            bands_by_note[note].append(band.name)
+    for note, alike in bands_by_note.items():
+        for name in [f"bands ({len(alike):,} of them)"] if is_vector(len(alike)) else alike:
+            log.info(f"{layer.name}.{name}: {note}")
     shards = executor.map(f"measuring {layer.name}", write_raster, roads.roads, bands=bands, **shared)
     covered = combine(shards).counts["roads_with_a_value"]
     if not covered:
         raise GarnerError(
             f"No pixel of {layer.file} with a known value lies on a road. Check its CRS, and that it is of this place."
         )
-    names = ", ".join(band.name for band in bands)
+    names = f"{len(bands):,} bands as one vector" if is_vector(len(bands)) else ", ".join(found.facts)
     log.info(f"{layer.name}: taking {names}, with a value on {covered:,} of {len(roads):,} roads")
     return Computed.of(layer.name, shards)
 
@@ -187,6 +207,8 @@ def describe_raster(layer: Layer, lines: Array | None) -> Summary:
         covered = sum(_roads_with_a_value(_measure(reader, bands, batch)[0]) for batch in batches)
         data = {"format": raster.driver, "width": raster.width, "height": raster.height}
     text = ["A raster of {width:,} × {height:,} pixels ({format})".format(**data)]
+    if is_vector(len(bands)):
+        text.append(f"Its {len(bands):,} bands are read as one vector")
     data["bands"] = {}
     for place, band in enumerate(bands):
         values = band.known(np.array([value for one in surveys for value, count in one["histograms"][place] if count]))
