@@ -5,9 +5,12 @@ from typing import NamedTuple
 from garner_ray.analysis.export import exported_tables
 from garner_ray.analysis.staleness import warn_if_outdated
 from garner_ray.api.destinations import Destination
+from garner_ray.errors import GarnerError
 from garner_ray.pipeline import config
+from garner_ray.recipes import chosen_recipe
 from garner_ray.settings import Choices
 from garner_ray.stages.declaration import AnyStage
+from garner_ray.stages.train import TRAIN
 from garner_ray.store import runs
 from garner_ray.store.city import CityStore
 
@@ -32,6 +35,16 @@ def check_finished(city: CityStore, stage: AnyStage, choices: Choices, run: str 
 def exportable_tables() -> list[str]:
     """Return the names of all that `export_table` can write."""
     return list(exported_tables())
+
+
+def import_recipe_for_export(city: CityStore, table: str, recipe: str, run: str | None) -> None:
+    """Import the user's recipe, after checking that the export needs it and that the run was trained by it."""
+    if table != "module":
+        raise GarnerError(f"Only --table module needs --recipe. Leave it out for --table {table}.")
+    trained_by = TRAIN.named(city, run).card["recipe"]
+    if recipe != trained_by:
+        raise GarnerError(f"The run was trained by the recipe {trained_by}, not {recipe}. Choose another --run.")
+    chosen_recipe(recipe)
 
 
 def export_table(

@@ -35,6 +35,7 @@ def _add_uses(add: Add) -> None:
     export = add("export", "write a table, the graphs or the model as one file")
     export.add_argument("--table", default="embeddings", choices=exportable_tables(), help="what to write")
     export.add_argument("--resolution", type=int, metavar="N", help="H3 resolution for --table cells (default: 8)")
+    export.add_argument("--recipe", metavar="MODULE:CLASS", help="your own recipe, to import for --table module")
     formats = (
         ".parquet, .gpkg, .csv, .npy or .npz; .npz or .dgl for the graph; those or .pt for the views; "
         ".safetensors for the model and the module"

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from garner_ray.api.finished import export_table
+from garner_ray.api.finished import export_table, import_recipe_for_export
 from garner_ray.cli.arguments import choices_of, destination, flag_of, given_options, stored_city
 from garner_ray.cli.tables import records, records_table
 from garner_ray.errors import GarnerError
@@ -42,6 +42,8 @@ def table_or_map_file(arguments: Namespace, city: "City") -> "TableOrMapFile | N
 def export(arguments: Namespace) -> Summary:
     """Write a table, the graph or the model as one file."""
     city = stored_city(arguments)
+    if arguments.recipe:
+        import_recipe_for_export(city, arguments.table, arguments.recipe, arguments.run)
     written = export_table(
         city,
         arguments.table,

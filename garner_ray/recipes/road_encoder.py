@@ -72,8 +72,8 @@ class RoadEncoder(nn.Module):
         tensors = {f"{group}/{name}": values for group, arrays in groups.items() for name, values in arrays.items()}
         tensors["road_ids"] = np.frombuffer(json.dumps(self.road_ids).encode(), np.uint8)
         contiguous = {name: np.asarray(values, order="C") for name, values in tensors.items()}
-        with files.writing(uri) as local:
-            safetensors.numpy.save_file(contiguous, local, metadata={_CARD_KEY: json.dumps(self._card)})
+        # `save_file` would make a file that only its owner can read.
+        files.write(uri, safetensors.numpy.save(contiguous, metadata={_CARD_KEY: json.dumps(self._card)}))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "RoadEncoder":

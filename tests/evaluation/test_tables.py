@@ -106,9 +106,12 @@ def test_labels_and_vectors_in_memory(city, noise):
     )
 
 
-def test_a_label_that_is_an_input_is_refused(garner, city, noise, tmp_path):
-    options = ["--recipe", "pretrained", "--layer", f"mine={tmp_path}/noise.csv", "--labels", tmp_path / "noise.csv"]
-    assert "--without mine.noise" in garner("evaluate", "--store", city.store, "--city", "town", *options, fails=True)
+@pytest.mark.parametrize(("option", "column"), [("--labels", "noise"), ("--speeds", "speed")])
+def test_a_label_that_is_an_input_is_refused(garner, city, noise, tmp_path, option, column):
+    path = tmp_path / "labels.csv"
+    pd.read_csv(tmp_path / "noise.csv").rename(columns={"noise": column}).to_csv(path, index=False)
+    options = ["--store", city.store, "--city", "town", "--recipe", "pretrained", "--layer", f"mine={path}"]
+    assert f"--without mine.{column}" in garner("evaluate", *options, option, path, fails=True)
 
 
 def vectors_of(city, run=None):

@@ -135,7 +135,13 @@ def test_results_open_without_the_package_and_no_file_has_it_imported(garner, ci
         assert "no installed entry point" in garner(*command, *where, fails=True)
     with pytest.raises(garner_ray.GarnerError, match="no installed entry point"):
         RoadEncoder.load("module.safetensors")
+    module = ["export", *where, "--table", "module", "--out", "other.safetensors", "--recipe"]
+    assert f"not {idea}:Other" in garner(*module, f"{idea}:Other", fails=True)
     assert not (tmp_path / "imported").exists()
+
+    garner(*module, f"{idea}:Weighted")
+    assert load_file("other.safetensors").keys() == load_file("module.safetensors").keys()
+    assert Path("other.safetensors").stat().st_mode == Path("vectors.npy").stat().st_mode
 
 
 def test_an_entry_point_names_it_in_another_process(city, idea, tmp_path):

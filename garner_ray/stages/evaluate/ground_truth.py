@@ -70,9 +70,10 @@ def _store_labels(stage: StageStore, values: pd.Series, splits: pd.DataFrame, fa
     return _store(stage, arrays, {"roads": len(rows), "districts": count} | facts)
 
 
-def _left_out(labels: assignment.Labels, values: pd.Series) -> dict[str, int]:
-    """Count the rows that fit no road, and the roads whose labels are all unknown."""
+def _label_facts(labels: assignment.Labels, values: pd.Series) -> dict[str, Any]:
+    """Name the labels' column, and count the rows that fit no road and the roads whose labels are all unknown."""
     return {
+        "column": labels.column,
         "unmatched_rows": labels.unmatched,
         "roads_with_unknown_values": labels.values.index.nunique() - len(values),
     }
@@ -110,7 +111,7 @@ def _store_classes(stage: StageStore, classes: pd.Series, labels: assignment.Lab
         return skipped(f"fewer than two classes have {MIN_CLASS_ROADS} roads in {MIN_CLASS_DISTRICTS} districts")
     numbers = classes.map({name: number for number, name in enumerate(spread.index[is_common])}).dropna()
     facts = {"classes": spread["size"][is_common].to_dict(), "rare_classes": spread["size"][~is_common].to_dict()}
-    return _store_labels(stage, numbers.astype(np.int64), splits, facts | _left_out(labels, classes))
+    return _store_labels(stage, numbers.astype(np.int64), splits, facts | _label_facts(labels, classes))
 
 
 @task("speed_truth")
@@ -129,7 +130,7 @@ def speed_truth(
     labels = label_files.read_labels(source, table, assignment.SPEED_COLUMNS, encoding)
     speeds = label_values.as_numbers(labels, source, above=0, unknown=unknown, option=_UNKNOWN_OPTION)
     splits = _splits(table, speeds, labels, whole_labels=whole_labels)
-    return _store_labels(stage, speeds, splits, _left_out(labels, speeds))
+    return _store_labels(stage, speeds, splits, _label_facts(labels, speeds))
 
 
 @task("label_truth")
@@ -161,8 +162,8 @@ def label_truth(
     if kind == "classes":
         made = _store_classes(stage, values, labels, splits)
     else:
-        made = _store_labels(stage, values, splits, {"unmatched_rows": labels.unmatched})
-    made.facts |= {"column": labels.column, "kind": kind}
+        made = _store_labels(stage, values, splits, {"column": labels.column, "unmatched_rows": labels.unmatched})
+    made.facts["kind"] = kind
     return made
 
 

@@ -73,7 +73,9 @@ def ground_truths(run: Run, queries: Images | None) -> dict[str, Receipt]:
     truths = {"function": function, "speed": speed, "retrieval": _retrieval_truth(run, queries)}
     for one in chosen.labels:
         truths[one.name] = labelled(f"reading {one.name}", ground_truth.label_truth, f"labels {one.name}", given=one)
-        _refuse_label_among_inputs(run, one.name, truths[one.name].facts["column"])
+    for task, truth in truths.items():
+        if "column" in truth.facts and (task != "function" or chosen.function):
+            _refuse_label_among_inputs(run, task, truth.facts["column"])
     return truths
 
 

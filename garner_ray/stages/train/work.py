@@ -143,7 +143,7 @@ def _completed(executor: Executor, job: Job, fitted: Receipt, for_card: dict[str
 def _make_model(executor: Executor, job: Job, for_card: dict[str, Any]) -> Receipt:
     """Return the receipt of the job's model, which is trained unless it starts from a network that needs no tuning."""
     if job.settings.steps == 0:
-        log.info("With 0 steps the model is untrained: its weights are random. Leave out --steps for the best vectors")
+        log.info("Making an untrained model, since it takes 0 steps: its weights are random")
     if job.settings.of_recipe.trains:
         fitted = _fit_unless_stored(executor, job)
     else:
