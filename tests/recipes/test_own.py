@@ -16,6 +16,8 @@ from garner_ray.nn import RoadEncoder
 from garner_ray.stages.train import TRAIN
 from tests.made_up import copy_of
 
+pytestmark = pytest.mark.slow
+
 SOURCE = Path(__file__).with_name("own_models.py").read_text(encoding="utf-8")
 
 
@@ -152,8 +154,6 @@ def test_an_entry_point_names_it_in_another_process(city, idea, tmp_path):
     script = f"""
 import json, garner_ray
 from garner_ray.cli.main import main
-
-pytestmark = pytest.mark.slow
 assert main(["train", "--store", {city.store!r}, "--recipe", "auto", "--dim", "5"]) == 0
 city = garner_ray.open_city("town", {city.store!r})
 print(json.dumps([city.runs()["recipe"].iloc[-1], city.module().dim, city.vectors().shape[1]]))
