@@ -66,5 +66,6 @@ def value_column(names: list[str], spellings: Collection[str], label: str) -> st
     hint = " If each row is an event, such as a crash, add --kind counts." if may_be_events else ""
     raise GarnerError(
         f"{label} needs a column of values named {next(iter(spellings))!r}, and has {', '.join(others) or 'none'}. "
-        f"Rename the right one, or name it to `predict` with --column.{hint}"
+        f"Rename the right one, or name it: to `predict` with --column, and "
+        f"to `evaluate` as --labels COLUMN=FILE.{hint}"
     )

@@ -4,7 +4,6 @@ from garner_ray.errors import GarnerError
 from garner_ray.recipes.declaration import Recipe
 from garner_ray.recipes.earlier import EARLIER_RECIPES
 from garner_ray.recipes.garner import GARNER
-from garner_ray.recipes.own import find_recipe, import_recipe
 from garner_ray.recipes.paper import PAPER
 from garner_ray.recipes.pretrained import PRETRAINED, PRETRAINING, is_of_network
 
@@ -24,12 +23,16 @@ def recipe_named(name: str) -> Recipe:
     for recipe in (*RECIPES, *EARLIER_RECIPES):
         if recipe.name == name:
             return recipe
+    from garner_ray.recipes.own import find_recipe  # The built-in models import with torch alone, for benchmarks.
+
     return find_recipe(name, [recipe.name for recipe in RECIPES])
 
 
 def chosen_recipe(name: str) -> Recipe:
     """Return the recipe that the user has typed, importing it if it is `module:name`, or raise an error."""
     if ":" in name:
+        from garner_ray.recipes.own import import_recipe
+
         import_recipe(name)
     recipe = recipe_named(name)
     if recipe.why_absent:

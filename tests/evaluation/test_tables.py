@@ -108,7 +108,7 @@ def test_labels_and_vectors_in_memory(city, noise):
 
 @pytest.mark.parametrize(("option", "column"), [("--labels", "noise"), ("--speeds", "speed")])
 def test_a_label_that_is_an_input_is_refused(garner, city, noise, tmp_path, option, column):
-    path = tmp_path / "labels.csv"
+    path = tmp_path / f"{column}.csv"
     pd.read_csv(tmp_path / "noise.csv").rename(columns={"noise": column}).to_csv(path, index=False)
     options = ["--store", city.store, "--city", "town", "--recipe", "pretrained", "--layer", f"mine={path}"]
     assert f"--without mine.{column}" in garner("evaluate", *options, option, path, fails=True)

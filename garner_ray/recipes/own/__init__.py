@@ -33,7 +33,8 @@ class OwnRecipe(Recipe):
 
     @property
     def settings(self) -> type[RecipeSettings]:
-        return model_class(self.target).Settings
+        declared: type[RecipeSettings] = model_class(self.target).Settings
+        return declared
 
     def card(self, settings: RecipeSettings) -> dict[str, Any]:
         """Return the settings that the model is built from, and the checksum of its code."""

@@ -3,14 +3,17 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
 from garner_ray.recipes.loop import OptimiserSettings, RecipeModel
-from garner_ray.recipes.paper import settings as paper
 from garner_ray.recipes.parts import VIEWS
 from garner_ray.recipes.products import Propagation
+
+if TYPE_CHECKING:
+    from garner_ray.recipes.paper import settings as paper
 
 
 @dataclass(frozen=True)
@@ -39,16 +42,31 @@ class Batch:
     """A random regular graph cut down to the sample, for spectral negatives. None if an ablation leaves those out."""
 
 
+class _PaperSettings:
+    """Gives the paper's `Settings` on first use, so that the model itself runs on a machine that has only torch."""
+
+    def __get__(self, *_: object) -> "type[paper.Settings]":
+        from garner_ray.recipes.paper.settings import Settings
+
+        return Settings
+
+
 class RoadModel(RecipeModel):
     """The base of a recipe that learns from X, C and the three graphs. A subclass writes `forward` and `embed`."""
 
-    Settings: ClassVar[type[paper.Settings]] = paper.Settings
+    Settings: ClassVar[Any] = _PaperSettings()
     """The recipe's settings. Each field that a subclass adds becomes a `train` setting."""
 
-    def __init__(self, shape: Shape, settings: paper.Settings | None = None) -> None:
+    def __init__(self, shape: Shape, settings: "paper.Settings | None" = None) -> None:
         super().__init__()
         self.shape: Shape = shape
-        self.settings: Any = settings or self.Settings()
+        if settings:
+            self.settings = settings
+
+    @cached_property
+    def settings(self) -> Any:
+        """The settings that the model was made with, or else its defaults."""
+        return self.Settings()
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:

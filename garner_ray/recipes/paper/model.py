@@ -12,15 +12,18 @@ with N in place of Z. In the shapes below, n is the number of roads and d is `em
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from garner_ray.recipes.paper import settings as paper
 from garner_ray.recipes.paper.base import Batch, RoadModel, Shape
 from garner_ray.recipes.parts import SIMILARITY, TOPOLOGY
 from garner_ray.recipes.products import Linear, Propagation, linear, without_autocast
+
+if TYPE_CHECKING:
+    from garner_ray.recipes.paper import settings as paper
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Critic(nn.Module):
 class Garner(RoadModel):
     """The projections, one encoder for each view, and one critic for each view but topology."""
 
-    def __init__(self, shape: Shape, settings: paper.Settings | None = None) -> None:
+    def __init__(self, shape: Shape, settings: "paper.Settings | None" = None) -> None:
         super().__init__(shape, settings)
         self.road_projection = Linear(shape.attribute_dim, shape.attribute_hidden)
         self.image_projection = Linear(shape.image_dim, shape.image_hidden) if shape.image_dim else None
