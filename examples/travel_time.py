@@ -121,7 +121,7 @@ def compare(module: RoadEncoder, roads: pd.DataFrame, steps: int) -> pd.DataFram
 
 
 def main() -> None:
-    """Print the mean error of each kind of vector, with its standard deviation over the folds."""
+    """Print the mean error of each kind of vector, with its standard deviation over the folds, and each fold's."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name in ("module", "roads", "speeds"):
         parser.add_argument(name)
@@ -133,9 +133,10 @@ def main() -> None:
     ends = {"u": str, "v": str}
     roads = roads.astype(ends).merge(speeds[speeds["speed_kph"] > 0].astype(ends))
     roads["index"] = module.indices(roads["road_id"]).numpy()
-    print("| Vectors | MAE of a trip on held-out districts |\n|---|---|")
+    print("| Vectors | MAE of a trip on held-out districts | In each fold |\n|---|---|---|")
     for name, errors in compare(module, roads, arguments.steps).items():
-        print(f"| {name} | {errors.mean():.1f} ± {errors.std():.1f} s |")
+        by_fold = ", ".join(f"{error:.1f}" for error in errors)
+        print(f"| {name} | {errors.mean():.1f} ± {errors.std():.1f} s | {by_fold} |")
 
 
 if __name__ == "__main__":

@@ -15,4 +15,6 @@ def test_the_travel_time_example_learns_from_the_vectors_and_not_from_random_one
     printed = subprocess.check_output([*command, "--steps", "25"], text=True)
     errors = {name: float(error) for name, error in re.findall(r"\| (.+?) \| ([0-9.]+) ±", printed)}
     assert max(errors["frozen"], errors["tuned"]) < 0.9 * min(errors["random"], errors["one speed for all roads"])
-    assert errors["frozen"] != errors["tuned"]
+    # Gains and losses can cancel in the mean, so the effect of tuning is looked for in the folds.
+    by_fold = dict(re.findall(r"\| (.+?) \| .+ s \| (.+) \|", printed))
+    assert by_fold["frozen"] != by_fold["tuned"]
