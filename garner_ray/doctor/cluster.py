@@ -24,6 +24,7 @@ from garner_ray.errors import GarnerError
 from garner_ray.execution.capacity import Capacity, Workers
 from garner_ray.execution.ray.machines import cluster_capacity, running_machines
 from garner_ray.execution.ray.nodes import reserved
+from garner_ray.execution.ray.tasks import cancel
 from garner_ray.execution.ray.training import run_group
 from garner_ray.settings import RUNTIME, Settings
 from garner_ray.stages.images import IMAGES
@@ -143,7 +144,7 @@ def gather(check: str, started: dict[str, Any], fix: str, wait_s: float) -> list
         try:
             passed: Passed = ray.get(task, timeout=1)
         except ray.exceptions.GetTimeoutError:
-            ray.cancel(task, force=True)
+            cancel([task])
             raise GarnerError(f"No answer in {wait_s:.0f} s (runtime.wait_s). {fix}") from None
         return passed
 

@@ -1,9 +1,12 @@
 """Both executors keep the same contract. Shuffles are compared with a plain grouping of the same rows."""
 
+import os
+import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 
@@ -147,3 +150,33 @@ def test_an_error_on_a_worker_comes_back_as_it_was_raised(here, ray_session):
     with pytest.raises(GarnerError) as raised, on_ray(here.stage) as executor:
         executor.call("", refuse, [1])
     assert (type(raised.value), str(raised.value)) == (GarnerError, "No such file.")
+
+
+@pytest.mark.parametrize(("tasks", "rounds"), [(1, 400), (4, 50)])
+def test_failed_tasks_never_take_the_driver_with_them(here, ray_session, capfd, tasks, rounds):
+    def refuse(_):
+        raise GarnerError("No such file.")
+
+    # Cancelling a task in the instant of its reply aborts the process, so it takes many failures to meet one.
+    for _ in range(rounds):
+        with pytest.raises(GarnerError, match="No such file"), on_ray(here.stage) as executor:
+            executor.call("", refuse, range(tasks))
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_a_failed_task_ends_the_one_beside_it(here, ray_session, tmp_path):
+    def sleep_or_refuse(sleeps):
+        if sleeps:
+            (tmp_path / str(os.getpid())).mkdir()
+            time.sleep(3600)
+        while not list(tmp_path.glob("[0-9]*")):
+            time.sleep(0.05)
+        raise GarnerError("No such file.")
+
+    with pytest.raises(GarnerError), on_ray(here.stage) as executor:
+        executor.call("", sleep_or_refuse, [True, False])
+    (sleeper,) = tmp_path.glob("[0-9]*")
+    deadline = time.monotonic() + 60
+    while psutil.pid_exists(int(sleeper.name)):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)

@@ -26,6 +26,8 @@ _EVERYWHERE = {
     "RAY_DATA_DEFAULT_CLUSTER_SCALING_UP_GPU_UTIL_THRESHOLD": "2",
     # Ray colours its notices even in a job's log file.
     "RAY_COLOR_PREFIX": "0",
+    # The first task to fail gives the message. Ray would add a traceback for each that failed beside it.
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",
 }
 _ON_A_SHARED_MACHINE = {
     # One more process to start while training does, and no cloud takes this machine's Ray away.

@@ -33,6 +33,26 @@ _on_cpu = ray.remote(max_retries=MAX_RETRIES)(_call)
 _on_gpu = ray.remote(max_retries=MAX_RETRIES, max_calls=1)(_call)
 
 
+def _beside_the_driver() -> dict[str, Any]:
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return {"num_cpus": 0, "scheduling_strategy": here}
+
+
+@ray.remote
+def _cancel(tasks: list[Any]) -> None:
+    for task in tasks:
+        ray.cancel(task, force=True)
+
+
+def cancel(tasks: list[Any]) -> None:
+    """End tasks that this process submitted, whether they wait, run or have just finished.
+
+    Ray aborts a process that cancels its own task while the task's reply is being handled. A request from
+    another process is handled by the same thread as the replies, so a worker does the asking.
+    """
+    ray.wait([_cancel.options(**_beside_the_driver()).remote(tasks)], timeout=10)
+
+
 def run_tasks(name: str, call: Callable[[Any], T], items: list[Any], workers: Workers) -> Iterator[tuple[int, T, str]]:
     """Yield each item's index, result and node as its task ends. Tasks are submitted only as there is room."""
     pool = CpuPool(workers.count) if workers.gpus else CpuPool.of_cluster()
@@ -48,11 +68,12 @@ def run_tasks(name: str, call: Callable[[Any], T], items: list[Any], workers: Wo
             finished: list[Any] = []
             while not finished:
                 finished, _ = ray.wait(list(running), timeout=1)  # The timeout lets an interrupt be noticed.
+            index = running.pop(finished[0])
             result, node = ray.get(finished[0])
-            yield running.pop(finished[0]), result, node
+            yield index, result, node
     finally:
-        for ref in running:
-            ray.cancel(ref, force=True)
+        if running:
+            cancel(list(running))
 
 
 def _fetch(ref: "ray.ObjectRef[tuple[T, str]]") -> T:
@@ -69,8 +90,7 @@ class SharedObject(AbstractContextManager[Any]):
     """One object, whose methods any worker can call. It lives beside the driver, and so outlives any worker node."""
 
     def __init__(self, kind: Any, *arguments: Any) -> None:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        self.actor: Any = ray.remote(kind).options(num_cpus=0, scheduling_strategy=here).remote(*arguments)
+        self.actor: Any = ray.remote(kind).options(**_beside_the_driver()).remote(*arguments)
 
     def __exit__(self, *_: object) -> None:
         ray.kill(self.actor)
