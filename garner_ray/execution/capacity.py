@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from garner_ray.errors import GarnerError
+from garner_ray.execution import allocation
 
 
 def _gpus_are_fake() -> bool:
@@ -72,10 +73,8 @@ class Capacity:
 
     @classmethod
     def of_these_cpus(cls) -> "Capacity":
-        """Return the capacity of this machine's cores, with no GPU."""
-        from joblib import cpu_count  # It knows a container's quota, as Ray does.
-
-        return cls([Machines(cpu_count(), 0)], use_gpu=False, is_one_machine=True)
+        """Return the capacity of the cores that this process may use, with no GPU."""
+        return cls([Machines(allocation.cores(), 0)], use_gpu=False, is_one_machine=True)
 
     def _usable(self) -> list[Machines]:
         return [kind for kind in self.machines if kind.cpus >= 1 and (kind.gpus or not self.use_gpu)]

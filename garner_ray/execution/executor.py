@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from garner_ray.errors import GarnerError
 from garner_ray.execution import shuffle
 from garner_ray.execution.capacity import ANY_CPUS, Capacity, Workers
 from garner_ray.execution.tasks import Task, run_once
+from garner_ray.execution.usage import Usage
 from garner_ray.printing import Progress
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, combine, fingerprint
@@ -26,6 +28,14 @@ Report = Callable[[int, str], object]
 """Shows the progress of training: the steps done, and a note."""
 Training = Callable[[int, "torch.device", Report], T]
 """One worker's part in training. It is given its rank, its device, and a way to report progress."""
+
+
+class WorkerDiedError(GarnerError):
+    """One item's task has ended its worker at every attempt."""
+
+    def __init__(self, message: str, index: int = 0) -> None:
+        super().__init__(message)
+        self.index = index
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,8 @@ class Executor(ABC):
     capacity: Capacity = field(default_factory=Capacity.of_these_cpus)
     runs_by_node: Counter[str | None] = field(default_factory=Counter)
     """How many tasks each node has run. Those that had a receipt count under None."""
+    usage: Usage = field(default_factory=Usage)
+    """What the work has cost in other processes than this one."""
 
     @abstractmethod
     def run_each(
@@ -75,8 +87,11 @@ class Executor(ABC):
         """Make one object, such as a rate limiter, whose methods all workers can call within the block."""
 
     @abstractmethod
-    def broadcast(self, load: Callable[[], T]) -> Callable[[], T]:
-        """Load a large value once, such as a model's weights. Return a function that gives it to any worker."""
+    def broadcast(self, load: Callable[[], T], key: str = "") -> Callable[[], T]:
+        """Load a large value once, such as a model's weights. Return a function that gives it to any worker.
+
+        A worker that serves many cities loads it only if its `key` differs from the last one.
+        """
 
     def call(
         self,

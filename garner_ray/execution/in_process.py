@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -31,8 +32,12 @@ def _run_ahead(step: Step, items: Iterable[pa.Table], threads: ThreadPoolExecuto
     yield from (table for future in started for table in future.result())
 
 
+@dataclass
 class InProcessExecutor(Executor):
     """Runs tasks in a loop, a stream's steps in threads, and training on one worker."""
+
+    loaded: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    """The last value that was broadcast, by its key. Executors that share this dict share the value."""
 
     def run_each(
         self, name: str, function: Callable[[Any], T], items: list[Any], workers: Workers, seconds: float
@@ -65,6 +70,9 @@ class InProcessExecutor(Executor):
     def share(self, kind: Callable[..., T], *arguments: Any) -> AbstractContextManager[T]:
         return nullcontext(kind(*arguments))
 
-    def broadcast(self, load: Callable[[], T]) -> Callable[[], T]:
-        value = load()
+    def broadcast(self, load: Callable[[], T], key: str = "") -> Callable[[], T]:
+        if not key or key not in self.loaded:
+            self.loaded.clear()
+            self.loaded[key] = load()
+        value = self.loaded[key]
         return lambda: value

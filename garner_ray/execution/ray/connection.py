@@ -6,16 +6,20 @@ import secrets
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
+import psutil
+
 from garner_ray.errors import GarnerError, first_line
+from garner_ray.execution.ray.node_settings import node_sizes, short_path_to
 from garner_ray.threads import WAIT_WITHOUT_SPINNING
 
 log = logging.getLogger(__name__)
 
 # Ray reads these once, when it is imported.
-_EVERYWHERE = {
+EVERYWHERE = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_TRAIN_V2_ENABLED": "1",
@@ -36,10 +40,11 @@ _ON_A_SHARED_MACHINE = {
     "RAY_worker_niceness": "0",
     **WAIT_WITHOUT_SPINNING,
 }
+_PRIVATE_MARK = "garner-ray/private"
+NO_USAGE_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
 LOOPBACK_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+    **NO_USAGE_REPORTS,
     "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
@@ -65,6 +70,41 @@ def is_embedded() -> bool:
 def is_connected() -> bool:
     """Whether Ray is up in this process. It finds out without importing Ray."""
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def _ray_folder() -> Path:
+    """Return the folder for a private Ray's logs and sockets. Ray's usual one may belong to another user."""
+    return Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()) / f"ray-{os.getuid()}"
+
+
+def _clusters_here() -> list[str]:
+    """Return the addresses of the Ray clusters that have a node on this machine, but for other runs' private ones."""
+    addresses = []
+    for process in psutil.process_iter(["name"]):
+        if process.info["name"] == "raylet":
+            with suppress(psutil.Error):
+                options = dict(word.partition("=")[::2] for word in process.cmdline())
+                if _PRIVATE_MARK not in options.get("--labels", ""):
+                    addresses.append(options.get("--gcs-address", "auto"))
+    return addresses
+
+
+@cache
+def warn_of_unused_machines() -> None:
+    """Say, once, if a run that names no cluster is on a node of one, or has several nodes from Slurm."""
+    if os.environ.get("RAY_ADDRESS") or is_connected():
+        return
+    nodes = int(os.environ.get("SLURM_JOB_NUM_NODES") or 1)
+    if nodes > 1:
+        log.warning(
+            f"This run uses 1 of its Slurm job's {nodes} nodes. To use all, submit it with cluster/slurm.sbatch"
+        )
+    address = next(iter(_clusters_here()), None)
+    if address:  # It may be another user's, so it is not joined unasked.
+        log.warning(
+            f"This machine is in a Ray cluster at {address}, and this run uses this machine alone. Set "
+            f"RAY_ADDRESS={address} to use the cluster, or RAY_ADDRESS=local to stay here without this warning"
+        )
 
 
 @contextmanager
@@ -97,7 +137,7 @@ def _starting(problem: str, fix: str) -> Iterator[None]:
 @contextmanager
 def connect() -> Iterator[None]:
     """Keeps Ray up for the block. A Ray that the caller started is used as it is, and left running."""
-    for name, value in (_EVERYWHERE | (LOOPBACK_ONLY if is_embedded() else {})).items():
+    for name, value in (EVERYWHERE | (LOOPBACK_ONLY if is_embedded() else {})).items():
         os.environ.setdefault(name, value)
     import ray
 
@@ -110,11 +150,23 @@ def connect() -> Iterator[None]:
             for name, value in _ON_A_SHARED_MACHINE.items():
                 os.environ.setdefault(name, value)
             home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="garner-home-")))
+            folder = stack.enter_context(short_path_to(_ray_folder()))
+            sizes = node_sizes()
             stack.callback(ray.shutdown)
             os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
             fix = "The machine may be too busy, or its temporary folder full. Run the command again."
             with _with_variables(private_home(home)), _starting("Ray did not start", fix):
-                ray.init("local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
+                ray.init(
+                    "local",
+                    num_cpus=sizes["num_cpus"],
+                    object_store_memory=sizes["object_store_memory"],
+                    _memory=sizes["memory"],
+                    _temp_dir=folder,
+                    labels={_PRIVATE_MARK: "yes"},
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                )
         else:
             # For the Train page of the cluster's dashboard.
             os.environ.setdefault("RAY_TRAIN_ENABLE_STATE_TRACKING", "1")

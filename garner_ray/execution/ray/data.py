@@ -4,7 +4,7 @@ import copy
 import gc
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -14,11 +14,29 @@ from garner_ray.errors import find_garner_error
 from garner_ray.execution.capacity import Workers
 from garner_ray.execution.executor import Step
 from garner_ray.execution.ray.tasks import node_name
+from garner_ray.execution.usage import Usage
 
 NODE = "node"
 """The column that names the node whose model a row went through."""
+CPU_S = "cpu_s"
+PEAK_BYTES = "peak_bytes"
+"""With `CPU_S`, the columns that add up what the steps have used for a row."""
 # Ray Data keeps a record of every batch on the driver until its pipeline ends, so a long stream takes several.
 _ITEMS_IN_A_PIPELINE = 512
+
+
+def _metered(function: Callable[..., Any], item: pa.Table, *arguments: Any) -> Iterator[pa.Table]:
+    """Yield a step's outputs, each with the cost so far. The step sees none of those columns, nor the node's."""
+    carried = [name for name in (CPU_S, PEAK_BYTES, NODE) if name in item.column_names]
+    (so_far,) = item.select(carried).to_pylist()
+    usage = Usage(cpu_s=so_far.pop(CPU_S), peak_bytes=so_far.pop(PEAK_BYTES))
+    with usage.of_this_process():
+        made = function(item.drop_columns(carried), *arguments)
+        outputs = [made] if isinstance(made, pa.Table) else list(made)
+    for output in outputs:
+        for name, value in (so_far | {CPU_S: usage.cpu_s / len(outputs), PEAK_BYTES: usage.peak_bytes}).items():
+            output = output.append_column(name, pa.array([value]))
+        yield output
 
 
 class _ModelActor:
@@ -32,7 +50,8 @@ class _ModelActor:
     def __call__(self, item: pa.Table) -> pa.Table:
         if self._error:
             raise self._error
-        return self._model(item).append_column(NODE, pa.array([node_name()]))
+        (output,) = _metered(self._model, item)
+        return output.append_column(NODE, pa.array([node_name()]))
 
 
 def _add_step(dataset: ray.data.Dataset, step: Step) -> ray.data.Dataset:
@@ -40,9 +59,13 @@ def _add_step(dataset: ray.data.Dataset, step: Step) -> ray.data.Dataset:
     options = dict[str, Any](batch_size=1, batch_format="pyarrow")
     if not step.holds_model:
         tasks = ray.data.TaskPoolStrategy(size=workers.count)
-        return dataset.map_batches(
-            step.function, fn_args=step.arguments, compute=tasks, num_cpus=workers.cpus, **options
-        )
+
+        def run_step(item: pa.Table, *arguments: Any) -> Iterator[pa.Table]:
+            yield from _metered(function, item, *arguments)
+
+        function = step.function
+        run_step.__name__ = function.__name__  # Ray shows that name in its dashboard.
+        return dataset.map_batches(run_step, fn_args=step.arguments, compute=tasks, num_cpus=workers.cpus, **options)
     return dataset.map_batches(
         type(step.function.__name__, (_ModelActor,), {}),  # Ray shows that name in its dashboard.
         fn_constructor_args=[step],
@@ -60,6 +83,7 @@ def _add_step(dataset: ray.data.Dataset, step: Step) -> ray.data.Dataset:
 
 
 def _rows_of_pipeline(items: list[dict[str, Any]], steps: Sequence[Step]) -> Iterator[dict[str, Any]]:
+    items = [item | {CPU_S: 0.0, PEAK_BYTES: 0} for item in items]
     dataset: ray.data.Dataset = ray.data.from_items(items, override_num_blocks=len(items))
     for step in steps:
         dataset = _add_step(dataset, step)

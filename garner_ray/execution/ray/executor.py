@@ -10,8 +10,9 @@ from garner_ray.errors import find_garner_error
 from garner_ray.execution.capacity import ANY_CPUS, Capacity, Workers
 from garner_ray.execution.executor import Executor, Report, Step, Training
 from garner_ray.execution.in_process import InProcessExecutor
-from garner_ray.execution.ray.connection import is_connected, is_embedded
+from garner_ray.execution.ray.connection import is_connected, is_embedded, warn_of_unused_machines
 from garner_ray.execution.ray.machines import cluster_capacity
+from garner_ray.execution.usage import Usage
 from garner_ray.settings import RuntimeSettings
 from garner_ray.store.city import StageStore
 
@@ -55,7 +56,7 @@ class RayExecutor(InProcessExecutor):
         with self._on(workers, at_least=workers.gpus):  # CPU tasks have had room since the stage began.
             from garner_ray.execution.ray.tasks import run_tasks
 
-            yield from run_tasks(name, function, items, workers)
+            yield from run_tasks(name, function, items, workers, self.usage)
 
     def stream(self, items: list[dict[str, Any]], steps: Sequence[Step], item_bytes: int) -> Iterator[dict[str, Any]]:
         (models,) = [step.workers for step in steps if step.holds_model]
@@ -63,20 +64,22 @@ class RayExecutor(InProcessExecutor):
         if self._stays_here(models.count > 1):
             yield from super().stream(items, steps, item_bytes)
             return
-        with self._on(models, at_least=1):
-            from garner_ray.execution.ray.data import NODE, run_pipeline
+        with self._on(models, at_least=1), self.usage.of_gpus(models):
+            from garner_ray.execution.ray.data import CPU_S, NODE, PEAK_BYTES, run_pipeline
 
             for row in run_pipeline(items, steps, item_bytes, self.capacity.cpus_beside(models), models):
                 self.runs_by_node[row.pop(NODE)] += 1
+                self.usage.add(Usage(cpu_s=row.pop(CPU_S), peak_bytes=row.pop(PEAK_BYTES)))
                 yield row
 
     def train(self, work: Training[T], workers: Workers, report: Report) -> T:
         if self._stays_here(workers.count > 1):
             return super().train(work, workers, report)
-        with self._on(workers, at_least=workers.count):
+        with self._on(workers, at_least=workers.count), self.usage.of_gpus(workers):
             from garner_ray.execution.ray.training import run_group
 
-            result, nodes = run_group(self.stage.city.name, work, workers, embedded=not self.nodes, report=report)
+            name = self.stage.city.name
+            result, nodes = run_group(name, work, workers, embedded=not self.nodes, report=report, usage=self.usage)
         self.runs_by_node.update(nodes)
         return result
 
@@ -87,9 +90,9 @@ class RayExecutor(InProcessExecutor):
 
         return SharedObject(kind, *arguments)
 
-    def broadcast(self, load: Callable[[], T]) -> Callable[[], T]:
+    def broadcast(self, load: Callable[[], T], key: str = "") -> Callable[[], T]:
         if self.is_lazy:
-            return super().broadcast(load)
+            return super().broadcast(load, key)
         from garner_ray.execution.ray.tasks import load_on_worker
 
         return load_on_worker(load)
@@ -97,6 +100,7 @@ class RayExecutor(InProcessExecutor):
 
 def find_capacity(settings: RuntimeSettings, connect: Callable[[], object]) -> Capacity:
     """Return the machines that work can run on. This starts Ray, unless there is plainly one machine with no GPU."""
+    warn_of_unused_machines()
     may_use_gpu = settings.device == "gpu" or (settings.device == "auto" and shutil.which("nvidia-smi"))
     if is_embedded() and not (is_connected() or may_use_gpu or settings.ray == "always"):
         return Capacity.of_these_cpus()

@@ -10,7 +10,9 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from garner_ray.execution.capacity import ANY_CPUS, Workers
+from garner_ray.execution.executor import WorkerDiedError
 from garner_ray.execution.ray.machines import CpuPool
+from garner_ray.execution.usage import Usage
 
 T = TypeVar("T")
 
@@ -23,8 +25,11 @@ def node_name() -> str:
     return str(ray.get_runtime_context().get_node_id())[-8:]
 
 
-def _call(function: Callable[..., Any], *arguments: Any) -> tuple[Any, str]:
-    return function(*arguments), node_name()
+def _call(function: Callable[..., Any], *arguments: Any) -> tuple[Any, str, Usage]:
+    usage = Usage()
+    with usage.of_this_process(gpus=ray.get_runtime_context().get_assigned_resources().get("GPU", 0)):
+        result = function(*arguments)
+    return result, node_name(), usage
 
 
 _on_cpu = ray.remote(max_retries=MAX_RETRIES)(_call)
@@ -53,7 +58,20 @@ def cancel(tasks: list[Any]) -> None:
     ray.wait([_cancel.options(**_beside_the_driver()).remote(tasks)], timeout=10)
 
 
-def run_tasks(name: str, call: Callable[[Any], T], items: list[Any], workers: Workers) -> Iterator[tuple[int, T, str]]:
+def _result_of(ref: "ray.ObjectRef[Any]", name: str, index: int) -> Any:
+    try:
+        return ray.get(ref)
+    except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):
+        raise WorkerDiedError(
+            f"A task ({name}) ended its worker {1 + MAX_RETRIES} times. It may have run out of memory: give each "
+            "core more. Finished work is kept.",
+            index,
+        ) from None
+
+
+def run_tasks(
+    name: str, call: Callable[[Any], T], items: list[Any], workers: Workers, usage: Usage | None = None
+) -> Iterator[tuple[int, T, str]]:
     """Yield each item's index, result and node as its task ends. Tasks are submitted only as there is room."""
     pool = CpuPool(workers.count) if workers.gpus else CpuPool.of_cluster()
     function = ray.put(call)
@@ -69,14 +87,16 @@ def run_tasks(name: str, call: Callable[[Any], T], items: list[Any], workers: Wo
             while not finished:
                 finished, _ = ray.wait(list(running), timeout=1)  # The timeout lets an interrupt be noticed.
             index = running.pop(finished[0])
-            result, node = ray.get(finished[0])
+            result, node, cost = _result_of(finished[0], name, index)
+            if usage:
+                usage.add(cost)
             yield index, result, node
     finally:
         if running:
             cancel(list(running))
 
 
-def _fetch(ref: "ray.ObjectRef[tuple[T, str]]") -> T:
+def _fetch(ref: "ray.ObjectRef[tuple[T, str, Usage]]") -> T:
     return ray.get(ref)[0]
 
 

@@ -20,6 +20,7 @@ from garner_ray.errors import GarnerError
 from garner_ray.execution.capacity import Workers
 from garner_ray.execution.executor import Report, Training
 from garner_ray.execution.ray.tasks import MAX_RETRIES, SharedObject, node_name
+from garner_ray.execution.usage import Usage
 
 T = TypeVar("T")
 
@@ -78,7 +79,10 @@ def _on_worker(work: Training[Any], workers: Workers, mailbox: SharedObject) -> 
     mailbox.put(f"node-{rank}", node_name())
     try:
         device = usable_device(get_device() if workers.use_cuda else "cpu")
-        result = work(rank, device, lambda *progress: mailbox.actor.put.remote("progress", progress))
+        usage = Usage()
+        with usage.of_this_process():
+            result = work(rank, device, lambda *progress: mailbox.actor.put.remote("progress", progress))
+        mailbox.put(f"usage-{rank}", usage)
         if rank == 0:
             mailbox.put("result", result)
     except GarnerError as error:
@@ -112,6 +116,7 @@ def run_group(
     report: Report,
     restarts: int = MAX_RETRIES,
     timeout_s: int = 1800,
+    usage: Usage | None = None,
 ) -> tuple[T, list[str]]:
     """Return the first worker's result, and the node of each worker. `report` is called twice a second.
 
@@ -148,4 +153,7 @@ def run_group(
                 break
             report(*messages.get("progress", (0, "")))
         finished.result()
+    if usage:
+        for rank in range(workers.count):
+            usage.add(messages[f"usage-{rank}"])
     return messages["result"], [messages[f"node-{rank}"] for rank in range(workers.count)]
