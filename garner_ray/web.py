@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -27,6 +28,7 @@ Reader = Callable[[requests.Response], T]
 MAX_RESPONSE_BYTES = 256 << 20
 SHORTEST_DEADLINE_S = 10.0
 """One attempt is abandoned after the time limit for retries, or after this many seconds if that is longer."""
+_CONNECT_DEADLINE_S = 4
 _TIMEOUTS_S = (10, 120)
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
@@ -126,13 +128,51 @@ def _with_deadline(action: Callable[[], T], abandon: Callable[[], None], deadlin
     return outcome.result()
 
 
+def is_reachable(url: str) -> bool:
+    """Whether this machine can connect to a server, or to its proxy, within seconds. No request is sent."""
+    proxy = requests.utils.select_proxy(url, requests.utils.get_environ_proxies(url))
+    target = proxy or url
+    parts = urlsplit(target if "://" in target else f"http://{target}")
+
+    def connect() -> None:
+        address = parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
+        socket.create_connection(address, _CONNECT_DEADLINE_S).close()
+
+    deadline = time.monotonic() + _CONNECT_DEADLINE_S
+    while (left_s := deadline - time.monotonic()) > 0:
+        with suppress(OSError, ValueError, TransientError):
+            _with_deadline(connect, lambda: None, left_s)
+            return True
+        time.sleep(0.5)
+    return False
+
+
+def require_reachable(url: str) -> None:
+    """Raise an error if this machine cannot connect to a server, as a compute node often cannot."""
+    if not is_reachable(url):
+        raise UnreachableError(
+            f"Cannot reach {origin(url)} from this machine. Check the connection. For nodes that have no network, "
+            "first run `garner download`, with the same options, on one that has, such as a login node."
+        )
+
+
 class Client:
-    """A thread-safe HTTP client with one rate limit. `headers` are sent to `base` and to no other server."""
+    """A thread-safe HTTP client with one rate limit. `headers` are sent to `base` and to no other server.
+
+    One that `is_first` in its run does not retry for long if it cannot connect at all. Others outlast an outage.
+    """
 
     def __init__(
-        self, base: str, limiter: RateLimiter, headers: Fields = None, status_of: Callable[..., int] | None = None
+        self,
+        base: str,
+        limiter: RateLimiter,
+        headers: Fields = None,
+        status_of: Callable[..., int] | None = None,
+        *,
+        is_first: bool = False,
     ) -> None:
         self.base = base
+        self._is_untried = is_first
         self._limiter = limiter
         self._headers = dict(headers or {})
         self._status_of = status_of
@@ -196,6 +236,10 @@ class Client:
 
     def retrying(self, url: str, action: Callable[[], T], *, attempts: int | None = None) -> T:
         """Retry `action` on transient errors, up to the time limit. Unless rate-limited, also stop after `attempts`."""
+
+        if self._is_untried:
+            require_reachable(self.base)
+            self._is_untried = False
 
         def attempt() -> T:
             try:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError, did_you_mean, first_line
 from garner_ray.vision import hugging_face
+from garner_ray.vision.hub import cache_if_cut_off
 from garner_ray.vision.pictures import Framing
 
 # open_clip lists these weights as trained with QuickGELU. timm does not, and has no name that runs them with it.
@@ -127,7 +129,10 @@ def has_text_tower(name: str) -> bool:
         library = _library(name)
         if library == "open_clip":
             return not (Path(name).is_dir() and _lacks_tokens(name))
-        return library == "transformers" and hugging_face.reads_text(name)
+        if library != "transformers":
+            return False
+        with cache_if_cut_off(name):
+            return hugging_face.reads_text(name)
 
 
 class TextEncoder:
@@ -136,7 +141,7 @@ class TextEncoder:
     def __init__(self, name: str) -> None:
         self._name = name
         self._encode: Callable[[str], Any]
-        with _loading(name):
+        with _loading(name), cache_if_cut_off(name):
             library = _library(name)
             if library == "open_clip" and has_text_tower(name):
                 import open_clip
@@ -187,7 +192,7 @@ class Weights:
 
 def load_weights(name: str) -> Weights:
     """Load an image encoder and its preprocessing, from its name on a hub or from a local folder."""
-    with _loading(name):
+    with _loading(name), cache_if_cut_off(name):
         library = _library(name)
         if library == "transformers":
             model, found = hugging_face.load(name)
@@ -201,6 +206,14 @@ def load_weights(name: str) -> Weights:
     return Weights(name, model.eval(), _framing(name, preprocess), preprocess["mean"], preprocess["std"])
 
 
+@cache
+def fetch_weights(name: str) -> None:
+    """Bring all of an encoder's files into this machine's cache, its tokeniser too, or raise an error."""
+    load_weights(name)
+    if has_text_tower(name):
+        TextEncoder(name)
+
+
 def vectors_have_changed(name: str) -> bool:
     """Whether the first release's vectors of this encoder may differ from today's, and so must be made again.
 
@@ -208,7 +221,10 @@ def vectors_have_changed(name: str) -> bool:
     raises as `load_weights` does, since the stored vectors could then not be replaced.
     """
     with _loading(name):
-        if _library(name) != "transformers" or hugging_face.is_known_unchanged(name):
+        if _library(name) != "transformers":
             return False
-        hugging_face.load(name)
+        with cache_if_cut_off(name):
+            if hugging_face.is_known_unchanged(name):
+                return False
+            hugging_face.load(name)
     return True

@@ -27,7 +27,7 @@ from garner_ray.store import files
 from garner_ray.store.city import SCRATCH, StageStore
 from garner_ray.store.manifest import Receipt, Shards, StoredFile, checksum, combine, fingerprint
 from garner_ray.vision.pictures import BadPictureError
-from garner_ray.web import RateLimiter, RefusedError, UnreachableError
+from garner_ray.web import RateLimiter, RefusedError, UnreachableError, require_reachable
 
 log = logging.getLogger(__name__)
 
@@ -159,6 +159,7 @@ def fetch_svi(executor: Executor, settings: FetchSettings, roads: Shards) -> Rec
     last = FETCH.finished(stage.city)
     listing_id = _listing_id(last, refresh=settings.refresh)
     kind = settings.service()
+    require_reachable(kind.credentials()["url"])
     requests_per_s = settings.requests_per_s or kind.usual_requests_per_s
     # A thread makes about two requests a second, and more threads would only wait for the rate limit.
     workers = Workers(count=1 + int(requests_per_s / THREADS / 2), cpus=1, threads=THREADS)

@@ -39,7 +39,7 @@ def _geocode(store: str, place: str) -> shapely.Geometry:
     """Return the outline of Nominatim's first result that is an area. Its usage policy asks us to cache answers."""
     from garner_ray.web import Client, RateLimiter, parsing_response, service_url
 
-    client = Client(service_url("nominatim", "https://nominatim.openstreetmap.org"), RateLimiter(1))
+    client = Client(service_url("nominatim", "https://nominatim.openstreetmap.org"), RateLimiter(1), is_first=True)
     cached = f"{store}/{CACHE}/place-{fingerprint(place)}.geojson"
     with parsing_response("Nominatim"):
         found = json.loads(files.read(cached)) if files.info(cached) else None

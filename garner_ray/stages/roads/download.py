@@ -246,7 +246,9 @@ def fetch_map(
     Of an extract's cached versions, one that is `in_use` is taken, or else the newest. With `refresh`, only the
     version that the server has now will do.
     """
-    client = web.Client(web.service_url("geofabrik", "https://download.geofabrik.de"), web.RateLimiter(10))
+    client = web.Client(
+        web.service_url("geofabrik", "https://download.geofabrik.de"), web.RateLimiter(10), is_first=True
+    )
     with web.parsing_response("Geofabrik"):
         listed = parse_index(_index(client, store))
     downloader = _Downloader(client, store, in_use, refresh=refresh)
