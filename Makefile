@@ -37,6 +37,8 @@ install-dev: .venv/installed-dev
 	@touch .venv/installed $@
 
 # The dry run comes first, so that nothing is removed unless its replacement can be had.
+# It asks nothing of this machine's GPUs, so a login node that has none can install for nodes that do.
+install-gpu: WITH_CUDA := 1
 install-gpu: .venv/installed
 	@test "$$(uname -sm)" = "Linux x86_64" || { echo "faiss-gpu is built for Linux x86_64 only, and this is $$(uname -sm)." \
 		"FAISS and torch are left as they are, and the kNN search runs on CPUs." \
@@ -56,7 +58,7 @@ test-all: test
 	$(PYTEST) -m 'slow and not chaos'
 
 chaos: install-dev
-	$(BIN)/pytest tests/chaos -m '' --verbose
+	$(BIN)/pytest tests/chaos tests/cluster/test_slurm.py -m '' --verbose
 
 # DATA is a folder laid out as docs/evaluation.md says.
 quality: install-dev

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.timing import HEADER
 
-_ON_REAL_DATA = ("commands", "photo_commands", "decoding", "stages", "areas", "report")
+_ON_REAL_DATA = ("commands", "many_cities", "photo_commands", "decoding", "stages", "areas", "report")
 NAMES = (*_ON_REAL_DATA, "step", "sampling", "encoder", "knn", "eight_gpus")
 
 

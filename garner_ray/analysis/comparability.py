@@ -1,6 +1,5 @@
 """The one rule for whether two sets of vectors can be compared. `diff`, `types`, `predict` and predictors use it."""
 
-import shlex
 from dataclasses import dataclass
 
 from garner_ray.columns.profile import Difference, InputProfile, differences, names_to_withhold
@@ -50,32 +49,34 @@ class Comparison:
         """The differences between the inputs, as one line for a message."""
         return "; ".join(difference.text for difference in self.differences)
 
+    @property
+    def why_not(self) -> str | None:
+        """Why the vectors cannot be compared as they are, or None if they can."""
+        names = f"{self.first.owner} and {self.second.owner}"
+        if self.differences:
+            return f"the inputs of {names} differ: {self.differences[0].text}"
+        return None if self.shares_space else f"{names} have different models"
+
+    def require_same_network(self) -> None:
+        """Raise an error if the two sides differ in their kind of network, as one for walking and one for driving."""
+        other_network = next((one for one in self.differences if not one.without), None)
+        if other_network:
+            raise GarnerError(
+                f"{self.first.owner} and {self.second.owner} are different kinds of network, so their vectors cannot "
+                f"be compared: {other_network.text}. Build both with one --network."
+            )
+
     def require_same_kind_of_city(self, first: CityStore) -> None:
         """Raise an error if the two sides differ in their kind of network or in their vector space.
 
         Leaving out inputs can mend neither. `first` is the first side's city.
         """
         names = f"{self.first.owner} and {self.second.owner}"
-        other_network = next((one for one in self.differences if not one.without), None)
-        if other_network:
-            raise GarnerError(
-                f"{names} are different kinds of network, so their vectors cannot be compared: {other_network.text}. "
-                "Build both with one --network."
-            )
+        self.require_same_network()
         if not self.shares_space:
             raise GarnerError(
                 f"{names} have different models, so their vectors cannot be compared. "
                 f"Run: garner train {first.options()} --model {self.second.owner}"
-            )
-
-    def require_comparable(self, first: CityStore) -> None:
-        """Raise an error unless the vectors can be compared as they are. `first` is the first side's city."""
-        self.require_same_kind_of_city(first)
-        if self.differences:
-            raise GarnerError(
-                f"The vectors of {self.first.owner} and {self.second.owner} cannot be compared, since their inputs "
-                f"differ: {self.differences_text}. To compare the inputs that they share, run each city that has "
-                f"those with: --without {shlex.quote(','.join(self.unshared))}"
             )
 
 

@@ -13,8 +13,9 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import adjusted_rand_score
 from threadpoolctl import threadpool_limits
 
-from garner_ray.analysis.comparability import compare
+from garner_ray.analysis.comparability import Comparison, compare
 from garner_ray.analysis.embedded import EmbeddedCity, with_columns
+from garner_ray.analysis.shared_inputs import embeddings_compare, local_inputs, without_unshared
 from garner_ray.analysis.traits import NOTABLE, Traits, named_inputs
 from garner_ray.arrays import Array
 from garner_ray.components import axes_of_covariance, covariance_of
@@ -31,6 +32,8 @@ _RESAMPLES = 6
 # A street weighs by its length up to this, or a few rural roads would get types of their own.
 _MAX_WEIGHT_M = 300
 _TYPICAL_STREETS = 3
+# Inputs of a wider reach would group districts.
+_REACH_M = 100
 # A road class is named in a description if it has this share of the type's length.
 _MAIN_CLASS_SHARE = 0.2
 
@@ -108,21 +111,34 @@ def _typical(roads: pd.DataFrame) -> pd.DataFrame:
     return lists.set_axis(["typical", "typical_road_ids"], axis=1)
 
 
+def _street_vectors(cities: Sequence[EmbeddedCity], comparisons: Sequence[Comparison], inputs: pd.DataFrame) -> Array:
+    """Return a vector for each street. Of several cities, each one's mean is taken out, or types would be cities."""
+    if embeddings_compare(comparisons):
+        by_city = [city.vectors for city in cities]
+    else:
+        scaled = np.nan_to_num(Traits(inputs[local_inputs(inputs, _REACH_M)]).scaled())
+        by_city = np.split(scaled, np.cumsum([len(city.table) for city in cities[:-1]]))
+    streets = [city.street_means(vectors) for city, vectors in zip(cities, by_city, strict=True)]
+    return np.vstack([vectors - vectors.mean(axis=0) for vectors in streets]) if comparisons else streets[0]
+
+
 def street_types(cities: Sequence[EmbeddedCity], count: int | None = None, seed: int = 0) -> StreetTypes:
     """Cluster the cities' streets by k-means on their leading components. Both directions of a street get one type."""
-    for first, second in combinations(cities, 2):
-        compare(second.vector_space, first.vector_space).require_comparable(second.store)
+    comparisons = [compare(second.vector_space, first.vector_space) for first, second in combinations(cities, 2)]
+    for comparison in comparisons:
+        comparison.require_same_network()
+    inputs = pd.concat([named_inputs(city) for city in cities], join="inner", ignore_index=True)
+    inputs = inputs[without_unshared(inputs, comparisons)]
     starts = np.cumsum([0, *(city.streets.max() + 1 for city in cities)])
     if count is not None and not 2 <= count <= min(MAX_TYPES, starts[-1]):
         raise GarnerError(f"The number of types is {count}. It must be from 2 to {min(MAX_TYPES, starts[-1])}.")
     streets = np.concatenate([start + city.streets for start, city in zip(starts, cities, strict=False)])
     lengths_m = np.concatenate([city.roads["length_m"].to_numpy() * city.street_shares for city in cities])
-    vectors = np.vstack([city.street_means(city.vectors) for city in cities])
+    vectors = _street_vectors(cities, comparisons, inputs)
     types, distances = _cluster(vectors, np.bincount(streets, lengths_m), count, seed)
 
     roads = pd.concat([city.roads for city in cities], ignore_index=True)
     found = roads[["road_id", "name", "highway"]].assign(type=types[streets], distance=distances[streets])
-    inputs = pd.concat([named_inputs(city) for city in cities], join="inner", ignore_index=True)
     descriptions = _descriptions(Traits(inputs), found, lengths_m)
     km = pd.Series(lengths_m / 1000).groupby(found["type"]).sum()
     table = pd.DataFrame({"description": descriptions, "share": km / km.sum(), "length_km": km}).join(_typical(found))

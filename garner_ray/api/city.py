@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 import geopandas as gpd
 import numpy as np
@@ -17,6 +17,7 @@ from garner_ray.analysis.export.views import Views, city_views
 from garner_ray.analysis.places import embed_shapes, with_shapes_columns
 from garner_ray.analysis.predict.prediction import predict
 from garner_ray.analysis.run_table import held_out_scores, run_table
+from garner_ray.analysis.search.across import OtherCities
 from garner_ray.analysis.search.queries import rows_among, rows_of_roads
 from garner_ray.analysis.street_types import StreetTypes, street_types
 from garner_ray.analysis.survey import labelled_rows, streets_to_survey
@@ -37,7 +38,7 @@ from garner_ray.api.arguments import (
     listed,
 )
 from garner_ray.api.building import Build
-from garner_ray.api.finished import check_finished
+from garner_ray.api.finished import check_finished, with_results
 from garner_ray.api.labels import labels_on_roads
 from garner_ray.api.maps import Map, city_map
 from garner_ray.api.opened import AnyCity, OpenedCity
@@ -58,7 +59,7 @@ from garner_ray.stages.fetch import FETCH
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.roads import ROADS
 from garner_ray.store import files, runs
-from garner_ray.store.city import CityStore, default_store, existing_city
+from garner_ray.store.city import CityStore, default_store, existing_city, list_cities
 
 if TYPE_CHECKING:
     from garner_ray.recipes.road_encoder import RoadEncoder
@@ -66,7 +67,9 @@ if TYPE_CHECKING:
 _ByName: TypeAlias = Annotated[Mapping[str, Any], Expected("a dict, by name", Mapping)]
 _FileOrFrame: TypeAlias = Annotated[File | pd.DataFrame, Expected("a frame or a path", str, os.PathLike, pd.DataFrame)]
 _RunOrCity: TypeAlias = Annotated[str | OpenedCity, Expected("a run's name, or a City")]
-_Cities: TypeAlias = Annotated[Sequence[OpenedCity], Expected("a list of cities, from open_city")]
+_CitiesOrAll: TypeAlias = Annotated[
+    Literal["all"] | Sequence[OpenedCity], Expected("a list of cities, from open_city, or 'all'")
+]
 _Colouring: TypeAlias = Annotated[
     str | pd.Series | StreetTypes, Expected("a name, a Series by road_id, or street types", str, pd.Series, StreetTypes)
 ]
@@ -119,6 +122,7 @@ class City(OpenedCity):
         distinct: Flag = True,
         why: Flag = False,
         calibrate: SkipValidation[File | pd.DataFrame | None] = None,
+        in_cities: _CitiesOrAll = (),
     ) -> gpd.GeoDataFrame:
         """Return the `top` roads for one kind of query, best first, one for each place unless `distinct` is false.
 
@@ -127,7 +131,10 @@ class City(OpenedCity):
         `queries` is a folder of photos, or a table with a `path`, a `road_id` or a `text` in each row.
         With `why`, the results for one road say in what they `agree` with it, and in what they `differ`.
         `calibrate` is a table of photos like the queries, with `path`, `lon` and `lat`. It gives a `confidence`.
+        `in_cities` lists other cities to look in, in place of this one, or is `"all"` for the store's others.
         """
+        if why and in_cities:
+            raise GarnerError("--why compares roads of one city. Leave it out to search other cities.")
         if why and (road is None or len(rows_of_roads(self._city, road)) > 1):
             raise GarnerError("--why compares the results with one road. Give one --road, or leave it out.")
         kinds = {"road": road, "route": route, "photo": photo, "text": text, "queries": queries}
@@ -137,7 +144,12 @@ class City(OpenedCity):
         if top < 1 or not min_distance_m >= 0:
             raise GarnerError("Ask for at least one road, and for a distance that is not negative.")
         kind, query = given[0]
-        request = SearchRequest(self._city, self._search, top=top, min_distance_m=min_distance_m, distinct=distinct)
+        others = None
+        if in_cities:
+            others = OtherCities(self._city, self._other_cities(in_cities), skips_unfit=in_cities == "all")
+        request = SearchRequest(
+            self._city, self._search, top=top, min_distance_m=min_distance_m, distinct=distinct, others=others
+        )
         if kind == "queries" or (photo is not None and files.is_folder(files.absolute(os.fspath(photo)))):
             return request.for_each(query, calibrate)
         found = request.for_one(kind, query, calibrate)
@@ -146,6 +158,14 @@ class City(OpenedCity):
         asked = rows_of_roads(self._city, query)[0]
         texts = [self._features.traits.likeness(asked, row) for row in self._city.rows_of(found["road_id"])]
         return before_own_columns(found, pd.DataFrame(texts, columns=["agree", "differ"]))
+
+    def _other_cities(self, given: "_CitiesOrAll") -> list[EmbeddedCity]:
+        """Return the given cities, or for `"all"` the store's other finished ones."""
+        if not isinstance(given, str):
+            return [city._city for city in given]
+        own = self._city.store
+        others = [CityStore(own.store, name) for name in list_cities(own.store) if name != own.name]
+        return [EmbeddedCity(city) for city in with_results(others, GOAL)]
 
     @checked
     def predict(
@@ -230,10 +250,10 @@ class City(OpenedCity):
 
     @checked
     def street_types(
-        self, count: WholeNumber | None = None, *, with_cities: _Cities = (), seed: WholeNumber = 0
+        self, count: WholeNumber | None = None, *, with_cities: _CitiesOrAll = (), seed: WholeNumber = 0
     ) -> StreetTypes:
-        """Group the streets into `count` types, or the most stable number. `with_cities` need this city's model."""
-        return street_types([self._city, *(city._city for city in with_cities)], count, _seed(seed))
+        """Group the streets into `count` types, or the most stable number, also over `with_cities` or `"all"`."""
+        return street_types([self._city, *self._other_cities(with_cities)], count, _seed(seed))
 
     @checked
     def survey(

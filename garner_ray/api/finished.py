@@ -1,5 +1,7 @@
 """Checks a stored result before it is used, and exports one. Neither needs the city's roads in memory."""
 
+import logging
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from garner_ray.analysis.export import exported_tables
@@ -14,6 +16,8 @@ from garner_ray.stages.train import TRAIN
 from garner_ray.store import runs
 from garner_ray.store.city import CityStore
 
+log = logging.getLogger(__name__)
+
 
 class Exported(NamedTuple):
     """The file that an export wrote."""
@@ -22,6 +26,7 @@ class Exported(NamedTuple):
     rows: int
     out_of_date: str | None
     """Why the exported result no longer follows from the city's sources and settings, if it does not."""
+    cities: Sequence[str] = ()
 
 
 def check_finished(city: CityStore, stage: AnyStage, choices: Choices, run: str | None) -> str | None:
@@ -56,3 +61,33 @@ def export_table(
     out_of_date = check_finished(city, exported_tables()[table], choices, run)
     out = to.checked()
     return Exported(out, export(city, table, out, resolution, run), out_of_date)
+
+
+def with_results(cities: Sequence[CityStore], stage: AnyStage) -> list[CityStore]:
+    """Return the cities that have a result of the stage, and name the others in the log."""
+    lacking = [city.name for city in cities if not city.stage(stage.name).manifest()]
+    if lacking:
+        log.warning(f"Left out for having no result of {stage.command}: {', '.join(lacking)}")
+    return [city for city in cities if city.name not in lacking]
+
+
+def export_cities(
+    cities: Sequence[CityStore],
+    table: str,
+    to: Destination,
+    *,
+    choices: Choices,
+    resolution: int | None,
+    run: str | None,
+    skips_unfinished: bool,
+) -> Exported:
+    """Write a table of several cities as one file. One that has no result is an error, unless `skips_unfinished`."""
+    from garner_ray.analysis.export.city import export_joined
+
+    stage = exported_tables()[table]
+    if skips_unfinished:
+        cities = with_results(cities, stage) or cities
+    reasons = {city.name: check_finished(city, stage, choices, run) for city in cities}
+    out_of_date = "; ".join(f"{name}: {why}" for name, why in reasons.items() if why) or None
+    out = to.checked()
+    return Exported(out, export_joined(cities, table, out, resolution, run), out_of_date, list(reasons))

@@ -9,6 +9,7 @@ from garner_ray.analysis.embedded import before_own_columns
 from garner_ray.analysis.export.writing import PAGE_ENDINGS, TABLE_ENDINGS, write_frame
 from garner_ray.analysis.predict.explanation import Explanation
 from garner_ray.analysis.predict.predictor import PREDICTOR_ENDINGS
+from garner_ray.analysis.provenance import about_run
 from garner_ray.analysis.street_types import StreetTypes
 from garner_ray.api.destinations import Destination
 from garner_ray.api.maps import Map, city_map
@@ -30,9 +31,9 @@ class TableFile:
     def __init__(self, to: Destination, *, has_vectors: bool = False) -> None:
         self.uri = to.checked((*TABLE_ENDINGS, ".npy") if has_vectors else TABLE_ENDINGS)
 
-    def write(self, table: gpd.GeoDataFrame, name: str) -> int:
-        """Write the table, and return its number of rows. `name` names its layer in a GeoPackage."""
-        return write_frame(table, self.uri, name)
+    def write(self, table: gpd.GeoDataFrame, name: str, city: OpenedCity) -> int:
+        """Write a table about the city, and return its number of rows. `name` names its layer in a GeoPackage."""
+        return write_frame(table, self.uri, name, about_run(city._city.store, city._city.trained))
 
 
 class TableOrMapFile:
@@ -68,7 +69,7 @@ class TableOrMapFile:
         if self._page:
             Map(self._city, view(), self._page)._write(self.uri)
         else:
-            write_frame(table, self.uri, name)
+            write_frame(table, self.uri, name, about_run(self._city.store, self._city.trained))
 
 
 class PredictorFile:

@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from garner_ray.analysis.embedded import EmbeddedCity
+from garner_ray.analysis.search.across import OtherCities
 from garner_ray.analysis.search.confidence import Confidence
-from garner_ray.analysis.search.queries import read_located_photos, read_queries, rows_of_roads
+from garner_ray.analysis.search.queries import metres_of_route, read_located_photos, read_queries, rows_of_roads
 from garner_ray.analysis.search.similar_roads import Search, UnusablePhotoError
 from garner_ray.errors import GarnerError
 
@@ -28,6 +29,8 @@ class SearchRequest:
     top: int
     min_distance_m: float
     distinct: bool
+    others: OtherCities | None = None
+    """The cities to look in, in place of this one."""
 
     def for_one(self, kind: str, query: Any, calibrate: object) -> gpd.GeoDataFrame:
         """Return the best roads for a query whose `kind` is `road`, `route`, `photo` or `text`."""
@@ -58,6 +61,8 @@ class SearchRequest:
     def _refuse_unused_options(self, kind: str, calibrate: object) -> None:
         if calibrate is not None and kind != "photo":
             raise GarnerError("--calibrate gives a confidence to a search by photo. Leave it out.")
+        if self.others and (kind not in ("road", "route") or self.min_distance_m):
+            raise GarnerError("Other cities are searched by --road or --route, and with no least distance.")
         if self.min_distance_m and kind not in ("road", "route"):
             raise GarnerError("A least distance is measured from a road. Leave it out, or search by road.")
 
@@ -70,6 +75,9 @@ class SearchRequest:
         if kind == "text":
             return self.search.like_text(query, self.top, distinct=self.distinct)
         if kind == "route":
-            return self.search.like_route(query, self.top, self.min_distance_m, distinct=self.distinct)
-        rows = rows_of_roads(self.city, query)
-        return self.search.like_roads(rows, self.top, self.min_distance_m, distinct=self.distinct)
+            metres = metres_of_route(self.city, query)
+        else:
+            metres = self.city.roads["length_m"].take(rows_of_roads(self.city, query))
+        if self.others:
+            return self.others.like_mean(metres, self.top, distinct=self.distinct)
+        return self.search.like_mean(metres, self.top, self.min_distance_m, distinct=self.distinct)

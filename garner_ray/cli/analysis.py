@@ -3,8 +3,8 @@
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
-from garner_ray.cli.arguments import destination, given_options, store_of, stored_city
-from garner_ray.cli.results import finished_city, table_or_map_file
+from garner_ray.cli.arguments import destination, given_options, stored_city
+from garner_ray.cli.results import finished_city, other_cities, table_or_map_file
 from garner_ray.cli.tables import records, records_table
 from garner_ray.errors import GarnerError
 from garner_ray.printing import Summary
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from garner_ray.api.outputs import TableOrMapFile
 
 _LABEL_OPTIONS = ("column", "kind", "encoding", "unknown")
+_MOST_SHARES_SHOWN = 7
 _FORMATS = {
     "roads": "{:,}", "steps": "{:,}", "length_m": "{:,.0f}", "cosine": "{:.3f}", "finished_at": "{:.16}",
     "best_loss": "{:.4f}", "predict": "{:.4g}", "ridge": "{:.4g}", "first": "{:.6g}", "second": "{:.6g}",
@@ -104,16 +105,17 @@ def compare(arguments: Namespace) -> Summary:
 
 def types(arguments: Namespace) -> Summary:
     """Group the streets into types, and describe each."""
-    from garner_ray.api.city import open_city
-
     name, city = finished_city(arguments)
     file = table_or_map_file(arguments, city)
-    others = [open_city(other, store_of(arguments)) for other in dict.fromkeys(arguments.with_city) if other != name]
+    others = other_cities(arguments, [other for other in arguments.with_city if other != name])
     found = city.street_types(arguments.count, with_cities=others, seed=arguments.seed)
     if file:
         file.write_street_types(found)
     shown = found.types.assign(typical=found.types["typical"].str.join("; "))
-    text = _table(shown, "type", *shown.filter(like="share"), "description", "typical")
+    shares = list(shown.filter(like="share"))
+    text = _table(
+        shown, "type", *(shares if len(shares) <= _MOST_SHARES_SHOWN else ["share"]), "description", "typical"
+    )
     return _summary({"city": name, "types": records(found.types)}, [text], file)
 
 
@@ -137,7 +139,7 @@ def embed(arguments: Namespace) -> Summary:
     name, city = finished_city(arguments)
     file = TableFile(destination(arguments), has_vectors=True)
     found = city.embed(arguments.shapes, **given_options(arguments, "trace_by", "radius_m", "layer", "encoding"))
-    rows = file.write(found, "vectors")
+    rows = file.write(found, "vectors", city)
     without_a_road = int((found["roads"] == 0).sum())
     text = f"Wrote {rows:,} rows with their vectors to {file.uri}"
     if without_a_road:

@@ -55,9 +55,11 @@ def choices_of(arguments: Namespace) -> Choices:
 
 
 def stored_cities(arguments: Namespace) -> list[CityStore]:
-    """Return the city that `--city` names, which must exist, or else all the cities in the store."""
+    """Return the cities that `--city` names, which must exist, or else all the cities in the store."""
     store = store_of(arguments)
-    if arguments.city is None:
+    if getattr(arguments, "cities", None):
+        return [existing_city(store, name) for name in dict.fromkeys(arguments.cities)]
+    if getattr(arguments, "city", None) is None:
         return [CityStore(store, name) for name in list_cities(store)]
     return [existing_city(store, arguments.city)]
 

@@ -9,6 +9,7 @@ from garner_ray.stages.evaluate import EVALUATE
 _COMMANDS = {
     EVALUATE.command: scoring.evaluate,
     "sweep": scoring.sweep,
+    "download": building.download,
     "paper-tables": building.paper_tables,
     "pretrain": building.pretrain,
     "demo": building.demo,

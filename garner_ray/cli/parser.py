@@ -85,12 +85,13 @@ def build_parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         for action in (None, "store"):
             command.register("action", action, _StoreOnce)
-        if name in (EVALUATE.command, "sweep"):
+        if name in (EVALUATE.command, "sweep", "export"):
             text = "a city's name in the store; repeat it for one table of several (default: all)"
             command.add_argument("--city", dest="cities", metavar="NAME", action="append", help=text)
-            command.add_argument("--out", metavar="FILE", help="write the scores as one table: .csv, .md or .tex")
         else:
             command.add_argument("--city", metavar="NAME", help="the city's name in the store")
+        if name in (EVALUATE.command, "sweep"):
+            command.add_argument("--out", metavar="FILE", help="write the scores as one table: .csv, .md or .tex")
         command.add_argument("--store", metavar="URI", help=_STORE_HELP)
         command.add_argument("--config", metavar="FILE", help="read settings from this TOML file")
         command.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="set any setting by name")
@@ -98,9 +99,17 @@ def build_parser() -> argparse.ArgumentParser:
         return command
 
     runs = [(stage.command, stage.summary, stage) for stage in STAGES]
-    for name, summary, last in [*runs, ("run", "run every stage up to the embeddings", GOAL)]:
+    runs.append(("run", "run every stage up to the embeddings", GOAL))
+    runs.append(("download", "fetch the maps, photos and weights that a run needs, for nodes with no network", GOAL))
+    for name, summary, last in runs:
         command = add(name, summary)
         command.set_defaults(last=last)
+        if last is not EVALUATE:
+            text = "many cities: a folder of maps, or a table with a name and a place, bbox, map and photos in each row"
+            command.add_argument("--cities", dest="city_list", metavar="DIR|TABLE", help=text)
+        if last is not EVALUATE and name != "download":
+            text = "change nothing, and give each stage's work, machines, time and storage"
+            command.add_argument("--dry-run", action="store_true", help=text)
         if last is GOAL:
             command.add_argument("--run", metavar="NAME", help="keep the result under this name, beside later ones")
         # A command also takes the options of the earlier stages, since it may run them first.

@@ -54,6 +54,9 @@ def _add_uses(add: Add) -> None:
     search.add_argument("--no-distinct", dest="distinct", action="store_false", help="allow several hits per place")
     search.add_argument("--why", action="store_true", help="say in what each result agrees with --road, and differs")
     search.add_argument("--calibrate", metavar="TABLE", help="located photos like the queries, to give a confidence")
+    where = search.add_mutually_exclusive_group()
+    where.add_argument("--in-city", metavar="CITY", action="append", default=[], help="look in this other city instead")
+    where.add_argument("--all-cities", action="store_true", help="look in all the store's other cities instead")
     search.add_argument("--out", metavar="FILE", help="also write the results to a .parquet, .gpkg or .csv file")
 
     predict = add("predict", "predict a class, a number or a count for every road, from labels on a few")
@@ -87,7 +90,9 @@ def _add_analyses(add: Add) -> None:
 
     types = add("types", "group the streets into types, and describe each")
     types.add_argument("--count", type=int, metavar="N", help="how many types (default: the steadiest of 5 to 9)")
-    types.add_argument("--with-city", metavar="CITY", action="append", default=[], help="another city with this model")
+    others = types.add_mutually_exclusive_group()
+    others.add_argument("--with-city", metavar="CITY", action="append", default=[], help="also group this city's")
+    others.add_argument("--all-cities", action="store_true", help="also group those of all the store's other cities")
 
     survey = add("survey", "choose the streets whose labels would teach the most")
     survey.add_argument("--budget", type=int, required=True, metavar="N", help="how many streets to choose")

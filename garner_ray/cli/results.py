@@ -1,13 +1,22 @@
 """`export`, `search` and `report`, and how any command opens a finished city. None of them starts Ray."""
 
 from argparse import Namespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from garner_ray.api.finished import export_table, import_recipe_for_export
-from garner_ray.cli.arguments import choices_of, destination, flag_of, given_options, stored_city
+from garner_ray.api.finished import export_cities, export_table, import_recipe_for_export
+from garner_ray.cli.arguments import (
+    choices_of,
+    destination,
+    flag_of,
+    given_options,
+    store_of,
+    stored_cities,
+    stored_city,
+)
 from garner_ray.cli.tables import records, records_table
 from garner_ray.errors import GarnerError
 from garner_ray.printing import Summary
+from garner_ray.store.city import CityStore
 
 if TYPE_CHECKING:
     from garner_ray.api.city import City
@@ -15,8 +24,9 @@ if TYPE_CHECKING:
 
 _MAP_OPTIONS = ("colour_by", "credits", "own_photos", "photos_mb", "base_map")
 _SEARCH_COLUMN_FORMATS = {
-    "query": "{}", "road_id": "{}", "score": "{:.3f}", "confidence": "{:.2f}", "distance_m": "{:,.0f}", "name": "{}",
-    "highway": "{}", "lon": "{:.5f}", "lat": "{:.5f}", "image_id": "{}", "agree": "{}", "differ": "{}",
+    "query": "{}", "city": "{}", "road_id": "{}", "score": "{:.3f}", "confidence": "{:.2f}", "distance_m": "{:,.0f}",
+    "compared_by": "{}", "name": "{}", "highway": "{}", "lon": "{:.5f}", "lat": "{:.5f}", "image_id": "{}",
+    "agree": "{}", "differ": "{}",
 }  # fmt: skip
 
 
@@ -26,6 +36,13 @@ def finished_city(arguments: Namespace) -> tuple[str, "City"]:
 
     stored = stored_city(arguments)
     return stored.name, open_stored(stored, choices_of(arguments), run=arguments.run)
+
+
+def other_cities(arguments: Namespace, names: list[str]) -> "Literal['all'] | list[City]":
+    """Open the named cities of the store, unless `--all-cities` is given."""
+    from garner_ray.api.city import open_city
+
+    return "all" if arguments.all_cities else [open_city(name, store_of(arguments)) for name in dict.fromkeys(names)]
 
 
 def table_or_map_file(arguments: Namespace, city: "City") -> "TableOrMapFile | None":
@@ -39,8 +56,28 @@ def table_or_map_file(arguments: Namespace, city: "City") -> "TableOrMapFile | N
     return file
 
 
+def _export_cities(arguments: Namespace, cities: list[CityStore]) -> Summary:
+    if arguments.recipe:
+        raise GarnerError("--recipe is for the module of one city. Name that with --city.")
+    written = export_cities(
+        cities,
+        arguments.table,
+        destination(arguments),
+        choices=choices_of(arguments),
+        resolution=arguments.resolution,
+        run=arguments.run,
+        skips_unfinished=not arguments.cities,
+    )
+    data = {"cities": written.cities, "table": arguments.table, "rows": written.rows, "out": written.out}
+    text = f"Wrote {written.rows:,} rows of {len(written.cities):,} cities to {written.out}"
+    return Summary(data | {"out_of_date": written.out_of_date}, text)
+
+
 def export(arguments: Namespace) -> Summary:
     """Write a table, the graph or the model as one file."""
+    cities = stored_cities(arguments)
+    if len(cities) > 1:
+        return _export_cities(arguments, cities)
     city = stored_city(arguments)
     if arguments.recipe:
         import_recipe_for_export(city, arguments.table, arguments.recipe, arguments.run)
@@ -75,9 +112,10 @@ def search(arguments: Namespace) -> Summary:
         distinct=arguments.distinct,
         why=arguments.why,
         calibrate=arguments.calibrate,
+        in_cities=other_cities(arguments, arguments.in_city),
     )
     if file:
-        file.write(found, "search")
+        file.write(found, "search", city)
     hits = located_hits(found)
     shown = {column: template for column, template in _SEARCH_COLUMN_FORMATS.items() if column in hits}
     results = records(hits[list(shown)])

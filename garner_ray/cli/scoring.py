@@ -8,6 +8,7 @@ from garner_ray.cli.building import build_of
 from garner_ray.cli.summaries import summary_of_cities, summary_of_run
 from garner_ray.errors import GarnerError
 from garner_ray.evaluation.plots import PLOT_ENDINGS, check_plot, plot_sweeps
+from garner_ray.pipeline.outcomes import Outcomes
 from garner_ray.printing import Summary
 from garner_ray.stages.evaluate import EVALUATE
 from garner_ray.stages.roads import ROADS
@@ -47,6 +48,10 @@ def _with_table(summary: Summary | None, table: "ScoreTable", out: str | None) -
     return Summary(data | {"out": out}, f"{summary.text}\n\nWrote {out}")
 
 
+def _with_evaluation(city: CityStore, outcomes: Outcomes) -> tuple[Summary, Outcomes]:
+    return summary_of_run(city, outcomes), {EVALUATE: outcomes[EVALUATE]}
+
+
 def evaluate(arguments: Namespace) -> Summary:
     """Score each run of each city. Write their table if `--out` is given, and plot one's studies if `--plot` is."""
     from garner_ray.api.scores import evaluate_runs, score_table
@@ -66,9 +71,9 @@ def evaluate(arguments: Namespace) -> Summary:
         if is_single:
             summary = summary_of_run(cities[0], evaluated[0][2])
     else:
-        results = build.of_store(store_of(arguments))
-        summary = summary_of_cities(store_of(arguments), results, summary_of_run)
-        evaluated = [(city, None, outcomes) for city, outcomes in results.done.items()]
+        results = build.of_cities(store_of(arguments), None, _with_evaluation)
+        summary = summary_of_cities(store_of(arguments), results.map(lambda _, kept: kept[0]))
+        evaluated = [(city, None, outcomes) for city, (_, outcomes) in results.done.items()]
     if plot and summary:
         plot_sweeps(cities[0].name, summary.data["results"], plot)
     return _with_table(summary, score_table(evaluated), out)

@@ -1,20 +1,23 @@
 """Puts the outcomes and states of a city's stages into words and JSON."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
+from garner_ray.cli.costs import bill_of, duration_text, summary_of_bill, total_bill
 from garner_ray.errors import GarnerError
 from garner_ray.maintenance.status import Status
 from garner_ray.pipeline.freshness import State
 from garner_ray.pipeline.many_cities import ByCity
 from garner_ray.pipeline.outcomes import Outcome, Outcomes
-from garner_ray.printing import Summary
+from garner_ray.printing import Summary, markdown_table
 from garner_ray.stages.declaration import AnyStage
+from garner_ray.stages.evaluate import EVALUATE
+from garner_ray.stages.images import IMAGES
+from garner_ray.stages.roads import ROADS
+from garner_ray.stages.train import TRAIN
 from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Manifest
-
-T = TypeVar("T")
 
 
 def _headline(stage: AnyStage, manifest: Manifest | None) -> str:
@@ -62,26 +65,95 @@ def summary_of_run(city: CityStore, outcomes: Outcomes) -> Summary:
         stages[stage.command] = {"ran": outcome.ran} | _statistics(stage, outcome.manifest)
         lines.append(f"{stage.command:<15}{_time_taken(outcome):>10}  {_headline(stage, outcome.manifest)}")
         details.append(stage.details(stage.result.of(outcome.manifest), ran=outcome.ran))
-    return _summary_of_city(city, stages, lines, [_missing_sources(outcomes.values()), *filter(None, details)])
+    more = [_missing_sources(outcomes.values()), *filter(None, details)]
+    return _summary_of_city(city, stages, lines, [*more, summary_of_bill(bill_of(outcomes))])
+
+
+def _shown_states(status: Status) -> dict[AnyStage, tuple[str, str]]:
+    """Return each stage's state and the reason for it. One that is not done because it failed says so."""
+    shown = {stage: (state.name, state.why) for stage, state in status.states.items()}
+    for stage, state in status.states.items():
+        if status.failure and status.failure.stage == stage.name and state.name != "done" and not status.running:
+            shown[stage] = "failed", status.failure.cause.partition("\n")[0]
+    return shown
 
 
 def summary_of_status(city: CityStore, status: Status) -> Summary:
     """Return a line for each stage, with its state and the reason for it, and then the progress of any run."""
     stages = {}
     lines = []
-    for stage, state in status.states.items():
-        stages[stage.command] = {"state": state.name, "why": state.why} | _statistics(stage, state.manifest)
-        lines.append(f"{stage.command:<15}{state.name:<13}{state.why or _headline(stage, state.manifest)}")
+    for stage, (name, why) in _shown_states(status).items():
+        manifest = status.states[stage].manifest
+        stages[stage.command] = {"state": name, "why": why} | _statistics(stage, manifest)
+        lines.append(f"{stage.command:<15}{name:<13}{why or _headline(stage, manifest)}")
     running = Summary({"running": status.running}, f"running now: {status.running}" if status.running else "")
-    return _summary_of_city(city, stages, lines, [_missing_sources(status.states.values()), running, *status.progress])
+    failure = Summary({"failure": None}, "")
+    if status.failure:
+        text = f"The last run failed at {status.failure.failed_at}: {status.failure.cause}"
+        failure = Summary({"failure": status.failure.model_dump()}, text)
+    more = [_missing_sources(status.states.values()), failure, running, *status.progress]
+    return _summary_of_city(city, stages, lines, more)
 
 
-def summary_of_cities(store: str, results: ByCity[T], summarise: Callable[[CityStore, T], Summary]) -> Summary:
-    """Join the summaries of a store's cities. If some failed, raise an error that lists those and then the rest."""
-    summaries = [summarise(city, result) for city, result in results.done.items()]
-    texts = [summary.text for summary in summaries]
+def _count_text(data: dict[str, Any], stage: AnyStage, name: str) -> str:
+    count = data["stages"].get(stage.command, {}).get("counts", {}).get(name)
+    return "" if count is None else f"{count:,}"
+
+
+def _row(data: dict[str, Any], state: str, note: str) -> list[str]:
+    recipe = data["stages"].get(TRAIN.command, {}).get("recipe", "")
+    return [data["city"], state, _count_text(data, ROADS, "roads"), _count_text(data, IMAGES, "images"), recipe, note]
+
+
+def _table_of_cities(rows: Iterable[list[str]]) -> str:
+    return markdown_table([["city", "state", "roads", "photos", "recipe", "note"], *rows])
+
+
+def _row_of_status(data: dict[str, Any]) -> list[str]:
+    if data["running"]:
+        return _row(data, "running", data["running"])
+    stages = {name: stage for name, stage in data["stages"].items() if name != EVALUATE.command}
+    undone = [(name, stage) for name, stage in stages.items() if stage["state"] not in ("done", "skipped")]
+    if undone:
+        name, stage = min(undone, key=lambda one: one[1]["state"] != "failed")
+        return _row(data, stage["state"], f"{name}: {stage['why']}" if stage["why"] else name)
+    cause = data["failure"]["cause"].partition("\n")[0] if data["failure"] else ""
+    return _row(data, "done", cause and f"a later run failed: {cause}")
+
+
+def summary_of_statuses(store: str, results: ByCity[Summary]) -> Summary:
+    """Return a row for each city, with the first thing that it lacks."""
+    text = _table_of_cities(_row_of_status(summary.data) for summary in results.done.values())
+    return summary_of_cities(store, results, text=text if len(results.done) > 1 else None)
+
+
+def row_of_run(city: CityStore, outcomes: Outcomes) -> Summary:
+    """Return the summary of one run among many, whose text is only a note for its row."""
+    data = summary_of_run(city, outcomes).data
+    ran = [stage.command for stage, outcome in outcomes.items() if outcome.ran]
+    note = f"{duration_text(data['bill']['seconds'])} for {', '.join(ran)}" if ran else ""
+    return Summary(data, "; ".join(filter(None, [note, *(f"missing: {path}" for path in data["missing"])])))
+
+
+def summary_of_runs(store: str, results: ByCity[Summary]) -> Summary:
+    """Return a row for each city that `row_of_run` has summarised, and the bill for them all."""
+    rows = []
+    for summary in results.done.values():
+        has_run = any(stage["ran"] for stage in summary.data["stages"].values())
+        rows.append(_row(summary.data, "done" if has_run else "up to date", summary.text))
+    bill = total_bill(summary.data["bill"] for summary in results.done.values()) | {"seconds": results.seconds}
+    return summary_of_cities(store, results, summary_of_bill(bill), text=_table_of_cities(rows) if rows else None)
+
+
+def summary_of_cities(
+    store: str, results: ByCity[Summary], total: Summary | None = None, *, text: str | None = None
+) -> Summary:
+    """Join the summaries of many cities, or give `text` for them. If some failed, raise an error with it all."""
+    total = total or Summary({}, "")
+    text = "\n".join(summary.text for summary in results.done.values()) if text is None else text
+    text = "\n\n".join(filter(None, [text, total.text]))
     if results.failed:
         failures = [f"{city.name}: {error}" for city, error in results.failed.items()]
-        raise GarnerError("\n".join([f"{len(failures)} of {results.count} cities failed.", *failures, *texts]))
-    text = "\n".join(texts) or f"The store {store} has no city to work on."
-    return Summary({"store": store, "cities": [summary.data for summary in summaries]}, text)
+        raise GarnerError("\n".join([f"{len(failures)} of {results.count} cities failed.", *failures, text]).rstrip())
+    data = {"store": store, "cities": [summary.data for summary in results.done.values()]} | total.data
+    return Summary(data, text or f"The store {store} has no city to work on.")

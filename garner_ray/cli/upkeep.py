@@ -4,26 +4,33 @@ from argparse import Namespace
 from collections.abc import Callable
 
 from garner_ray.cli.arguments import choices_of, store_of, stored_cities
-from garner_ray.cli.summaries import summary_of_cities, summary_of_status
+from garner_ray.cli.summaries import summary_of_cities, summary_of_status, summary_of_statuses
 from garner_ray.cli.unread import refuse_unread_by_inspect
 from garner_ray.maintenance.cleaning import Cleaned, clean_city
 from garner_ray.maintenance.status import city_status
-from garner_ray.pipeline.many_cities import for_each_city
+from garner_ray.pipeline.many_cities import ByCity, for_each_city
 from garner_ray.printing import Summary
 from garner_ray.store.city import CityStore
 
 
-def _of_one_or_all(arguments: Namespace, work: Callable[[CityStore], Summary]) -> Summary:
+def _of_one_or_all(
+    arguments: Namespace,
+    work: Callable[[CityStore], Summary],
+    join: Callable[[str, ByCity[Summary]], Summary] = summary_of_cities,
+) -> Summary:
     """Return the summary of `work` on the named city, or else the joined summaries of all the store's cities."""
     cities = stored_cities(arguments)
     if arguments.city:
         return work(cities[0])
-    return summary_of_cities(store_of(arguments), for_each_city(cities, work), lambda _, summary: summary)
+    return join(store_of(arguments), for_each_city(cities, work))
 
 
 def status(arguments: Namespace) -> Summary:
     """Show what is done, partial and out of date."""
-    return _of_one_or_all(arguments, lambda city: summary_of_status(city, city_status(city, choices_of(arguments))))
+    choices = choices_of(arguments)
+    return _of_one_or_all(
+        arguments, lambda city: summary_of_status(city, city_status(city, choices)), summary_of_statuses
+    )
 
 
 def _size_text(sizes: dict[str, int]) -> str:

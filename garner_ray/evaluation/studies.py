@@ -20,7 +20,8 @@ READ_FOR_A_RUN = (EVALUATE.key(""), RUNTIME.key(""))
 class StudyPipeline(Pipeline):
     """A pipeline that also makes the studies' variants, and has the `evaluate` stage score them."""
 
-    def work(self, stage: AnyStage, run: Run) -> Receipt:
+    @staticmethod
+    def work(stage: AnyStage, run: Run) -> Receipt:
         """Do a stage's work. For `evaluate`, that includes training the variants that it compares."""
         if stage is not EVALUATE:
             return stage.run(run)

@@ -9,6 +9,7 @@ from garner_ray.settings import Choices
 from garner_ray.stages.declaration import AnyStage
 from garner_ray.store.city import CityStore
 from garner_ray.store.claim import holder
+from garner_ray.store.failures import Failure, last_failure
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Status:
     running: str | None
     """A description of the process that holds the city's claim."""
     progress: list[Summary]
+    failure: Failure | None
 
 
 def stage_states(city: CityStore, choices: Choices) -> dict[AnyStage, State]:
@@ -38,4 +40,4 @@ def city_status(city: CityStore, choices: Choices) -> Status:
     states = stage_states(city, choices)
     running = holder(city)
     reports = [stage.progress(city) for stage in states] if running else []
-    return Status(states, running, progress=[report for report in reports if report])
+    return Status(states, running, progress=[report for report in reports if report], failure=last_failure(city))

@@ -31,6 +31,12 @@ class State:
     staleness: Staleness | None = None
 
 
+def is_usable(state: State, *, is_asked_for: bool) -> bool:
+    """Whether a run uses the stage's stored result. One that is incomplete is added to if its stage is asked for."""
+    is_stale = state.staleness and (state.staleness.kind == "unchecked" or is_asked_for)
+    return state.name == "done" and not is_stale
+
+
 def stages_for(last: AnyStage, setup: Setup) -> list[AnyStage]:
     """Return `last` and all the stages that must run before it, in order."""
     wanted = {last}

@@ -1,12 +1,13 @@
 """Records a stage's result together with what it was made from."""
 
+import socket
 from collections.abc import Mapping
 from functools import cache
 from importlib import metadata
 
 from garner_ray.pipeline.freshness import SourceIds, stored_inputs
 from garner_ray.stages.declaration import AnyStage, Setup
-from garner_ray.store.manifest import Manifest, Receipt, fingerprint
+from garner_ray.store.manifest import Manifest, Receipt, checksum, fingerprint
 
 _LIBRARIES = (
     "garner-ray", "ray", "torch", "faiss-cpu", "faiss-gpu", "open_clip_torch", "timm", "pyarrow", "numpy", "h3",
@@ -17,6 +18,11 @@ _LIBRARIES = (
 @cache
 def _library_versions() -> dict[str, str]:
     return {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
+
+
+def this_machine() -> str:
+    """Return an id of this host, which does not give its name away to those who share the store."""
+    return checksum(socket.gethostname().encode())[:8]
 
 
 def new_manifest(

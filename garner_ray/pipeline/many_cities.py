@@ -8,6 +8,7 @@ from garner_ray.errors import GarnerError
 from garner_ray.store.city import CityStore
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,12 @@ class ByCity(Generic[T]):
     """The number of all the cities."""
     done: dict[CityStore, T] = field(default_factory=dict)
     failed: dict[CityStore, GarnerError] = field(default_factory=dict)
+    seconds: float = 0
+
+    def map(self, change: Callable[[CityStore, T], U]) -> "ByCity[U]":
+        """Return the same, with `change` applied to each city's result."""
+        done = {city: change(city, result) for city, result in self.done.items()}
+        return ByCity(self.count, done, self.failed, self.seconds)
 
 
 def for_each_city(cities: Sequence[CityStore], work: Callable[[CityStore], T | None]) -> ByCity[T]:

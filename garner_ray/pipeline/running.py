@@ -3,26 +3,30 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import TypeVar
 
 from garner_ray.errors import DamagedFileError, GarnerError
+from garner_ray.execution.capacity import Capacity
+from garner_ray.execution.executor import Executor
 from garner_ray.execution.ray.connection import connect
 from garner_ray.execution.ray.executor import LostWorkError, executor_for, find_capacity
 from garner_ray.pipeline import GOAL, STAGES, config
-from garner_ray.pipeline.freshness import State, stage_state, stages_for
+from garner_ray.pipeline.freshness import State, is_usable, stage_state, stages_for
 from garner_ray.pipeline.lists import log_list_changes
-from garner_ray.pipeline.manifests import new_manifest
+from garner_ray.pipeline.manifests import new_manifest, this_machine
 from garner_ray.pipeline.moves import is_reachable, paths_in
 from garner_ray.pipeline.outcomes import Outcome, Outcomes
 from garner_ray.pipeline.unused import refuse_unused
-from garner_ray.settings import RUNTIME, Choices
+from garner_ray.settings import RUNTIME, Choices, Settings
 from garner_ray.stages.declaration import AnyStage, Run, Setup, published, require_file
+from garner_ray.stages.images import IMAGES
 from garner_ray.stages.train import TRAIN, with_record
 from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore, discard_if_damaged
 from garner_ray.store.claim import all_claimed, claimed, holder
+from garner_ray.store.failures import cause_of, forget_failure, record_failure
 from garner_ray.store.manifest import Manifest, Receipt
 
 log = logging.getLogger(__name__)
@@ -84,12 +88,6 @@ def _record_move(city: CityStore) -> None:
             config.record_move(city)
 
 
-def _usable_manifest(stage: AnyStage, state: State, asked_for: list[AnyStage]) -> Manifest | None:
-    """Return the stage's manifest if its stored result can be used, or None if the stage has to run."""
-    is_stale = state.staleness and (state.staleness.kind == "unchecked" or stage in asked_for)
-    return state.manifest if state.name == "done" and not is_stale else None
-
-
 def with_repairs(work: Callable[[], T]) -> T:
     """Call `work` again whenever it loses a machine or meets a damaged file. It resumes from what is stored."""
     for _ in range(_MAX_REPAIRS):
@@ -109,6 +107,8 @@ class Pipeline(ExitStack):
 
     _current_stage: AnyStage
     """The stage to blame if an error is raised now."""
+    _own_gpus = 0
+    """How many GPUs this process itself holds."""
 
     def run(self, city: CityStore, last: AnyStage, given: Choices, *, keep_as: str | None = None) -> Outcomes:
         """Bring `last` and the stages that it needs up to date. The city adds `given` to its remembered choices.
@@ -131,13 +131,14 @@ class Pipeline(ExitStack):
             if stage is TRAIN:
                 other_cities = self._prepare_other_cities(setup)
             states[stage] = stage_state(stage, setup, states)
-            manifest = _usable_manifest(stage, states[stage], asked_for)
+            manifest = self._usable_manifest(stage, states[stage], asked_for)
             if manifest:
                 outcomes[stage] = Outcome(manifest, ran=False, missing=states[stage].missing)
         if keep_as is not None:
             runs.refuse_if_taken(trained, keep_as, outcomes[TRAIN].manifest if TRAIN in outcomes else None)
         has_its_name = keep_as is None or runs.is_taken(trained, keep_as)
         if len(outcomes) == len(states) and config.to_remember(before | choices) == before and has_its_name:
+            forget_failure(city, [stage.name for stage in outcomes])
             return outcomes
         # Training on other cities writes its working files into their folders.
         with all_claimed([city, *other_cities], wait_s=machines.wait_s):
@@ -154,9 +155,11 @@ class Pipeline(ExitStack):
             config.remember(city, before | choices)
             try:
                 with_repairs(lambda: self._run_stale(Setup(city, setup.settings), last, asked_for, outcomes, keep_as))
-            except Exception:  # Ctrl-C keeps the choices, so that a run without options resumes.
+            except Exception as error:  # Ctrl-C keeps the choices, so that a run without options resumes.
                 _forget_failed(setup, self._current_stage, before, choices)
+                record_failure(city, self._current_stage.name, cause_of(error))
                 raise
+            forget_failure(city, [stage.name for stage in outcomes])
         return outcomes
 
     def run_apart(self, stage: AnyStage, setup: Setup, folder: str) -> Manifest:
@@ -178,7 +181,12 @@ class Pipeline(ExitStack):
             self.run(city, TRAIN.needs(setup)[-1], machines)
         return cities
 
-    def work(self, stage: AnyStage, run: Run) -> Receipt:
+    def _usable_manifest(self, stage: AnyStage, state: State, asked_for: list[AnyStage]) -> Manifest | None:
+        """Return the stage's manifest if its stored result can be used, or None if the stage has to run."""
+        return state.manifest if is_usable(state, is_asked_for=stage in asked_for) else None
+
+    @staticmethod
+    def work(stage: AnyStage, run: Run) -> Receipt:
         """Do a stage's work, and return its files. A subclass may add to the work, as a study does."""
         return stage.run(run)
 
@@ -195,7 +203,7 @@ class Pipeline(ExitStack):
             self._current_stage = stage
             state = stage_state(stage, setup, {})
             store = setup.city.stage(stage.name)
-            manifest = _usable_manifest(stage, state, asked_for)
+            manifest = self._usable_manifest(stage, state, asked_for)
             if stage is TRAIN and keep_as is not None:
                 runs.refuse_if_taken(store, keep_as, manifest)
             if manifest:
@@ -204,10 +212,7 @@ class Pipeline(ExitStack):
                 if manifest.sources != sources:  # The sources have moved.
                     store.publish(manifest.model_copy(update={"sources": sources}))
             else:
-                why = f" ({state.why})" if state.why else ""
-                log.info(f"{stage.command}: {setup.city.name}{why}")
-                if TRAIN in stages[place:]:  # Fail now, and not after the earlier stages have taken hours.
-                    self._check_workers(setup, before=stage)
+                self._before_stage(stage, setup, state.why, stages[place + 1 :])
                 manifest = self.run_stage(stage, setup, stage.name)
                 if stage is TRAIN:
                     manifest = TRAIN.publish(setup.city, manifest, stages_for(TRAIN, setup)[:-1])
@@ -220,9 +225,31 @@ class Pipeline(ExitStack):
                 runs.write_run(store, keep_as, with_record(setup.city, manifest, earlier))
                 log.info(f"Kept the result as the run {keep_as}")
 
+    def _before_stage(self, stage: AnyStage, setup: Setup, why: str, later: list[AnyStage]) -> None:
+        """Announce a stage, and check what the later ones need: better now than after this one has taken hours."""
+        log.info(f"{stage.command}: {setup.city.name}{f' ({why})' if why else ''}")
+        if IMAGES in later:
+            self._check_weights(setup, before=stage)
+        if TRAIN in (stage, *later):
+            self._check_workers(setup, before=stage)
+
+    def capacity(self, settings: Settings) -> Capacity:
+        """Return the machines that work can run on. That may start Ray."""
+        return find_capacity(settings.of(RUNTIME), self._connect)
+
+    def executor(self, setup: Setup, folder: str, shared_files: list[str]) -> AbstractContextManager[Executor]:
+        """Give an executor for work in one of the city's folders. Its workers must all see the `shared_files`."""
+        capacity = self.capacity(setup.settings)
+        return executor_for(setup.city.stage(folder), capacity, setup.settings.of(RUNTIME), self._connect, shared_files)
+
+    def _check_weights(self, setup: Setup, *, before: AnyStage) -> None:
+        self._current_stage = IMAGES
+        IMAGES.check_weights(setup)
+        self._current_stage = before
+
     def _check_workers(self, setup: Setup, *, before: AnyStage) -> None:
         before.files_for_workers(setup)  # A missing file is reported without starting Ray.
-        capacity = find_capacity(setup.settings.of(RUNTIME), self._connect)
+        capacity = self.capacity(setup.settings)
         self._current_stage = TRAIN
         TRAIN.check_workers(setup, capacity)
         self._current_stage = before
@@ -232,20 +259,25 @@ class Pipeline(ExitStack):
         """Give the `Run` with which a stage works in one of the city's folders."""
         shared_files = stage.files_for_workers(setup)
         source_ids = stage.source_ids(setup)
-        machines = setup.settings.of(RUNTIME)
         version = stage.code_version(setup)
-        capacity = find_capacity(machines, self._connect)
-        with executor_for(setup.city.stage(folder), capacity, machines, self._connect, shared_files) as executor:
+        with self.executor(setup, folder, shared_files) as executor:
             yield Run(**vars(setup), executor=replace(executor, version=version), source_ids=source_ids)
 
     def run_stage(
         self, stage: AnyStage, setup: Setup, folder: str, earlier: Mapping[AnyStage, Manifest] | None = None
     ) -> Manifest:
         """Run one stage, and return its unpublished manifest. By default, the `earlier` results are the city's own."""
+        store = setup.city.stage(folder)
         with self.working(stage, setup, folder) as run:
+            bytes_before = store.size_bytes()
             started = time.monotonic()
-            made = self.work(stage, run)
+            with run.executor.usage.of_this_process(gpus=self._own_gpus):
+                made = self.work(stage, run)
         manifest = new_manifest(
             stage, setup, run.source_ids, made, earlier or published(setup.city, stage.needs(setup))
         )
+        stored_bytes = max(0, store.size_bytes() - bytes_before)
+        manifest.usage = vars(run.executor.usage) | {"stored_bytes": stored_bytes}
+        if not bytes_before:  # Only a run that had nothing to reuse tells how fast the machine is.
+            manifest.usage["whole_run_on"] = this_machine()
         return manifest.finished(seconds=time.monotonic() - started, tasks=run.executor.summary())

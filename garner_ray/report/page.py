@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
-from pathlib import PurePosixPath
 from typing import Any
 
 import jinja2
@@ -16,6 +15,7 @@ import numpy as np
 import shapely
 
 from garner_ray.analysis.embedded import EmbeddedCity
+from garner_ray.analysis.provenance import credits_of
 from garner_ray.analysis.search.similar_roads import SAME_PLACE_M
 from garner_ray.analysis.street_types import street_types
 from garner_ray.analysis.traits import MAX_DEVIATIONS, NOTABLE, Traits, named_inputs
@@ -27,10 +27,7 @@ from garner_ray.report.photos import packed_photos
 from garner_ray.report.vectors import packed_components, principal_components
 from garner_ray.report.views import View
 from garner_ray.stages.evaluate import EVALUATE, title_of
-from garner_ray.stages.fetch import FETCH
-from garner_ray.stages.graphs import GRAPHS
 from garner_ray.stages.images import IMAGES
-from garner_ray.stages.roads import ROADS
 from garner_ray.version import __version__
 
 log = logging.getLogger(__name__)
@@ -41,7 +38,6 @@ _LEAST_COLUMN_BYTES = 2_000_000
 _UNITS_PER_DEGREE = 1_000_000
 _TOLERANCE_DEGREES = 5e-6
 _CURVE_POINTS = 300
-_OSM_CREDIT = "Roads © OpenStreetMap contributors, under the Open Database Licence (openstreetmap.org/copyright)."
 _OSM_TILES = "https://tile.openstreetmap.org/{z}/{x}/{y}.png"
 _SCRIPTS = ("data.js", "lookalikes.js", "legend.js", "card.js", "map.js", "draft.js", "finding.js", "start.js")
 
@@ -195,27 +191,6 @@ def _evaluation(city: EmbeddedCity) -> dict[str, Any] | None:
     return {title_of(task): facts.get("skipped") or evaluation.rows(task) for task, facts in evaluation.tasks.items()}
 
 
-def _credits(city: EmbeddedCity) -> list[str]:
-    """Return the credits of what the run itself was made from, whatever the city's sources are today."""
-    trained = city.trained
-    credits = []
-    roads = trained.earlier(ROADS)
-    fetched = trained.earlier(FETCH)
-    map_source = trained.source(ROADS)
-    image_source = trained.source(GRAPHS, "road_vectors") or trained.source(IMAGES)
-    if roads and roads.segments_outside_the_network is not None:
-        credits.append("Roads from the Overture Maps Foundation.")
-    if len(city.table["osm_way_ids"].combine_chunks().flatten()):
-        credits.append(_OSM_CREDIT)
-    elif map_source:
-        credits.append(f"Roads from {PurePosixPath(map_source).name}.")
-    if fetched:
-        credits.append(f"Photos by the contributors of {fetched.service}, under {', '.join(fetched.licences)}.")
-    elif image_source:
-        credits.append(f"Images from {PurePosixPath(image_source).name}.")
-    return credits
-
-
 def render_page(city: EmbeddedCity, view: View, options: PageOptions) -> str:
     """Return the whole HTML page of a view of the city, with its scripts, styles and data inside it."""
     check_options(city, options)
@@ -236,7 +211,7 @@ def render_page(city: EmbeddedCity, view: View, options: PageOptions) -> str:
         data=map_data(city, view, options),
         loss=_loss_curve(city),
         evaluation=_evaluation(city),
-        credits=[*_credits(city), *options.credits],
+        credits=[*credits_of(city.store, city.trained.roads, city.trained.made_from), *options.credits],
         version=__version__,
         tile_host=_tile_host(options.base_map or _OSM_TILES),
         scripts=scripts,

@@ -1,5 +1,6 @@
 """The base class by which a stage declares itself to the commands, the settings, `status` and the pipeline."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar, cast
@@ -71,6 +72,11 @@ class Staleness(NamedTuple):
     reason: str = ""
 
 
+def _the_stage(kind: type) -> object:
+    """Return the instance of a stage's class that its module holds."""
+    return next(value for value in vars(sys.modules[kind.__module__]).values() if isinstance(value, kind))
+
+
 class Stage(SectionOwner[S], Generic[S, R]):
     """One step of the pipeline. `name` names its folder in the store and its settings. Only `run` has no default."""
 
@@ -92,6 +98,10 @@ class Stage(SectionOwner[S], Generic[S, R]):
     unused_because = "nothing uses it"
     keeps_earlier_tables = False
     """Whether the result is read together with earlier stages' tables, which must then outlive reruns of those."""
+
+    def __reduce__(self) -> tuple[Callable[[type], object], tuple[type]]:
+        """Pickle the stage by reference, since stages are told apart by identity, also on a worker."""
+        return _the_stage, (type(self),)
 
     def run(self, run: Run) -> Receipt:
         """Do the stage's work. Import that work inside this method, so commands that run nothing start quickly."""

@@ -210,6 +210,10 @@ class StageStore:
         sizes = {f"{self.name}/{name}": found.size for name, found in present.items()}
         return [file for file in result.files() if sizes.get(file.path) != file.size]
 
+    def size_bytes(self) -> int:
+        """Return the size of all the files in the folder."""
+        return sum(found.size for _, found in files.scan(self.city.uri(self.name)))
+
     def receipt(self, key: str) -> Receipt | None:
         """Return a task's receipt, or None unless the task finished and its files are still there."""
         try:

@@ -76,6 +76,8 @@ class Manifest(Receipt):
     finished_at: str
     seconds: float
     tasks: dict[str, Any]
+    usage: dict[str, Any] = {}
+    """The run's `cpu_s` and `gpu_s`, the `peak_bytes` of one process, and the `stored_bytes` that it added."""
     libraries: dict[str, str]
     version: int = 1
     """The version of the stage's code."""

@@ -15,7 +15,7 @@ _WORKING_FOLDER = rf"(?:scratch/(?:{_HASH}/)?)*"
 _LOOSE_FOLDER = rf"loose/encoded-{_HASH}/{_HASH}/"
 _OWN = re.compile(rf"{_WORKING_FOLDER}(?:{_DATA}|{_RECEIPT}|{_LOSSES})|{_LOOSE_FOLDER}{_DATA}|{_UNFINISHED_WRITE}")
 _RECORD_OR_SOURCE = re.compile(
-    rf"city\.json|[^/]+/manifest\.json|[^/]+/runs/[^/]+\.json|photos/.+\.jpg|given/[^/]+-{_HASH}\.\w+"
+    rf"(city|failure)\.json|[^/]+/manifest\.json|[^/]+/runs/[^/]+\.json|photos/.+\.jpg|given/[^/]+-{_HASH}\.\w+"
 )
 
 

@@ -83,7 +83,7 @@ def test_the_graph_links_each_road_to_those_that_start_where_it_ends(export, roa
 
 def test_text_in_a_csv_stays_text_and_is_read_back(tmp_path):
     names = ["=1+1", "+44 road", "-5_3_0", "@home", "\t=1", 'a,"b"\nc', "plain"]
-    write_shards([pa.table({"name": names, "lon": [-0.5] * 7})], out := str(tmp_path / "out.csv"), "test")
+    write_shards([pa.table({"name": names, "lon": [-0.5] * 7})], out := str(tmp_path / "out.csv"), "test", {})
     with (tmp_path / "out.csv").open(newline="") as file:
         cells = list(csv.reader(file))[1:]
     assert cells == [["'" * (place < 5) + name, "-0.5"] for place, name in enumerate(names)]

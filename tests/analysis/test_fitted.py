@@ -151,14 +151,15 @@ def full(tmp_path_factory):
     return store, build_city("full", STREETS, store=store)
 
 
-def test_cities_whose_inputs_differ_are_compared_on_those_that_they_share_or_refused(full, tmp_path):
+def test_cities_whose_inputs_differ_are_compared_on_those_that_they_share(full, tmp_path, caplog):
     store = shutil.copytree(full[0], tmp_path / "store")
     bare = build_city("bare", STREETS.drop(columns=["highway", "maxspeed"]), store=store)
-    with pytest.raises(GarnerError, match=r"another class.*speed limits.*--without highway,maxspeed$"):
-        full[1].street_types(with_cities=[bare])
     shared = build_city("full", store=store, settings={"inputs.without": "highway,maxspeed"})
-    types = shared.street_types(5, with_cities=[bare]).roads.pivot(index="road_id", columns="city", values="type")
-    assert (types["full"] == types["bare"]).mean() > 0.9
+    for city, is_by_inputs in ((full[1], True), (shared, False)):
+        caplog.clear()
+        types = city.street_types(5, with_cities=[bare]).roads.pivot(index="road_id", columns="city", values="type")
+        assert (types["full"] == types["bare"]).mean() > 0.9
+        assert ("by the inputs that the cities share" in caplog.text) == is_by_inputs
 
 
 @pytest.mark.slow

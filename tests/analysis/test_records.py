@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 
 from garner_ray import open_city
@@ -167,7 +168,9 @@ def test_a_run_of_the_last_release_gets_its_record_before_its_photos_are_replace
     garner("run", *where, "--images", tmp_path / "later.parquet")
     garner("clean", *where, "--drop-vectors")
     garner("export", *where, "--run", "first", "--table", "images", "--out", tmp_path / "now.parquet")
-    assert (tmp_path / "now.parquet").read_bytes() == (tmp_path / "then.parquet").read_bytes()
+    now, then = (pq.read_table(tmp_path / name) for name in ("now.parquet", "then.parquet"))
+    assert now.equals(then)
+    assert now.schema.metadata | {b"garner": b""} == then.schema.metadata | {b"garner": b""}
 
 
 def test_open_city_says_when_its_result_is_out_of_date(garner, project, where, caplog):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import adjusted_rand_score
 
-from garner_ray import GarnerError, build_city
+from garner_ray import build_city
 from garner_ray.analysis.street_types import street_types
 from tests.analysis.plain_city import PlainCity
 from tests.made_up import street_grid
@@ -41,7 +41,7 @@ def test_types_hold_from_seed_to_seed_and_are_exported(garner, two_months, tmp_p
     assert "from 2 to 30" in garner("types", "--store", store, "--count", 1, fails=True)
 
 
-def test_cities_under_one_model_share_types(garner, two_months, tmp_path):
+def test_cities_under_one_model_share_types(garner, two_months, tmp_path, caplog):
     store, streets = (
         shutil.copytree(two_months[0], tmp_path / "store"),
         street_grid(15, lon=10, lat=50, spacing_m=200, seed=1),
@@ -54,5 +54,8 @@ def test_cities_under_one_model_share_types(garner, two_months, tmp_path):
     assert sum(one["share_in_other"] for one in printed) == pytest.approx(1)
     assert (written.groupby("type")["city"].nunique() == 2).any()
     untrained = build_city("untrained", streets, store=store, settings={"train.steps": 0})
-    with pytest.raises(GarnerError, match="different models"):
-        two_months[2].street_types(with_cities=[untrained])
+    assert "not by embeddings" not in caplog.text
+    types = build_city("other", store=store).street_types(4, with_cities=[untrained]).roads
+    assert "not by embeddings, since untrained and other have different models" in caplog.text
+    by_city = types.pivot(index="road_id", columns="city", values="type")
+    assert by_city["other"].equals(by_city["untrained"])

@@ -137,7 +137,7 @@ def test_every_option_obeys_or_refuses_a_second_value():
 @pytest.mark.parametrize(
     "words",
     [
-        ["export", "--city", "a", "--city", "b", "--out", "x.csv"],
+        ["export", "--city", "a", "--out", "x.csv", "--out", "y.csv"],
         ["run", "--city", "a", "--set", "train.seed=1", "--set", "train.seed=2"],
         ["run", "--city", "a", "--road-field", "name=A", "--road-field", "name=B"],
     ],

@@ -186,9 +186,9 @@ def test_a_sweep_of_a_new_city_trains_side_by_side_on_ray(garner, town, tmp_path
 
     handed_out = []
 
-    def run_tasks(name, function, items, workers, real=tasks.run_tasks):
+    def run_tasks(name, function, items, workers, usage, real=tasks.run_tasks):
         handed_out.append(len(items) if name == "training runs" and workers.count >= len(items) else 0)
-        return real(name, function, items, workers)
+        return real(name, function, items, workers, usage)
 
     monkeypatch.setattr(tasks, "run_tasks", run_tasks)
     where = ["--store", tmp_path / "store", "--city", "town"]

@@ -220,3 +220,31 @@ def test_a_refresh_of_your_own_files_is_refused(town, tmp_path):
     assert "has no source of photos" in town("fetch-svi", "--refresh-photos", fails=True)
     with pytest.raises(GarnerError, match="the map is a file of yours"):
         build_city("town", store=tmp_path, settings={"roads.refresh": True})
+
+
+@pytest.mark.slow
+def test_what_is_downloaded_beforehand_runs_with_no_network(
+    garner, services, publish, tiny_clip, tmp_path, monkeypatch
+):
+    add_photos(services, range(9))
+    (tmp_path / "cities.csv").write_text(f'name,bbox,source\ntown,"{BBOX}",panoramax\nbare,"{BBOX}",\n')
+    options = ["--store", tmp_path, "--cities", tmp_path / "cities.csv", "--encoder", tiny_clip]
+    with monkeypatch.context() as cut_off:
+        for name in ("GEOFABRIK", "PANORAMAX"):
+            cut_off.setenv(f"GARNER_{name}_URL", "http://127.0.0.1:9")
+        cut_off.delenv("GARNER_WEB_PATIENCE_S", raising=False)
+        assert "`garner download`" in garner(
+            "run", "--store", tmp_path, "--city", "x", "--bbox", BBOX, "--no-images", fails=True
+        )
+
+    assert [city.get("photos") for city in garner("download", *options)["cities"]] == [9, None]
+    services.requests.clear()
+    summary = garner("run", *options)
+    assert [city["stages"]["train"]["recipe"] for city in summary["cities"]] == ["garner", "pretrained"]
+    assert not services.requests
+
+    publish(5)
+    summary = garner("run", *options, "--refresh-roads")
+    assert garner.log.count("prepare-roads: bare") == 1
+    assert [city["stages"]["prepare-roads"]["ran"] for city in summary["cities"]] == [True, True]
+    assert road_count(tmp_path, "bare") == road_count(tmp_path) > 48

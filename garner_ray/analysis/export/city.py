@@ -1,7 +1,10 @@
 """`garner export`: writes one of a city's tables, or its H3 cells, graph, views, model or module, as one file."""
 
+import json
+import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import h3.api.basic_int as h3
 import numpy as np
@@ -9,11 +12,14 @@ import pyarrow as pa
 import shapely
 from scipy import sparse
 
+from garner_ray.analysis.comparability import compare
 from garner_ray.analysis.embedded import EmbeddedCity
 from garner_ray.analysis.export import exported_tables
+from garner_ray.analysis.export.collection import joined_shards
 from garner_ray.analysis.export.protection import ending_of
 from garner_ray.analysis.export.views import DGL_ENDINGS, VIEW_ENDINGS, city_views, import_dgl
-from garner_ray.analysis.export.writing import write_shards
+from garner_ray.analysis.export.writing import ABOUT_KEY, write_shards
+from garner_ray.analysis.provenance import about_run, about_stage
 from garner_ray.arrays import Array, vector_column, vector_matrix
 from garner_ray.errors import GarnerError
 from garner_ray.geo.cells import ROAD_RESOLUTION, cell_names, cell_numbers, parents
@@ -25,6 +31,8 @@ from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
 from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore
+
+log = logging.getLogger(__name__)
 
 _CELL_RESOLUTION = 8
 
@@ -64,7 +72,9 @@ def _export_graph(city: EmbeddedCity, out: str) -> int:
     with files.writing(out) as path:
         if ending == ".npz":
             with path.open("wb") as file:
-                np.savez(file, x=city.vectors, edge_index=edges, road_id=np.array(city.table["road_id"], dtype=str))
+                road_ids = np.array(city.table["road_id"], dtype=str)
+                about = {ABOUT_KEY: np.array(json.dumps(about_run(city.store, city.trained)))}
+                np.savez(file, allow_pickle=False, x=city.vectors, edge_index=edges, road_id=road_ids, **about)
         else:
             import torch
 
@@ -98,13 +108,27 @@ def table_shards(city: CityStore, table: str, run: str | None = None) -> Iterato
     return stage.exports()[table](city, result)
 
 
+def _rows(city: CityStore, table: str, resolution: int | None, run: str | None) -> Iterator[pa.Table]:
+    if table == "cells":
+        return iter([cell_means(EmbeddedCity(city, run=run), _CELL_RESOLUTION if resolution is None else resolution)])
+    return table_shards(runs.store_of_run(city.stage(TRAIN.name), run), table, run)
+
+
+def _about(city: CityStore, table: str, run: str | None) -> dict[str, Any]:
+    stage = exported_tables()[table]
+    if run is None and stage is not TRAIN:
+        return about_stage(city, stage.name)
+    return about_run(runs.store_of_run(city.stage(TRAIN.name), run), TRAIN.named(city, run))
+
+
+def _refuse_resolution(table: str, resolution: int | None) -> None:
+    if resolution is not None and table != "cells":
+        raise GarnerError(f"--resolution is that of --table cells. Leave it out for --table {table}.")
+
+
 def export(city: CityStore, table: str, out: str, resolution: int | None, run: str | None = None) -> int:
     """Write one of the `exported_tables` to `out`, and return the number of rows."""
-    if table == "cells":
-        cells = cell_means(EmbeddedCity(city, run=run), _CELL_RESOLUTION if resolution is None else resolution)
-        return write_shards([cells], out, table)
-    if resolution is not None:
-        raise GarnerError(f"--resolution is that of --table cells. Leave it out for --table {table}.")
+    _refuse_resolution(table, resolution)
     if table == "graph":
         return _export_graph(EmbeddedCity(city, run=run), out)
     if table == "views":
@@ -119,9 +143,26 @@ def export(city: CityStore, table: str, out: str, resolution: int | None, run: s
         module = road_encoder(EmbeddedCity(city, run=run))
         module.save(out)
         return len(module.road_ids)
-    city = runs.store_of_run(city.stage(TRAIN.name), run)
     if table == "model":
         ending_of(out, (".safetensors",))
-        files.write(out, city.read_bytes(TRAIN.named(city, run).model[0]))
+        store = runs.store_of_run(city.stage(TRAIN.name), run)
+        files.write(out, store.read_bytes(TRAIN.named(store, run).model[0]))
         return 0
-    return write_shards(table_shards(city, table, run), out, table)
+    return write_shards(_rows(city, table, resolution, run), out, table, _about(city, table, run))
+
+
+def export_joined(cities: Sequence[CityStore], table: str, out: str, resolution: int | None, run: str | None) -> int:
+    """Write a table of several cities as one, and return the number of rows."""
+    _refuse_resolution(table, resolution)
+    if table in ("graph", "views", "module", "model"):
+        raise GarnerError(f"--table {table} is of one city. Name that with --city.")
+    if out.lower().endswith(".npy"):
+        raise GarnerError("An .npy file cannot say which city a row is of. Use .npz or .parquet, or name one --city.")
+    about: dict[str, Any] = {"cities": [_about(city, table, run) for city in cities]}
+    if exported_tables()[table] is TRAIN:
+        first, *others = (EmbeddedCity(city, run=run).vector_space for city in cities)
+        why_not = next(filter(None, (compare(first, other).why_not for other in others)), None)
+        about["vectors_compare"] = why_not is None
+        if why_not:
+            log.warning(f"Use the vectors within each city, and not between them: {why_not}")
+    return write_shards(joined_shards(cities, lambda city: _rows(city, table, resolution, run)), out, table, about)

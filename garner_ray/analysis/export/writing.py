@@ -1,9 +1,10 @@
 """Writes a table as GeoParquet, GeoPackage, CSV or NumPy: the format that the file's ending names."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import geopandas as gpd
 import numpy as np
@@ -24,6 +25,8 @@ from garner_ray.pipeline.in_memory import storable
 from garner_ray.printing import escape_formulas
 from garner_ray.store import files
 
+About = Mapping[str, Any]
+ABOUT_KEY = "garner"
 # SQLite allows 2,000 columns.
 _MAX_GEOPACKAGE_COLUMNS = 1990
 TABLE_ENDINGS = (".parquet", ".geoparquet", ".gpkg", ".csv")
@@ -33,10 +36,12 @@ _GEOMETRY_COLUMN = {"encoding": "WKB", "geometry_types": []}
 _GEOPARQUET = {"version": "1.1.0", "primary_column": "geometry", "columns": {"geometry": _GEOMETRY_COLUMN}}
 
 
-def _write_parquet(path: Path, shards: Iterator[pa.Table], name: str) -> None:
+def _write_parquet(path: Path, shards: Iterator[pa.Table], name: str, about: About) -> None:
     first = next(shards)
+    metadata = first.schema.metadata or {}
     if "geometry" in first.column_names:
-        first = first.replace_schema_metadata({"geo": json.dumps(_GEOPARQUET)})
+        metadata = {"geo": json.dumps(_GEOPARQUET)}
+    first = first.replace_schema_metadata(metadata | {ABOUT_KEY: json.dumps(about)})
     with pq.ParquetWriter(path, first.schema) as writer:
         for shard in chain([first], shards):
             writer.write_table(shard)
@@ -57,7 +62,7 @@ def _flat(table: pa.Table, text: Callable[[pa.ChunkedArray], pa.ChunkedArray] = 
     return pa.table(columns | spread)
 
 
-def _write_csv(path: Path, shards: Iterator[pa.Table], name: str) -> None:
+def _write_csv(path: Path, shards: Iterator[pa.Table], name: str, about: About) -> None:
     with path.open("wb") as file:
         for number, shard in enumerate(shards):
             if "geometry" in shard.column_names:
@@ -68,7 +73,7 @@ def _write_csv(path: Path, shards: Iterator[pa.Table], name: str) -> None:
             pa.csv.write_csv(flat, file, pa.csv.WriteOptions(include_header=not number))
 
 
-def _write_geopackage(path: Path, shards: Iterator[pa.Table], name: str) -> None:
+def _write_geopackage(path: Path, shards: Iterator[pa.Table], name: str, about: About) -> None:
     for number, shard in enumerate(map(_flat, shards)):
         if shard.num_columns > _MAX_GEOPACKAGE_COLUMNS:
             raise GarnerError(f"A GeoPackage cannot hold {shard.num_columns:,} columns. Use .parquet or .npz.")
@@ -80,24 +85,28 @@ def _write_geopackage(path: Path, shards: Iterator[pa.Table], name: str) -> None
             kinds = gpd.GeoSeries(road_lines(shard)).geom_type.dropna().unique()
             kind = kinds[0] if len(kinds) == 1 else "Unknown"
             shape = {"geometry_name": "geometry", "geometry_type": kind, "crs": "EPSG:4326"}
-        marked = {} if number else {"layer_options": {"DESCRIPTION": OUR_DESCRIPTION}}
+        marked: dict[str, Any] = {}
+        if not number:
+            marked["layer_options"] = {"DESCRIPTION": OUR_DESCRIPTION}
+            marked["layer_metadata"] = {ABOUT_KEY: json.dumps(about)}
         try:
             pyogrio.write_arrow(shard, path, layer=name, driver="GPKG", append=bool(number), **shape, **marked)
         except RuntimeError as error:
             raise OSError(first_line(error)) from None
 
 
-def _write_numpy(path: Path, shards: Iterator[pa.Table], name: str) -> None:
+def _write_numpy(path: Path, shards: Iterator[pa.Table], name: str, about: About) -> None:
     table = pa.concat_tables(shards)
     if "embedding" not in table.column_names:
         raise GarnerError(f"NumPy files hold vectors, and there are none in {name}. Use .parquet, .gpkg or .csv.")
-    key = table.column_names[0]
+    keys = table.column_names[: 2 if table.column_names[0] == "city" else 1]
     vectors = vector_matrix(table["embedding"])
     with path.open("wb") as file:
         if path.suffix.lower() == ".npy":
             np.save(file, vectors)
         else:
-            np.savez(file, allow_pickle=False, embedding=vectors, **{key: np.array(table[key].to_pylist(), dtype=str)})
+            texts = {key: np.array(table[key].to_pylist(), dtype=str) for key in keys}
+            np.savez(file, allow_pickle=False, embedding=vectors, **texts, **{ABOUT_KEY: np.array(json.dumps(about))})
 
 
 _WRITERS = {
@@ -110,8 +119,11 @@ _WRITERS = {
 }
 
 
-def write_shards(shards: Iterable[pa.Table], out: str, name: str) -> int:
-    """Write the shards as one file, in the format of `out`'s extension, and return the number of rows."""
+def write_shards(shards: Iterable[pa.Table], out: str, name: str, about: About) -> int:
+    """Write the shards as one file, in the format of `out`'s extension, and return the number of rows.
+
+    `about` goes into the file's metadata, for which CSV and `.npy` have no place.
+    """
     write = _WRITERS[ending_of(out, _WRITERS)]
     rows = 0
 
@@ -126,11 +138,11 @@ def write_shards(shards: Iterable[pa.Table], out: str, name: str) -> int:
     with files.writing(out) as path:
         if write is _write_geopackage:
             copy_other_layers(out, name, first.column_names, path)
-        write(path, chain([first], tables), name)
+        write(path, chain([first], tables), name, about)
     return rows
 
 
-def write_frame(frame: gpd.GeoDataFrame, out: str, name: str) -> int:
+def write_frame(frame: gpd.GeoDataFrame, out: str, name: str, about: About) -> int:
     """Write a frame as `write_shards` does, and return the number of rows. `name` names a GeoPackage's layer."""
     has_vectors = "embedding" in frame
     plain = frame.drop(columns="embedding", errors="ignore").to_wkb()
@@ -145,4 +157,4 @@ def write_frame(frame: gpd.GeoDataFrame, out: str, name: str) -> int:
     if not has_vectors:
         known["osm_way_ids"] = pa.list_(pa.int64())
     schema = pa.schema(field.with_type(known.get(field.name, field.type)) for field in table.schema)
-    return write_shards([table.cast(schema)], out, name)
+    return write_shards([table.cast(schema)], out, name, about)

@@ -12,7 +12,6 @@ import shapely
 from garner_ray.analysis.embedded import EmbeddedCity, with_columns
 from garner_ray.analysis.search.confidence import MIN_PHOTOS, Confidence
 from garner_ray.analysis.search.photo_index import COPY_COSINE, PLACE_M, RUNNERS_UP, PhotoIndex
-from garner_ray.analysis.search.queries import metres_of_route
 from garner_ray.analysis.search.ranking import top_k, top_k_distinct
 from garner_ray.arrays import Array, unit_rows, vector_matrix
 from garner_ray.errors import GarnerError
@@ -72,17 +71,7 @@ class Search:
         is_within[self._city.tree.query(lines, "dwithin", distance=distance_m)] = True
         return is_within
 
-    def like_roads(self, query_rows: Array, top: int, min_distance_m: float, *, distinct: bool) -> gpd.GeoDataFrame:
-        """Return the `top` roads that are most like the roads in `query_rows`, each of which weighs by its length."""
-        metres = self._city.roads["length_m"].take(query_rows)
-        return self._like_mean(metres, top, min_distance_m, distinct=distinct)
-
-    def like_route(self, route: object, top: int, min_distance_m: float, *, distinct: bool) -> gpd.GeoDataFrame:
-        """Return the `top` roads that are most like a route's roads, each of which weighs by the metres travelled."""
-        metres = metres_of_route(self._city, route)
-        return self._like_mean(metres, top, min_distance_m, distinct=distinct)
-
-    def _like_mean(self, metres: pd.Series, top: int, min_distance_m: float, *, distinct: bool) -> gpd.GeoDataFrame:
+    def like_mean(self, metres: pd.Series, top: int, min_distance_m: float, *, distinct: bool) -> gpd.GeoDataFrame:
         """Rank the other roads by cosine to a weighted mean of some roads. `metres` has their weights, by row.
 
         With `distinct`, one road for each place comes first, and any others only fill up the `top`.

@@ -1,6 +1,8 @@
 """The embed-svi stage, which turns each photo into one vector."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,6 +11,7 @@ from pydantic import Field
 
 from garner_ray.arrays import vector_column, vector_matrix
 from garner_ray.errors import GarnerError
+from garner_ray.execution.capacity import Capacity, Workers
 from garner_ray.printing import Summary
 from garner_ray.settings import Choices, Option, Section, Settings, TextEncoding
 from garner_ray.stages.declaration import AnyStage, Exports, Result, Run, Setup, Stage, Staleness, error_with_options
@@ -33,6 +36,9 @@ MOST_FILES_CHECKED = 100_000
 _MOST_OBJECTS_CHECKED = 10_000
 """That limit for photos on S3."""
 _EXPORT_BATCH_ROWS = 4096
+BATCH_PHOTOS = 256
+# A V100 takes about a second for a batch, and a new node takes minutes to start.
+_BATCHES_FOR_A_GPU = 32
 
 
 class ImageSettings(Section):
@@ -150,6 +156,38 @@ class EmbedPhotos(Stage[ImageSettings, Images]):
         if FETCH.applies_to(setup):
             return setup.city.uri(setup.result(FETCH).photos[0].path)
         return setup.settings.of(self).source
+
+    def count_photos(self, setup: Setup, *, most: float = math.inf) -> int:
+        """Return about how many photos the city's source has. Counting stops once there are `most`."""
+        from garner_ray.stages.images.counting import count_photos
+
+        if FETCH.applies_to(setup):
+            return setup.result(FETCH).photos[0].rows
+        settings = setup.settings.of(self)
+        try:
+            return count_photos(settings.source, settings.encoding, most) if settings.source else 0
+        except (GarnerError, OSError, pa.ArrowException):  # Running the stage says what is wrong.
+            return 0
+
+    def workers_for(self, settings: ImageSettings, photos: int, capacity: Capacity) -> Workers:
+        """Return the encoders that so many photos keep busy."""
+        batches = max(1, math.ceil(photos / (settings.shard_photos or BATCH_PHOTOS)))
+        encoders = capacity.encoders(settings.encoders, useful_gpus=math.ceil(batches / _BATCHES_FOR_A_GPU))
+        return replace(encoders, count=min(encoders.count, batches))
+
+    def fetch_weights(self, encoder: str) -> None:
+        """Bring an encoder's files into this machine's cache, or raise an error."""
+        from garner_ray.vision.weights import fetch_weights
+
+        fetch_weights(encoder)
+
+    def check_weights(self, setup: Setup) -> None:
+        """Raise an error if a city's first photos need an encoder that this machine neither has nor can download."""
+        from garner_ray.vision.hub import is_cut_off
+
+        encoder = self.sources(setup)["encoder"]
+        if encoder and self.applies_to(setup) and not self.finished(setup.city) and is_cut_off(encoder):
+            self.fetch_weights(encoder)
 
     def needs(self, setup: Setup) -> Sequence[AnyStage]:
         return [FETCH] if FETCH.applies_to(setup) and not self.is_turned_off(setup) else []

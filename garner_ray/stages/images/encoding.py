@@ -12,12 +12,12 @@ from garner_ray.execution.shuffle import Inbox
 from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import ROAD_RESOLUTION
 from garner_ray.printing import Progress
-from garner_ray.stages.images import PAPER_ENCODER, ImageSettings, parts
+from garner_ray.stages.images import BATCH_PHOTOS, IMAGES, PAPER_ENCODER, ImageSettings, parts
 from garner_ray.stages.images.batches import BATCH_SCHEMA
 from garner_ray.stages.images.cache import pack_batches
 from garner_ray.stages.images.steps import EncoderStep, decode_item, new_encoder, split_pack, store_item
 from garner_ray.stages.images.throughput import Throughput
-from garner_ray.stages.images.tuning import BATCH_PHOTOS, Tuning, tune
+from garner_ray.stages.images.tuning import Tuning, tune
 from garner_ray.store.city import CityStore, StageStore
 from garner_ray.store.manifest import Receipt, StoredFile, combine, fingerprint
 
@@ -29,8 +29,6 @@ log = logging.getLogger(__name__)
 
 # ViT-L/14 takes 160 GFLOP a photo, DINOv2-small 12 and ResNet-18 3.6, and a core does about 50 a second.
 _PAPER_CORE_SECONDS = 3.2
-# A V100 takes about a second for a batch, and a new node takes minutes to start.
-_BATCHES_FOR_A_GPU = 32
 # The steps that split and store mostly wait for the store, so they reserve almost no CPU.
 _IO_WORKERS = Workers(count=1, cpus=0.01, threads=1)
 
@@ -76,13 +74,11 @@ def encode_photos(
     areas = filter(None, parts.split_by_place(executor, pending, ROAD_RESOLUTION))
     pack_photos = max(1, parts.PACK_PHOTOS // size) * size
     plans = combine(executor.map("planning packs", _plan_packs, areas, pack_photos=pack_photos)).tables["packs"]
-    batches = sum(-(-plan.rows // size) for plan in plans)
-    encoders = capacity.encoders(settings.encoders, useful_gpus=-(-batches // _BATCHES_FOR_A_GPU))
-    encoders = replace(encoders, count=min(encoders.count, batches))
+    encoders = IMAGES.workers_for(settings, total, capacity)
     decoders = capacity.decoders(encoders)
 
     # The weights load on a CPU, so that a wrong name or a slow download costs no GPU time.
-    weights = executor.broadcast(partial(_load_weights, settings.encoder))
+    weights = executor.broadcast(partial(_load_weights, settings.encoder), key=group)
     (framing,) = executor.call("loading the encoder", lambda loaded: loaded().framing, [weights])
     log.info(f"Encoding {total:,} photos with {settings.encoder} on {encoders}")
     make_encoder = partial(new_encoder, weights, encoders, settings.batch_size)

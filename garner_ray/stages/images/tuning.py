@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from garner_ray.arrays import Array
+from garner_ray.stages.images import BATCH_PHOTOS
 from garner_ray.stages.images.batches import read_photo
 from garner_ray.store.files import in_threads
 from garner_ray.vision.pictures import BadPictureError, JpegKind, decode, plain_jpeg_kind
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from garner_ray.vision.precision import Precision
 
 _SAMPLED_PHOTOS = 32
-BATCH_PHOTOS = 256
 _MOST_BATCH_PHOTOS = 1024
 # Ray Data's driver spends about 40 ms on a batch, whatever its size, and the GPUs wait if it falls behind.
 _MOST_BATCHES_PER_S = 10

@@ -1,6 +1,7 @@
 """prepare-roads: turns a map into directed roads and the links between them, sharded by H3 cell."""
 
 import re
+import unicodedata
 import shlex
 from collections.abc import Sequence
 from typing import Annotated, Literal
@@ -85,7 +86,8 @@ class RoadSettings(Section):
         if given is None:
             return None
         try:
-            west, south, east, north = map(float, str(given).strip("[]() ").split(","))
+            typed = unicodedata.normalize("NFKC", str(given)).replace("\N{MINUS SIGN}", "-")
+            west, south, east, north = map(float, typed.strip("[]() ").split(","))
         except ValueError:
             raise ValueError(_BBOX_ADVICE) from None
         if not (-90 <= south < north <= 90 and abs(west) <= 180 and abs(east) <= 180 and west != east):

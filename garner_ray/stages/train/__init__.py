@@ -11,7 +11,7 @@ from pydantic import AliasPath, Field
 
 from garner_ray.columns.named import Columns, vector_name
 from garner_ray.errors import GarnerError
-from garner_ray.execution.capacity import Capacity
+from garner_ray.execution.capacity import Capacity, Workers
 from garner_ray.printing import Summary
 from garner_ray.recipes import chosen_recipe, default_recipe, is_of_network, recipe_named
 from garner_ray.recipes.declaration import Recipe
@@ -33,7 +33,7 @@ from garner_ray.stages.graphs import GRAPHS, Graphs
 from garner_ray.stages.images import IMAGES
 from garner_ray.stages.inputs import INPUTS, Inputs
 from garner_ray.stages.roads import ROADS, Roads
-from garner_ray.stages.train.checkpoints import is_under_way
+from garner_ray.stages.train.checkpoints import FINISHED, is_under_way
 from garner_ray.stages.train.description import describe_training, is_untrained
 from garner_ray.stages.train.model_file import HUB_PREFIX, TrainedModel, located, model_bytes, read_model_file
 from garner_ray.stages.train.progress import stored_progress
@@ -42,10 +42,14 @@ from garner_ray.stages.train.settings import TrainSettings, is_model_file
 from garner_ray.store import files, runs
 from garner_ray.store.city import CityStore, existing_city
 from garner_ray.store.manifest import Manifest, Receipt, Shards, fingerprint
+from garner_ray.store.ownership import is_own
 
 __all__ = ["TRAIN", "TrainSettings", "Trained", "city_inputs", "is_untrained", "with_record"]
 
 log = logging.getLogger(__name__)
+
+# A run that samples fewer roads than this in all is over before a second machine has started.
+_SAMPLED_ROADS_PER_GPU = 1_000_000
 
 
 class Trained(Result, frozen=True):
@@ -75,6 +79,7 @@ class Trained(Result, frozen=True):
     """The tables of the user's vectors, by each vector's name."""
     settings: dict[str, Any] = {}
     """The settings that shaped the result, by dotted name."""
+    finished_at: str = ""
     made_from: dict[str, Manifest] = {}
     city_folder: str | None = None
 
@@ -86,7 +91,7 @@ class Trained(Result, frozen=True):
             names = [name for name in earlier if name.endswith(f" {what}")]
             further[f"input_{what}"] = {name.removesuffix(f" {what}"): earlier[name] for name in names}
         if isinstance(made, Manifest):
-            further |= {"made_from": made.made_from, "city_folder": made.city_folder}
+            further |= {"made_from": made.made_from, "city_folder": made.city_folder, "finished_at": made.finished_at}
         return super().of(made).model_copy(update=further)
 
     def earlier(self, stage: Stage[Any, R]) -> R | None:
@@ -342,9 +347,26 @@ class Train(Stage[TrainSettings, Trained]):
             raise GarnerError(f"{path} is a model of the {start.card['recipe']} recipe. Give it as --model.")
         return start
 
-    def network_alone(self, city: CityStore, result: Trained) -> bytes:
-        """Return a result's network as a model file that other cities can start from."""
-        model = read_model_file(city.uri(result.model[0].path))
+    def train_network(self, run: Run) -> Receipt:
+        """Train a network for other cities to start from. The receipt has its `model`, and no embeddings."""
+        from garner_ray.stages.train.work import train_network
+
+        return train_network(run)
+
+    def tidy_after_pretraining(self, city: CityStore) -> None:
+        """Remove the city's data for pretraining. A finished training's state stays, for a longer one to continue."""
+        store = city.stage(self.pretraining_folder)
+        trainings = [receipt for group in ("fit", FINISHED) for receipt in store.receipts(group)]
+        kept = {file.path for receipt in trainings for file in receipt.files()}
+        kept |= {
+            f"{store.name}/receipts/{key}.json" for group in ("fit", FINISHED) for key in store.receipt_keys(group)
+        }
+        paths = [f"{store.name}/{name}" for name in files.walk(city.uri(store.name)) if "tensorboard/" not in name]
+        files.in_threads(files.remove, [city.uri(path) for path in paths if is_own(path) and path not in kept])
+
+    def network_alone(self, city: CityStore, trained: Receipt) -> bytes:
+        """Return the network from `train_network` as a model file that other cities can start from."""
+        model = read_model_file(city.uri(trained.file("model").path))
         network = {name: values for name, values in model.tensors().items() if is_of_network(name)}
         card = {name: value for name, value in model.card.items() if name != "inputs"}  # It reads none of the user's.
         return model_bytes(network, card | {"is_network_alone": True})
@@ -364,6 +386,12 @@ class Train(Stage[TrainSettings, Trained]):
                 manifest = runs.read_run(store, name)
                 if not manifest.city_folder:
                     runs.write_run(store, name, with_recovered_record(city, manifest))
+
+    def workers_for(self, settings: TrainSettings, roads: int, steps: int, capacity: Capacity) -> Workers:
+        """Return the workers to train on. More GPUs would sample the same roads, or start too late to help."""
+        size = settings.sample_size
+        useful_gpus = min(roads / size, steps * size / _SAMPLED_ROADS_PER_GPU)
+        return capacity.trainers(settings.workers, useful_gpus, small_steps=settings.chosen.has_small_steps)
 
     def facts_to_show(self, manifest: Manifest) -> dict[str, Any]:
         return describe_training(manifest)

@@ -9,7 +9,7 @@ from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt
 
 _UNDER_WAY = "checkpoints"
-_FINISHED = "finished"
+FINISHED = "finished"
 
 
 def is_under_way(stage: StageStore) -> bool:
@@ -47,13 +47,13 @@ class Checkpoints:
 
     def save_final(self, state: bytes) -> Receipt:
         """Store the state at the end, for a longer run to continue from. The result names it, so `clean` keeps it."""
-        return self._write(_FINISHED, "final_state", self.steps, state)
+        return self._write(FINISHED, "final_state", self.steps, state)
 
     def latest(self) -> bytes | None:
         """Return the furthest state that this run can go on from, if there is one."""
         keys = self._keys(_UNDER_WAY, self.steps)
         if self.continues:
-            keys |= self._keys(_FINISHED, self.steps - 1)
+            keys |= self._keys(FINISHED, self.steps - 1)
         for key in sorted(keys, key=keys.__getitem__, reverse=True):
             with suppress(DamagedFileError):
                 receipt = self.stage.receipt(key)

@@ -1,6 +1,5 @@
 """Reads pretraining's further targets from an OSM file: tags, routes and land use. None of them is an input."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -24,8 +23,6 @@ from garner_ray.stages.inputs import INPUTS
 from garner_ray.store import datasets
 from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, Shards
-
-log = logging.getLogger(__name__)
 
 _LAND_USES = {
     "commercial": ("commercial", "retail"),
@@ -108,5 +105,4 @@ def with_tags(executor: Executor, inputs: CityInputs) -> CityInputs:
         shards = read.tables.get("tags")
         if shards:
             return replace(inputs, tags=Columns(kind="tags", form="label", names=list(TAG_TARGETS), shards=shards))
-    log.warning(f"{city.name} has no OSM map at hand, so the network learns no tags from it")
     return inputs

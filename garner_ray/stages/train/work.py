@@ -10,6 +10,7 @@ import torch
 
 from garner_ray.errors import GarnerError
 from garner_ray.execution.executor import Executor, Report
+from garner_ray.execution.in_process import InProcessExecutor
 from garner_ray.printing import Progress
 from garner_ray.recipes import recipe_named
 from garner_ray.recipes.inputs import CityInputs
@@ -22,7 +23,9 @@ from garner_ray.stages.train.checkpoints import Checkpoints
 from garner_ray.stages.train.fit import Job, fit, store_model
 from garner_ray.stages.train.model_file import model_bytes, require_known_kinds, require_same_inputs
 from garner_ray.stages.train.progress import forget_progress, tensorboard_folder
+from garner_ray.stages.train.settings import TrainSettings
 from garner_ray.stages.train.update import chosen_settings, model_to_keep, own_inputs_for_card, require_seen_columns
+from garner_ray.store.city import StageStore
 from garner_ray.store.manifest import Receipt, combine, fingerprint
 
 log = logging.getLogger(__name__)
@@ -31,8 +34,6 @@ log = logging.getLogger(__name__)
 MIN_COVERAGE = 0.05
 
 _MIN_ROADS = 3
-# A run that samples fewer roads than this in all is over before a second machine has started.
-_SAMPLED_ROADS_PER_GPU = 1_000_000
 
 
 def _report_coverage(roads: Roads, graphs: Graphs) -> None:
@@ -48,12 +49,6 @@ def _report_coverage(roads: Roads, graphs: Graphs) -> None:
             f"Warning: with under {MIN_COVERAGE:.0%} of the roads covered, the photos are too few to help most "
             "roads, and get a small share of the embedding. Add photos, or narrow the city with --bbox."
         )
-
-
-def _useful_gpus(job: Job) -> float:
-    """Return how many GPUs the job can use: more would sample the same roads, or start too late to help."""
-    size = job.settings.sample_size
-    return min(job.roads / size, job.steps * size / _SAMPLED_ROADS_PER_GPU)
 
 
 def _fit(job: Job, checkpoints: Checkpoints, rank: int, device: torch.device, report: Report) -> Receipt | None:
@@ -85,7 +80,7 @@ def _fit_unless_stored(executor: Executor, job: Job) -> Receipt:
     if fitted:
         return fitted
     checkpoints = Checkpoints(stage, run_id, job.steps, continues=not settings.retrain)
-    workers = executor.capacity.trainers(settings.workers, _useful_gpus(job), small_steps=job.recipe.has_small_steps)
+    workers = TRAIN.workers_for(settings, job.roads, job.steps, executor.capacity)
     if job.steps:
         log.info(f"Training the {settings.recipe} recipe for up to {job.steps:,} steps on {workers}")
         _say_if_starting_again(job, checkpoints)
@@ -103,6 +98,39 @@ def _fit_unless_stored(executor: Executor, job: Job) -> Receipt:
     return fitted
 
 
+def _prepared_job(executor: Executor, inputs: CityInputs, settings: TrainSettings, basis: bytes | None) -> Job:
+    if settings.of_recipe.is_pretraining:
+        from garner_ray.stages.train.tags import with_tags
+
+        inputs = with_tags(executor, inputs)
+    return Job(settings.chosen, inputs, settings.chosen.load().prepare(executor, inputs, basis), settings)
+
+
+def _prepared_in_one_task(
+    city: tuple[StageStore, CityInputs], *, version: int, settings: TrainSettings, basis: bytes | None
+) -> Job:
+    stage, inputs = city
+    return _prepared_job(InProcessExecutor(stage, version), inputs, settings, basis)
+
+
+def _prepared_jobs(
+    executor: Executor, cities: dict[str, CityInputs], settings: TrainSettings, basis: bytes | None
+) -> dict[str, Job]:
+    """Prepare each city's data. Of several, those of one shard are prepared side by side, and the others in turn."""
+    small = [name for name, inputs in cities.items() if len(inputs.roads) == 1 and len(cities) > 1]
+    prepare = partial(_prepared_in_one_task, version=executor.version, settings=settings, basis=basis)
+    items = [(executor.in_city(name).stage, cities[name]) for name in small]
+    done = dict(zip(small, executor.call("preparing cities", prepare, items, seconds=2), strict=True))
+    jobs = {}
+    for name, inputs in cities.items():
+        if name not in done and len(cities) > 1:
+            log.info(f"Preparing {name}")
+        jobs[name] = done.get(name) or _prepared_job(executor.in_city(name), inputs, settings, basis)
+        if settings.of_recipe.is_pretraining and jobs[name].inputs.tags is None:
+            log.warning(f"{name} has no OSM map at hand, so the network learns no tags from it")
+    return jobs
+
+
 def _new_job(run: Run, inputs: CityInputs) -> Job:
     executor = run.executor
     settings = run.settings.of(TRAIN)
@@ -118,13 +146,7 @@ def _new_job(run: Run, inputs: CityInputs) -> Job:
     if start:
         log.info(f"Starting from the pretrained network in {settings.of_recipe.own_start or 'the package'}")
     basis = recipe.load().basis(executor, cities, settings.of_recipe, start.data if start else None)
-    jobs = {}
-    for name, own in cities.items():
-        if settings.of_recipe.is_pretraining:
-            from garner_ray.stages.train.tags import with_tags
-
-            own = with_tags(executor.in_city(name), own)
-        jobs[name] = Job(recipe, own, recipe.load().prepare(executor.in_city(name), own, basis), settings)
+    jobs = _prepared_jobs(executor, cities, settings, basis)
     return replace(jobs.pop(run.city.name), others=jobs, start=start)
 
 
@@ -150,6 +172,14 @@ def _make_model(executor: Executor, job: Job, for_card: dict[str, Any]) -> Recei
         model = job.new_model()
         fitted = store_model(executor.stage, job, model, model.state_dict())
     return _completed(executor, job, fitted, for_card)
+
+
+def train_network(run: Run) -> Receipt:
+    """Train a network on the run's cities, without fitting anything to them or embedding them."""
+    settings = run.settings.of(TRAIN)
+    results = run.result(ROADS), run.result(GRAPHS)
+    inputs = city_inputs(*results, settings.ablation, run.result(INPUTS), settings.chosen)
+    return _fit_unless_stored(run.executor, _new_job(run, inputs))
 
 
 def train(run: Run) -> Receipt:

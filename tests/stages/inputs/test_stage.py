@@ -1,10 +1,12 @@
 """Structure and surroundings, on a made-up OSM file."""
 
+import json
 import re
 
 import networkx as nx
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 import shapely
 
@@ -96,6 +98,19 @@ def test_land_use_is_never_read(inputs_of, tmp_path):
     with_it = inputs_of("--roads", write_map(tmp_path / "a.osm", used))
     assert with_it["surroundings.built_m2_600m"].any()
     pd.testing.assert_frame_equal(with_it, inputs_of("--roads", write_map(tmp_path / "b.osm", THINGS), city="other"))
+
+
+def test_an_export_has_the_licence_of_openstreetmap_only_if_it_holds_its_data(inputs_of, garner, tmp_path):
+    def licence(*options, city):
+        inputs_of(*options, city=city)
+        garner("export", "--store", tmp_path / "store", "--city", city, "--table", "inputs", "--out", out)
+        return json.loads(pq.read_schema(out).metadata[b"garner"])["licence"]
+
+    out, osm, own = tmp_path / "out.parquet", write_map(tmp_path / "map.osm", THINGS), tmp_path / "roads.gpkg"
+    street_grid(12, lon=10, lat=0, spacing_m=400).to_file(own)
+    assert licence("--roads", osm, city="open") == "ODbL-1.0"
+    assert licence("--roads", own, city="own") == "that of roads.gpkg"
+    assert licence("--surroundings", osm, city="own") == "ODbL-1.0; that of roads.gpkg"
 
 
 def test_a_gis_city_takes_its_surroundings_from_a_named_file_and_notices_its_change(inputs_of, garner, tmp_path):
