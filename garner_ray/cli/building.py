@@ -5,7 +5,7 @@ from argparse import Namespace
 from garner_ray.api.building import Build, download_encoder
 from garner_ray.cli.arguments import choices_of, destination, store_of, typed_choices
 from garner_ray.cli.costs import line_of_plan, summary_of_plan, total_of_plans
-from garner_ray.cli.summaries import row_of_run, summary_of_cities, summary_of_run, summary_of_runs
+from garner_ray.cli.summaries import summary_of_cities, summary_of_run, summary_of_runs
 from garner_ray.errors import GarnerError
 from garner_ray.pipeline import pretraining
 from garner_ray.pipeline.downloading import Downloaded
@@ -49,7 +49,7 @@ def run(arguments: Namespace) -> Summary:
     if arguments.dry_run:
         return _dry_run(store, build.plans(store, name, arguments.city_list), is_of_one=name is not None)
     if name is None:
-        return summary_of_runs(store, build.of_cities(store, arguments.city_list, row_of_run))
+        return summary_of_runs(store, build.of_cities(store, arguments.city_list, summary_of_run))
     city = CityStore(store, name)
     return summary_of_run(city, build.of_city(city))
 

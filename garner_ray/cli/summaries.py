@@ -127,22 +127,20 @@ def summary_of_statuses(store: str, results: ByCity[Summary]) -> Summary:
     return summary_of_cities(store, results, text=text if len(results.done) > 1 else None)
 
 
-def row_of_run(city: CityStore, outcomes: Outcomes) -> Summary:
-    """Return the summary of one run among many, whose text is only a note for its row."""
-    data = summary_of_run(city, outcomes).data
-    ran = [stage.command for stage, outcome in outcomes.items() if outcome.ran]
-    note = f"{duration_text(data['bill']['seconds'])} for {', '.join(ran)}" if ran else ""
-    return Summary(data, "; ".join(filter(None, [note, *(f"missing: {path}" for path in data["missing"])])))
+def _row_of_run(data: dict[str, Any]) -> list[str]:
+    ran = [name for name, stage in data["stages"].items() if stage["ran"]]
+    notes = [f"{duration_text(data['bill']['seconds'])} for {', '.join(ran)}"] if ran else []
+    notes += [f"missing: {path}" for path in data["missing"]]
+    return _row(data, "done" if ran else "up to date", "; ".join(notes))
 
 
 def summary_of_runs(store: str, results: ByCity[Summary]) -> Summary:
-    """Return a row for each city that `row_of_run` has summarised, and the bill for them all."""
-    rows = []
-    for summary in results.done.values():
-        has_run = any(stage["ran"] for stage in summary.data["stages"].values())
-        rows.append(_row(summary.data, "done" if has_run else "up to date", summary.text))
-    bill = total_bill(summary.data["bill"] for summary in results.done.values()) | {"seconds": results.seconds}
-    return summary_of_cities(store, results, summary_of_bill(bill), text=_table_of_cities(rows) if rows else None)
+    """Return a row for each city, and the bill for them all. Scores, and a city that is alone, are given in full."""
+    cities = [summary.data for summary in results.done.values()]
+    bill = summary_of_bill(total_bill(city["bill"] for city in cities) | {"seconds": results.seconds})
+    if len(cities) < 2 or any(EVALUATE.command in city["stages"] for city in cities):
+        return summary_of_cities(store, results, Summary(bill.data, ""))
+    return summary_of_cities(store, results, bill, text=_table_of_cities(map(_row_of_run, cities)))
 
 
 def summary_of_cities(

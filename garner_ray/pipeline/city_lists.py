@@ -150,15 +150,26 @@ def read_cities(location: str, store: str) -> Listed:
     return _from_folder(uri, store) if files.is_folder(uri) else _from_table(uri)
 
 
-def _has_photos(city: CityStore, choices: Choices) -> bool:
-    """Whether the choices, or those that the city remembers, name photos or say to do without."""
+def _remembered(city: CityStore) -> Choices:
     try:
-        known = config.remembered(city) | choices
+        return config.remembered(city)
     except GarnerError:  # Running the city reports that.
-        return True
-    return any(
-        known.get(name) is not None for name in (IMAGES.key("source"), IMAGES.key("enabled"), FETCH.key("source"))
-    )
+        return {}
+
+
+def _settles_photos(choices: Choices) -> bool:
+    """Whether the choices name photos, or say to do without."""
+    names = IMAGES.key("source"), IMAGES.key("enabled"), FETCH.key("source")
+    return any(choices.get(name) is not None for name in names)
+
+
+def _idle(choices: Choices, remembered: Choices, last: AnyStage) -> set[str]:
+    """Return the names of the choices that would have no effect."""
+    try:
+        found = unused_settings(config.resolve(remembered | choices), last, choices)
+    except GarnerError:  # Running the city reports that.
+        return set()
+    return {name for names, _, _ in found for name in names}
 
 
 def with_shared(own: dict[CityStore, Choices], shared: Choices, last: AnyStage) -> dict[CityStore, Choices]:
@@ -175,15 +186,13 @@ def with_shared(own: dict[CityStore, Choices], shared: Choices, last: AnyStage) 
             if shared.get(name) not in (None, value):
                 raise GarnerError(f"{config.display_name(name)} is also given by --cities, for {city.name}. Give one.")
         joined[city] = choices | shared | given
-    without_photos = [city for city, choices in joined.items() if not _has_photos(city, choices)]
+    remembered = {city: _remembered(city) for city in joined}
+    without_photos = [city for city, choices in joined.items() if not _settles_photos(remembered[city] | choices)]
     if without_photos and last is not ROADS:
         log.info(f"{len(without_photos):,} of {len(joined):,} cities have no photos, and are built from roads alone")
         for city in without_photos:
             joined[city][IMAGES.key("enabled")] = False
-    idle = {}
-    for city, choices in joined.items():
-        found = unused_settings(config.resolve(choices), last, choices)
-        idle[city] = {name for names, _, _ in found for name in names if name in shared}
+    idle = {city: _idle(choices, remembered[city], last) & set(shared) for city, choices in joined.items()}
     idle_everywhere = set.intersection(*idle.values()) if idle else set()
     return {
         city: {name: value for name, value in choices.items() if name not in idle[city] - idle_everywhere}

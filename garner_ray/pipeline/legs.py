@@ -104,6 +104,9 @@ def _collecting_log(goal: Goal) -> Iterator[list[tuple[int, str]]]:
 class LegPipeline(Pipeline):
     """Runs the stages that belong in its `place`, and stops before any other. With no place it only looks."""
 
+    is_alone = False
+    """Whether no other city has work to do, so that every stage of this one belongs on the cluster."""
+
     def __init__(self, goal: Goal, place: Place | None, has_gpu: Callable[[], bool]) -> None:
         super().__init__()
         self.place = place
@@ -144,7 +147,7 @@ class LegPipeline(Pipeline):
 
     def _before_stage(self, stage: AnyStage, setup: Setup, why: str, later: list[AnyStage]) -> None:
         if setup.city == self._city:
-            place = place_of(stage, setup, self._has_gpu)
+            place = "cluster" if self.is_alone else place_of(stage, setup, self._has_gpu)
             if self.place is None and IMAGES in later:
                 self._check_weights(setup, before=stage)
             if place != self.place and stage.name not in self._ran:

@@ -131,6 +131,11 @@ class _Driver:
             for job in list(self.jobs.values()):
                 self.take(self._pipeline.advance(job))
                 progress.advance()
+        pending = [job for job in self.jobs.values() if job.place]
+        log.info(f"{len(pending):,} of {len(self.jobs):,} cities have work to do")
+        if len(pending) == 1:
+            self._pipeline.is_alone = True
+            self.take(replace(pending[0], place="cluster"))
 
     def on_the_cluster(self) -> None:
         """Give each waiting job all the machines in turn."""
@@ -154,8 +159,6 @@ def run_cities(cities: Mapping[CityStore, Choices], goal: Goal, shared: Choices)
     with LegPipeline(goal, None, lambda: driver.capacity.use_gpu) as pipeline:
         driver = _Driver(goal, config.resolve(machines), pipeline, jobs)
         driver.look()
-        pending = sum(job.place is not None for job in driver.jobs.values())
-        log.info(f"{pending:,} of {len(jobs):,} cities have work to do")
         while any(job.place for job in driver.jobs.values()):
             with_repairs(driver.on_cores)
             driver.on_the_cluster()

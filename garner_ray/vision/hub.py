@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from garner_ray import web
 from garner_ray.errors import GarnerError, first_line
 
 
 @cache
 def _answers(endpoint: str) -> bool:
+    from garner_ray import web  # A machine that only checks its GPU may lack what this imports.
+
     return web.is_reachable(endpoint)
 
 

@@ -151,3 +151,18 @@ def test_the_next_job_searches_and_trains_on_gpu_nodes(cluster, trained_on_ray):
     (run,) = dashboard(cluster, "/api/train/v2/runs/v1")["train_runs"]
     assert (run["status"], len(run["attempts"][-1]["workers"])) == ("FINISHED", 2)
     assert_gpu_nodes_go(cluster)
+
+
+def test_small_cities_share_one_encoder_on_a_gpu_node(cluster, tiny_clip, trained_on_ray):
+    rows = "".join(f"{name},roads.gpkg,photos.csv\n" for name in "abc")
+    s3fs.S3FileSystem().write_text("gpu-test/town/cities.csv", f"name,map,photos\n{rows}")
+    store = "s3://gpu-test/many"
+    options = ["--cities", "s3://gpu-test/town/cities.csv", "--store", store, "--encoder", tiny_clip]
+    code, log = submit(cluster, "--", "jobs/embed_svi.py", *options)
+    assert code == 0, log
+    assert "3 cities share 1 GPU worker" in log
+    expected = vector_matrix(table_of(trained_on_ray, "images").sort_by("image_id")["embedding"])
+    for city in (CityStore(store, name) for name in "abc"):
+        found = vector_matrix(table_of(city, "images").sort_by("image_id")["embedding"])
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+        assert city.stage("images").manifest().usage["gpu_s"] > 0

@@ -145,7 +145,8 @@ def test_a_city_that_kills_its_worker_fails_alone(tmp_path, monkeypatch):
             os.kill(os.getpid(), signal.SIGKILL)
         return os.getpid()
 
-    cities = {CityStore(str(tmp_path / "s"), name): choices for name, choices in read_cities(str(maps), "").items()}
+    store = str(tmp_path / "store")
+    cities = {CityStore(store, name): choices for name, choices in read_cities(str(maps), store).items()}
     results = run_cities(cities, Goal(ROADS, process_id), {})
     assert [city.name for city in results.done] == ["town0", "town2"]
     assert os.getpid() not in results.done.values()

@@ -1,8 +1,8 @@
 """prepare-roads: turns a map into directed roads and the links between them, sharded by H3 cell."""
 
 import re
-import unicodedata
 import shlex
+import unicodedata
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
