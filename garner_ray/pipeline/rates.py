@@ -40,23 +40,24 @@ _RATES: dict[AnyStage, _Rate] = {
     ROADS: _Rate(0.3, road_s=0.9e-4, road_bytes=330),
     FETCH: _Rate(5, photo_bytes=60_000),
     IMAGES: _Rate(1, photo_s=0.5e-4, photo_bytes=2200),
-    GRAPHS: _Rate(0.2, road_s=0.6e-4, photo_s=1e-4, road_bytes=200, photo_bytes=2000),
-    INPUTS: _Rate(0.5, road_s=3.5e-4, photo_s=1e-4, road_bytes=500, photo_bytes=2000),
-    TRAIN: _Rate(3.5, road_s=5e-4, fixed_bytes=8e6, road_bytes=9000),
+    GRAPHS: _Rate(0.1, road_s=1.2e-4, photo_s=0.3e-4, road_bytes=200, photo_bytes=2000),
+    INPUTS: _Rate(0.5, 0.7, road_s=2.5e-4, fixed_bytes=2e6, road_bytes=650, photo_bytes=2000),
+    TRAIN: _Rate(2, road_s=6e-4, fixed_bytes=14e6, road_bytes=7000),
     EVALUATE: _Rate(5, road_s=50e-4),
 }
-_ENCODER_START_S = 8
+_ENCODER_START_S = 5
 _GPU_START_S = 60
 # ViT-L/14 takes 160 GFLOP a photo, ViT-B/32 9, DINOv2-small 12 and ResNet-18 3.6. Others count as the first.
 _CORE_S_FOR_A_PHOTO = {
-    PAPER_ENCODER: 1.4, "ViT-B-32-quickgelu/openai": 0.1, "facebook/dinov2-small": 0.12, "timm/resnet18.a1_in1k": 0.05,
+    PAPER_ENCODER: 1.4, "ViT-B-32-quickgelu/openai": 0.06, "facebook/dinov2-small": 0.08, "timm/resnet18.a1_in1k": 0.02,
 }  # fmt: skip
 _CORES_OF_A_GPU = 300
 """A V100 computes about as fast as this many cores."""
-_CORE_S_FOR_A_SAMPLED_ROAD = 1e-4
+_CORE_S_FOR_A_SAMPLED_ROAD = 0.4e-4
+_BYTES_OF_A_TRAINED_ROAD = 8000
 # The projection is fitted to a sample of at most this many roads, which is stored.
 _SAMPLED_ROADS = 12_000
-_SAMPLED_ROAD = _Rate(0, road_s=2e-4, road_bytes=10_000)
+_SAMPLED_ROAD = _Rate(0, road_s=4e-4, road_bytes=10_000)
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,7 @@ def estimate(stage: AnyStage, setup: Setup, size: Size, capacity: Capacity) -> E
             workers = TRAIN.workers_for(settings, size.roads, steps, capacity)
             sampled = steps * min(settings.sample_size, size.roads)
             seconds += sampled * _CORE_S_FOR_A_SAMPLED_ROAD * workers.count / _core_power(workers)
+            stored += _BYTES_OF_A_TRAINED_ROAD * size.roads
             work += f", up to {steps:,} steps"
     room = replace(workers, cpus=max(workers.cpus, workers.threads)).room_on(capacity.machines)
     # A service's rate limit is for the whole run.
