@@ -131,8 +131,10 @@ def streets_of(roads):
 
 
 def test_a_road_finds_itself_in_an_overlapping_extract(data, tmp_path):
-    west, east, export = overlapping_halves(data / "seattle/city.osm.pbf", tmp_path)
-    for asking, other in ((west, east), (west, export), (export, west)):
+    west, east, export = overlapping_halves(data / "seattle/city.osm.pbf", tmp_path / "rich")
+    # This map has so few buildings that its vectors compare with those of an export that has none.
+    sparse, _, sparse_export = overlapping_halves(data / "towns/medea.osm.pbf", tmp_path / "sparse")
+    for asking, other in ((west, east), (west, export), (export, west), (sparse, sparse_export)):
         roads = asking.embeddings()
         asked = roads[streets_of(roads).isin(streets_of(other.embeddings()))].sample(100, random_state=0)
         found = asking.search(queries=asked[["road_id"]], in_cities=[other])

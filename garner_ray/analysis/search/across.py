@@ -25,6 +25,10 @@ _REACH_M = 600
 _CANDIDATES_FOR_A_STREET = 16
 
 
+def _input_names(city: EmbeddedCity) -> set[str]:
+    return {name for part in city.trained.input_columns(city.store) for name in part.names}
+
+
 class OtherCities:
     """Searches other cities by their embeddings if all compare with the `city`'s, and else by the inputs they share."""
 
@@ -44,7 +48,7 @@ class OtherCities:
                 self._others[other] = comparison
         if not self._others:
             raise GarnerError(f"There is no other finished city to compare {city.store.name} with.")
-        self.by_embeddings = embeddings_compare(list(self._others.values()))
+        self.by_embeddings = embeddings_compare(list(self._others.values())) and self._have_same_inputs()
         if not self.by_embeddings:
             for one in (city, *self._others):
                 if not one.trained.input_names:
@@ -52,6 +56,19 @@ class OtherCities:
                         f"The recipe of {one.store.name} keeps no table of inputs to compare by. Give all the cities "
                         f"one model, with `garner train --model {city.store.name}`, or train them by another --recipe."
                     )
+
+    def _have_same_inputs(self) -> bool:
+        """Whether no city lacks an input of another. Even a rare one moves a road's vector past its neighbours'."""
+        own = _input_names(self._city)
+        for other in self._others:
+            unshared = own ^ _input_names(other)
+            if unshared:
+                log.warning(
+                    "Comparing by the inputs that the cities share, and not by embeddings, since only one of "
+                    f"{self._city.store.name} and {other.store.name} has {min(unshared)}"
+                )
+                return False
+        return True
 
     @cached_property
     def _traits(self) -> Traits:
