@@ -106,7 +106,11 @@ def _row(data: dict[str, Any], state: str, note: str) -> list[str]:
 
 
 def _table_of_cities(rows: Iterable[list[str]]) -> str:
-    return markdown_table([["city", "state", "roads", "photos", "recipe", "note"], *rows])
+    """Return the rows with their notes after them, since one long note would widen every row."""
+    every = [["city", "state", "roads", "photos", "recipe", ""], *rows]
+    lines = markdown_table([row[:-1] for row in every]).splitlines()
+    notes = ["", *(row[-1] for row in every)]
+    return "\n".join(f"{line} {note}".rstrip() for line, note in zip(lines, notes, strict=True))
 
 
 def _row_of_status(data: dict[str, Any]) -> list[str]:

@@ -118,7 +118,7 @@ class _Driver:
             return
         workers = self.capacity.encoders(None, useful_gpus=len(jobs) / _CITIES_FOR_A_GPU)
         workers = replace(workers, count=min(workers.count, len(jobs)))
-        log.info(f"{len(jobs):,} cities share {workers}")
+        log.info(f"{len(jobs):,} cities share {workers}" if len(jobs) > 1 else f"{jobs[0].city.name} takes {workers}")
         with self._executor(jobs) as executor, executor.share(_Mailbox, jobs) as mailbox:
             step = Step(_ModelWorker, (self._goal, workers, mailbox), workers)
             for item in executor.stream([{"city": job.city.name} for job in jobs], [step], item_bytes=64):
