@@ -1,5 +1,7 @@
 """The exported views are checked by embedding them in other libraries."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -65,6 +67,8 @@ def test_a_plain_pyg_model_gives_them_too(export, trained_by_paper):
             encodings.append(functional.prelu(rows, weights[f"{view}_encoder.slope"]))
         np.testing.assert_allclose(sum(encodings).detach() / 3, city.vectors(), atol=1e-5, rtol=0)
         assert data.road_id == city.embeddings()["road_id"].tolist()
+        assert json.loads(data.garner)["recipe"] == "paper"
+    assert str(np.load(export("views", "views.npz"))["garner"]) == from_file.garner
 
 
 def test_the_arrays_agree_with_the_tables(garner, trained, tmp_path):

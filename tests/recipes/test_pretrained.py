@@ -217,6 +217,9 @@ def test_pretraining_changes_no_city_of_the_users(garner, two_towns, tmp_path):
     assert garner("pretrain", "north", "south", "--city", "south", "--steps", 3, *out)["cities"] == ["north", "south"]
     assert {path: path.read_bytes() for path in records} == records
     assert read_model_file(str(tmp_path / "model.safetensors")).card["cities"] == ["south", "north"]
+    assert not [path for path in store.glob("north/pretrain/**/*") if path.is_file()]
+    garner("pretrain", "north", "south", "--city", "south", "--steps", 5, *out)
+    assert "from the checkpoint at step 3" in garner.log
     garner("clean", "--store", store)
     assert not list(store.glob("*/pretrain/*.safetensors"))
     assert "does not exist" in garner("pretrain", "maps/absent.osm.pbf", *out, fails=True)

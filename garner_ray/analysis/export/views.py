@@ -1,5 +1,6 @@
 """A city's training data: X, C, the inputs and the three graphs, for NumPy, PyTorch Geometric and DGL."""
 
+import json
 import logging
 import os
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from scipy import sparse
 
 from garner_ray.analysis.embedded import EmbeddedCity
 from garner_ray.analysis.export.protection import ending_of
+from garner_ray.analysis.export.writing import ABOUT_KEY
+from garner_ray.analysis.provenance import about_run
 from garner_ray.arrays import Array
 from garner_ray.errors import GarnerError
 from garner_ray.graphs.sharded import ShardedGraph
@@ -51,6 +54,8 @@ class Views:
     input_names: list[str]
     graphs: dict[str, sparse.csr_array]
     """`topology`, `diffusion` and `similarity` as `[target, source]` matrices, normalised, with self-loops."""
+    about: dict[str, Any]
+    """The city, the recipe, the licence and the like, which a saved file has as its metadata."""
 
     def __repr__(self) -> str:
         widths = f"X {self.X.shape[1]}, C {self.C.shape[1]}, inputs {self.inputs.shape[1]}"
@@ -85,7 +90,8 @@ class Views:
 
         nodes = self._tensors_of_roads()
         nodes["x"] = torch.cat([nodes["X"], nodes["C"]], dim=1)
-        mapping: dict[Any, Any] = {"_global_store": self._names(), _NODE_TYPE: nodes}
+        of_city = self._names() | {ABOUT_KEY: json.dumps(self.about)}
+        mapping: dict[Any, Any] = {"_global_store": of_city, _NODE_TYPE: nodes}
         for view in self.graphs:
             index, weights = map(torch.from_numpy, self.edges(view))
             mapping[_NODE_TYPE, view, _NODE_TYPE] = {"edge_index": index, "edge_weight": weights}
@@ -120,7 +126,7 @@ class Views:
         with files.writing(out) as local:
             if ending == ".npz":
                 with local.open("wb") as file:
-                    np.savez(file, allow_pickle=False, **self.arrays())
+                    np.savez(file, allow_pickle=False, **self.arrays(), **{ABOUT_KEY: np.array(json.dumps(self.about))})
             elif ending == ".pt":
                 import torch
 
@@ -165,4 +171,5 @@ def city_views(city: EmbeddedCity) -> Views:
         inputs=np.hstack([features[:, :0], *by_part], dtype=np.float32, casting="same_kind"),
         input_names=[name for part in parts for name in part.names],
         graphs={view: ShardedGraph(store, shards).whole() for view, shards in inputs.graphs.items()},
+        about=about_run(store, city.trained),
     )
