@@ -11,6 +11,7 @@
 #SBATCH --mem-per-cpu=4G
 #SBATCH --time=12:00:00
 #SBATCH --requeue
+#SBATCH --no-kill
 #SBATCH --open-mode=append
 
 # Since Slurm 22.05, srun does not always inherit this.

@@ -30,6 +30,10 @@ Training = Callable[[int, "torch.device", Report], T]
 """One worker's part in training. It is given its rank, its device, and a way to report progress."""
 
 
+class LostWorkError(Exception):
+    """A node was lost with work that Ray cannot redo by itself. The stage can resume from the store."""
+
+
 class WorkerDiedError(GarnerError):
     """One item's task has ended its worker at every attempt."""
 

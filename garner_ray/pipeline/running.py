@@ -1,5 +1,6 @@
 """Brings a city up to date: runs each stage that is missing or stale, and nothing else."""
 
+import gc
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -9,9 +10,9 @@ from typing import TypeVar
 
 from garner_ray.errors import DamagedFileError, GarnerError
 from garner_ray.execution.capacity import Capacity
-from garner_ray.execution.executor import Executor
+from garner_ray.execution.executor import Executor, LostWorkError
 from garner_ray.execution.ray.connection import connect
-from garner_ray.execution.ray.executor import LostWorkError, executor_for, find_capacity
+from garner_ray.execution.ray.executor import executor_for, find_capacity
 from garner_ray.pipeline import GOAL, STAGES, config
 from garner_ray.pipeline.freshness import State, is_usable, stage_state, stages_for
 from garner_ray.pipeline.lists import log_list_changes
@@ -99,6 +100,7 @@ def with_repairs(work: Callable[[], T]) -> T:
             if not error.uri or not discard_if_damaged(error.uri):
                 raise
             log.warning(f"{error.uri} is damaged; making it again")
+        gc.collect()  # Ray ends the attempt's actors only once its traceback is gone.
     return work()
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from garner_ray.errors import find_garner_error
 from garner_ray.execution.capacity import ANY_CPUS, Capacity, Workers
-from garner_ray.execution.executor import Executor, Report, Step, Training
+from garner_ray.execution.executor import Executor, LostWorkError, Report, Step, Training
 from garner_ray.execution.in_process import InProcessExecutor
 from garner_ray.execution.ray.connection import is_connected, is_embedded, warn_of_unused_machines
 from garner_ray.execution.ray.machines import cluster_capacity
@@ -23,10 +23,6 @@ T = TypeVar("T")
 
 # Two cores save more by sharing this much work than it takes to start Ray and its workers.
 _SECONDS_WORTH_RAY = 12
-
-
-class LostWorkError(Exception):
-    """A node was lost with data that Ray cannot make again. The stage can resume from the store."""
 
 
 @dataclass
@@ -64,10 +60,12 @@ class RayExecutor(InProcessExecutor):
         if self._stays_here(models.count > 1):
             yield from super().stream(items, steps, item_bytes)
             return
-        with self._on(models, at_least=1), self.usage.of_gpus(models):
+        watch = self.nodes.ending_a_stall(self.capacity.machines) if self.nodes else nullcontext(lambda: None)
+        with self._on(models, at_least=1), self.usage.of_gpus(models), watch as report_progress:
             from garner_ray.execution.ray.data import CPU_S, NODE, PEAK_BYTES, run_pipeline
 
             for row in run_pipeline(items, steps, item_bytes, self.capacity.cpus_beside(models), models):
+                report_progress()
                 self.runs_by_node[row.pop(NODE)] += 1
                 self.usage.add(Usage(cpu_s=row.pop(CPU_S), peak_bytes=row.pop(PEAK_BYTES)))
                 yield row

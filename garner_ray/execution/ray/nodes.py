@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import ray
@@ -13,14 +13,16 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from garner_ray.errors import GarnerError, find_garner_error, first_line
-from garner_ray.execution.capacity import Workers
-from garner_ray.execution.ray.machines import CpuPool, running_machines
+from garner_ray.execution.capacity import ANY_CPUS, Machines, Workers
+from garner_ray.execution.executor import LostWorkError
+from garner_ray.execution.ray.machines import CpuPool, autoscaler_machines, running_machines
 from garner_ray.store import files
 from garner_ray.store.city import CityStore
 
 log = logging.getLogger(__name__)
 
 _REMIND_EVERY_S = 30
+_STALLED_S = 20
 
 
 @ray.remote(num_cpus=0, max_retries=0)
@@ -133,6 +135,35 @@ class Nodes:
         except KeyboardInterrupt:
             if gave_up.is_set():
                 raise _gave_up(str(needed), self._wait_s) from None
+            raise
+        finally:
+            done.set()
+
+    @contextmanager
+    def ending_a_stall(self, planned: Sequence[Machines]) -> Iterator[Callable[[], None]]:
+        """End the block if it stalls after machines have left for good. Give a function by which it reports progress.
+
+        Ray Data would wait for ever, if the lost actors restart on the CPUs that the other steps need.
+        """
+        done = threading.Event()
+        progressed = threading.Event()
+        stalled = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(_STALLED_S):
+                has_shrunk = ANY_CPUS.room_on(autoscaler_machines() or running_machines()) < ANY_CPUS.room_on(planned)
+                if has_shrunk and not (progressed.is_set() or done.is_set()):
+                    stalled.set()
+                    _thread.interrupt_main()
+                    return
+                progressed.clear()
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield progressed.set
+        except KeyboardInterrupt:
+            if stalled.is_set():
+                raise LostWorkError from None
             raise
         finally:
             done.set()
