@@ -10,7 +10,7 @@ from cluster.local import LocalCluster, stop_tree
 
 # The lost actor restarts beside the other, and the two leave too little of its core for the step that feeds them.
 STREAM = """
-import sys, time
+import signal, sys, time
 from garner_ray.execution.capacity import Workers
 from garner_ray.execution.executor import Step
 from garner_ray.execution.ray import connection, executor, nodes, tasks
@@ -18,6 +18,7 @@ from garner_ray.pipeline.running import with_repairs
 from garner_ray.settings import RuntimeSettings
 from garner_ray.store.city import CityStore
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 nodes._STALLED_S = 5
 left = set(range(80))
 

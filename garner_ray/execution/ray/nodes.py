@@ -1,7 +1,7 @@
 """Checks that work can run before it starts, and ends a wait for machines that would otherwise never end."""
 
-import _thread
 import logging
+import signal
 import threading
 import time
 import uuid
@@ -28,6 +28,11 @@ _STALLED_S = 20
 @ray.remote(num_cpus=0, max_retries=0)
 def _first_unreachable(uris: Sequence[str]) -> str | None:
     return next((uri for uri in uris if not files.exists(uri)), None)
+
+
+def _interrupt_main() -> None:
+    """Send a real signal, since only that wakes a thread that waits for Ray Data's next batch."""
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
 def _gave_up(what: str, wait_s: float) -> GarnerError:
@@ -113,7 +118,7 @@ class Nodes:
                 warned = False
             elif time.monotonic() - last_fit > self._wait_s:
                 gave_up.set()
-                _thread.interrupt_main()
+                _interrupt_main()
                 return
             elif not warned:
                 warned = True
@@ -154,7 +159,7 @@ class Nodes:
                 has_shrunk = ANY_CPUS.room_on(autoscaler_machines() or running_machines()) < ANY_CPUS.room_on(planned)
                 if has_shrunk and not (progressed.is_set() or done.is_set()):
                     stalled.set()
-                    _thread.interrupt_main()
+                    _interrupt_main()
                     return
                 progressed.clear()
 
