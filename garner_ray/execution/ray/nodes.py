@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
@@ -30,9 +31,27 @@ def _first_unreachable(uris: Sequence[str]) -> str | None:
     return next((uri for uri in uris if not files.exists(uri)), None)
 
 
-def _interrupt_main() -> None:
-    """Send a real signal, since only that wakes a thread that waits for Ray Data's next batch."""
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+@contextmanager
+def _ending_with(error: Exception, must_end: Callable[[threading.Event], bool]) -> Iterator[None]:
+    """End the block with the error if `must_end` returns true. That runs in a thread, until its event is set."""
+    done = threading.Event()
+    interrupted = threading.Event()
+
+    def watch() -> None:
+        if must_end(done) and not done.is_set():
+            interrupted.set()
+            # Only a real signal wakes a thread that waits for Ray Data's next batch.
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    except KeyboardInterrupt:
+        if interrupted.is_set():
+            raise error from None
+        raise
+    finally:
+        done.set()
 
 
 def _gave_up(what: str, wait_s: float) -> GarnerError:
@@ -109,7 +128,7 @@ class Nodes:
             what = f"the store {self._city.store}" if unreachable == probe else unreachable
             raise GarnerError(f"{node} cannot see {what}. Put it on s3://, or on a disk that every node mounts.")
 
-    def _watch(self, workers: Workers, done: threading.Event, gave_up: threading.Event) -> None:
+    def _stop_fitting(self, workers: Workers, done: threading.Event) -> bool:
         last_fit = time.monotonic()
         warned = False
         while not done.wait(min(2, self._wait_s)):
@@ -117,12 +136,11 @@ class Nodes:
                 last_fit = time.monotonic()
                 warned = False
             elif time.monotonic() - last_fit > self._wait_s:
-                gave_up.set()
-                _interrupt_main()
-                return
+                return True
             elif not warned:
                 warned = True
                 log.warning(f"Machines have left. Waiting up to {self._wait_s:.0f} s for room for {workers}")
+        return False
 
     @contextmanager
     def using(self, needed: Workers, *, is_any_cpu: bool = False) -> Iterator[None]:
@@ -132,17 +150,8 @@ class Nodes:
         pool = CpuPool.of_cluster() if is_any_cpu else CpuPool(needed.count)
         self._wait_for(needed, pool)
         self._check_nodes(pool)
-        done = threading.Event()
-        gave_up = threading.Event()
-        threading.Thread(target=self._watch, args=(needed, done, gave_up), daemon=True).start()
-        try:
+        with _ending_with(_gave_up(str(needed), self._wait_s), partial(self._stop_fitting, needed)):
             yield
-        except KeyboardInterrupt:
-            if gave_up.is_set():
-                raise _gave_up(str(needed), self._wait_s) from None
-            raise
-        finally:
-            done.set()
 
     @contextmanager
     def ending_a_stall(self, planned: Sequence[Machines]) -> Iterator[Callable[[], None]]:
@@ -150,25 +159,15 @@ class Nodes:
 
         Ray Data would wait for ever, if the lost actors restart on the CPUs that the other steps need.
         """
-        done = threading.Event()
         progressed = threading.Event()
-        stalled = threading.Event()
 
-        def watch() -> None:
+        def stalls(done: threading.Event) -> bool:
             while not done.wait(_STALLED_S):
                 has_shrunk = ANY_CPUS.room_on(autoscaler_machines() or running_machines()) < ANY_CPUS.room_on(planned)
-                if has_shrunk and not (progressed.is_set() or done.is_set()):
-                    stalled.set()
-                    _interrupt_main()
-                    return
+                if has_shrunk and not progressed.is_set():
+                    return True
                 progressed.clear()
+            return False
 
-        threading.Thread(target=watch, daemon=True).start()
-        try:
+        with _ending_with(LostWorkError(), stalls):
             yield progressed.set
-        except KeyboardInterrupt:
-            if stalled.is_set():
-                raise LostWorkError from None
-            raise
-        finally:
-            done.set()
