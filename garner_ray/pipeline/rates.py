@@ -10,7 +10,7 @@ from garner_ray.stages.declaration import AnyStage, Setup
 from garner_ray.stages.evaluate import EVALUATE
 from garner_ray.stages.fetch import FETCH
 from garner_ray.stages.graphs import GRAPHS
-from garner_ray.stages.images import IMAGES, PAPER_ENCODER
+from garner_ray.stages.images import CORE_S_FOR_A_PHOTO, IMAGES, PAPER_ENCODER
 from garner_ray.stages.inputs import INPUTS
 from garner_ray.stages.roads import ROADS
 from garner_ray.stages.train import TRAIN
@@ -47,10 +47,6 @@ _RATES: dict[AnyStage, _Rate] = {
 }
 _ENCODER_START_S = 5
 _GPU_START_S = 60
-# ViT-L/14 takes 160 GFLOP a photo, ViT-B/32 9, DINOv2-small 12 and ResNet-18 3.6. Others count as the first.
-_CORE_S_FOR_A_PHOTO = {
-    PAPER_ENCODER: 1.4, "ViT-B-32-quickgelu/openai": 0.06, "facebook/dinov2-small": 0.08, "timm/resnet18.a1_in1k": 0.02,
-}  # fmt: skip
 _CORES_OF_A_GPU = 300
 """A V100 computes about as fast as this many cores."""
 _CORE_S_FOR_A_SAMPLED_ROAD = 0.4e-4
@@ -101,7 +97,7 @@ def estimate(stage: AnyStage, setup: Setup, size: Size, capacity: Capacity) -> E
         seconds += size.photos / (fetch.requests_per_s or fetch.service().usual_requests_per_s)
     elif stage is IMAGES and (encoder := IMAGES.sources(setup)["encoder"]):
         workers = IMAGES.workers_for(setup.settings.of(IMAGES), size.photos, capacity)
-        photo_s = _CORE_S_FOR_A_PHOTO.get(encoder, _CORE_S_FOR_A_PHOTO[PAPER_ENCODER])
+        photo_s = CORE_S_FOR_A_PHOTO.get(encoder, CORE_S_FOR_A_PHOTO[PAPER_ENCODER])
         start_s += _ENCODER_START_S + _GPU_START_S * workers.gpus
         seconds += size.photos * photo_s / _core_power(workers)
     elif stage is TRAIN:

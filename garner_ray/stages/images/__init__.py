@@ -31,6 +31,10 @@ from garner_ray.store.city import CityStore
 from garner_ray.store.manifest import Receipt, Shards
 
 PAPER_ENCODER = "ViT-L-14-quickgelu/openai"
+CORE_S_FOR_A_PHOTO = {
+    PAPER_ENCODER: 1.4, "ViT-B-32-quickgelu/openai": 0.06, "facebook/dinov2-small": 0.08, "timm/resnet18.a1_in1k": 0.02,
+}  # fmt: skip
+"""Seconds on one core. In this order they take 160, 9, 12 and 3.6 GFLOP a photo."""
 MOST_FILES_CHECKED = 100_000
 """The most photo files that the driver checks for changes, in about a second. Beyond that, a run's workers do it."""
 _MOST_OBJECTS_CHECKED = 10_000

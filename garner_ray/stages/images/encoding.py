@@ -12,7 +12,7 @@ from garner_ray.execution.shuffle import Inbox
 from garner_ray.execution.tasks import task
 from garner_ray.geo.cells import ROAD_RESOLUTION
 from garner_ray.printing import Progress
-from garner_ray.stages.images import BATCH_PHOTOS, IMAGES, PAPER_ENCODER, ImageSettings, parts
+from garner_ray.stages.images import BATCH_PHOTOS, CORE_S_FOR_A_PHOTO, IMAGES, PAPER_ENCODER, ImageSettings, parts
 from garner_ray.stages.images.batches import BATCH_SCHEMA
 from garner_ray.stages.images.cache import pack_batches
 from garner_ray.stages.images.steps import EncoderStep, decode_item, new_encoder, split_pack, store_item
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# ViT-L/14 takes 160 GFLOP a photo, DINOv2-small 12 and ResNet-18 3.6, and a core does about 50 a second.
-_PAPER_CORE_SECONDS = 3.2
 # The steps that split and store mostly wait for the store, so they reserve almost no CPU.
 _IO_WORKERS = Workers(count=1, cpus=0.01, threads=1)
 
@@ -41,11 +39,15 @@ def _plan_packs(stage: StageStore, area: Inbox, *, pack_photos: int) -> Receipt:
 
 def _warn_if_slow(encoder: str, photos: int, workers: Workers) -> None:
     if encoder == PAPER_ENCODER and not workers.gpus:
-        hours = photos * _PAPER_CORE_SECONDS / (workers.count * workers.threads) / 3600
+        photo_s = CORE_S_FOR_A_PHOTO[encoder]
+        hours = photos * photo_s / (workers.count * workers.threads) / 3600
         took = f"{hours / 24:,.1f} days" if hours > 48 else f"{hours:.1f} hours"
+        quicker = [
+            f"--encoder {name} is {photo_s / CORE_S_FOR_A_PHOTO[name]:.0f} times as quick"
+            for name in ("facebook/dinov2-small", "timm/resnet18.a1_in1k")
+        ]
         log.warning(
-            f"There is no GPU, so {encoder} will take about {took} for {photos:,} photos. --encoder "
-            "facebook/dinov2-small is 13 times as quick, and --encoder timm/resnet18.a1_in1k 45 times."
+            f"There is no GPU, so {encoder} will take about {took} for {photos:,} photos. {', and '.join(quicker)}."
         )
 
 
