@@ -30,42 +30,46 @@ def _has_osm_ways(city: CityStore, roads: Shards) -> bool:
     return any(len(column.combine_chunks().flatten()) for column in ways)
 
 
-def credits_of(city: CityStore, roads: Shards, made_from: Mapping[str, Manifest]) -> list[str]:
-    """Return the credits of a result, given the manifests that it was made from, whatever the sources are today."""
-    credits = []
+def _own_file(what: str, source: str) -> dict[str, list[str]]:
+    name = PurePosixPath(source).name
+    return {f"{what} from {name}.": [f"that of {name}"]}
+
+
+def _sources(city: CityStore, roads: Shards, made_from: Mapping[str, Manifest]) -> dict[str, list[str]]:
+    """Return the credit of each source of a result, with its licences."""
+    sources = {}
     map_source = _source(made_from, ROADS.name)
     image_source = _source(made_from, GRAPHS.name, "road_vectors") or _source(made_from, IMAGES.name)
     if ROADS.name in made_from and ROADS.result.of(made_from[ROADS.name]).segments_outside_the_network is not None:
-        credits.append(_OVERTURE_CREDIT)
+        sources[_OVERTURE_CREDIT] = [_OPEN_DATABASE]
     if _has_osm_ways(city, roads):
-        credits.append(_OSM_CREDIT)
+        sources[_OSM_CREDIT] = [_OPEN_DATABASE]
     elif map_source:
-        credits.append(f"Roads from {PurePosixPath(map_source).name}.")
+        sources |= _own_file("Roads", map_source)
     inputs = INPUTS.result.of(made_from[INPUTS.name]).columns if INPUTS.name in made_from else []
-    if any(part.kind == "surroundings" for part in inputs) and _OSM_CREDIT not in credits:
-        credits.append(_OSM_CREDIT.replace("Roads", "Surroundings"))
+    if any(part.kind == "surroundings" for part in inputs) and _OSM_CREDIT not in sources:
+        sources[_OSM_CREDIT.replace("Roads", "Surroundings")] = [_OPEN_DATABASE]
     if FETCH.name in made_from:
         fetched = FETCH.result.of(made_from[FETCH.name])
-        credits.append(f"Photos by the contributors of {fetched.service}, under {', '.join(fetched.licences)}.")
+        credit = f"Photos by the contributors of {fetched.service}, under {', '.join(fetched.licences)}."
+        sources[credit] = list(fetched.licences)
     elif image_source:
-        credits.append(f"Images from {PurePosixPath(image_source).name}.")
-    return credits
+        sources |= _own_file("Images", image_source)
+    return sources
+
+
+def credits_of(city: CityStore, roads: Shards, made_from: Mapping[str, Manifest]) -> list[str]:
+    """Return the credits of a result, given the manifests that it was made from, whatever the sources are today."""
+    return list(_sources(city, roads, made_from))
 
 
 def _about(city: CityStore, roads: Shards, made_from: Mapping[str, Manifest], date: str) -> dict[str, Any]:
-    credits = credits_of(city, roads, made_from)
-    licences = []
-    if any(credit == _OVERTURE_CREDIT or "OpenStreetMap contributors" in credit for credit in credits):
-        licences.append(_OPEN_DATABASE)
-    if FETCH.name in made_from:
-        licences += FETCH.result.of(made_from[FETCH.name]).licences
-    for credit in credits:
-        if credit.startswith(("Roads from ", "Images from ")) and credit != _OVERTURE_CREDIT:
-            licences.append(f"that of {credit.partition(' from ')[2].removesuffix('.')}")
+    sources = _sources(city, roads, made_from)
+    licences = sorted({licence for its_licences in sources.values() for licence in its_licences})
     images = made_from.get(IMAGES.name)
     encoder = images.facts["encoder_id"] if images else None
     found = {"city": city.name, "recipe": None, "model": None, "encoder": encoder, "version": __version__}
-    return found | {"date": date, "licence": "; ".join(licences), "credits": credits}
+    return found | {"date": date, "licence": "; ".join(licences), "credits": list(sources)}
 
 
 def about_run(city: CityStore, trained: Trained) -> dict[str, Any]:

@@ -111,6 +111,8 @@ def test_an_export_has_the_licence_of_openstreetmap_only_if_it_holds_its_data(in
     assert licence("--roads", osm, city="open") == "ODbL-1.0"
     assert licence("--roads", own, city="own") == "that of roads.gpkg"
     assert licence("--surroundings", osm, city="own") == "ODbL-1.0; that of roads.gpkg"
+    misnamed = own.rename(own.with_name("not by OpenStreetMap contributors.gpkg"))
+    assert licence("--roads", misnamed, city="misnamed") == f"that of {misnamed.name}"
 
 
 def test_a_gis_city_takes_its_surroundings_from_a_named_file_and_notices_its_change(inputs_of, garner, tmp_path):
